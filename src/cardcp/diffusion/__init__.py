@@ -1,0 +1,1 @@
+"""The diffusion process and its samplers. Tensors in, tensors out."""

@@ -1,0 +1,104 @@
+"""The whole distribution of one target, from a few dozen solves of the ODE per row.
+
+For one target the ODE is a rising map T from noise z to y. So T(Φ⁻¹(p)) is the p-quantile, T of
+normal noise is a draw, and the density at y = T(z) is φ(z) / T'(z). We solve the ODE at some
+knots z and join the results by a spline. Between two modes T jumps, and a coarse spline would
+smear mass over the gap, so knots are added wherever the slope changes fast.
+"""
+
+import math
+from collections.abc import Callable
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from cardcp.diffusion.spline import MonotoneSpline
+from cardcp.randomness import RowRandom
+
+KNOTS = 25
+REACH = 4.5  # the first knots span z from -REACH to REACH; beyond them the tails are Gaussian
+ROUNDS = 3
+PARTS = 4  # each round cuts every rough piece into this many
+ROUGH = 0.5  # a piece is rough if its log slope differs from a neighbour's by more than this
+LIGHT = 2e-3  # pieces with less mass are left alone
+
+Transport = Callable[[Tensor, Tensor], Tensor]
+"""Takes m row numbers and z of shape (m, k), and returns T(z) for those rows."""
+
+
+def trace(transport: Transport, n: int) -> tuple[Tensor, Tensor]:
+    """Return knots z and T(z), each of shape (n, K), for a map whose values are of order one."""
+    z = torch.linspace(-REACH, REACH, KNOTS, dtype=torch.float64).repeat(n, 1)
+    y = _rising(transport(torch.arange(n), z))
+    fractions = torch.arange(1, PARTS, dtype=torch.float64) / PARTS
+    for _ in range(ROUNDS):
+        rough = _rough_pieces(z, y)
+        rows, pieces = rough.nonzero(as_tuple=True)
+        if not len(rows):
+            break
+        # Rows have different numbers of new knots, so the spare places continue the straight tail.
+        known = z.shape[1]
+        z, y = lengthen(z, y, known + int(rough.sum(1).max()) * (PARTS - 1))
+        places = known + (rough.cumsum(1)[rows, pieces, None] - 1) * (PARTS - 1)
+        new = rows[:, None], places + torch.arange(PARTS - 1)
+        z[new] = z[rows, pieces, None].lerp(z[rows, pieces + 1, None], fractions)
+        y[new] = transport(rows, z[new])
+        z, order = z.sort(1)
+        y = _rising(y.gather(1, order))
+    return z, y
+
+
+def lengthen(z: Tensor, y: Tensor, knots: int) -> tuple[Tensor, Tensor]:
+    """Return the same curves with `knots` knots each, by adding some on the straight right tail."""
+    steps = torch.arange(1, knots - z.shape[1] + 1)
+    slope = y[:, -2:].diff() / z[:, -2:].diff()
+    return torch.cat([z, z[:, -1:] + steps], 1), torch.cat([y, y[:, -1:] + slope * steps], 1)
+
+
+def _rough_pieces(z: Tensor, y: Tensor) -> Tensor:
+    kinks = (y.diff() / z.diff()).log().diff().abs() > ROUGH
+    heavy = torch.special.ndtr(z).diff() > LIGHT
+    return (pad(kinks, (1, 0)) | pad(kinks, (0, 1))) & heavy
+
+
+def _rising(y: Tensor) -> Tensor:
+    """Undo the solver's small errors of order, and part values that are equal."""
+    steps = y.sort(1).values.diff().clamp(min=1e-8)
+    return y.amin(1, keepdim=True) + pad(steps.cumsum(1), (1, 0))
+
+
+class QuantileFunction:
+    """The `Distribution` of y = centre + scale · T(z), for standard normal z."""
+
+    def __init__(
+        self, spline: MonotoneSpline, centre: Tensor, scale: Tensor, keys: Tensor, n_samples: int
+    ) -> None:
+        """Take T, `centre` and `scale` of shape (n, 1), and the rows' keys for their draws."""
+        self.spline, self.centre, self.scale = spline, centre, scale
+        self.keys, self.n_samples = keys, n_samples
+
+    @cached_property
+    def mean(self) -> Tensor:
+        """By Gauss-Legendre quadrature within each piece, which a jump between them cannot fool."""
+        nodes, weights = map(torch.from_numpy, np.polynomial.legendre.leggauss(4))
+        width = self.spline.z.diff()[..., None]
+        z = (self.spline.z[:, :-1, None] + width * (nodes + 1) / 2).flatten(1)
+        mass = (width * weights).flatten(1) * (-z * z / 2).exp() * (z < REACH)
+        return (mass * self._at(z)).sum(1, keepdim=True) / mass.sum(1, keepdim=True)
+
+    @cached_property
+    def draws(self) -> Tensor:
+        return self._at(RowRandom(self.keys, "draws").normal(self.n_samples))[..., None]
+
+    def quantiles(self, levels: Tensor) -> Tensor:
+        return self._at(torch.special.ndtri(levels.double()).expand(len(self.keys), -1))[..., None]
+
+    def log_prob(self, y: Tensor) -> Tensor:
+        z, slope = self.spline.invert((y - self.centre) / self.scale)
+        return (-z * z / 2 - (slope * self.scale * math.sqrt(2 * math.pi)).log())[:, 0]
+
+    def _at(self, z: Tensor) -> Tensor:
+        return self.centre + self.scale * self.spline(z)

@@ -1,0 +1,65 @@
+"""From a denoiser and a sampler to p(y | x), a few rows at a time so that work stays in cache."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from cardcp.diffusion.denoiser import Denoiser, Encoding
+from cardcp.diffusion.draws import Draws
+from cardcp.diffusion.quantiles import KNOTS, QuantileFunction, lengthen, trace
+from cardcp.diffusion.samplers import Noise, Sampler
+from cardcp.diffusion.spline import MonotoneSpline
+from cardcp.errors import check_count
+from cardcp.prediction import Distribution
+from cardcp.progress import Advance, ignore
+from cardcp.randomness import RowRandom
+
+POINTS = 4096  # residuals denoised at once
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How to draw: by which sampler, how many draws a row, and whom to tell of finished rows."""
+
+    sampler: Sampler
+    n_samples: int
+    advance: Advance = ignore
+
+    def __post_init__(self) -> None:
+        check_count("n_samples", self.n_samples, least=2)
+
+    def distribution(self, denoiser: Denoiser, encoding: Encoding, keys: Tensor) -> Distribution:
+        """Return p(y | x): a quantile function where the sampler gives one, and else draws."""
+        if not self.sampler.deterministic or encoding.centre.shape[1] > 1:
+            return Draws(self.draws(denoiser, encoding, keys))
+        parts = [self._trace(denoiser, rows) for rows in encoding.context.split(POINTS // KNOTS)]
+        knots = max(z.shape[1] for z, _ in parts)
+        z, y = zip(*(lengthen(z, y, knots) for z, y in parts), strict=True)
+        spline = MonotoneSpline(torch.cat(z), torch.cat(y))
+        centre, scale = encoding.centre.cpu().double(), encoding.scale.cpu().double()
+        return QuantileFunction(spline, centre, scale, keys, self.n_samples)
+
+    def draws(self, denoiser: Denoiser, encoding: Encoding, keys: Tensor) -> Tensor:
+        """Return draws of y, shape (n, N, d), each by a run of the sampler."""
+        size, d = max(1, POINTS // self.n_samples), encoding.centre.shape[1]
+        parts = []
+        for context, some_keys in zip(encoding.context.split(size), keys.split(size), strict=True):
+            random = RowRandom(some_keys.to(context.device), "draws")
+            parts.append(self._solve(denoiser, context, partial(random.normal, self.n_samples, d)))
+            self.advance(len(context))
+        return encoding.centre.cpu()[:, None] + encoding.scale.cpu()[:, None] * torch.cat(parts)
+
+    def _trace(self, denoiser: Denoiser, context: Tensor) -> tuple[Tensor, Tensor]:
+        def transport(rows: Tensor, z: Tensor) -> Tensor:
+            return self._solve(denoiser, context[rows], lambda: z[..., None])[..., 0]
+
+        knots = trace(transport, len(context))
+        self.advance(len(context))
+        return knots
+
+    @torch.no_grad()
+    def _solve(self, denoiser: Denoiser, context: Tensor, noise: Noise) -> Tensor:
+        denoise = partial(denoiser, context=context)
+        return self.sampler(denoise, denoiser.schedule, lambda: noise().to(context)).cpu().double()

@@ -1,0 +1,1 @@
+"""Figures that judge a prediction, as pure functions."""

@@ -1,0 +1,1 @@
+"""Whole models: each trains its stages and hands over a prediction."""

@@ -1,0 +1,105 @@
+"""What every model hands over, and all that calibration, metrics and plots ever see.
+
+Shapes: n rows, d targets, C classes, N draws. Numbers are float64, in the target's own units.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+from torch import Tensor
+
+Task = Literal["regression", "classification"]
+
+
+class Distribution(Protocol):
+    """p(y | x) for each of n rows."""
+
+    @property
+    def mean(self) -> Tensor:
+        """Shape (n, d)."""
+
+    @property
+    def draws(self) -> Tensor:
+        """Independent draws, shape (n, N, d)."""
+
+    def quantiles(self, levels: Tensor) -> Tensor:
+        """Return each target's quantiles at q levels, shape (n, q, d)."""
+
+    def log_prob(self, y: Tensor) -> Tensor:
+        """Return the log of the joint density at `y`, shape (n, d), as shape (n,)."""
+
+
+@dataclass(frozen=True)
+class NumberPrediction:
+    """A prediction of one or several numbers.
+
+    Attributes:
+        mean: The point prediction, shape (n, d).
+        keys: The source of each row's random numbers, shape (n,).
+        error_scale: Each target's root mean square error on held-out training rows, shape (d,).
+        distribution: None for a point predictor.
+        prior_mean: f_φ(x), shape (n, d).
+        features: Φ(x), shape (n, any).
+    """
+
+    mean: Tensor
+    keys: Tensor
+    error_scale: Tensor
+    distribution: Distribution | None = None
+    prior_mean: Tensor | None = None
+    features: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class ClassDraws:
+    """Draws y_0 of the one-hot label, shape (n, N, C), and the τ that makes them probabilities."""
+
+    y0: Tensor
+    temperature: float = 1.0
+
+    @property
+    def closeness(self) -> Tensor:
+        """-(y_0 - 1)², shape (n, N, C)."""
+        return -(self.y0 - 1).square()
+
+    @property
+    def probabilities(self) -> Tensor:
+        """softmax(-(y_0 - 1)² / τ), shape (n, N, C)."""
+        return (self.closeness / self.temperature).softmax(-1)
+
+    @property
+    def votes(self) -> Tensor:
+        """How many draws lie closest to each class, shape (n, C)."""
+        winners = self.closeness.argmax(-1)
+        counts = winners.new_zeros(len(winners), self.y0.shape[-1])
+        return counts.scatter_add(1, winners, winners.new_ones(winners.shape))
+
+
+@dataclass(frozen=True)
+class ClassPrediction:
+    """A prediction of a class.
+
+    Attributes:
+        logits: Shape (n, C).
+        keys: The source of each row's random numbers, shape (n,).
+        vote: The predicted class, shape (n,), if it is not simply the largest logit.
+        draw: Makes the draws, which few callers need. None if the model has none.
+        prior_logits: f_φ's logits, shape (n, C).
+        features: Φ(x), shape (n, any).
+    """
+
+    logits: Tensor
+    keys: Tensor
+    vote: Tensor | None = None
+    draw: Callable[[], ClassDraws] | None = None
+    prior_logits: Tensor | None = None
+    features: Tensor | None = None
+
+    @property
+    def label(self) -> Tensor:
+        """The predicted class, shape (n,)."""
+        return self.logits.argmax(1) if self.vote is None else self.vote
+
+
+Prediction = NumberPrediction | ClassPrediction

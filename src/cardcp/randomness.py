@@ -1,0 +1,58 @@
+"""Random numbers that depend on the seed and on a row's values, and on nothing else.
+
+A row gets the same draws, interval and set whatever batch it comes in. Each row's values are
+hashed to a key, and its stream is SplitMix64 started from that key, computed for all rows at once.
+"""
+
+import hashlib
+import math
+
+import torch
+from torch import Tensor
+
+_GOLDEN = 0x9E3779B97F4A7C15 - 2**64
+_MULTIPLIERS = (0xBF58476D1CE4E5B9 - 2**64, 0x94D049BB133111EB - 2**64)
+
+
+def derive_seed(*parts: int | str) -> int:
+    """Return a 63-bit seed that is unrelated to the seed of any other `parts`."""
+    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:8]) >> 1
+
+
+def row_keys(x: Tensor, seed: int) -> Tensor:
+    """Hash each row of `x`, shape (n, p), to a key, shape (n,).
+
+    Values are rounded to single precision first, so the dtype they came in does not matter.
+    """
+    bits = (x.float() + 0.0).contiguous().view(torch.int32)  # adding zero turns -0.0 into 0.0
+    weights = _mix(torch.arange(1, x.shape[1] + 1, device=x.device) * _GOLDEN) | 1
+    return _mix((bits * weights).sum(1) + derive_seed(seed))
+
+
+class RowRandom:
+    """One stream of random numbers per row. Streams for different purposes are independent."""
+
+    def __init__(self, keys: Tensor, purpose: str) -> None:
+        self._state = _mix(keys ^ derive_seed(purpose))[:, None]
+
+    def uniform(self, *shape: int) -> Tensor:
+        """Return the next numbers strictly between 0 and 1, shape (n, *shape), in float64."""
+        count = math.prod(shape)
+        states = self._state + torch.arange(1, count + 1, device=self._state.device) * _GOLDEN
+        self._state = states[:, -1:]
+        return ((_shift(_mix(states), 12).double() + 0.5) / 2**52).reshape(len(states), *shape)
+
+    def normal(self, *shape: int) -> Tensor:
+        """Return the next standard normal numbers, shape (n, *shape), in float64."""
+        return (2 * self.uniform(*shape) - 1).erfinv() * math.sqrt(2)
+
+
+def _shift(z: Tensor, bits: int) -> Tensor:
+    """Shift right as if `z` were unsigned."""
+    return (z >> bits) & ((1 << (64 - bits)) - 1)
+
+
+def _mix(z: Tensor) -> Tensor:
+    z = (z ^ _shift(z, 30)) * _MULTIPLIERS[0]
+    z = (z ^ _shift(z, 27)) * _MULTIPLIERS[1]
+    return z ^ _shift(z, 31)

@@ -1,0 +1,1 @@
+"""What a person reads: the table, the sentences and the HTML page."""

@@ -1,0 +1,1 @@
+"""Run folders, what is stored in them, and the stages in order."""

@@ -1,0 +1,6 @@
+import torch
+from hypothesis import settings
+
+settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("quick")
+torch.set_num_threads(1)  # the tests themselves run in parallel
