@@ -21,7 +21,7 @@ class Draws:
         return self.draws.quantile(levels.to(self.draws), dim=1).movedim(0, 1)
 
     def log_prob(self, y: Tensor) -> Tensor:
-        """A Gaussian kernel estimate: the kernel is the draws' covariance, shrunk by Scott's rule."""
+        """A Gaussian kernel estimate, with the draws' covariance shrunk by Scott's rule."""
         _, count, d = self.draws.shape
         centred = self.draws - self.mean[:, None]
         covariance = centred.mT @ centred / (count - 1) * count ** (-2 / (d + 4))

@@ -1,0 +1,1 @@
+# The model chooses: mlp_paper for card_paper, else mlp.

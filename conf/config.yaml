@@ -1,0 +1,50 @@
+# The settings of every command. docs/reference.md explains each key.
+defaults:
+  - _self_
+  - data: digits
+  - model: card
+  - backbone: auto
+  - sampler: auto
+  - method: cp
+  - score: auto
+  - trainer: auto
+  - logger: csv
+  - override hydra/job_logging: disabled
+  - override hydra/hydra_logging: disabled
+
+seed: 0
+runs: runs        # the parent of all run folders
+run: null         # one run's folder; derived from the settings if null
+overwrite: false
+
+alpha: 0.1        # the share of misses allowed
+empty: never      # never, pad or allow
+n_samples: null   # draws a row: 1,000 for numbers, 100 for classes
+
+data:
+  root: null      # $CARDCP_DATA, else the user's cache folder
+  path: null
+  task: auto
+  split: 0
+  test: 0.1
+  calibration: 0.2
+
+trainer:
+  devices: 1
+  num_nodes: 1
+  precision: 32-true
+  threads: 1      # the networks for tables are too small to gain from more
+
+# Keys that only some choices of a group have. They stand here so that a sweep over the group can
+# set them; a choice without the key ignores it.
+backbone: {widths: null, activation: null, dropout: null, waves: null}
+sampler: {steps: null}
+score: {penalty: null, k_reg: null}
+
+hydra:
+  job: {name: cardcp, chdir: false}
+  output_subdir: null  # the run folder holds the settings
+  run: {dir: .}
+  sweep:
+    dir: ${runs}/.sweeps/${now:%Y%m%d-%H%M%S-%f}
+    subdir: .

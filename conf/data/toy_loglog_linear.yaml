@@ -1,0 +1,5 @@
+_target_: cardcp.data.toys.Toy
+shape: loglog_linear
+target: 'y'
+rows: 10240
+test: 0.2

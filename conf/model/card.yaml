@@ -1,0 +1,19 @@
+# The default. A null is chosen by the number of training rows.
+defaults:
+  - prior
+  - _self_
+
+_target_: cardcp.models.card.Card
+diffusion:
+  epochs: null
+  batch_size: null
+  lr: 0.005
+  decay: cosine
+  weight_decay: 0.01
+  beta2: 0.95
+  clip: 1.0
+  ema: 0.98
+  timesteps: 1000
+  width: 64
+  members: 5
+  components: 4

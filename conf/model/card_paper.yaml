@@ -1,0 +1,19 @@
+# The paper's recipe. A null takes the paper's value for the data set and the task.
+_target_: cardcp.models.card_paper.CardPaper
+prior:
+  epochs: 1000
+  patience: 50
+  validation: null
+  refit: null
+  batch_size: null
+  lr: 0.001
+diffusion:
+  epochs: null
+  batch_size: null
+  lr: 0.001
+  decay: null
+  amsgrad: null
+  clip: 1.0
+  ema: 0.9999
+  timesteps: 1000
+  width: 128

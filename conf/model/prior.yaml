@@ -1,0 +1,12 @@
+# f_φ alone. A null is chosen by the number of training rows.
+_target_: cardcp.models.prior.Prior
+prior:
+  epochs: null
+  batch_size: null
+  lr: 0.02
+  decay: cosine
+  weight_decay: 0.05
+  beta2: 0.95
+  ema: 0.98
+  members: 8
+  weighting: 1.0

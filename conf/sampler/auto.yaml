@@ -1,0 +1,1 @@
+# The model chooses: ancestral for card_paper, else ode.

@@ -1,0 +1,2 @@
+_target_: cardcp.diffusion.samplers.ProbabilityFlow
+steps: 16

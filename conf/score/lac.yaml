@@ -1,0 +1,1 @@
+_target_: cardcp.conformal.class_scores.LAC

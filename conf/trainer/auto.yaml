@@ -1,0 +1,1 @@
+accelerator: auto  # a CUDA device if there is one

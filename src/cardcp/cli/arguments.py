@@ -1,0 +1,63 @@
+"""The command line before Hydra reads it, so that paths and column names are taken as typed."""
+
+import os
+import re
+from pathlib import Path
+
+from hydra.core.override_parser.types import Quote, QuotedString
+
+from cardcp.errors import CardcpError
+from cardcp.runs.folder import RunFolder
+
+PATH_KEYS = ("run", "runs", "data.root", "data.path")
+TEXT_KEYS = (*PATH_KEYS, "data.target", "data.url")
+
+
+def prepare_arguments(arguments: list[str]) -> list[str]:
+    """Quote users' text, and choose the data and model of the run that `run=` names."""
+    sweeping = "-m" in arguments or "--multirun" in arguments
+    prepared = [protect(argument, sweeping) for argument in arguments]
+    # argparse needs all the overrides side by side.
+    at = next((i for i, argument in enumerate(arguments) if key_of(argument) == "run"), 0)
+    return [*prepared[:at], *_choices_of_run(arguments), *prepared[at:]]
+
+
+def key_of(argument: str) -> str:
+    return argument.partition("=")[0].lstrip("+~")
+
+
+def protect(argument: str, sweeping: bool) -> str:
+    """Quote a value in which Hydra would reject accents, read 2024_01 as a number, or expand ${…}.
+
+    Values that are already quoted are left alone, as are lists of columns and a sweep's commas.
+    """
+    prefix, equals, value = argument.partition("=")
+    key = key_of(argument)
+    if (
+        not equals
+        or key not in TEXT_KEYS
+        or value == "null"
+        or re.fullmatch(r"""(['"]).*\1""", value)
+    ):
+        return argument
+    if not value:
+        raise CardcpError(f"{key} is empty. Give it a value, or leave it out.")
+    if key not in PATH_KEYS and value.startswith("[") and value.endswith("]"):
+        return argument
+    values = value.split(",") if sweeping else [value]
+    if key in PATH_KEYS:
+        values = [os.path.expanduser(each) for each in values]  # noqa: PTH111  (Path would tidy it)
+    escaped = [re.sub(r"(\\*)\$\{", r"\1\1\\${", each) for each in values]
+    return (
+        f"{prefix}={','.join(QuotedString(each, Quote.single).with_quotes() for each in escaped)}"
+    )
+
+
+def _choices_of_run(arguments: list[str]) -> list[str]:
+    """Hydra accepts a key only if the chosen data or model has it."""
+    named = {key_of(argument): argument.partition("=")[2] for argument in arguments}
+    run = RunFolder(Path(os.path.expanduser(named.get("run", ""))))  # noqa: PTH111
+    if not named.get("run") or not run.started:
+        return []
+    config = run.read_config()
+    return [f"{group}={config[group]['kind']}" for group in ("data", "model") if group not in named]

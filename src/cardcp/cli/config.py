@@ -1,0 +1,107 @@
+"""From Hydra's composed config to plain settings, and from its errors to ours."""
+
+import difflib
+import re
+from functools import cache
+from pathlib import Path
+from typing import cast
+
+import hydra
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.errors import MissingConfigException, OverrideParseException
+from omegaconf import DictConfig, OmegaConf
+
+from cardcp.cli.arguments import PATH_KEYS, key_of
+from cardcp.errors import CardcpError, suggestion
+from cardcp.runs.settings import Choice, Settings, flatten
+
+GROUPS = ("data", "model", "backbone", "sampler", "method", "score", "trainer", "logger")
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+# A wheel carries conf/ inside the package. An editable install finds it in the checkout.
+CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parents[1] / "conf"
+
+
+def read_job(config: DictConfig) -> tuple[Settings, list[str]]:
+    """Return the settings of the job now running, and the keys that its command line named."""
+    overrides, settings = list(HydraConfig.get().overrides.task), _plain(config)
+    if any(override.startswith(("+", "~")) for override in overrides):
+        _check_same_keys(settings, overrides)
+    choices = HydraConfig.get().runtime.choices
+    for group in GROUPS:
+        settings[group] = {"kind": choices[group], **settings[group]}
+        settings[group].pop("_target_", None)
+
+    flat = flatten(settings)
+    for key in PATH_KEYS:
+        if not isinstance(flat[key], str) and (key == "runs" or flat[key] is not None):
+            raise CardcpError(f"{key} is {flat[key]!r}. Set it to a path.")
+    if not isinstance(settings["overwrite"], bool):
+        raise CardcpError(f"overwrite is {settings['overwrite']!r}. Set it to true or false.")
+    return settings, [key_of(override) for override in overrides]
+
+
+@cache
+def catalogue(group: str, kind: str) -> Choice:
+    """Read one choice of a config group, from the package or from the user's own config folder."""
+    name, sources = f"{group}/{kind}", GlobalHydra.instance().config_loader().get_sources()
+    source = next((each for each in sources if each.is_config(name)), None)
+    if source is None:
+        raise CardcpError(
+            f"There is no {group} named {kind}. If it is your own, add its config folder with -cd."
+        )
+    file = cast(DictConfig, source.load_config(name).config)
+    # Composing takes a tenth of a second, so it is kept for files that build on others.
+    defaults = _plain(hydra.compose(name)[group] if "defaults" in file else file)
+    return Choice(defaults, hydra.utils.get_class(defaults.pop("_target_")))
+
+
+def explain(error: Exception, arguments: list[str]) -> CardcpError:
+    """Reword an error that Hydra raised while it composed the config."""
+    text = str(error)
+    if isinstance(error, MissingConfigException) and error.options and error.missing_cfg_file:
+        group, _, name = error.missing_cfg_file.partition("/")
+        return CardcpError(f"There is no {group} named {name}. {suggestion(name, error.options)}")
+    if unknown := re.match(r"Could not override '([^']+)'", text):
+        with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
+            return _unknown_key(unknown[1], _keys_of_choices(arguments))
+    if isinstance(error, OverrideParseException):
+        return CardcpError(
+            f"Cannot read the argument {error.override}. Write key=value, and put a value that "
+            """has special characters in quotes: "key='value'"."""
+        )
+    if ambiguous := re.match(r"Ambiguous value for argument '(.+)'", text):
+        return CardcpError(f"{ambiguous[1]} has several values. Add -m to sweep over them.")
+    return CardcpError("\n".join(text.strip().splitlines()[:3]))
+
+
+def _plain(config: DictConfig) -> Settings:
+    return cast(Settings, OmegaConf.to_container(config, resolve=True, throw_on_missing=True))
+
+
+def _check_same_keys(settings: Settings, overrides: list[str]) -> None:
+    """Hydra lets + and ~ add and remove keys, which would be ignored or would crash."""
+    known, actual = _keys_of_choices(overrides), flatten(settings)
+    for key in actual.keys() - known:
+        raise _unknown_key(key, known)
+    for key in sorted(known - actual.keys()):
+        raise CardcpError(f"{key} is needed, and cannot be removed. Leave out the ~ argument.")
+
+
+def _keys_of_choices(arguments: list[str]) -> set[str]:
+    """Return the keys that exist with the groups chosen in `arguments`, by their first choices."""
+    groups = (*GROUPS, "experiment")
+    chosen = [a.partition(",")[0] for a in arguments if key_of(a) in groups and a[0] != "~"]
+    try:
+        config = hydra.compose("config", chosen)
+    except hydra.errors.HydraException:
+        config = hydra.compose("config")
+    return set(flatten(cast(Settings, OmegaConf.to_container(config))))
+
+
+def _unknown_key(key: str, known: set[str]) -> CardcpError:
+    same_end = sorted(other for other in known if other.endswith(f".{key.split('.')[-1]}"))
+    near = same_end or difflib.get_close_matches(key, [*known, *GROUPS], n=1)
+    hint = f"Did you mean {' or '.join(near)}? " if near else ""
+    return CardcpError(f"There is no key {key}. {hint}Add --cfg job to see all keys.")

@@ -1,0 +1,116 @@
+"""Figures for numbers. Draws have shape (n, N, d) and targets (n, d).
+
+`by_row` needs only its own rows, so it can run on any pieces of a test set. `summary` takes its
+columns, joined. With several targets the likelihoods are joint, and the rest are averages.
+"""
+
+import math
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+from torchmetrics.functional import mean_squared_error
+
+from cardcp.prediction import NumberPrediction
+
+MAIN_FIGURES = ("rmse", "prior_rmse", "crps", "nll", "nll_card", "qice", "picp", "n_test")
+BINS = 10
+CENTRAL = 0.95
+LEVELS = (*(i / BINS for i in range(1, BINS)), (1 - CENTRAL) / 2, (1 + CENTRAL) / 2)
+
+
+def crps(draws: Tensor, y: Tensor) -> Tensor:
+    """Return E|Y - y| - E|Y - Y'| / 2, without bias, by one sort. Shape (n, d)."""
+    count = draws.shape[1]
+    weights = (2 * torch.arange(count).to(draws) - count + 1) / (count * (count - 1))
+    return (draws - y[:, None]).abs().mean(1) - (weights[:, None] * draws.sort(1).values).sum(1)
+
+
+def gaussian_crps(mean: Tensor, sd: Tensor, y: Tensor) -> Tensor:
+    """Return the CRPS of N(mean, sd²) in closed form. Shape (n, d)."""
+    z = (y - mean) / sd
+    density = (-z * z / 2).exp() / math.sqrt(2 * math.pi)
+    return sd * (z * (2 * torch.special.ndtr(z) - 1) + 2 * density - math.pi**-0.5)
+
+
+def nll_card(draws: Tensor, y: Tensor) -> Tensor:
+    """Return the paper's NLL: of Gaussian kernels on the draws, as wide as the draws. Shape (n,).
+
+    That doubles the variance, so it is lowest for draws that are too narrow.
+    """
+    sd = draws.std(1, keepdim=True).clamp(min=1e-100)
+    return math.log(draws.shape[1]) - (-_gaussian_nll(draws, sd, y[:, None])).logsumexp(1)
+
+
+def bin_shares(bins: Tensor) -> Tensor:
+    """Return the share of rows in each quantile bin, shape (BINS, d), from `bins`, shape (n, d)."""
+    return torch.nn.functional.one_hot(bins, BINS).double().mean(0).T
+
+
+def qice(bins: Tensor) -> float:
+    """Return the mean distance of those shares from a tenth."""
+    return (bin_shares(bins) - 1 / BINS).abs().mean().item()
+
+
+def by_row(prediction: NumberPrediction, y: Tensor) -> dict[str, Tensor]:
+    """Return the columns that `summary` and the plots need, each with a leading axis n."""
+    rows = {"y": y, "mean": prediction.mean}
+    levels = torch.tensor(LEVELS, dtype=torch.float64)
+    if prediction.prior_mean is not None:  # f_φ with constant Gaussian noise: what CARD must beat
+        mean, sd = prediction.prior_mean, prediction.error_scale
+        quantiles = mean[:, None] + sd * torch.special.ndtri(levels)[:, None]
+        prior = _placement(quantiles, y) | {
+            "mean": mean,
+            "crps": gaussian_crps(mean, sd, y),
+            "nll": _gaussian_nll(mean, sd, y),
+        }
+        rows |= {f"prior_{name}": column for name, column in prior.items()}
+    if prediction.distribution is not None:
+        draws = prediction.distribution.draws
+        rows |= _placement(draws.quantile(levels, dim=1).movedim(0, 1), y) | {
+            "mean": draws.mean(1),
+            "draw": draws[:, 0].clone(),
+            "crps": crps(draws, y),
+            "nll": -prediction.distribution.log_prob(y),
+            "nll_card": nll_card(draws, y),
+        }
+    return rows
+
+
+def summary(rows: Mapping[str, Tensor]) -> dict[str, float | None]:
+    """Return the figures of `metrics.json`, with None for those that the model cannot have."""
+
+    def mean(name: str) -> float | None:
+        return rows[name].double().mean().item() if name in rows else None
+
+    def rmse(name: str) -> float | None:
+        if name not in rows:
+            return None
+        return mean_squared_error(rows[name].flatten(), rows["y"].flatten(), squared=False).item()
+
+    figures: dict[str, float | None] = {}
+    for prefix in ("", "prior_"):
+        bins = rows.get(f"{prefix}bin")
+        figures |= {
+            f"{prefix}rmse": rmse(f"{prefix}mean"),
+            f"{prefix}crps": mean(f"{prefix}crps"),
+            f"{prefix}nll": mean(f"{prefix}nll"),
+            f"{prefix}qice": None if bins is None else qice(bins),
+            f"{prefix}picp": mean(f"{prefix}inside"),
+        }
+    return figures | {"nll_card": mean("nll_card"), "n_test": len(rows["y"])}
+
+
+def _placement(quantiles: Tensor, y: Tensor) -> dict[str, Tensor]:
+    """Place y among its quantiles at `LEVELS`. Beyond all draws, it counts in an end bin."""
+    lower, upper = quantiles[:, -2], quantiles[:, -1]
+    return {
+        "bin": (y[:, None] > quantiles[:, :-2]).sum(1),
+        "inside": (lower <= y) & (y <= upper),
+        "lower": lower,
+        "upper": upper,
+    }
+
+
+def _gaussian_nll(mean: Tensor, sd: Tensor, y: Tensor) -> Tensor:
+    return (((y - mean) / sd).square() / 2 + (sd * math.sqrt(2 * math.pi)).log()).sum(-1)

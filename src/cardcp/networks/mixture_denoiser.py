@@ -1,0 +1,110 @@
+"""The default denoiser for numbers: a closed form that gets near, and a learned correction.
+
+An encoder reads x and f once per row and proposes a Gaussian mixture for the residual. That
+mixture's ideal denoiser is known, so modes and uneven noise cost no diffusion training at all. A
+small network of r_t and t then corrects its velocity, starting from zero, by the denoising loss.
+It learns what the mixture cannot say, such as how several targets move together.
+"""
+
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import silu
+
+from cardcp.diffusion.denoiser import Denoiser, Encoding
+from cardcp.diffusion.posterior import Mixture
+from cardcp.diffusion.schedule import Schedule
+from cardcp.networks.mlp import MLP
+
+LOG_SD_RANGE = (-9.0, 5.0)  # of a component, in units of f_φ's error
+NOISINGS = 2  # times that each training row is noised in a step
+
+
+class MixtureDenoiser(Denoiser):
+    """The mixture pools those of K members, each of which holds out its own rows."""
+
+    error_scale: Tensor
+
+    def __init__(
+        self,
+        schedule: Schedule,
+        inputs: int,
+        targets: int,
+        members: int,
+        components: int,
+        width: int,
+    ) -> None:
+        super().__init__(schedule)
+        self.targets, self.components, self.width = targets, components, width
+        self.register_buffer("error_scale", torch.ones(targets))
+        outputs = components * (1 + 2 * targets)
+        self.encoder = MLP(inputs + targets, outputs, members, widths=[width, width], waves=4)
+        self.condition = nn.Sequential(
+            nn.Linear(inputs + targets, width), nn.Tanh(), nn.Linear(width, width)
+        )
+        self.entry = nn.Linear(2 * targets + 2, width)
+        self.hidden = nn.Linear(width, width)
+        self.exit = nn.Linear(width, targets)
+        self._start_as_gaussian()
+
+    def encode(self, x: Tensor, f: Tensor) -> Encoding:
+        inputs = torch.cat([x, f], -1)
+        with torch.no_grad():  # the mixture learns by its likelihood alone
+            proposed = self._mixtures(inputs)
+            log_weights, means, variances = (
+                part.movedim(0, 1).flatten(1, 2)
+                for part in (proposed.log_weights, proposed.means, proposed.variances)
+            )
+            log_weights = log_weights - math.log(self.encoder.members)
+            mean, sd = Mixture(log_weights, means, variances).moments()
+            means = (means - mean[:, None]) / sd[:, None]
+            variances = variances / sd[:, None].square()
+        parts = [self.condition(inputs), log_weights, means.flatten(1), variances.flatten(1)]
+        return Encoding(torch.cat(parts, 1), f + self.error_scale * mean, self.error_scale * sd)
+
+    def forward(self, r_t: Tensor, t: int | Tensor, context: Tensor) -> Tensor:
+        a, b = self.schedule.scales(t)
+        condition, mixture = context[:, None, : self.width], context[:, self.width :].detach()
+        r0 = self._unpack(mixture).denoise(r_t, a, b)
+        time = torch.cat([a, b.log() / 2], -1).expand(*r_t.shape[:2], 2)
+        h = self.entry(torch.cat([r_t, (r_t - a * r0) / b, time], -1)) + condition
+        return r0 - a * b * self.exit(silu(self.hidden(silu(h))))
+
+    def loss(self, x: Tensor, f: Tensor, y: Tensor, generator: torch.Generator) -> Tensor:
+        """Each member's negative log likelihood, and the squared error of the velocity.
+
+        The correction learns from the first member's rows, so those it holds out validate both.
+        """
+        likelihood = -self._mixtures(torch.cat([x, f], -1)).log_prob((y - f) / self.error_scale)
+        encoding = self.encode(x[0], f[0])
+        r0 = ((y[0] - encoding.centre) / encoding.scale)[:, None].expand(-1, NOISINGS, -1)
+        r_t, t, _ = self.schedule.diffuse(r0, generator)
+        error = (self(r_t, t, encoding.context) - r0) / self.schedule.scales(t)[1]
+        denoising = error.square().sum(-1).mean(1)
+        return torch.cat([likelihood[:1] + len(x) * denoising, likelihood[1:]])
+
+    def _mixtures(self, inputs: Tensor) -> Mixture:
+        """Return each member's mixture, with the leading axes (K, B)."""
+        logits, means, log_sds = self._split(self.encoder(inputs).float(), self.components)
+        return Mixture(logits.log_softmax(-1), means, (2 * log_sds.clamp(*LOG_SD_RANGE)).exp())
+
+    def _unpack(self, context: Tensor) -> Mixture:
+        return Mixture(*self._split(context, self.components * self.encoder.members))
+
+    def _split(self, flat: Tensor, components: int) -> tuple[Tensor, Tensor, Tensor]:
+        """Cut the last axis into one part of shape (M,) and two of shape (M, d)."""
+        rest = flat[..., components:].unflatten(-1, (2, components, self.targets))
+        return flat[..., :components], rest[..., 0, :, :], rest[..., 1, :, :]
+
+    @torch.no_grad()
+    def _start_as_gaussian(self) -> None:
+        """Start near N(0, I) for every x, with the components apart so that they can specialise."""
+        self.encoder.head.weight.mul_(0.01)
+        logits, means, log_sds = self._split(self.encoder.head.bias, self.components)
+        places = torch.special.ndtri((torch.arange(self.components) + 0.5) / self.components)
+        logits.zero_()
+        means.copy_(0.5 * places[torch.rand(means.shape).argsort(-2)])
+        log_sds.fill_(-0.15)
+        self.exit.weight.zero_()
+        self.exit.bias.zero_()

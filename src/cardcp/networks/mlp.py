@@ -1,0 +1,91 @@
+"""Ensembles of MLPs whose K members run as one batched matrix product.
+
+Inputs have shape (K, B, p), a batch for each member, or (B, p), the same rows for all.
+"""
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+
+from cardcp.errors import CardcpError, check_choice, check_count, check_number
+
+ACTIVATIONS = {"silu": nn.SiLU, "relu": nn.ReLU, "leaky_relu": nn.LeakyReLU}
+
+
+class MemberLinear(nn.Module):
+    """A linear layer for each member, initialised as `nn.Linear` is."""
+
+    def __init__(self, inputs: int, outputs: int, members: int) -> None:
+        super().__init__()
+        bound = inputs**-0.5
+        self.weight = nn.Parameter(torch.empty(members, inputs, outputs).uniform_(-bound, bound))
+        self.bias = nn.Parameter(torch.empty(members, 1, outputs).uniform_(-bound, bound))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.baddbmm(self.bias, x, self.weight)
+
+
+class PeriodicFeatures(nn.Module):
+    """Each standardised column, with its outliers drawn in, beside learned waves of that column.
+
+    The waves let an MLP follow sharp changes in a single column. They start faint, so that a
+    smooth target is fitted smoothly first.
+    """
+
+    def __init__(self, inputs: int, waves: int, members: int) -> None:
+        super().__init__()
+        self.gain = nn.Parameter(torch.ones(members, 1, inputs))
+        self.frequency = nn.Parameter(2 * torch.randn(members, 1, waves, inputs))
+        self.phase = nn.Parameter(2 * math.pi * torch.rand(members, 1, waves, inputs))
+        self.amplitude = nn.Parameter(torch.full((members, 1, waves, inputs), 0.2))
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.gain * x * (1 + x * x / 16).rsqrt().sqrt()
+        waves = self.amplitude * self.phase.addcmul(x[:, :, None], self.frequency).sin()
+        return torch.cat([x, waves.flatten(2)], -1)
+
+
+class MLP(nn.Module):
+    """K independent MLPs, with `waves` periodic features for each input column."""
+
+    def __init__(
+        self,
+        inputs: int,
+        outputs: int,
+        members: int,
+        *,
+        widths: Sequence[int],
+        activation: str = "silu",
+        dropout: float = 0.0,
+        waves: int = 0,
+    ) -> None:
+        super().__init__()
+        if not isinstance(widths, list | tuple) or not widths:
+            raise CardcpError(f"backbone.widths is {widths!r}. Set it to a list, such as [64,64].")
+        sizes = [check_count("Each of backbone.widths", width) for width in widths]
+        check_choice("backbone.activation", activation, ACTIVATIONS)
+        check_number("backbone.dropout", dropout, zero=True, below=1)
+        check_count("backbone.waves", waves, least=0)
+
+        self.members = members
+        self.embedding = PeriodicFeatures(inputs, waves, members) if waves else nn.Identity()
+        self.layers = nn.ModuleList(
+            MemberLinear(*pair, members) for pair in pairwise([inputs * (1 + waves), *sizes])
+        )
+        self.activation = ACTIVATIONS[activation]()
+        self.dropout = nn.Dropout(dropout) if dropout else nn.Identity()
+        self.head = MemberLinear(sizes[-1], outputs, members)
+
+    def features(self, x: Tensor) -> Tensor:
+        """Return the last hidden layer, shape (K, B, width)."""
+        h = self.embedding(x.expand(self.members, -1, -1))
+        for layer in self.layers:
+            h = self.dropout(self.activation(layer(h)))
+        return h
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Return each member's outputs, shape (K, B, outputs)."""
+        return self.head(self.features(x))

@@ -1,0 +1,39 @@
+"""All that a report is made from. It comes from a run's files, never from a live model."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from numpy.typing import NDArray
+
+from cardcp.data.preprocessing import Preprocessing
+
+
+@dataclass(frozen=True)
+class Result:
+    """A `metrics.json`, and the columns behind it, with one entry for each test row."""
+
+    name: str
+    figures: Mapping[str, Any]
+    rows: Mapping[str, NDArray[Any]]
+
+
+@dataclass(frozen=True)
+class Findings:
+    """A run's config, and results of its model and of its calibrations. The first result leads."""
+
+    config: Mapping[str, Any]
+    preprocessing: Preprocessing
+    evaluations: list[Result]
+    calibrations: list[Result]
+
+    @property
+    def title(self) -> str:
+        data, model = self.config["data"], self.config["model"]
+        return f"{data['kind']}, model {model['kind']}, split {data['split']}"
+
+    @property
+    def model_name(self) -> str | None:
+        """What to call the model beside f_φ, or None if it is f_φ alone."""
+        kind = self.config["model"]["kind"]
+        return {"prior": None, "card": "CARD", "card_paper": "CARD"}.get(kind, kind)

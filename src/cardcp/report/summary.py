@@ -1,0 +1,123 @@
+"""The table and the sentences, the same for the terminal and the page."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from cardcp.report.findings import Findings, Result
+
+PRIOR = "f_φ"
+
+
+def percent(share: float) -> str:
+    return f"{100 * share:.1f}%"
+
+
+def number(value: float) -> str:
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:#.4g}"
+
+
+Format = Callable[[float], str]
+FIGURES: dict[str, tuple[str, Format, str]] = {
+    "rmse": ("RMSE", number, "error of the mean; lower is better"),
+    "accuracy": ("Accuracy", percent, "higher is better"),
+    "crps": ("CRPS", number, "error of the distribution; lower is better"),
+    "nll": ("NLL", number, "surprise at the truth; lower is better"),
+    "qice": ("QICE", percent, "misplaced quantiles; lower is better"),
+    "picp": ("PICP", percent, "truths in the central 95% range"),
+    "ece": ("ECE", percent, "gap of confidence to accuracy; lower is better"),
+}
+PAPER_FIGURES: dict[str, tuple[str, Format]] = {
+    "nll_card": ("The paper's NLL, which favours draws that are too narrow", number),
+    "piw_correct": ("PIW × 100 of the true class, when right", lambda width: f"{100 * width:.2f}"),
+    "piw_incorrect": (
+        "PIW × 100 of the true class, when wrong",
+        lambda width: f"{100 * width:.2f}",
+    ),
+    "accuracy_by_piw": ("Accuracy of the class with the narrowest PIW", percent),
+    "accuracy_rejected": ("Accuracy where the t-test tells the top two classes apart", percent),
+    "accuracy_not_rejected": ("Accuracy where it does not", percent),
+    "n_not_rejected": ("Rows where it does not", "{:,}".format),
+    "pavpu": ("PAvPU: right and sure, or wrong and unsure", percent),
+}
+
+
+@dataclass(frozen=True)
+class Table:
+    """Text cells. The first column names a figure and the last explains it."""
+
+    header: list[str]
+    rows: list[list[str]]
+
+
+def comparison(findings: Findings) -> Table:
+    """Return f_φ beside the model, which has a column for each sampler that was evaluated."""
+    columns = [(PRIOR, "prior_", findings.evaluations[0].figures)]
+    if name := findings.model_name:
+        columns += [
+            (f"{name}, {result.name}" if result.name else name, "", result.figures)
+            for result in findings.evaluations
+        ]
+    rows = []
+    for key, (label, show, meaning) in FIGURES.items():
+        values = [figures.get(prefix + key) for _, prefix, figures in columns]
+        if any(value is not None for value in values):
+            rows.append([label, *("–" if v is None else show(v) for v in values), meaning])
+    return Table(["", *(title for title, _, _ in columns), ""], rows)
+
+
+def paper_figures(figures: Mapping[str, Any]) -> list[tuple[str, str]]:
+    """Return the paper's own measures, as pairs of a label and a value."""
+    return [
+        (label, show(figures[key]))
+        for key, (label, show) in PAPER_FIGURES.items()
+        if figures.get(key) is not None
+    ]
+
+
+def remarks(findings: Findings) -> list[str]:
+    """Return what a reader must know to judge the table."""
+    figures = findings.evaluations[0].figures
+    if not figures["n_test"]:
+        return ["No rows were held out for testing, so there are no figures."]
+    if findings.preprocessing.classes:
+        ours, constant = figures["prior_accuracy"], figures["constant_accuracy"]
+        useless, shown = ours <= constant, f"accuracy {percent(ours)} against {percent(constant)}"
+        said = []
+    else:
+        ours, constant = figures["prior_rmse"], figures["constant_rmse"]
+        useless, shown = ours >= 0.99 * constant, f"RMSE {number(ours)} against {number(constant)}"
+        said = [f"Past RMSE, {PRIOR} is judged with Gaussian noise of one width for all rows."]
+    if useless:
+        said.append(
+            f"Warning: {PRIOR} is no better than a constant ({shown}). Either x says little "
+            "about the average y, or training failed."
+        )
+    return said
+
+
+def coverage_sentence(findings: Findings, calibration: Result) -> str:
+    """Say what was promised, what happened on the test rows, and whether the two agree."""
+    figures, preprocessing = calibration.figures, findings.preprocessing
+    noun, measure = ("intervals", "length") if preprocessing.outputs == 1 else ("boxes", "volume")
+    noun, measure = ("sets", "size") if preprocessing.classes else (noun, measure)
+    subject = f"The {100 * (1 - figures['alpha']):g}% {noun} ({calibration.name})"
+    if not figures["n_test"]:
+        return f"{subject} were calibrated on {figures['n_calibration']:,} rows, and not tested."
+    size = "infinite" if figures["size"] is None else number(figures["size"])
+    said = (
+        f"{subject} covered {percent(figures['coverage'])} of {figures['n_test']:,} test rows, "
+        f"with mean {measure} {size}."
+    )
+    low, high = figures["chance_low"], figures["chance_high"]
+    if low == 1:
+        return f"{said} They are trivial unless more rows are tested or calibrated on."
+    said += f" Chance alone allows {percent(low)} to {percent(high)}"
+    if figures["coverage"] < low:
+        return f"{said}, so this is rare bad luck, or the test rows are unlike the others."
+    if figures["coverage"] > high and preprocessing.classes:
+        return f"{said}, but sets that always keep the top class cover at least its accuracy."
+    return f"{said}."
+
+
+NOT_CALIBRATED = "Not calibrated, so no coverage is guaranteed."

@@ -1,0 +1,109 @@
+"""From a command's request to a job: checked settings, loaded data, and their folder."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from cardcp.conformal.scores import EMPTY_RULES
+from cardcp.data.base import DataModule
+from cardcp.diffusion.sampling import Sampling
+from cardcp.errors import CardcpError, check_choice, check_count, check_number
+from cardcp.progress import Progress
+from cardcp.runs import settings as keys
+from cardcp.runs.folder import RunFolder
+from cardcp.runs.settings import Catalogue, Settings
+from cardcp.training.fitter import Hardware
+
+N_SAMPLES = {"regression": 1000, "classification": 100}
+
+
+@dataclass(frozen=True)
+class Request:
+    """A command's settings, and which keys and groups its user named."""
+
+    settings: Settings
+    named: list[str]
+    catalogue: Catalogue
+    progress: Progress
+
+
+@dataclass(frozen=True)
+class Job:
+    """Resolved settings, which of them were chosen automatically, and what they lead to."""
+
+    settings: Settings
+    automatic: list[str]
+    data: DataModule
+    run: RunFolder
+    hardware: Hardware
+    catalogue: Catalogue
+    progress: Progress
+
+    def build(self, group: str, *args: Any, **extra: Any) -> Any:
+        return keys.build(self.catalogue, self.settings, group, *args, **extra)
+
+    def sampling(self) -> Sampling:
+        return Sampling(self.build("sampler"), self.settings["n_samples"])
+
+    def calibrator(self) -> Any:
+        """Return a calibrator that has yet to see any rows."""
+        alpha = self.settings["alpha"]
+        score = self.build("score", alpha=alpha, empty=self.settings["empty"])
+        return self.build("method", score, alpha)
+
+    def check_run_matches(self) -> None:
+        mismatches = self.run.mismatches(self.settings, self.data.fingerprint)
+        if mismatches:
+            listed = "".join(f"\n  {mismatch}" for mismatch in mismatches[:6])
+            raise CardcpError(
+                f"{self.run.path} holds a run with other settings or data:{listed}\n"
+                "Choose another folder with run=, or train again in this one with overwrite=true."
+            )
+
+
+def prepare(request: Request, *, retraining: bool = False) -> Job:
+    """Check everything that can be checked before any work starts. Nothing is written."""
+    asked, catalogue = _with_inherited(request, retraining), request.catalogue
+    check_number("alpha", asked["alpha"], below=1)
+    check_choice("empty", asked["empty"], EMPTY_RULES)
+    check_count("seed", asked["seed"], least=0)
+    hardware = Hardware(**{key: value for key, value in asked["trainer"].items() if key != "kind"})
+
+    for key in ("root", "path"):  # the run must find them from any working directory
+        if asked["data"][key] is not None:
+            asked = keys.updated(asked, {f"data.{key}": str(Path(asked["data"][key]).absolute())})
+    data: DataModule = keys.build(catalogue, asked, "data")
+    data.progress = request.progress
+    data.setup()
+
+    model = catalogue("model", asked["model"]["kind"]).cls
+    automatic = {"n_samples": N_SAMPLES[data.task]} | model.automatic(asked, data)
+    settings = keys.updated(keys.resolve(asked, automatic, catalogue), {"data.task": data.task})
+    filled = keys.filled_in(asked, settings)
+    job = Job(settings, filled, data, RunFolder.of(settings), hardware, catalogue, request.progress)
+    job.sampling()
+    _check_score_fits(job, model.gives_distribution)
+    return job
+
+
+def _with_inherited(request: Request, retraining: bool) -> Settings:
+    asked = request.settings
+    if asked["run"] is None or not RunFolder.of(asked).started:
+        return asked
+    stored = RunFolder.of(asked).read_config()
+    if retraining:  # what suited the old data or model is chosen afresh
+        stored = keys.left_open(stored, stored["automatic"])
+    return keys.inherit(stored, asked, request.named)
+
+
+def _check_score_fits(job: Job, gives_distribution: bool) -> None:
+    score, name = job.calibrator().score, job.settings["score"]["kind"]
+    if score.task != job.data.task:
+        raise CardcpError(
+            f"score={name} is for {score.task}, and this is {job.data.task}. Use score=auto."
+        )
+    if score.needs_distribution and not gives_distribution:
+        raise CardcpError(
+            f"score={name} needs a distribution, and model={job.settings['model']['kind']} "
+            "predicts only a point. Use score=residual, or model=card."
+        )

@@ -1,0 +1,123 @@
+"""Settings as plain nested dicts, from what was asked for to what a run is made with.
+
+Each config group is a dict whose `kind` names the choice: `data=yacht` gives `data.kind: yacht`.
+Settings never name a class. The catalogue finds the class of a kind, so that nothing stored in a
+run is imported, and classes can move without breaking runs.
+"""
+
+import copy
+import hashlib
+import json
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+Settings = dict[str, Any]
+
+TRAINING = ("data", "model", "backbone", "seed")  # these decide what is trained
+SAMPLING = ("sampler", "n_samples")
+CALIBRATION = ("method", "score", "alpha", "empty")
+SOURCE = ("data.root", "data.url", "data.sha256", "data.file", "data.member")  # where, not what
+
+
+@dataclass(frozen=True)
+class Choice:
+    """One file of a config group: its values, and the class that they are passed to."""
+
+    defaults: Settings
+    cls: Any
+
+
+Catalogue = Callable[[str, str], Choice]
+"""Takes a group and a kind."""
+
+
+def build(catalogue: Catalogue, settings: Settings, group: str, *args: Any, **extra: Any) -> Any:
+    """Make the object that a group's settings describe."""
+    keys = dict(settings[group])
+    return catalogue(group, keys.pop("kind")).cls(*args, **keys, **extra)
+
+
+def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Return the values by dotted key."""
+    flat: dict[str, Any] = {}
+    for key, value in settings.items():
+        nested = isinstance(value, Mapping)
+        flat |= flatten(value, f"{prefix}{key}.") if nested else {f"{prefix}{key}": value}
+    return flat
+
+
+def updated(settings: Settings, values: Mapping[str, Any]) -> Settings:
+    """Return a copy with new values, given by dotted key."""
+    settings = copy.deepcopy(settings)
+    for key, value in values.items():
+        *parents, last = key.split(".")
+        node = settings
+        for parent in parents:
+            node = node.setdefault(parent, {})
+        node[last] = value
+    return settings
+
+
+def select(settings: Settings, parts: Iterable[str], without: Iterable[str] = ()) -> dict[str, Any]:
+    """Return some top-level parts, by dotted key."""
+    flat, without = flatten({part: settings[part] for part in parts}), set(without)
+    return {key: value for key, value in flat.items() if key not in without}
+
+
+def digest(values: Mapping[str, Any], length: int) -> str:
+    """Return a short hash of settings, in which 0 and 0.0 are the same."""
+    same = {k: int(v) if isinstance(v, float) and v.is_integer() else v for k, v in values.items()}
+    return hashlib.sha256(json.dumps(same, sort_keys=True).encode()).hexdigest()[:length]
+
+
+def resolve(settings: Settings, automatic: Mapping[str, Any], catalogue: Catalogue) -> Settings:
+    """Replace each `auto` kind and each null that has an `automatic` value, given by dotted key."""
+    settings = copy.deepcopy(settings)
+    for group in ("backbone", "sampler", "method", "score"):
+        given = settings[group]
+        kind = automatic[f"{group}.kind"] if given["kind"] == "auto" else given["kind"]
+        defaults = catalogue(group, kind).defaults
+        settings[group] = {"kind": kind} | {
+            key: default if given.get(key) is None else given[key]
+            for key, default in defaults.items()
+        }
+    nulls = [key for key, value in flatten(settings).items() if value is None]
+    return updated(settings, {key: automatic[key] for key in nulls if key in automatic})
+
+
+def filled_in(asked: Settings, resolved: Settings) -> list[str]:
+    """Return the keys whose values were chosen automatically."""
+    before = flatten(asked)
+    return [key for key, value in flatten(resolved).items() if before.get(key) != value]
+
+
+def left_open(settings: Settings, keys: Iterable[str]) -> Settings:
+    """Undo `resolve` for the keys that `filled_in` gave."""
+    return updated(settings, {k: "auto" if k.endswith((".kind", ".task")) else None for k in keys})
+
+
+def inherit(stored: Settings, asked: Settings, named: Iterable[str]) -> Settings:
+    """Return a run's settings, except for the keys and groups `named` on the command line.
+
+    What belongs to one launch, such as the trainer and the logger, is never inherited.
+    """
+    settings = asked | {part: stored[part] for part in (*TRAINING, *SAMPLING, *CALIBRATION)}
+    for key in sorted(named):
+        if not isinstance(asked.get(key), dict):
+            values = flatten(asked).items()
+            settings = updated(settings, {k: v for k, v in values if f"{k}.".startswith(f"{key}.")})
+        elif asked[key]["kind"] != settings[key]["kind"]:
+            settings[key] = asked[key]
+    return settings
+
+
+def differences(stored: Settings, wanted: Settings) -> list[str]:
+    """Say how a run's training settings differ from those wanted. Data may have moved."""
+    old, new = (select(each, TRAINING, [*SOURCE, "data.path"]) for each in (stored, wanted))
+    keys = [key for key in old | new if old.get(key) != new.get(key)]
+    kinds = [key for key in keys if key.endswith(".kind")]  # these explain all the others
+    return [
+        f"{key.removesuffix('.kind')} is {old.get(key)} there and {new.get(key)} here"
+        for key in kinds or keys
+    ]

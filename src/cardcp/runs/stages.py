@@ -1,0 +1,137 @@
+"""What each command does, in order. Work whose files exist is not done again."""
+
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from cardcp import files
+from cardcp.errors import CardcpError, DivergenceError
+from cardcp.report.findings import Findings, Result
+from cardcp.report.page import render
+from cardcp.runs import storage
+from cardcp.runs.assessment import assess, calibration_folder, evaluation_folder
+from cardcp.runs.folder import RunFolder
+from cardcp.runs.job import Job, Request, prepare
+from cardcp.training.fitter import Fitter
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What a command has to show, with only the results that it was asked for."""
+
+    findings: Findings
+    report: Path
+    reused_model: bool = False
+
+
+def train(request: Request) -> Outcome:
+    """Prior, diffusion, calibration, evaluation."""
+    overwrite = request.settings["overwrite"]
+    job = prepare(request, retraining=overwrite)
+    storage.new_model(job.settings, job.data.preprocessing, job.catalogue)  # checks its keys
+    job.run.check_usable()
+    with job.run.lock(job.progress):
+        reused = job.run.trained and not overwrite
+        if job.run.started and overwrite:
+            _retrain(job)
+        else:
+            if job.run.started:
+                job.check_run_matches()
+            if not job.run.trained:
+                _train(job, job.run)
+        calibrating = len(job.data.calibration_rows.y) > 0
+        findings = _complete(job, calibration_folder(job) if calibrating else None)
+    return Outcome(findings, job.run.report, reused)
+
+
+def calibrate(request: Request) -> Outcome:
+    """Add a calibration to a trained run."""
+    job = _prepare_trained(request)
+    if not len(job.data.calibration_rows.y):
+        raise CardcpError(
+            f"{job.run.path} held out no rows for calibration, and rows that a model trained on "
+            "give no guarantee. Train a run with data.calibration=0.2."
+        )
+    with job.run.lock(job.progress):
+        job.check_run_matches()
+        findings = _complete(job, calibration_folder(job), recalibrate=job.settings["overwrite"])
+    return Outcome(findings, job.run.report)
+
+
+def evaluate(request: Request) -> Outcome:
+    """Judge a trained run again, with its own sampler or another."""
+    job = _prepare_trained(request)
+    with job.run.lock(job.progress):
+        job.check_run_matches()
+        findings = _complete(job, None, reevaluate=True)
+    return Outcome(findings, job.run.report)
+
+
+def _prepare_trained(request: Request) -> Job:
+    if request.settings["run"] is not None:
+        _check_trained(RunFolder.of(request.settings))  # before any data is loaded
+    job = prepare(request)
+    _check_trained(job.run)
+    job.check_run_matches()
+    return job
+
+
+def _check_trained(run: RunFolder) -> None:
+    if not run.started:
+        raise CardcpError(
+            f"There is no run in {run.path}. Train it first, or set run= to a trained run's folder."
+        )
+    if not run.trained:
+        raise CardcpError(f"{run.path} has not finished training. Train it again to resume.")
+
+
+def _train(job: Job, run: RunFolder) -> None:
+    is_new = not run.started
+    if is_new:
+        run.write_config(job.settings, job.automatic, job.data.fingerprint)
+    model = storage.new_model(job.settings, job.data.preprocessing, job.catalogue)
+    logger = partial(job.build, "logger", run.path / "logs")
+    try:
+        model.fit(job.data, Fitter(job.hardware, run.path / "checkpoints", logger, job.progress))
+    except DivergenceError:
+        if is_new:  # it would only diverge again, and its settings would block the corrected ones
+            run.clear()
+        raise
+    storage.save_model(run.model, model, run.read_config())
+
+
+def _retrain(job: Job) -> None:
+    """Train beside the old run, which gives way only to a finished model."""
+    new = RunFolder(job.run.path / ".replacement")
+    if new.started and new.mismatches(job.settings, job.data.fingerprint):
+        new.clear()
+    try:
+        _train(job, new)
+    except CardcpError:
+        files.remove(new.path)
+        raise
+    job.run.replace_with(new)
+
+
+def _complete(
+    job: Job, calibration: Path | None, *, reevaluate: bool = False, recalibrate: bool = False
+) -> Findings:
+    """Do what is missing, rebuild the report, and return the results that were asked for."""
+    run, evaluation = job.run, evaluation_folder(job)
+    evaluate = reevaluate or not (evaluation / "metrics.json").exists()
+    calibrate = calibration is not None and (recalibrate or not calibration.exists())
+    model = storage.load_model(run.model, job.catalogue)
+    if evaluate or calibrate:
+        assess(job, model, evaluate=evaluate, calibrate=calibrate)
+
+    def results(*folders: Path) -> list[Result]:
+        done = [folder for folder in folders if (folder / "metrics.json").exists()]
+        return [storage.load_result(f, "" if f == run.path else f.name) for f in done]
+
+    evaluations, calibrations = (
+        sorted((run.path / name).glob("[!.]*")) for name in ("evaluation", "calibration")
+    )
+    findings = partial(Findings, run.read_config(), model.preprocessing)
+    everything = findings(results(run.path, *evaluations), results(*calibrations))
+    files.write_text(run.report, render(everything))
+    return findings(results(evaluation), results(*([calibration] if calibration else calibrations)))

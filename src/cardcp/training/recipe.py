@@ -1,0 +1,56 @@
+"""How one stage is optimised."""
+
+import math
+from dataclasses import dataclass
+
+from cardcp.errors import check_choice, check_count, check_number
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """The keys that `model.prior` and `model.diffusion` share.
+
+    Attributes:
+        epochs: Passes over the training rows.
+        lr: Adam's peak learning rate.
+        batch_size: Rows per step, for each member of an ensemble.
+        decay: `cosine` warms the learning rate up and then lets it fall to zero; `none` holds it.
+        weight_decay: Decoupled, on weight matrices only.
+        beta2: The memory of Adam's second moment.
+        amsgrad: Whether Adam keeps the largest second moment so far.
+        clip: The largest gradient norm, if any.
+        ema: The decay of the moving average of the weights, which is what is kept. 0 for none.
+        patience: Stop after this many epochs with no better validation loss, if set.
+    """
+
+    epochs: int
+    lr: float
+    batch_size: int
+    decay: str = "none"
+    weight_decay: float = 0.0
+    beta2: float = 0.999
+    amsgrad: bool = False
+    clip: float | None = None
+    ema: float = 0.0
+    patience: int | None = None
+
+    def check(self, key: str) -> None:
+        """Refuse bad values, naming them as the keys under `key`."""
+        check_count(f"{key}.epochs", self.epochs)
+        check_count(f"{key}.batch_size", self.batch_size)
+        check_number(f"{key}.lr", self.lr)
+        check_choice(f"{key}.decay", self.decay, ["cosine", "none"])
+        check_number(f"{key}.weight_decay", self.weight_decay, zero=True)
+        check_number(f"{key}.beta2", self.beta2, below=1)
+        check_number(f"{key}.ema", self.ema, zero=True, below=1)
+        if self.clip is not None:
+            check_number(f"{key}.clip", self.clip)
+        if self.patience is not None:
+            check_count(f"{key}.patience", self.patience)
+
+    def lr_factor(self, step: int, steps: int) -> float:
+        """Return the share of `lr` to use at one of `steps` steps."""
+        if self.decay == "none":
+            return 1.0
+        done = (step + 1) / (steps + 1)
+        return done / 0.1 if done < 0.1 else math.cos(math.pi / 2 * (done - 0.1) / 0.9) ** 2
