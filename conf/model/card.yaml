@@ -13,6 +13,7 @@ diffusion:
   beta2: 0.95
   clip: 1.0
   ema: 0.98
+  tolerance: 0.003
   timesteps: 1000
   width: 64
   members: 5

@@ -8,5 +8,6 @@ prior:
   weight_decay: 0.05
   beta2: 0.95
   ema: 0.98
+  tolerance: 0.005
   members: 8
   weighting: 1.0

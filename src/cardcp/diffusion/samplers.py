@@ -12,6 +12,10 @@ from torch import Tensor
 from cardcp.diffusion.schedule import Schedule
 from cardcp.errors import check_count
 
+# Extrapolating over a step much longer than the last magnifies the denoiser's errors, so such a
+# step forgets the earlier ones. On the paper's schedule, the first few steps are like that.
+GROWTH = 1.5
+
 Denoise = Callable[[Tensor, int], Tensor]
 """Takes r_t and t, and estimates r_0."""
 
@@ -75,6 +79,8 @@ class ProbabilityFlow:
         velocities: list[Tensor] = []
         for t, s in pairwise(_times(schedule.timesteps, self.steps, power=2)):
             angle = schedule.angles[t]
+            if angles and angle - schedule.angles[s] > GROWTH * (angles[-1] - angle):
+                angles, velocities = [], []
             angles = [*angles[-2:], angle]
             velocities = [*velocities[-2:], (math.cos(angle) * r - denoise(r, t)) / math.sin(angle)]
             weights = _integration_weights(angles, schedule.angles[s])

@@ -64,15 +64,13 @@ class MixtureDenoiser(Denoiser):
         return Encoding(torch.cat(parts, 1), f + self.error_scale * mean, self.error_scale * sd)
 
     def forward(self, r_t: Tensor, t: int | Tensor, context: Tensor) -> Tensor:
-        a, b = self.schedule.scales(t)
-        condition, mixture = context[:, None, : self.width], context[:, self.width :].detach()
-        r0 = self._unpack(mixture).denoise(r_t, a, b)
-        time = torch.cat([a, b.log() / 2], -1).expand(*r_t.shape[:2], 2)
-        h = self.entry(torch.cat([r_t, (r_t - a * r0) / b, time], -1)) + condition
-        return r0 - a * b * self.exit(silu(self.hidden(silu(h))))
+        return self._estimates(r_t, t, context)[1]
 
     def loss(self, x: Tensor, f: Tensor, y: Tensor, generator: torch.Generator) -> Tensor:
         """Each member's negative log likelihood, and the squared error of the velocity.
+
+        The error counts from that of the bare mixture, whose units change as it learns. That
+        alters no gradient, and makes epochs comparable.
 
         The correction learns from the first member's rows, so those it holds out validate both.
         """
@@ -80,9 +78,20 @@ class MixtureDenoiser(Denoiser):
         encoding = self.encode(x[0], f[0])
         r0 = ((y[0] - encoding.centre) / encoding.scale)[:, None].expand(-1, NOISINGS, -1)
         r_t, t, _ = self.schedule.diffuse(r0, generator)
-        error = (self(r_t, t, encoding.context) - r0) / self.schedule.scales(t)[1]
-        denoising = error.square().sum(-1).mean(1)
-        return torch.cat([likelihood[:1] + len(x) * denoising, likelihood[1:]])
+        before, after = (
+            ((estimate - r0) / self.schedule.scales(t)[1]).square().sum(-1).mean(1)
+            for estimate in self._estimates(r_t, t, encoding.context)
+        )
+        return torch.cat([likelihood[:1] + len(x) * (after - before), likelihood[1:]])
+
+    def _estimates(self, r_t: Tensor, t: int | Tensor, context: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the mixture's estimate of r_0, and the corrected one."""
+        a, b = self.schedule.scales(t)
+        condition, mixture = context[:, None, : self.width], context[:, self.width :].detach()
+        r0 = self._unpack(mixture).denoise(r_t, a, b)
+        time = torch.cat([a, b.log() / 2], -1).expand(*r_t.shape[:2], 2)
+        h = self.entry(torch.cat([r_t, (r_t - a * r0) / b, time], -1)) + condition
+        return r0, r0 - a * b * self.exit(silu(self.hidden(silu(h))))
 
     def _mixtures(self, inputs: Tensor) -> Mixture:
         """Return each member's mixture, with the leading axes (K, B)."""

@@ -13,7 +13,7 @@ from scipy.stats import binom
 from cardcp.report.findings import Findings, Result
 from cardcp.report.summary import PRIOR
 
-BLUE, ORANGE, GREY, RED = "#1f63b5", "#d9730d", "#8a8f98", "#c62828"
+BLUE, ORANGE, GREY, PALE, RED = "#1f63b5", "#d9730d", "#8a8f98", "#c4c7cd", "#c62828"
 MOST_POINTS = 2500
 MOST_TARGETS = 3
 STYLE: Any = {
@@ -71,8 +71,8 @@ def _draws(findings: Findings, result: Result, target: int) -> Plot:
     x, name = rows.get("x", prior), findings.preprocessing.targets[target].name
     along = findings.preprocessing.features[0].name if "x" in rows else f"{PRIOR}(x)"
     figure, axes = _canvas(along, name)
-    area = 5 if len(y) > 500 else 16
-    axes.scatter(x, y, area, GREY, alpha=0.6, linewidths=0, label="test rows")
+    area = 2 if len(y) > 500 else 16
+    axes.scatter(x, y, 2 * area + 12, PALE, linewidths=0, label="test rows")
     caption = f"The test rows, and {PRIOR}, which can follow only their average."
     if "draw" in rows:
         label = f"{findings.model_name} draws"
@@ -111,7 +111,11 @@ def _intervals(findings: Findings, result: Result, target: int) -> Plot:
     y, lower, upper = (result.rows[name][:200, target] for name in ("y", "lower", "upper"))
     places, covered = (lower + upper).argsort().argsort() + 1, result.rows["covered"][:200]
     name = findings.preprocessing.targets[target].name
-    figure, axes = _canvas("test rows, by the middle of their interval", name)
+    along = "test rows, by the middle of their interval"
+    if "x" in findings.evaluations[0].rows:
+        places = findings.evaluations[0].rows["x"][:200]
+        along = findings.preprocessing.features[0].name
+    figure, axes = _canvas(along, name)
     axes.vlines(places, lower, upper, BLUE, alpha=0.35, linewidth=1.2, label="interval")
     axes.scatter(places[covered], y[covered], 6, "black", linewidths=0, label="covered")
     axes.scatter(places[~covered], y[~covered], 22, RED, marker="x", lw=1.2, label="missed")
@@ -129,6 +133,7 @@ def _reliability(findings: Findings, result: Result) -> Plot:
     axes.axline((1, 1), slope=1, color=GREY, linewidth=1, linestyle=":", label="ideal")
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_formatter(PercentFormatter(1))
+        axis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
     return _finish(
         figure, "Test rows in ten equal groups. Points below the dotted line are overconfident."
     )

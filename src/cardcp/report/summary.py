@@ -4,9 +4,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from cardcp.conformal.threshold import rows_needed
 from cardcp.report.findings import Findings, Result
 
 PRIOR = "f_φ"
+NOT_CALIBRATED = "Not calibrated, so no coverage is guaranteed."
 
 
 def percent(share: float) -> str:
@@ -87,12 +89,13 @@ def remarks(findings: Findings) -> list[str]:
     else:
         ours, constant = figures["prior_rmse"], figures["constant_rmse"]
         useless, shown = ours >= 0.99 * constant, f"RMSE {number(ours)} against {number(constant)}"
-        said = [f"Past RMSE, {PRIOR} is judged with Gaussian noise of one width for all rows."]
+        said = [f"Beyond its RMSE, {PRIOR} is judged as a Gaussian of one width for all rows."]
     if useless:
-        said.append(
-            f"Warning: {PRIOR} is no better than a constant ({shown}). Either x says little "
-            "about the average y, or training failed."
-        )
+        crps = figures.get("crps")
+        why = "Either x says little about y, or training failed."
+        if crps is not None and crps < 0.9 * figures["prior_crps"]:
+            why = f"What {findings.model_name} gains is in the spread and shape of y."
+        said.append(f"Warning: {PRIOR} is no better than a constant ({shown}). {why}")
     return said
 
 
@@ -110,14 +113,11 @@ def coverage_sentence(findings: Findings, calibration: Result) -> str:
         f"with mean {measure} {size}."
     )
     low, high = figures["chance_low"], figures["chance_high"]
-    if low == 1:
-        return f"{said} They are trivial unless more rows are tested or calibrated on."
+    if figures["n_calibration"] < (needed := rows_needed(figures["alpha"])):
+        return f"{said} They keep every y, since this alpha needs {needed:,} calibration rows."
     said += f" Chance alone allows {percent(low)} to {percent(high)}"
     if figures["coverage"] < low:
         return f"{said}, so this is rare bad luck, or the test rows are unlike the others."
     if figures["coverage"] > high and preprocessing.classes:
         return f"{said}, but sets that always keep the top class cover at least its accuracy."
     return f"{said}."
-
-
-NOT_CALIBRATED = "Not calibrated, so no coverage is guaranteed."

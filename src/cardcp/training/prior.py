@@ -1,5 +1,7 @@
 """Stage 1: pretrain f_φ."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, mse_loss
@@ -7,6 +9,8 @@ from torch.nn.functional import cross_entropy, mse_loss
 from cardcp.data.batches import Batch, Batches, Folds
 from cardcp.training.recipe import Recipe
 from cardcp.training.stage import Stage
+
+GROUP = 500  # validation rows that share a variance
 
 
 class PriorModule(Stage[nn.Module]):
@@ -48,7 +52,13 @@ class PriorModule(Stage[nn.Module]):
                 [cross_entropy(logits / 2 ** (i / 2), y) for i in range(-2, 7)]
             ).min()
         errors = outputs[..., : y.shape[1]] - y
-        return (ensemble_gain(errors, folds) * folds.average(errors)).square().mean()
+        squared = (ensemble_gain(errors, folds) * folds.average(errors)).square().mean(1) + 1e-30
+        groups: Sequence[Tensor] = [squared]
+        if self.weighting:  # rows with little noise get their say, in groups of like σ
+            order = folds.average(outputs[..., y.shape[1] :]).mean(1).argsort()
+            groups = squared[order].tensor_split(1 + len(y) // GROUP)
+        # A Gaussian's NLL, up to a constant, with a variance for each group.
+        return torch.stack([0.5 * group.mean().log() for group in groups]).mean()
 
 
 def ensemble_gain(errors: Tensor, folds: Folds) -> Tensor:

@@ -20,6 +20,8 @@ class Recipe:
         amsgrad: Whether Adam keeps the largest second moment so far.
         clip: The largest gradient norm, if any.
         ema: The decay of the moving average of the weights, which is what is kept. 0 for none.
+        tolerance: A later epoch is preferred unless its validation loss is worse by this much, in
+            nats a row. Late weights have settled, which a noisy loss cannot show.
         patience: Stop after this many epochs with no better validation loss, if set.
     """
 
@@ -32,6 +34,7 @@ class Recipe:
     amsgrad: bool = False
     clip: float | None = None
     ema: float = 0.0
+    tolerance: float = 0.0
     patience: int | None = None
 
     def check(self, key: str) -> None:
@@ -43,6 +46,7 @@ class Recipe:
         check_number(f"{key}.weight_decay", self.weight_decay, zero=True)
         check_number(f"{key}.beta2", self.beta2, below=1)
         check_number(f"{key}.ema", self.ema, zero=True, below=1)
+        check_number(f"{key}.tolerance", self.tolerance, zero=True)
         if self.clip is not None:
             check_number(f"{key}.clip", self.clip)
         if self.patience is not None:

@@ -106,9 +106,9 @@ class Stage(LightningModule, ABC, Generic[Network]):
         loss = self._finite(self.validation_loss(batch))
         epoch = 0 if self.trainer.sanity_checking else self.current_epoch + 1
         self.figures["validation_loss"] = loss
-        if loss < self.best_loss:
+        if loss < self.best_loss + self.recipe.tolerance:
             self.best.load_state_dict(self.average.state_dict())
-            self.best_loss.fill_(loss)
+            self.best_loss.clamp_(max=loss)
             self.best_epoch.fill_(epoch)
         elif self.recipe.patience and epoch - self.best_epoch >= self.recipe.patience:
             self.trainer.should_stop = True
