@@ -188,3 +188,14 @@ def test_spline_rises_through_its_knots_and_inverts(steps):
     assert (values.diff() > 0).all()
     torch.testing.assert_close(back, grid.detach(), atol=1e-6, rtol=0)
     torch.testing.assert_close(slope, torch.autograd.grad(values.sum(), grid)[0], atol=0, rtol=1e-4)
+
+
+def test_ode_does_not_magnify_a_noise_network_that_errs_differently_at_each_timestep():
+    schedule, generator = Schedule.linear(1000), torch.Generator().manual_seed(0)
+    errors = 0.01 * torch.randn(1001, 500, generator=generator)
+
+    def denoise(r, t):  # standard normal residuals, which should not move
+        a, b = schedule.scales(t)
+        return (r - b * (b * r + errors[t])) / a
+
+    assert ODE(denoise, schedule, lambda: torch.zeros(500)).std() < 0.05

@@ -1,0 +1,31 @@
+PYTHON ?= python3
+RUNS ?= runs
+# What pip is asked for first, to choose a build of torch: for example TORCH=torch==2.13.0.
+TORCH ?= torch
+BIN := .venv/bin
+
+.PHONY: demo test lint format install
+
+demo: install  ## Classes, numbers, and a toy with several modes. Downloads no data.
+	@$(BIN)/python train.py -m data=digits,diabetes,toy_8gaussians "runs=$(RUNS)"
+
+test: install
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+
+format: install
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+
+install: .venv/.installed
+
+.venv/.installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet "$(TORCH)"
+	$(BIN)/pip install --quiet --editable ".[dev]"
+	@touch $@

@@ -1,0 +1,102 @@
+import shutil
+import signal
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+from cardcp.cli import main
+
+ROOT = Path(__file__).resolve().parents[2]
+
+
+@dataclass
+class Ran:
+    code: int
+    out: str
+    err: str
+
+    def ok(self):
+        assert self.code == 0, self.err
+        return self
+
+    def refused(self, *phrases):
+        """It failed in a few lines, with no traceback, and said these things."""
+        assert self.code == 1, self.out
+        assert "Traceback" not in self.err
+        assert len(self.err.splitlines()) <= 8, self.err
+        for phrase in phrases:
+            assert phrase in self.err, self.err
+
+
+@pytest.fixture(scope="session")
+def tiny():
+    return ["data=diabetes", "model.prior.epochs=10", "model.diffusion.epochs=3"]
+
+
+@pytest.fixture(scope="session")
+def start():
+    """Starts a command as a real process."""
+
+    def start(command, *arguments, cwd):
+        line = [sys.executable, str(ROOT / f"{command}.py"), *map(str, arguments)]
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        return subprocess.Popen(line, cwd=cwd, encoding="utf-8", **pipes)
+
+    return start
+
+
+@pytest.fixture
+def process(start, tmp_path):
+    """Runs a command as a real process, in the test's own folder."""
+
+    def run(command, *arguments):
+        child = start(command, *arguments, cwd=tmp_path)
+        out, err = child.communicate(timeout=300)
+        return Ran(child.returncode, out, err)
+
+    return run
+
+
+@pytest.fixture
+def call(tmp_path, monkeypatch, capsys):
+    """Runs a command's entry point in this process, which saves five seconds of imports."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    monkeypatch.setenv("HYDRA_FULL_ERROR", "0")  # so that it is restored
+
+    def run(command, *arguments):
+        monkeypatch.setattr(sys, "argv", [command, *map(str, arguments)])
+        try:
+            getattr(main, command)()
+        except SystemExit as stop:
+            return Ran(stop.code, *capsys.readouterr())
+        return Ran(0, *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def trained(start, tiny, tmp_path_factory):
+    """A run that a real process trained. Tests work on a copy."""
+    folder = tmp_path_factory.mktemp("trained")
+    child = start("train", *tiny, "run=run", cwd=folder)
+    err = child.communicate(timeout=300)[1]
+    assert child.returncode == 0, err
+    return folder / "run"
+
+
+@pytest.fixture
+def run(trained, tmp_path):
+    return Path(shutil.copytree(trained, tmp_path / "run"))
+
+
+@pytest.fixture(scope="session")
+def contents():
+    def read(folder):
+        paths = (path for path in folder.rglob("*") if path.is_file() and path.suffix != ".lock")
+        return {str(path.relative_to(folder)): path.read_bytes() for path in paths}
+
+    return read

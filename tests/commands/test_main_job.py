@@ -1,0 +1,195 @@
+"""Train, calibrate and evaluate, as their users run them."""
+
+import json
+import re
+import signal
+import time
+
+import numpy as np
+import pytest
+import torch
+import yaml
+
+from cardcp.cli.config import CONF
+
+
+def read(path):
+    return json.loads(path.read_text())
+
+
+def test_train_shows_bars_a_table_a_sentence_and_a_path_that_pastes(process, tiny, tmp_path):
+    ran = process("train", *tiny).ok()
+    bars = [line.split()[0] for line in ran.err.splitlines()]
+    assert bars == ["Prior", "Diffusion", "Calibration", "Evaluation"]
+    assert re.search(r"f_φ +CARD", ran.out)
+    assert re.search(
+        r"90% intervals .* covered \d+\.\d% of 44 test rows, with mean length", ran.out
+    )
+    folder = re.search(r"Report: (runs/diabetes/card-split0-seed0-\w{8})/report.html", ran.out)[1]
+    assert [path.name for path in tmp_path.iterdir()] == ["runs"]
+
+    assert (
+        "cp-residual-0.2"
+        in process("calibrate", f"run={folder}", "score=residual", "alpha=0.2").ok().out
+    )
+    evaluated = process("evaluate", f"run={folder}", "sampler=ancestral", "sampler.steps=20").ok()
+    assert "CARD, ancestral-steps20-n1000" in evaluated.out
+    page = (tmp_path / folder / "report.html").read_text()
+    assert all(name in page for name in ("cp-quantile-0.1", "cp-residual-0.2", "ancestral-steps20"))
+
+
+def test_a_run_holds_the_documented_files(run, contents):
+    calibration = "calibration/cp-quantile-0.1"
+    assert set(contents(run)) == {
+        "config.yaml",
+        *(f"checkpoints/{stage}/last.ckpt" for stage in ("prior", "diffusion")),
+        *(f"logs/{stage}.csv" for stage in ("prior", "diffusion")),
+        "model/model.json",
+        "model/weights.safetensors",
+        *(
+            f"{place}{name}"
+            for place in ("", f"{calibration}/")
+            for name in ("metrics.json", "rows.safetensors")
+        ),
+        f"{calibration}/calibrator.json",
+        f"{calibration}/calibrator.safetensors",
+        "report.html",
+    }
+    assert torch.load(run / "checkpoints/prior/last.ckpt", weights_only=True)["finished"]
+    assert read(run / "model/model.json")["format_version"] == 1
+    assert read(run / calibration / "calibrator.json")["sampler"] == {"kind": "ode", "steps": 16}
+    figures = read(run / "metrics.json")
+    assert all(figures[key] > 0 for key in ["crps", "nll", "nll_card", "qice", "picp", "n_test"])
+    assert 40 < figures["rmse"] < figures["constant_rmse"]
+    assert figures["rmse"] == pytest.approx(figures["prior_rmse"], rel=0.05)
+    figures = read(run / calibration / "metrics.json")
+    assert (figures["method"], figures["score"], figures["alpha"]) == ("cp", "quantile", 0.1)
+    assert (figures["n_calibration"], figures["n_test"]) == (80, 44)
+
+
+def test_the_report_needs_nothing_else(run):
+    page = (run / "report.html").read_text()
+    links = re.findall(r'(?:src|href)="([^"]*)"', page)
+    assert len(links) == 4 and all(link.startswith("data:") for link in links)
+    assert "<script" not in page
+
+
+def test_the_same_command_gives_the_same_run_and_then_reuses_it(
+    call, tiny, run, tmp_path, contents
+):
+    call("train", *tiny, "run=again").ok()
+    before = contents(tmp_path / "again")
+    assert before["model/weights.safetensors"] == contents(run)["model/weights.safetensors"]
+    ran = call("train", *tiny, "run=again").ok()
+    assert "already trained" in ran.out and not ran.err
+    assert contents(tmp_path / "again") == before
+
+
+def test_a_sweep_trains_once_and_the_other_commands_find_its_run(call, tiny, tmp_path):
+    ran = call("train", "-m", *tiny, "score=residual,quantile", "trainer=auto,cpu").ok()
+    assert ran.err.count("Prior") == 1
+    call("calibrate", "-m", *tiny, "alpha=0.2,0.3").ok()
+    call("evaluate", *tiny, "n_samples=50").ok()
+    (folder,) = (tmp_path / "runs/diabetes").iterdir()
+    assert sorted(path.name for path in (folder / "calibration").iterdir()) == [
+        *(f"cp-quantile-{alpha}" for alpha in (0.1, 0.2, 0.3)),
+        "cp-residual-0.1",
+    ]
+    assert (folder / "evaluation/ode-steps16-n50/metrics.json").exists()
+
+
+def test_other_settings_never_replace_a_runs_results(call, run, contents):
+    before = contents(run)
+    call("calibrate", "run=run", "sampler.steps=4").ok()
+    call("evaluate", "run=run").ok()
+    after = contents(run)
+    assert {name for name in before if before[name] != after[name]} == {"report.html"}
+    assert len(list(run.glob("calibration/cp-quantile-0.1-??????"))) == 1
+
+
+def test_overwrite_keeps_unnamed_settings_and_the_users_files(call, run):
+    (run / "notes.txt").write_text("mine")
+    call("train", "run=run", "data=digits", "overwrite=true").ok()
+    config = yaml.safe_load((run / "config.yaml").read_text())
+    assert (config["model"]["prior"]["epochs"], config["score"]["kind"]) == (10, "raps")
+    assert [path.name for path in (run / "calibration").iterdir()] == ["cp-raps-0.1"]
+    assert (run / "notes.txt").read_text() == "mine"
+    figures = read(run / "metrics.json")
+    assert min(figures["accuracy"], figures["prior_accuracy"]) > 0.9
+    assert {"nll", "ece", "piw_correct", "accuracy_by_piw", "n_not_rejected", "pavpu"} < set(
+        figures
+    )
+
+
+@pytest.mark.parametrize("data", ["digits", "toy_full_circle"])
+@pytest.mark.parametrize("model", ["prior", "card_paper"])
+def test_the_other_models_run(call, tmp_path, data, model):
+    diffusion = ["model.diffusion.epochs=1", "model.diffusion.timesteps=5"] * (model != "prior")
+    short = ["model.prior.epochs=1", "model.prior.batch_size=512", "n_samples=20", *diffusion]
+    ran = call("train", f"data={data}", f"model={model}", "run=run", *short).ok()
+    assert ("CARD" in ran.out) == (model != "prior")
+    assert ("no better than a constant" in ran.out) == (data != "digits")
+    (calibration,) = tmp_path.glob("run/calibration/*/metrics.json")
+    assert read(calibration)["coverage"] > 0.82
+
+
+def test_several_targets_and_data_that_moves(call, tiny, tmp_path):
+    np.savetxt(tmp_path / "données.txt", np.random.default_rng(0).normal(size=(308, 7)))
+    targets = "data.target=[resistance,froude_number]"
+    ran = call("train", "data=yacht", *tiny[1:], targets, "data.path=données.txt", "run=a").ok()
+    assert "boxes" in ran.out
+    moved = (tmp_path / "données.txt").rename(tmp_path / "moved (1).txt")
+    call("evaluate", "run=a").refused("données.txt", "does not exist")
+    call("evaluate", "run=a", f"data.path={moved}", "data.rows=308").ok()
+    np.savetxt(moved, np.loadtxt(moved) + 1)
+    call("evaluate", "run=a", f"data.path={moved}").refused("rows have changed")
+
+
+@pytest.mark.parametrize("name", ["2024_01", "Größe (EUR)", "a,b", "it's ${oc.env:HOME}", "[x]=1"])
+def test_paths_are_taken_as_typed(call, run, name):
+    run.rename(run.with_name(name))
+    assert f"Report: {name}/report.html" in call("train", f"run={name}").ok().out
+
+
+def test_a_tilde_is_the_home_folder(call, run, monkeypatch):
+    monkeypatch.setenv("HOME", str(run.parent))
+    assert f"Report: {run}/report.html" in call("train", "run=~/run").ok().out
+
+
+def test_without_test_or_calibration_rows(call, tiny, tmp_path):
+    assert "not tested" in call("train", *tiny, "data.test=0", "run=a").ok().out
+    assert read(tmp_path / "a/metrics.json")["rmse"] is None
+    assert (
+        "no coverage is guaranteed" in call("train", *tiny, "data.calibration=0", "run=b").ok().out
+    )
+    call("calibrate", "run=b").refused("no rows for calibration", "data.calibration=0.2")
+
+
+def test_too_few_rows_for_alpha_warn_and_give_a_null_size(call, run):
+    assert "at least 999 calibration rows" in call("calibrate", "run=run", "alpha=0.001").ok().err
+    figures = read(run / "calibration/cp-quantile-0.001/metrics.json")
+    assert (figures["coverage"], figures["size"]) == (1, None)
+
+
+def test_two_launches_at_once_train_once(start, tiny, tmp_path):
+    children = [start("train", *tiny, cwd=tmp_path) for _ in range(2)]
+    errors = [child.communicate(timeout=300)[1] for child in children]
+    assert [child.returncode for child in children] == [0, 0]
+    assert "".join(errors).count("Prior") == 1
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_stopped_command_says_so_and_can_be_run_again(start, process, tiny, tmp_path, number):
+    arguments = [*tiny[:2], "model.diffusion.epochs=60", "run=run"]
+    child = start("train", *arguments, cwd=tmp_path)
+    while child.poll() is None and not (tmp_path / "run/checkpoints/prior/last.ckpt").exists():
+        time.sleep(0.01)
+    child.send_signal(number)
+    err = child.communicate(timeout=300)[1]
+    assert child.returncode == 128 + number and "Traceback" not in err
+    assert "Prior" not in process("train", *arguments).ok().err
+
+
+def test_help_lists_every_data_set(process):
+    words = process("train", "--help").ok().out.split()
+    assert {path.stem for path in (CONF / "data").iterdir()} < set(words)

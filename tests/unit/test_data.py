@@ -1,0 +1,175 @@
+import gzip
+import hashlib
+import socket
+import zipfile
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+import torch
+import yaml
+from hypothesis import given
+from hypothesis import strategies as st
+
+from cardcp.cli.config import CONF
+from cardcp.data import download as downloads
+from cardcp.data.batches import Batches, Folds
+from cardcp.data.table import read_numbers
+from cardcp.data.toys import Toy
+from cardcp.data.uci import UCI
+from cardcp.errors import CardcpError
+from cardcp.progress import silent
+
+CONTENT = b"1 2\n3 4\n" * 10_000
+SHA256 = hashlib.sha256(CONTENT).hexdigest()
+
+
+def uci(name, **changes):
+    settings = yaml.safe_load((CONF / "data" / f"{name}.yaml").read_text())
+    del settings["_target_"]
+    return UCI(**settings | changes)
+
+
+@pytest.mark.parametrize(
+    ("name", "split", "first", "count"),
+    [
+        ("concrete", 0, [87, 751, 655, 942], 103),
+        ("concrete", 19, [212, 908, 49, 994], 103),
+        ("protein", 4, [39285, 15115, 2476, 1479], 4573),
+        ("year", 0, [463715, 463716, 463717, 463718], 51630),
+    ],
+)
+def test_test_rows_are_the_papers(name, split, first, count):
+    data = uci(name, split=split)
+    train, calibration, test = data._parts(data.rows)
+    assert (test[:4].tolist(), len(test)) == (first, count)
+    assert sorted([*train, *calibration, *test]) == list(range(data.rows))
+
+
+def test_preprocessing_sees_only_training_rows():
+    data = Toy(shape="quadratic", rows=50, target="y")
+    data.setup()
+    for encoded in data.encoded:
+        assert (encoded.mean(), encoded.std(correction=0)) == pytest.approx((0, 1), abs=1e-6)
+    torch.testing.assert_close(
+        data.preprocessing.decode_y(data.encoded.y), data.train_rows.y, atol=1e-4, rtol=0
+    )
+
+
+def test_categories_constants_and_several_targets(tmp_path):
+    values = np.random.default_rng(0).normal(size=(90, 18))
+    values[:, [0, 1]], values[:, [8, 11, 12]] = np.arange(90)[:, None] % 3, 0.998
+    np.savetxt(tmp_path / "data.txt", values)
+    both = ["compressor_decay", "turbine_decay"]
+    for target, outputs in (("compressor_decay", 1), (both, 2)):
+        data = uci("naval", path=str(tmp_path), rows=90, target=target)
+        data.setup()
+        assert (data.preprocessing.inputs, data.preprocessing.outputs) == (12 + 2 + 2, outputs)
+        assert data.encoded.x.abs().max() < 5
+
+
+def test_year_is_read_from_its_archive_with_the_target_first(server, tmp_path):
+    folder, address = server
+    lines = "".join(f"{1900 + i}," + ",".join([str(i / 2)] * 90) + "\n" for i in range(100))
+    with zipfile.ZipFile(folder / "year.zip", "w") as archive:
+        archive.writestr("YearPredictionMSD.txt", lines)
+    sha256 = hashlib.sha256((folder / "year.zip").read_bytes()).hexdigest()
+    data = uci("year", root=str(tmp_path), url=f"{address}/year.zip", sha256=sha256, rows=100)
+    data.setup()
+    assert data.test_rows.y[:, 0].tolist() == list(range(1990, 2000))
+    assert data.test_rows.x.shape == (10, 90)
+
+
+@given(
+    rows=st.lists(st.tuples(*[st.floats(-1e9, 1e9)] * 3), min_size=1, max_size=5),
+    separator=st.sampled_from([" ", "\t", " \t ", ",", ", ", ";"]),
+    newline=st.sampled_from(["\n", "\r\n", "\r", "\n\n"]),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
+    zipped=st.booleans(),
+)
+def test_a_resaved_file_reads_the_same(
+    tmp_path_factory, rows, separator, newline, encoding, zipped
+):
+    raw = newline.join(separator.join(map(repr, row)) for row in rows).encode(encoding)
+    path = tmp_path_factory.mktemp("table") / ("data.gz" if zipped else "data.txt")
+    path.write_bytes(gzip.compress(raw) if zipped else raw)
+    np.testing.assert_array_equal(read_numbers(path, "abc").values, rows)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("1 2 3\n4 5", "line 2 should hold 3 numbers"),
+        ("1 2 3\n4 x 6\n7 8 9", "line 2 should hold 3 numbers"),
+        ("1 2 3\n4 nan 6", "no finite b in row 2"),
+        ("<html>Not found</html>", "line 1"),
+        ("", "it is empty"),
+    ],
+)
+def test_a_bad_file_is_refused_by_line(tmp_path, text, message):
+    (tmp_path / "data.txt").write_text(text)
+    with pytest.raises(CardcpError, match=message):
+        read_numbers(tmp_path / "data.txt", "abc")
+
+
+def test_a_download_shows_progress_and_is_then_reused(server, tmp_path):
+    folder, address = server
+    (folder / "file").write_bytes(CONTENT)
+    seen = []
+
+    @contextmanager
+    def progress(label, total):
+        seen.append(-total)
+        yield seen.append
+
+    arguments = str(tmp_path / "root"), "set/file", f"{address}/file", SHA256, progress
+    path = downloads.find_or_download(*arguments)
+    assert path == tmp_path / "root/set/file"
+    assert path.read_bytes() == CONTENT
+    assert len(seen) > 2 and sum(seen) == 0
+    (folder / "file").unlink()
+    assert downloads.find_or_download(*arguments) == path
+
+
+def test_a_read_only_root_sends_the_download_to_the_cache(server, tmp_path, monkeypatch):
+    folder, address = server
+    (folder / "file").write_bytes(CONTENT)
+    monkeypatch.setattr(downloads.platformdirs, "user_cache_path", lambda _: tmp_path / "cache")
+    monkeypatch.setattr(downloads.os, "access", lambda *_: False)  # root may write anywhere
+    path = downloads.find_or_download(str(tmp_path), "file", f"{address}/file", SHA256, silent)
+    assert path == tmp_path / "cache/file"
+
+
+@pytest.mark.parametrize(
+    ("name", "message"), [("file?cut", "checksum"), ("page", "checksum"), ("absent", "reached")]
+)
+def test_a_bad_download_leaves_nothing(server, tmp_path, name, message):
+    folder, address = server
+    (folder / "file").write_bytes(CONTENT)
+    (folder / "page").write_text("<html>Please log in</html>")
+    with pytest.raises(CardcpError, match=message):
+        downloads.download(f"{address}/{name}", tmp_path / "root/file", SHA256, silent)
+    assert not list((tmp_path / "root").glob("*"))
+
+
+def test_no_network_says_which_file_goes_where(tmp_path):
+    with socket.socket() as closed, pytest.raises(CardcpError) as error:
+        closed.bind(("127.0.0.1", 0))  # ours, and not listening
+        url = f"http://127.0.0.1:{closed.getsockname()[1]}/data.txt"
+        uci("yacht", root=str(tmp_path), url=url).setup()
+    assert url in str(error.value)
+    assert str(tmp_path / "UCI_Datasets/yacht/data/data.txt") in str(error.value)
+
+
+@given(st.integers(10, 200), st.integers(1, 64), st.sampled_from([(8, 2), (5, 1), (2, 1)]))
+def test_members_never_train_on_their_held_out_rows_or_on_a_lone_row(n, batch_size, design):
+    folds = Folds.cross(n, *design, seed=0)
+    assert (folds.held_out.sum(0) == design[1]).all()
+    batches = Batches(torch.arange(n), torch.arange(n), folds, batch_size, seed=0)
+    epoch = list(batches)
+    assert len(epoch) == len(batches)
+    for batch in epoch:
+        assert not folds.held_out.gather(1, batch.x).any()
+        assert 2 <= batch.x.shape[1] <= max(batch_size, 3)
+    for rows in torch.cat([batch.rows for batch in epoch], 1):
+        assert len(rows.unique()) == len(rows)

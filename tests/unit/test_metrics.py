@@ -1,0 +1,93 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+from scipy import stats
+from torchmetrics.functional.regression import continuous_ranked_probability_score
+
+from cardcp.diffusion.draws import Draws
+from cardcp.metrics import classification, regression
+from cardcp.metrics.coverage import chance_range
+from cardcp.prediction import ClassDraws, ClassPrediction, NumberPrediction
+
+
+def normal(*shape, seed=0):
+    return torch.randn(*shape, generator=torch.Generator().manual_seed(seed), dtype=torch.float64)
+
+
+def figures_of(draws, y):
+    zeros = torch.zeros_like(y)
+    prediction = NumberPrediction(zeros, zeros[:, 0], torch.ones(y.shape[1]), Draws(draws), zeros)
+    return regression.summary(regression.by_row(prediction, y))
+
+
+def test_the_true_distribution_gets_the_textbook_figures():
+    figures = figures_of(normal(4000, 1000, 1), normal(4000, 1, seed=1))
+    for prefix in ("", "prior_"):
+        assert figures[f"{prefix}rmse"] == pytest.approx(1, abs=0.03)
+        assert figures[f"{prefix}crps"] == pytest.approx(math.pi**-0.5, abs=0.02)
+        assert figures[f"{prefix}nll"] == pytest.approx(stats.norm.entropy(), abs=0.04)
+        assert figures[f"{prefix}picp"] == pytest.approx(0.95, abs=0.012)
+        assert figures[f"{prefix}qice"] < 0.007
+    assert figures["nll_card"] == pytest.approx(math.log(4 * math.pi) / 2 + 0.25, abs=0.02)
+
+
+def test_targets_beyond_the_draws_count_in_the_end_bins():
+    figures = figures_of(normal(4, 100, 1), torch.tensor([[-9.0], [-9], [9], [9]]).double())
+    assert figures["qice"] == pytest.approx((2 * 0.4 + 8 * 0.1) / 10)
+    assert figures["picp"] == 0
+
+
+def test_crps_agrees_with_torchmetrics_and_the_gaussian_form():
+    draws, y = normal(5, 2000, 1), normal(5, 1, seed=1)
+    ours = regression.crps(draws, y)
+    theirs = continuous_ranked_probability_score(draws[..., 0], y[:, 0])
+    assert ours.mean().item() == pytest.approx(theirs.item(), abs=1e-3)
+    closed = regression.gaussian_crps(torch.zeros(1), torch.ones(1), y)
+    torch.testing.assert_close(ours, closed, atol=0.05, rtol=0)
+    assert regression.crps(torch.tensor([[[0.0], [2.0]]]), torch.tensor([[5.0]])) == 3
+
+
+def test_t_test_is_scipys_on_the_two_most_voted_classes():
+    draws = ClassDraws(torch.tensor([0.2, 0.6, 0.55]) + 0.2 * normal(6, 100, 3), temperature=0.5)
+    p = draws.probabilities.numpy()
+    expected = stats.ttest_rel(p[..., 1], p[..., 2], axis=1).pvalue
+    np.testing.assert_allclose(classification.t_test(draws), expected)
+
+
+def test_identical_draws_give_no_nan():
+    draws = ClassDraws(
+        torch.tensor([[1.0, 0, 0], [0.5, 0.5, 0]]).double()[:, None].repeat(1, 50, 1)
+    )
+    np.testing.assert_allclose(classification.t_test(draws), [0, 1], atol=1e-12)
+    assert (classification.piw(draws) == 0).all()
+
+
+def test_confidence_table_by_hand():
+    sure, torn = torch.tensor([[1.0, 0.0]] * 100), torch.eye(2).repeat(50, 1)
+    draws = ClassDraws(torch.stack([sure, sure, torn, torn]).double())
+    logits = torch.tensor([[0.9, 0.1]] * 2 + [[0.6, 0.4]] * 2).log()
+    prediction = ClassPrediction(logits, torch.zeros(4), draw=lambda: draws, prior_logits=-logits)
+    figures = classification.summary(classification.by_row(prediction, torch.tensor([0, 0, 0, 1])))
+    expected = {
+        "accuracy": 0.75,
+        "prior_accuracy": 0.25,
+        "nll": -math.log(0.9 * 0.9 * 0.6 * 0.4) / 4,
+        "ece": 0.1,
+        "piw_correct": 1 / 3,
+        "piw_incorrect": 1,
+        "accuracy_rejected": 1,
+        "accuracy_not_rejected": 0.5,
+        "n_not_rejected": 2,
+        "pavpu": 0.75,
+    }
+    assert {key: figures[key] for key in expected} == pytest.approx(expected, abs=1e-6)
+
+
+def test_chance_range_matches_a_simulation():
+    scores = np.random.default_rng(0).random((20_000, 150))
+    covered = (scores[:, 50:] <= np.sort(scores[:, :50])[:, [45]]).mean(1)
+    assert chance_range(46, 50, 100) == pytest.approx(
+        np.quantile(covered, [0.025, 0.975]), abs=0.011
+    )
