@@ -9,6 +9,7 @@ defaults:
   - score: auto
   - trainer: auto
   - logger: csv
+  - experiment: null
   - override hydra/job_logging: disabled
   - override hydra/hydra_logging: disabled
 
@@ -39,7 +40,8 @@ trainer:
 # set them; a choice without the key ignores it.
 backbone: {widths: null, activation: null, dropout: null, waves: null}
 sampler: {steps: null}
-score: {penalty: null, k_reg: null}
+method: {k: null, bandwidth: null, radius: null, weighting: null, exact: null}
+score: {temperature: null, penalty: null, k_reg: null}
 
 hydra:
   job: {name: cardcp, chdir: false}

@@ -1,6 +1,6 @@
-# Null widths are chosen by the number of training rows.
+# A null is chosen by the size of the training table.
 _target_: cardcp.networks.mlp.MLP
 widths: null
 activation: silu
 dropout: 0.0
-waves: 4
+waves: null

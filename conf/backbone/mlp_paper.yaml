@@ -3,4 +3,3 @@ _target_: cardcp.networks.mlp.MLP
 widths: [100, 50]
 activation: leaky_relu
 dropout: null
-waves: 0

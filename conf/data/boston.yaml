@@ -1,5 +1,5 @@
 # Boston house prices. Its column b encodes race: use it only to compare with published figures.
-_target_: cardcp.data.uci.UCI
+_target_: cardcp.data.published.Published
 columns: [crim, zn, indus, chas, nox, rm, age, dis, rad, tax, ptratio, b, lstat, medv]
 target: medv
 categorical: [chas]

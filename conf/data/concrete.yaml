@@ -1,5 +1,5 @@
 # The compressive strength of concrete.
-_target_: cardcp.data.uci.UCI
+_target_: cardcp.data.published.Published
 columns: [cement, slag, fly_ash, water, superplasticizer, coarse_aggregate, fine_aggregate, age, strength]
 target: strength
 rows: 1030

@@ -1,5 +1,5 @@
 # The heating load of simulated buildings.
-_target_: cardcp.data.uci.UCI
+_target_: cardcp.data.published.Published
 columns: [compactness, surface_area, wall_area, roof_area, height, orientation, glazing_area,
           glazing_distribution, heating_load]
 target: heating_load

@@ -1,5 +1,5 @@
 # The reach of a simulated robot arm with eight joints.
-_target_: cardcp.data.uci.UCI
+_target_: cardcp.data.published.Published
 columns: [theta1, theta2, theta3, theta4, theta5, theta6, theta7, theta8, distance]
 target: distance
 rows: 8192

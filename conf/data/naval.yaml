@@ -1,5 +1,5 @@
 # Wear in a ship's gas turbine. For two targets: 'data.target=[compressor_decay,turbine_decay]'.
-_target_: cardcp.data.uci.UCI
+_target_: cardcp.data.published.Published
 columns: [lever, speed, shaft_torque, turbine_rpm, generator_rpm, starboard_torque, port_torque,
           t48, t1, t2, p48, p1, p2, exhaust_pressure, injection, fuel_flow,
           compressor_decay, turbine_decay]

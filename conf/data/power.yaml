@@ -1,5 +1,5 @@
 # The output of a combined cycle power plant.
-_target_: cardcp.data.uci.UCI
+_target_: cardcp.data.published.Published
 columns: [temperature, vacuum, pressure, humidity, output]
 target: output
 rows: 9568

@@ -1,5 +1,5 @@
 # How far a predicted protein structure is from the true one.
-_target_: cardcp.data.uci.UCI
+_target_: cardcp.data.published.Published
 columns: [f1, f2, f3, f4, f5, f6, f7, f8, f9, rmsd]
 target: rmsd
 rows: 45730

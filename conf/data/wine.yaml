@@ -1,5 +1,5 @@
 # Ratings of red wine. As in the paper, the whole-number rating is modelled as continuous.
-_target_: cardcp.data.uci.UCI
+_target_: cardcp.data.published.Published
 columns: [fixed_acidity, volatile_acidity, citric_acid, residual_sugar, chlorides, free_so2,
           total_so2, density, ph, sulphates, alcohol, quality]
 target: quality

@@ -1,5 +1,5 @@
 # The resistance of sailing yachts' hulls.
-_target_: cardcp.data.uci.UCI
+_target_: cardcp.data.published.Published
 columns: [buoyancy_position, prismatic_coefficient, length_displacement, beam_draught, length_beam,
           froude_number, resistance]
 target: resistance

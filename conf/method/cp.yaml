@@ -1,1 +1,1 @@
-_target_: cardcp.conformal.split.SplitCP
+_target_: cardcp.conformal.methods.SplitCP

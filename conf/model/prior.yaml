@@ -9,5 +9,5 @@ prior:
   beta2: 0.95
   ema: 0.98
   tolerance: 0.005
-  members: 8
-  weighting: 1.0
+  members: null    # 8, or 1 with a paper's backbone
+  weighting: null  # 1, or 0 with a paper's backbone

@@ -1,1 +1,3 @@
+# A null is tuned.
 _target_: cardcp.conformal.class_scores.APS
+temperature: null

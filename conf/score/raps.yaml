@@ -1,3 +1,5 @@
+# A null is tuned.
 _target_: cardcp.conformal.class_scores.RAPS
-penalty: 0.01
-k_reg: 2
+temperature: null
+penalty: null
+k_reg: null

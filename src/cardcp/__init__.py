@@ -1,3 +1,22 @@
 """Predictions that say how sure they are: CARD diffusion models and conformal calibration."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from cardcp.errors import CardcpError, CardcpWarning
+
+if TYPE_CHECKING:
+    from cardcp.estimators.conformal import ConformalClassifier, ConformalRegressor
+    from cardcp.estimators.loading import load
+
 __version__ = "0.1.0"
+__all__ = ["CardcpError", "CardcpWarning", "ConformalClassifier", "ConformalRegressor", "load"]
+
+_HOMES = {"ConformalClassifier": "conformal", "ConformalRegressor": "conformal", "load": "loading"}
+
+
+def __getattr__(name: str) -> Any:
+    """Import torch only when it is needed, so that `--help` is quick."""
+    if name not in _HOMES:
+        raise AttributeError(f"module 'cardcp' has no attribute {name!r}")
+    return getattr(import_module(f"cardcp.estimators.{_HOMES[name]}"), name)

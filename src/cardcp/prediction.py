@@ -5,7 +5,7 @@ Shapes: n rows, d targets, C classes, N draws. Numbers are float64, in the targe
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
 from torch import Tensor
 
@@ -22,6 +22,13 @@ class Distribution(Protocol):
     @property
     def draws(self) -> Tensor:
         """Independent draws, shape (n, N, d)."""
+
+    @property
+    def histogram(self) -> tuple[Tensor, Tensor]:
+        """For one target: cells' edges, shape (n, G + 1), and their densities, shape (n, G)."""
+
+    def __getitem__(self, rows: Tensor | slice) -> "Distribution":
+        """Return the distributions of some rows."""
 
     def quantiles(self, levels: Tensor) -> Tensor:
         """Return each target's quantiles at q levels, shape (n, q, d)."""
@@ -45,10 +52,17 @@ class NumberPrediction:
 
     mean: Tensor
     keys: Tensor
-    error_scale: Tensor
+    error_scale: Tensor | None = None
     distribution: Distribution | None = None
     prior_mean: Tensor | None = None
     features: Tensor | None = None
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    def __getitem__(self, rows: Tensor | slice) -> "NumberPrediction":
+        rest = (_take(each, rows) for each in (self.distribution, self.prior_mean, self.features))
+        return NumberPrediction(self.mean[rows], self.keys[rows], self.error_scale, *rest)
 
 
 @dataclass(frozen=True)
@@ -96,6 +110,14 @@ class ClassPrediction:
     prior_logits: Tensor | None = None
     features: Tensor | None = None
 
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    def __getitem__(self, rows: Tensor | slice) -> "ClassPrediction":
+        """Return what calibration reads of some rows: their logits, keys and features."""
+        features = _take(self.features, rows)
+        return ClassPrediction(self.logits[rows], self.keys[rows], features=features)
+
     @property
     def label(self) -> Tensor:
         """The predicted class, shape (n,)."""
@@ -103,3 +125,7 @@ class ClassPrediction:
 
 
 Prediction = NumberPrediction | ClassPrediction
+
+
+def _take(values: Any, rows: Tensor | slice) -> Any:
+    return None if values is None else values[rows]

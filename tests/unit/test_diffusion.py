@@ -199,3 +199,12 @@ def test_ode_does_not_magnify_a_noise_network_that_errs_differently_at_each_time
         return (r - b * (b * r + errors[t])) / a
 
     assert ODE(denoise, schedule, lambda: torch.zeros(500)).std() < 0.05
+
+
+def test_far_outliers_keep_a_density_that_agrees_with_the_quantiles():
+    predicted = distribution(["two far modes"])
+    levels = torch.tensor([1e-12, 1.001e-12], dtype=torch.float64)
+    low, high = predicted.quantiles(levels)[0]
+    density = predicted.log_prob((low + high)[None] / 2).exp()
+    assert (density * (high - low) / levels.diff()).item() == pytest.approx(1, rel=1e-3)
+    assert predicted.log_prob(torch.tensor([[1e4]], dtype=torch.float64)) > -60

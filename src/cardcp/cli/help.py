@@ -15,7 +15,8 @@ Train f_φ and the diffusion model, calibrate them, and evaluate them.
 Add a calibration to a trained run, with no retraining.
 
   cardcp-calibrate run=runs/digits score=lac alpha=0.01
-  cardcp-calibrate -m data=concrete alpha=0.05,0.1,0.2""",
+  cardcp-calibrate -m data=concrete method=cp,ncp score=quantile,density
+  cardcp-calibrate data=logits data.path=scores.npz method=ncp run=runs/theirs""",
     "evaluate": """\
 Evaluate a trained run again, with its own sampler or another.
 
@@ -39,9 +40,9 @@ def help_text(command: str) -> str:
         textwrap.fill(
             " ".join(sorted(path.stem for path in (CONF / group).glob("*.yaml"))),
             width=80,
-            initial_indent=f"  {group + '=':<11}",
-            subsequent_indent=" " * 13,
+            initial_indent=f"  {group + '=':<12}",
+            subsequent_indent=" " * 14,
         )
-        for group in GROUPS
+        for group in (*GROUPS, "experiment")
     ]
     return "\n".join([COMMANDS[command], "", "Choices:", *groups, "", KEYS])

@@ -1,12 +1,13 @@
 """The entry points: each composes a config with Hydra and runs one job, or a sweep of them."""
 
 import gc
-import io
 import os
 import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
 from typing import NoReturn
 
 import hydra
@@ -20,6 +21,7 @@ from cardcp.cli import terminal
 from cardcp.cli.arguments import prepare_arguments
 from cardcp.cli.config import CONF, catalogue, explain, read_job
 from cardcp.cli.help import help_text
+from cardcp.cli.report import show_table
 from cardcp.errors import CardcpError, check_count
 
 
@@ -44,37 +46,46 @@ def evaluate() -> None:
 
 
 def _main(command: str) -> None:
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="replace")  # not every terminal can show φ
+    terminal.tolerate_any_encoding()
     if {"-h", "--help"} & set(sys.argv):
         print(help_text(command))
         return
 
+    experiments: set[str] = set()  # where an experiment's jobs put their runs
+
     @hydra.main(str(CONF), "config", version_base="1.3")
     def launch(config: DictConfig) -> None:
-        _job(command, config)
+        in_experiment = HydraConfig.get().runtime.choices.get("experiment") is not None
+        _job(command, config, brief=in_experiment)
+        if in_experiment:
+            experiments.add(config.run or config.runs)
 
     os.environ["HYDRA_FULL_ERROR"] = "1"  # raise errors for us to word, instead of printing them
     signal.signal(signal.SIGTERM, lambda *_: _stop(signal.SIGTERM))
     signal.signal(signal.SIGINT, lambda *_: _stop(signal.SIGINT))
     try:
         sys.argv[1:] = prepare_arguments(sys.argv[1:])
-        launch()
-    except JobFailedError:
-        sys.exit(1)
+        failed = False
+        try:
+            launch()
+        except JobFailedError:
+            failed = True
+        for runs in sorted(experiments):
+            show_table(Path(runs))
+        if failed:
+            sys.exit(1)
     except (HydraException, OmegaConfBaseException) as error:
         terminal.complain("Error", explain(error, sys.argv[1:]))
         sys.exit(1)
     except (CardcpError, OSError) as error:
-        terminal.complain("Error", _words(error))
+        terminal.complain("Error", error)
         sys.exit(1)
     except Stopped as stopped:
         terminal.complain("Stopped", "run the same command again to go on from here.")
         sys.exit(128 + stopped.args[0])
 
 
-def _job(command: str, config: DictConfig) -> None:
+def _job(command: str, config: DictConfig, brief: bool) -> None:
     try:
         settings, named = read_job(config)
         # Only now, so that --help and mistyped names do not wait for torch.
@@ -85,14 +96,15 @@ def _job(command: str, config: DictConfig) -> None:
             from cardcp.runs.job import Request
 
         torch.set_num_threads(check_count("trainer.threads", settings["trainer"]["threads"]))
+        request = Request(settings, named, catalogue, partial(terminal.bar, transient=brief))
         with terminal.plain_warnings():
-            outcome = getattr(stages, command)(Request(settings, named, catalogue, terminal.bar))
+            outcome = getattr(stages, command)(request)
     except (CardcpError, OSError) as error:
         job = HydraConfig.get()
         which = f" in {' '.join(job.overrides.task)}" if job.mode == RunMode.MULTIRUN else ""
-        terminal.complain(f"Error{which}", _words(error))
+        terminal.complain(f"Error{which}", error)
         raise JobFailedError from error
-    terminal.show(outcome)
+    (terminal.show_briefly if brief else terminal.show)(outcome)
 
 
 @contextmanager
@@ -110,12 +122,3 @@ def _spared_from_collection() -> Iterator[None]:
 
 def _stop(number: int) -> NoReturn:
     raise Stopped(number)
-
-
-def _words(error: Exception) -> str:
-    if isinstance(error, OSError):
-        where = f": {error.filename}" if error.filename else ""
-        return (
-            f"{error.strerror or error}{where}. Check the path, its permissions and the free space."
-        )
-    return str(error)

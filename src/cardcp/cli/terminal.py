@@ -1,5 +1,7 @@
 """What a person sees. Results go to standard output, and all else to standard error."""
 
+import io
+import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,11 +18,11 @@ from cardcp.progress import Advance
 if TYPE_CHECKING:
     from cardcp.runs.stages import Outcome
 
-_console = partial(Console, markup=False, highlight=False, emoji=False)
+console = partial(Console, markup=False, highlight=False, emoji=False)
 
 
 @contextmanager
-def bar(label: str, total: int | None) -> Iterator[Advance]:
+def bar(label: str, total: int | None, transient: bool = False) -> Iterator[Advance]:
     """A `Progress`. Off a terminal it prints one line, when the stage ends."""
     columns = (
         progress.TextColumn("{task.description:<13}"),
@@ -28,7 +30,11 @@ def bar(label: str, total: int | None) -> Iterator[Advance]:
         progress.TaskProgressColumn(),
         progress.TimeRemainingColumn(compact=True, elapsed_when_finished=True),
     )
-    with progress.Progress(*columns, console=_console(stderr=True), refresh_per_second=4) as shown:
+    out = console(stderr=True)
+    hidden = transient and not out.is_terminal
+    with progress.Progress(
+        *columns, console=out, refresh_per_second=4, transient=transient, disable=hidden
+    ) as shown:
         task = shown.add_task(label, total=total)
         yield partial(shown.advance, task)
         shown.update(task, total=total or 1, completed=total or 1)  # it may have stopped early
@@ -37,10 +43,10 @@ def bar(label: str, total: int | None) -> Iterator[Advance]:
 def show(outcome: "Outcome") -> None:
     from cardcp.report import summary  # not needed for --help or for an early error
 
-    console, findings = _console(), outcome.findings
-    console.print()
+    out, findings = console(), outcome.findings
+    out.print()
     reused = " (already trained)" if outcome.reused_model else ""
-    console.print(findings.title + reused, style="bold")
+    out.print(findings.title + reused, style="bold")
     comparison = summary.comparison(findings)
     if comparison.rows:
         table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
@@ -50,16 +56,32 @@ def show(outcome: "Outcome") -> None:
         table.add_column(style="dim")
         for row in comparison.rows:
             table.add_row(*row)
-        console.print(table)
+        out.print(table)
     sentences = [summary.coverage_sentence(findings, result) for result in findings.calibrations]
-    console.print()
+    out.print()
     for sentence in summary.remarks(findings) + (sentences or [summary.NOT_CALIBRATED]):
-        console.print(sentence, soft_wrap=not console.is_terminal)
-    console.print(f"Report: {outcome.report}\n", soft_wrap=True)
+        out.print(sentence, soft_wrap=not out.is_terminal)
+    out.print(f"Report: {outcome.report}\n", soft_wrap=True)
+
+
+def show_briefly(outcome: "Outcome") -> None:
+    """One line for a job of an experiment, whose table comes at the end."""
+    names = ", ".join(result.name for result in outcome.findings.calibrations)
+    console().print(f"{outcome.findings.title}: {names or 'not calibrated'}", soft_wrap=True)
+
+
+def tolerate_any_encoding() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="replace")  # not every terminal can show φ
 
 
 def complain(kind: str, message: object) -> None:
-    _console(stderr=True).print(f"{kind}: {message}", soft_wrap=True, style="bold")
+    if isinstance(message, OSError):
+        where = f": {message.filename}" if message.filename else ""
+        reason = message.strerror or message
+        message = f"{reason}{where}. Check the path, its permissions and the free space."
+    console(stderr=True).print(f"{kind}: {message}", soft_wrap=True, style="bold")
 
 
 @contextmanager

@@ -1,65 +1,132 @@
 """Scores for classes. Each is a formula of a row's sorted probabilities and of one u ~ U(0, 1)."""
 
 import math
-from abc import ABC, abstractmethod
-from dataclasses import dataclass
-from typing import ClassVar
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
+from cardcp.conformal.ranking import Ranking, rankings
 from cardcp.conformal.regions import LabelSets
+from cardcp.conformal.scores import Score
+from cardcp.conformal.temperature import fit_temperature
+from cardcp.conformal.threshold import FEWEST_ROWS_TO_TUNE, threshold
 from cardcp.errors import check_count, check_number
 from cardcp.prediction import ClassPrediction, Task
-from cardcp.randomness import RowRandom
 
-TIE_BREAK = 1e-12  # the size of the seeded noise that parts equal probabilities
+TIE_BREAK = 1e-12  # scores rise by at least this with each rank, so none are equal
+TUNED_RANKS = 200  # tuning looks no further down a row than this
 
 
 @dataclass(frozen=True, kw_only=True)
-class ClassScore(ABC):
-    """Turns a formula into scores and sets.
+class ClassScore(Score):
+    """Turns a formula into scores and sets. A set is always a row's first few classes.
 
-    Attributes:
-        alpha: The share of misses allowed.
-        empty: `never` scores the top class -∞ before calibration, so coverage stays exact. `pad`
-            adds it to empty sets afterwards, which over-covers. `allow` leaves them empty.
+    The temperature is tuned for likelihood, so that the probabilities mean what they say. Other
+    fields are tuned for the smallest sets, over the values in `grid`, whose first is the default.
     """
 
-    alpha: float
-    empty: str = "never"
+    temperature: float | None = None
     task: ClassVar[Task] = "classification"
-    needs_distribution: ClassVar[bool] = False
+    grid: ClassVar[Mapping[str, Sequence[float]]] = {}
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.temperature is not None:
+            check_number("score.temperature", self.temperature)
+        if getattr(self, "penalty", None) is not None:
+            check_number("score.penalty", getattr(self, "penalty", None), zero=True)
+        if getattr(self, "k_reg", None) is not None:
+            check_count("score.k_reg", getattr(self, "k_reg", None), least=0)
 
     @abstractmethod
-    def formula(self, p: Tensor, u: Tensor) -> Tensor:
-        """Score falling probabilities `p`, shape (n, C), with `u` of shape (n, 1)."""
+    def formula(self, p: Tensor, u: Tensor, rank: Tensor) -> Tensor:
+        """Score the k largest probabilities, shape (n, k), given u, (n, 1), and ranks 1 to k."""
 
     def __call__(self, prediction: ClassPrediction, y: Tensor) -> Tensor:
-        return self._all_scores(prediction).gather(1, y[:, None])[:, 0]
+        scores = []
+        for rows, ranking in self._rankings(prediction):
+            ranks = ranking.rank_of(y[rows])
+            first = self._scores(ranking.falling(int(pad(ranks, (0, 1)).max()) + 1), ranking.u)
+            scores.append(first.gather(1, ranks[:, None])[:, 0])
+        return torch.cat(scores)
 
     def region(self, prediction: ClassPrediction, threshold: Tensor) -> LabelSets:
-        scores = self._all_scores(prediction)
-        members = scores <= threshold[:, None]
-        if self.empty == "pad":
-            members.scatter_(1, scores.argmin(1, keepdim=True), True)
+        """The threshold may also differ by class: shape (n, C)."""
+        members = torch.empty_like(prediction.logits, dtype=torch.bool)
+        for rows, ranking in self._rankings(prediction):
+            if threshold.ndim == 1:
+                members[rows] = ranking.top(self._counts(ranking, threshold[rows, None]))
+                continue
+            ranks = ranking.all_ranks(slice(None))
+            scores = self._scores(ranking.falling(ranking.classes), ranking.u).gather(1, ranks)
+            members[rows] = scores <= threshold[rows]
+            if self.empty == "pad":
+                members[rows] |= (ranks == 0) & ~members[rows].any(1, keepdim=True)
         return LabelSets(members)
 
-    def _all_scores(self, prediction: ClassPrediction) -> Tensor:
-        random = RowRandom(prediction.keys, "score")
-        u, p = random.uniform(1), prediction.logits.double().softmax(1)
-        p, order = (p + TIE_BREAK * random.uniform(p.shape[1])).sort(1, descending=True)
-        scores = self.formula(p, u)
+    def fallback_features(self, prediction: ClassPrediction) -> Tensor:
+        """The ten largest probabilities, sorted: rows are near if they are equally hard."""
+        return torch.cat([ranking.falling(10) for _, ranking in self._rankings(prediction)])
+
+    def wants_tuning(self, prediction: ClassPrediction) -> bool:
+        is_open = any(getattr(self, name) is None for name in ("temperature", *self.grid))
+        return is_open and len(prediction) >= FEWEST_ROWS_TO_TUNE
+
+    def tuned(self, prediction: ClassPrediction, y: Tensor) -> Self:
+        temperature = self.temperature
+        if temperature is None:
+            temperature = fit_temperature(lambda t: prediction.logits / t, y) if len(y) else 1.0
+        names = [name for name in self.grid if getattr(self, name) is None]
+        choices: list[dict[str, Any]] = [
+            dict(zip(names, values, strict=True), temperature=temperature)
+            for values in product(*(self.grid[name] for name in names))
+        ]
+        candidates = [replace(self, **choice) for choice in choices]
+        if len(candidates) == 1 or not len(y):
+            return candidates[0]
+
+        ranking = Ranking(prediction.logits, prediction.keys, temperature)
+        p, ranks = ranking.falling(TUNED_RANKS), ranking.rank_of(y)[:, None].clamp(max=TUNED_RANKS)
+
+        def total_size(candidate: Self) -> int:
+            scores = candidate._scores(p, ranking.u)
+            own = pad(scores, (0, 1), value=math.inf).gather(1, ranks)[:, 0]
+            return int((scores <= threshold(own, self.alpha)).sum())
+
+        return min(candidates, key=total_size)
+
+    def _rankings(self, prediction: ClassPrediction) -> Iterator[tuple[slice, Ranking]]:
+        assert self.temperature is not None, "tuned() comes first"
+        return rankings(prediction.logits, prediction.keys, self.temperature)
+
+    def _scores(self, p: Tensor, u: Tensor) -> Tensor:
+        rank = torch.arange(1, p.shape[1] + 1).to(p)
+        scores = self.formula(p, u, rank).add_(TIE_BREAK * rank).add_(TIE_BREAK * u)
         if self.empty == "never":
             scores[:, 0] = -math.inf
-        return torch.empty_like(scores).scatter(1, order, scores)
+        return scores
+
+    def _counts(self, ranking: Ranking, threshold: Tensor) -> Tensor:
+        """Return each set's size, looking no further down the rows than is needed."""
+        depth = 32
+        while True:
+            counts = (self._scores(ranking.falling(depth), ranking.u) <= threshold).sum(1)
+            if (counts < depth).all():
+                return counts.clamp(min=int(self.empty == "pad"))
+            depth *= 6
 
 
 @dataclass(frozen=True, kw_only=True)
 class LAC(ClassScore):
     """1 - p_y: the smallest sets on average."""
 
-    def formula(self, p: Tensor, u: Tensor) -> Tensor:
+    def formula(self, p: Tensor, u: Tensor, rank: Tensor) -> Tensor:
         return 1 - p
 
 
@@ -67,21 +134,30 @@ class LAC(ClassScore):
 class APS(ClassScore):
     """The mass of the classes ranked above y, plus u · p_y."""
 
-    def formula(self, p: Tensor, u: Tensor) -> Tensor:
-        return p.cumsum(1) - (1 - u) * p
+    def formula(self, p: Tensor, u: Tensor, rank: Tensor) -> Tensor:
+        return p.cumsum(1).addcmul_(u - 1, p)
 
 
 @dataclass(frozen=True, kw_only=True)
 class RAPS(ClassScore):
     """APS + penalty · max(0, rank(y) - k_reg), which keeps a long tail of classes out."""
 
-    penalty: float
-    k_reg: int
+    penalty: float | None = None
+    k_reg: int | None = None
+    grid: ClassVar = {"penalty": (0.01, 0.001, 0.003, 0.03, 0.1, 0.3), "k_reg": (2, 1, 4, 8)}
 
-    def __post_init__(self) -> None:
-        check_number("score.penalty", self.penalty, zero=True)
-        check_count("score.k_reg", self.k_reg, least=0)
+    def formula(self, p: Tensor, u: Tensor, rank: Tensor) -> Tensor:
+        assert self.penalty is not None and self.k_reg is not None
+        return p.cumsum(1).addcmul_(u - 1, p).add_(self.penalty * (rank - self.k_reg).clamp(min=0))
 
-    def formula(self, p: Tensor, u: Tensor) -> Tensor:
-        ranks = torch.arange(1, p.shape[1] + 1).to(p)
-        return p.cumsum(1) - (1 - u) * p + self.penalty * (ranks - self.k_reg).clamp(min=0)
+
+@dataclass(frozen=True, kw_only=True)
+class SAPS(ClassScore):
+    """u · p_max for the top class, else p_max + penalty · (rank(y) - 2 + u)."""
+
+    penalty: float | None = None
+    grid: ClassVar = {"penalty": (0.1, 0.01, 0.02, 0.05, 0.2, 0.4, 0.8)}
+
+    def formula(self, p: Tensor, u: Tensor, rank: Tensor) -> Tensor:
+        assert self.penalty is not None
+        return torch.where(rank == 1, u * p[:, :1], p[:, :1] + self.penalty * (rank - 2 + u))

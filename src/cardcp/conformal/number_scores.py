@@ -1,26 +1,53 @@
-"""Scores for numbers: how far y lies outside a box that the model proposes."""
+"""Scores for numbers. With several targets, each is measured in units of its typical error."""
 
-from abc import ABC, abstractmethod
-from dataclasses import dataclass
-from typing import ClassVar
+import math
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import ClassVar, Self
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from cardcp.conformal.regions import Boxes
-from cardcp.prediction import NumberPrediction, Task
+from cardcp.conformal.regions import Balls, Boxes, Intervals, nearest_distance
+from cardcp.conformal.scores import Score
+from cardcp.prediction import Distribution, NumberPrediction, Task
+
+FEWEST_ROWS_FOR_UNITS = 40
 
 
 @dataclass(frozen=True, kw_only=True)
-class BoxScore(ABC):
-    """max(lower - y, y - upper). Several targets take the largest, each in units of its error.
+class NumberScore(Score):
+    """Settles the `units`, relative to the first target's, from the model or from tuning rows."""
+
+    units: Sequence[float] | None = None
+    task: ClassVar[Task] = "regression"
+
+    def fallback_features(self, prediction: NumberPrediction) -> Tensor:
+        return prediction.mean / self._units(prediction)
+
+    def wants_tuning(self, prediction: NumberPrediction) -> bool:
+        unknown = self.units is None and prediction.error_scale is None
+        return unknown and prediction.mean.shape[1] > 1 and len(prediction) >= FEWEST_ROWS_FOR_UNITS
+
+    def tuned(self, prediction: NumberPrediction, y: Tensor) -> Self:
+        scale = prediction.error_scale
+        if scale is None:
+            scale = (y - prediction.mean).abs().mean(0)
+            scale = scale.where(scale > 0, 1.0)  # also where there are no rows
+        return replace(self, units=self.units or (scale / scale[0]).tolist())
+
+    def _units(self, prediction: NumberPrediction) -> Tensor:
+        return prediction.mean.new_tensor(self.units)
+
+
+@dataclass(frozen=True, kw_only=True)
+class BoxScore(NumberScore):
+    """max(lower - y, y - upper) for a box that the model proposes, and the largest over targets.
 
     A box is never empty: one that the threshold would turn inside out shrinks to its midpoint.
     """
-
-    alpha: float
-    empty: str = "never"
-    task: ClassVar[Task] = "regression"
 
     @abstractmethod
     def proposal(self, prediction: NumberPrediction) -> Boxes:
@@ -28,11 +55,11 @@ class BoxScore(ABC):
 
     def __call__(self, prediction: NumberPrediction, y: Tensor) -> Tensor:
         box = self.proposal(prediction)
-        return (torch.maximum(box.lower - y, y - box.upper) / _units(prediction)).amax(1)
+        return (torch.maximum(box.lower - y, y - box.upper) / self._units(prediction)).amax(1)
 
     def region(self, prediction: NumberPrediction, threshold: Tensor) -> Boxes:
         box = self.proposal(prediction)
-        margin, middle = threshold[:, None] * _units(prediction), (box.lower + box.upper) / 2
+        margin, middle = threshold[:, None] * self._units(prediction), (box.lower + box.upper) / 2
         # A y whose score equals the threshold must stay inside, however the sums round.
         margin = margin + 1e-15 * (margin.abs() + box.lower.abs() + box.upper.abs())
         return Boxes((box.lower - margin).minimum(middle), (box.upper + margin).maximum(middle))
@@ -40,9 +67,7 @@ class BoxScore(ABC):
 
 @dataclass(frozen=True, kw_only=True)
 class Residual(BoxScore):
-    """|y - f(x)|: the same width for every row."""
-
-    needs_distribution: ClassVar[bool] = False
+    """|y - f(x)|."""
 
     def proposal(self, prediction: NumberPrediction) -> Boxes:
         return Boxes(prediction.mean, prediction.mean)
@@ -55,12 +80,47 @@ class Quantile(BoxScore):
     needs_distribution: ClassVar[bool] = True
 
     def proposal(self, prediction: NumberPrediction) -> Boxes:
-        assert prediction.distribution is not None
         tail = self.alpha / (2 * prediction.mean.shape[1])
         levels = torch.tensor([tail, 1 - tail], dtype=torch.float64)
-        return Boxes(*prediction.distribution.quantiles(levels).unbind(1))
+        return Boxes(*_distribution(prediction).quantiles(levels).unbind(1))
 
 
-def _units(prediction: NumberPrediction) -> Tensor:
-    """Relative to the first target, so that a lone target's scores are in its own units."""
-    return prediction.error_scale / prediction.error_scale[0]
+@dataclass(frozen=True, kw_only=True)
+class Density(NumberScore):
+    """-p(y | x): the smallest regions. For several targets, the distance to the nearest draw.
+
+    The density is the distribution's histogram, so a region is exactly the y that score low enough.
+    The mode's cell scores -∞, and is in every region. Beyond the histogram, where the density is
+    nil, the score is the distance to it.
+    """
+
+    needs_distribution: ClassVar[bool] = True
+
+    def __call__(self, prediction: NumberPrediction, y: Tensor) -> Tensor:
+        if y.shape[1] > 1:
+            return nearest_distance(_distribution(prediction).draws, y, self._units(prediction))
+        edges, scores = _cells(prediction)
+        cell = torch.searchsorted(edges, y.contiguous(), right=True)
+        beyond = torch.maximum(edges[:, :1] - y, y - edges[:, -1:]).clamp(min=0)
+        return (pad(scores, (1, 1)).gather(1, cell) + beyond)[:, 0]
+
+    def region(self, prediction: NumberPrediction, threshold: Tensor) -> Intervals | Balls:
+        if prediction.mean.shape[1] > 1:
+            draws = _distribution(prediction).draws
+            return Balls(draws, threshold, self._units(prediction), prediction.keys)
+        (edges, scores), threshold = _cells(prediction), threshold[:, None]
+        reach = threshold.clamp(min=0)
+        reach = reach + 1e-15 * (reach + edges[:, :1].abs() + edges[:, -1:].abs())  # for rounding
+        edges = torch.cat([edges[:, :1] - reach, edges, edges[:, -1:] + reach], 1)
+        return Intervals(edges, pad(scores, (1, 1)) <= threshold)
+
+
+def _distribution(prediction: NumberPrediction) -> Distribution:
+    assert prediction.distribution is not None
+    return prediction.distribution
+
+
+def _cells(prediction: NumberPrediction) -> tuple[Tensor, Tensor]:
+    """Return the histogram's edges, shape (n, G + 1), and its cells' scores, shape (n, G)."""
+    edges, density = _distribution(prediction).histogram
+    return edges, (-density).scatter(1, density.argmax(1, keepdim=True), -math.inf)

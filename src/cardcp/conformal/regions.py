@@ -1,13 +1,20 @@
-"""What calibration gives for each row: a set of classes, or a region of numbers."""
+"""What calibration gives for each of n rows: a set of classes, or a region of numbers."""
 
+import math
 from dataclasses import dataclass
 from typing import Protocol
 
+import torch
 from torch import Tensor
+from torch.nn.functional import normalize, pad
+
+from cardcp.randomness import RowRandom
+
+PROBES = 100  # points a row that measure a union of balls
 
 
 class Region(Protocol):
-    """The values of y that are kept, for each of n rows."""
+    """The values of y that are kept. A region of numbers also has a `hull`, the box around it."""
 
     @property
     def size(self) -> Tensor:
@@ -42,5 +49,78 @@ class Boxes:
     def size(self) -> Tensor:
         return (self.upper - self.lower).prod(1)
 
+    @property
+    def hull(self) -> "Boxes":
+        return self
+
     def covers(self, y: Tensor) -> Tensor:
         return ((self.lower <= y) & (y <= self.upper)).all(1)
+
+
+@dataclass(frozen=True)
+class Intervals:
+    """A union of intervals of one target: of the cells between `edges`, shape (n, G + 1), those
+    that are `kept`, shape (n, G). A cell holds its lower edge. Some have no width."""
+
+    edges: Tensor
+    kept: Tensor
+
+    @property
+    def size(self) -> Tensor:
+        return (self.edges.diff() * self.kept).nansum(1)
+
+    @property
+    def hull(self) -> Boxes:
+        lower = self.edges[:, :-1].where(self.kept, math.inf).amin(1, keepdim=True)
+        return Boxes(lower, self.edges[:, 1:].where(self.kept, -math.inf).amax(1, keepdim=True))
+
+    def covers(self, y: Tensor) -> Tensor:
+        cell = torch.searchsorted(self.edges, y.contiguous(), right=True)
+        return pad(self.kept, (1, 1)).gather(1, cell)[:, 0]
+
+    def pieces(self, row: int) -> Tensor:
+        """Return one row's disjoint intervals, shape (m, 2)."""
+        wide = self.edges[row].diff() > 0
+        edges = torch.cat([self.edges[row, :-1][wide], self.edges[row, -1:]])
+        return edges[pad(self.kept[row][wide], (1, 1)).diff()].view(-1, 2)
+
+
+@dataclass(frozen=True)
+class Balls:
+    """A joint region for several targets: the points within `radius`, shape (n,), of any of the
+    `centres`, shape (n, N, d), when each target is measured in its `units`, shape (d,)."""
+
+    centres: Tensor
+    radius: Tensor
+    units: Tensor
+    keys: Tensor
+
+    @property
+    def size(self) -> Tensor:
+        """By Monte Carlo: a point drawn evenly from the balls counts 1 / (the balls it is in)."""
+        _, count, d = self.centres.shape
+        random, radius = RowRandom(self.keys, "volume"), self.radius.nan_to_num(posinf=1.0)
+        offsets = normalize(random.normal(PROBES, d), dim=2) * random.uniform(PROBES, 1) ** (1 / d)
+        centres = (self.centres - self.centres[:, :1]) / self.units
+        probes = centres[:, torch.arange(PROBES) % count] + radius[:, None, None] * offsets
+        shares = [
+            (1 / (torch.cdist(some, among) <= reach[:, None, None]).sum(2).clamp(min=1)).mean(1)
+            for some, among, reach in zip(
+                *(v.split(8) for v in (probes, centres, radius)), strict=True
+            )
+        ]
+        ball = math.pi ** (d / 2) / math.gamma(d / 2 + 1) * self.radius**d * self.units.prod()
+        return count * ball * torch.cat(shares)
+
+    @property
+    def hull(self) -> Boxes:
+        reach = self.radius[:, None] * self.units
+        return Boxes(self.centres.amin(1) - reach, self.centres.amax(1) + reach)
+
+    def covers(self, y: Tensor) -> Tensor:
+        return nearest_distance(self.centres, y, self.units) <= self.radius
+
+
+def nearest_distance(centres: Tensor, y: Tensor, units: Tensor) -> Tensor:
+    """Return the distance from each y, shape (n, d), to the nearest of its row's centres."""
+    return ((centres - y[:, None]) / units).norm(dim=2).amin(1)

@@ -1,23 +1,51 @@
-"""What a calibrator asks of a score V(x, y), which is large where y is unlike the prediction."""
+"""What a method asks of a score V(x, y), which is large where y is unlike the prediction."""
 
-from typing import Any, ClassVar, Protocol
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
 
 from torch import Tensor
 
 from cardcp.conformal.regions import Region
+from cardcp.errors import check_choice, check_number
 from cardcp.prediction import Task
 
-EMPTY_RULES = ("never", "pad", "allow")
 
+@dataclass(frozen=True, kw_only=True)
+class Score(ABC):
+    """A subclass's own fields are the keys under `score`. Those left as None are tuned.
 
-class Score(Protocol):
-    """A score is built as `cls(alpha=..., empty=..., **the keys under score)`."""
+    Attributes:
+        alpha: The share of misses allowed.
+        empty: For classes. `never` scores the top class -∞ before calibration, so coverage stays
+            exact. `pad` adds it to empty sets afterwards, which over-covers. `allow` leaves them.
+    """
 
+    alpha: float
+    empty: str = "never"
     task: ClassVar[Task]
-    needs_distribution: ClassVar[bool]
+    needs_distribution: ClassVar[bool] = False
 
+    def __post_init__(self) -> None:
+        check_number("alpha", self.alpha, below=1)
+        check_choice("empty", self.empty, ["never", "pad", "allow"])
+
+    @abstractmethod
     def __call__(self, prediction: Any, y: Tensor) -> Tensor:
-        """Return V(x, y) for each row's own y, shape (n,)."""
+        """Return V(x, y) for each row's own y, shape (n,), in float64."""
 
+    @abstractmethod
     def region(self, prediction: Any, threshold: Tensor) -> Region:
         """Return every y with V(x, y) ≤ threshold, given a threshold per row, shape (n,)."""
+
+    @abstractmethod
+    def fallback_features(self, prediction: Any) -> Tensor:
+        """Return Φ(x), shape (n, any), for a prediction that has no features."""
+
+    def wants_tuning(self, prediction: Any) -> bool:
+        """Whether some of these calibration rows should be spent on `tuned`."""
+        return False
+
+    def tuned(self, prediction: Any, y: Tensor) -> Self:
+        """Return this score with every field set. Given no rows, take fixed defaults."""
+        return self

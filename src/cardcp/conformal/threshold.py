@@ -5,6 +5,8 @@ from fractions import Fraction
 
 from torch import Tensor
 
+FEWEST_ROWS_TO_TUNE = 200  # with fewer calibration rows, all of them set the level
+
 
 def rank(n: int, alpha: float) -> int:
     """Return ⌈(n + 1)(1 - alpha)⌉, reading alpha as the decimal that was typed.

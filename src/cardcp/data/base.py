@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -58,13 +58,15 @@ class DataModule(LightningDataModule, ABC):
     ignore: Sequence[str] = ()
     root: str | None = None
     path: str | None = None
+    trains: ClassVar[bool] = True  # False if x already holds a model's outputs
 
     def __post_init__(self) -> None:
         super().__init__()
         self.progress: Progress = silent  # shows downloads
         check_choice("data.task", self.task, ["auto", "regression", "classification"])
         check_number("data.test", self.test, zero=True, below=1)
-        check_number("data.calibration", self.calibration, zero=True, below=1)
+        if self.trains or self.calibration != 1:
+            check_number("data.calibration", self.calibration, zero=True, below=1)
         check_count("data.split", self.split, least=0)
         if self.splits is not None and self.split >= check_count("data.splits", self.splits):
             raise CardcpError(
@@ -99,14 +101,14 @@ class DataModule(LightningDataModule, ABC):
             torch.from_numpy(table.values[:, [table.columns.index(name) for name in part]])
             for part in (features, targets)
         )
-        self.fingerprint = _fingerprint(x, y)
+        self.fingerprint = fingerprint(x, y)
 
         classes = None
         if self._holds_classes(y):
             values, y = y[:, 0].unique(return_inverse=True)
             classes = [int(value) if value.is_integer() else value for value in values.tolist()]
         self.train_rows, self.calibration_rows, self.test_rows = (
-            Rows(x[part], y[part]) for part in self._parts(len(x))
+            Rows(x[part], y[part]) for part in self.parts(len(x))
         )
         self.preprocessing = Preprocessing.fit(
             *self.train_rows, features, targets, self.categorical, classes
@@ -133,10 +135,11 @@ class DataModule(LightningDataModule, ABC):
             )
         return self.task == "classification"
 
-    def _parts(self, n: int) -> list[NDArray[Any]]:
+    def parts(self, n: int) -> list[NDArray[Any]]:
+        """Return the numbers of the training, calibration and test rows."""
         order, kept = self.order(n), round(n * (1 - self.test))
         train = kept - round(kept * self.calibration)
-        if train < FEWEST_TRAINING_ROWS:
+        if self.trains and train < FEWEST_TRAINING_ROWS:
             raise CardcpError(
                 f"Only {train} of the {n} rows are left for training, and {FEWEST_TRAINING_ROWS} "
                 "are needed. Lower data.test or data.calibration."
@@ -146,7 +149,7 @@ class DataModule(LightningDataModule, ABC):
         return [order[:train], order[train:kept], order[kept:]]
 
 
-def _fingerprint(x: Tensor, y: Tensor) -> str:
+def fingerprint(x: Tensor, y: Tensor) -> str:
     """Hash the values in single precision, which a re-saved file or another machine keeps."""
     digest = hashlib.sha256(repr((*x.shape, y.shape[1])).encode())
     for values in (x, y):

@@ -1,69 +1,77 @@
-"""Finding a data set's file on disk, or fetching it whole."""
+"""Where data sets are kept on disk, and fetching one whole."""
 
 import hashlib
 import http.client
 import os
 import urllib.request
+import zipfile
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import platformdirs
 
+from cardcp.data.table import DAMAGE
 from cardcp.errors import CardcpError
 from cardcp.files import atomic
 from cardcp.progress import Progress
 
 TIMEOUT = 20  # seconds of silence before a download is given up
 
+Checksum = str | Mapping[str, str | None]
+"""A file's SHA-256, or those of a zip archive's members. None leaves a member to the zip's CRC."""
 
-def find_or_download(
-    root: str | None, file: str, url: str, sha256: str, progress: Progress
-) -> Path:
-    """Return the path of `file` under the data root, or else in the user's cache.
 
-    A missing file is downloaded into the root, or into the cache if the root is read-only.
-    """
+def data_folders(root: str | None) -> tuple[Path, Path]:
+    """Return the data root, and the user's cache, which stands in if the root is read-only."""
     cache = platformdirs.user_cache_path("cardcp")
-    home = Path(root or os.environ.get("CARDCP_DATA") or cache).expanduser()
-    for folder in (home, cache):
-        if (folder / file).is_file():
-            return folder / file
-    path = (home if _writable(home / file) else cache) / file
-    download(url, path, sha256, progress)
-    return path
+    return Path(root or os.environ.get("CARDCP_DATA") or cache).expanduser(), cache
 
 
-def download(url: str, path: Path, sha256: str, progress: Progress) -> None:
+def destination(root: str | None, file: str) -> Path:
+    """Return where to download `file` to."""
+    home, cache = data_folders(root)
+    nearest = next(parent for parent in (home / file).absolute().parents if parent.exists())
+    return (home if os.access(nearest, os.W_OK) else cache) / file
+
+
+def download(url: str, path: Path, checksum: Checksum, progress: Progress) -> None:
     """Fetch `url` to `path`, which appears only when its checksum is right."""
     remedy = f"Fetch it yourself and save it as {path}, or point data.path at a copy."
-    try:
-        response = urllib.request.urlopen(url, timeout=TIMEOUT)
-    except (OSError, ValueError, http.client.HTTPException) as error:
-        reason = getattr(error, "reason", error)
-        raise CardcpError(
-            f"{path.name} is missing, and {url} cannot be reached ({reason}).\n{remedy}"
-        ) from error
-
-    digest, length = hashlib.sha256(), response.headers.get("Content-Length", "")
-    bar = progress("Download", int(length) if length.isdigit() else None)
-    with response, atomic(path) as scratch, scratch.open("wb") as file, bar as advance:
-        while True:
-            try:
-                chunk = response.read(1 << 16)
-            except (OSError, http.client.HTTPException) as error:
-                raise CardcpError(
-                    f"The download of {url} broke off ({error}).\n{remedy}"
-                ) from error
-            if not chunk:
-                break
-            file.write(chunk)
-            digest.update(chunk)
-            advance(len(chunk))
-        if digest.hexdigest() != sha256:
+    chunks = _fetch(url, progress, f"{path.name} is missing, and", remedy)
+    first = next(chunks, b"")  # no folder is made for a server that does not answer
+    with atomic(path) as scratch:
+        with scratch.open("wb") as file:
+            file.write(first)
+            file.writelines(chunks)
+        if not _intact(scratch, checksum):
             raise CardcpError(
                 f"The download of {url} has the wrong checksum: it was cut short, or the server "
                 f"sent something else.\n{remedy}"
             )
 
 
-def _writable(path: Path) -> bool:
-    return os.access(next(parent for parent in path.absolute().parents if parent.exists()), os.W_OK)
+def _fetch(url: str, progress: Progress, context: str, remedy: str) -> Iterator[bytes]:
+    try:
+        with urllib.request.urlopen(url, timeout=TIMEOUT) as response:
+            length = response.headers.get("Content-Length", "")
+            with progress("Download", int(length) if length.isdigit() else None) as advance:
+                while chunk := response.read(1 << 16):
+                    advance(len(chunk))
+                    yield chunk
+    except (OSError, ValueError, http.client.HTTPException) as error:
+        reason = getattr(error, "reason", error)
+        raise CardcpError(f"{context} {url} cannot be reached ({reason}).\n{remedy}") from error
+
+
+def _intact(path: Path, checksum: Checksum) -> bool:
+    if isinstance(checksum, str):
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest() == checksum
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return all(
+                expected in (None, hashlib.sha256(archive.read(member)).hexdigest())
+                for member, expected in checksum.items()
+            )
+    except DAMAGE:
+        return False

@@ -2,7 +2,6 @@
 
 import gzip
 import io
-import re
 import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
@@ -10,12 +9,15 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
-from typing import IO, TextIO
+from typing import IO, Any, TextIO
 
 import numpy as np
 from numpy.typing import NDArray
 
 from cardcp.errors import CardcpError
+
+DAMAGE = (ValueError, EOFError, KeyError, zipfile.BadZipFile, gzip.BadGzipFile, zlib.error)
+REMEDY = "Replace the file with a whole copy, or point data.path at one."
 
 
 @dataclass(frozen=True)
@@ -23,65 +25,71 @@ class Table:
     """Values of shape (rows, columns)."""
 
     columns: Sequence[str]
-    values: NDArray[np.float64]
+    values: NDArray[Any]
 
 
 def read_numbers(path: Path, columns: Sequence[str], member: str | None = None) -> Table:
-    """Read a file of numbers with no header, parted by white space, commas or semicolons.
+    """Read a file of numbers that are parted by white space, commas or semicolons.
 
     Args:
         path: A text file, which may be gzipped, or a zip archive.
-        columns: The names of the columns that every line must have.
+        columns: The columns that every line must have. A first line may name them, in this order.
         member: The file to read, if `path` is a zip archive.
     """
-    remedy = "Replace the file with a whole copy, or point data.path at one."
     try:
-        with _open_text(path, member) as stream:
-            values = _parse(stream, len(columns))
-    except (ValueError, EOFError, KeyError, zipfile.BadZipFile, gzip.BadGzipFile, zlib.error) as e:
-        raise CardcpError(f"{path} is cut off or damaged: {e}. {remedy}") from e
+        with open_bytes(path, member) as raw:
+            values = _parse(_decoded(raw), columns)
+    except DAMAGE as error:
+        raise CardcpError(f"{path} is cut off or damaged: {error}. {REMEDY}") from error
     if not np.isfinite(values).all():
         row, column = np.argwhere(~np.isfinite(values))[0]
-        raise CardcpError(f"{path} has no finite {columns[column]} in row {row + 1}. {remedy}")
+        raise CardcpError(f"{path} has no finite {columns[column]} in row {row + 1}. {REMEDY}")
     return Table(columns, values)
 
 
 @contextmanager
-def _open_text(path: Path, member: str | None) -> Iterator[TextIO]:
-    def decoded(raw: IO[bytes] | gzip.GzipFile) -> TextIO:
-        utf16 = raw.read(2) in (b"\xff\xfe", b"\xfe\xff")
-        raw.seek(0)
-        return io.TextIOWrapper(raw, encoding="utf-16" if utf16 else "utf-8-sig", errors="replace")
-
+def open_bytes(path: Path, member: str | None) -> Iterator[Any]:
+    """Open a plain or gzipped file, or one member of a zip archive."""
     if path.suffix.lower() == ".zip":
         with zipfile.ZipFile(path) as archive, archive.open(member or path.stem) as raw:
-            yield decoded(raw)
+            yield raw
     else:
         with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
-            yield decoded(file)
+            yield file
 
 
-def _parse(stream: TextIO, width: int) -> NDArray[np.float64]:
+def _decoded(raw: IO[bytes]) -> TextIO:
+    utf16 = raw.read(2) in (b"\xff\xfe", b"\xfe\xff")
+    raw.seek(0)
+    return io.TextIOWrapper(raw, encoding="utf-16" if utf16 else "utf-8-sig", errors="replace")
+
+
+def _parse(stream: TextIO, columns: Sequence[str]) -> NDArray[np.float64]:
     """Parse with NumPy, but say which line is wrong in words of our own."""
     number, line = 0, ""
 
-    def lines() -> Iterator[str]:
+    def filled_lines() -> Iterator[str]:
         nonlocal number, line
         for number, line in enumerate(stream, 1):  # noqa: B007  (the error below reads both)
-            fields = line.replace(",", " ").replace(";", " ").replace('"', " ").split()
-            # A decimal comma or an empty field changes the count, so neither is ever misread.
-            if fields and (len(fields) != width or re.search(r"[,;]\s*[,;]\s*[^,;\s]", line)):
-                raise ValueError
-            if fields:
-                yield " ".join(fields)
+            if text := line.replace('"', "").rstrip(",; \t\n"):
+                yield text
 
-    rows = lines()
+    lines = filled_lines()
+    if (first := next(lines, None)) is None:
+        raise ValueError("it is empty")
+    delimiter = next((mark for mark in ";," if mark in first), None)
+    fields = [field.strip().lower() for field in first.split(delimiter)]
+    is_header = fields == [name.lower() for name in columns]
     try:
-        return np.loadtxt(chain([next(rows)], rows), ndmin=2, comments=None)
-    except StopIteration:
-        raise ValueError("it is empty") from None
-    except ValueError:
-        shown = line.strip()[:60]
-        raise ValueError(
-            f"line {number} should hold {width} numbers, but reads {shown!r}"
-        ) from None
+        if len(fields) != len(columns):
+            raise ValueError
+        rows: Iterator[str] = chain([next(lines) if is_header else first], lines)
+        if delimiter == ";":  # which is used where the comma is the decimal mark
+            rows = (row.replace(",", ".") for row in rows)
+        values = np.loadtxt(rows, delimiter=delimiter, ndmin=2, comments=None)
+        if values.shape[1] != len(columns):
+            raise ValueError
+    except (ValueError, StopIteration):
+        fault = f"line {number} should hold {len(columns)} numbers, but reads {line.strip()[:60]!r}"
+        raise ValueError(fault) from None
+    return values

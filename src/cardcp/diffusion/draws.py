@@ -17,6 +17,17 @@ class Draws:
     def mean(self) -> Tensor:
         return self.draws.mean(1)
 
+    @property
+    def histogram(self) -> tuple[Tensor, Tensor]:
+        """About √N cells, each with the same number of draws."""
+        count = self.draws.shape[1]
+        places = torch.linspace(0, count - 1, math.isqrt(count) + 1).round().long()
+        edges = self.draws[..., 0].sort(1).values[:, places]
+        return edges, (places.diff() / (count + 1) / edges.diff()).nan_to_num(posinf=0.0)
+
+    def __getitem__(self, rows: Tensor | slice) -> "Draws":
+        return Draws(self.draws[rows])
+
     def quantiles(self, levels: Tensor) -> Tensor:
         return self.draws.quantile(levels.to(self.draws), dim=1).movedim(0, 1)
 

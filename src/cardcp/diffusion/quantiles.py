@@ -19,11 +19,13 @@ from cardcp.diffusion.spline import MonotoneSpline
 from cardcp.randomness import RowRandom
 
 KNOTS = 25
-REACH = 4.5  # the first knots span z from -REACH to REACH; beyond them the tails are Gaussian
+REACH = 4.5  # the knots span z from -REACH to REACH
+TAIL = 3.0  # beyond them T grows as sinh(TAIL z), so that no outlier is thought impossible
 ROUNDS = 3
 PARTS = 4  # each round cuts every rough piece into this many
 ROUGH = 0.5  # a piece is rough if its log slope differs from a neighbour's by more than this
 LIGHT = 2e-3  # pieces with less mass are left alone
+CELLS = 8  # of the histogram, in each piece
 
 Transport = Callable[[Tensor, Tensor], Tensor]
 """Takes m row numbers and z of shape (m, k), and returns T(z) for those rows."""
@@ -93,12 +95,29 @@ class QuantileFunction:
     def draws(self) -> Tensor:
         return self._at(RowRandom(self.keys, "draws").normal(self.n_samples))[..., None]
 
+    @cached_property
+    def histogram(self) -> tuple[Tensor, Tensor]:
+        """Each piece is cut into cells. Spare knots on the right tail give cells of no width."""
+        knots = self.spline.z.clamp(max=REACH)
+        inner = knots[:, :-1, None] + knots.diff()[..., None] * torch.arange(CELLS) / CELLS
+        z = torch.cat([inner.flatten(1), knots[:, -1:]], 1)
+        edges = self._at(z).cummax(1).values
+        return edges, (torch.special.ndtr(z).diff() / edges.diff()).nan_to_num(0.0, posinf=0.0)
+
+    def __getitem__(self, rows: Tensor | slice) -> "QuantileFunction":
+        spline = MonotoneSpline(self.spline.z[rows], self.spline.y[rows])
+        parts = self.centre[rows], self.scale[rows], self.keys[rows]
+        return QuantileFunction(spline, *parts, self.n_samples)
+
     def quantiles(self, levels: Tensor) -> Tensor:
         return self._at(torch.special.ndtri(levels.double()).expand(len(self.keys), -1))[..., None]
 
     def log_prob(self, y: Tensor) -> Tensor:
         z, slope = self.spline.invert((y - self.centre) / self.scale)
+        beyond = TAIL * (z - z.clamp(-REACH, REACH))
+        z, slope = z.clamp(-REACH, REACH) + beyond.asinh() / TAIL, slope * beyond.asinh().cosh()
         return (-z * z / 2 - (slope * self.scale * math.sqrt(2 * math.pi)).log())[:, 0]
 
     def _at(self, z: Tensor) -> Tensor:
-        return self.centre + self.scale * self.spline(z)
+        inside = z.clamp(-REACH, REACH)
+        return self.centre + self.scale * self.spline(inside + (TAIL * (z - inside)).sinh() / TAIL)

@@ -87,7 +87,7 @@ class Card(Model):
         f = self.prior.fit_and_predict(data, fitter) / self.prior.temperature
         (x, y), seed, denoiser = data.encoded, derive_seed(self.seed, "diffusion"), self.denoiser
         if isinstance(denoiser, MixtureDenoiser):
-            denoiser.error_scale.copy_(self.prior.error_scale)
+            denoiser.suit(y, self.prior.error_scale)
         folds = Folds.cross(len(x), self.recipe.members, 1, seed)
         batches = data.batches(folds, self.recipe.batch_size, seed)
         fitter.fit(

@@ -16,6 +16,7 @@ from cardcp.diffusion.sampling import Sampling
 from cardcp.errors import check_count, check_number
 from cardcp.models import budget
 from cardcp.models.base import Backbone, Model
+from cardcp.networks.mlp import usual_waves
 from cardcp.prediction import ClassPrediction, NumberPrediction, Prediction
 from cardcp.randomness import row_keys
 from cardcp.training.fitter import Fitter
@@ -75,10 +76,14 @@ class Prior(Model):
     @classmethod
     def automatic(cls, settings: Mapping[str, Any], data: DataModule) -> dict[str, Any]:
         rows = len(data.train_rows.x)
+        plain = settings["backbone"]["kind"] in ("mlp_paper", "mlp_ncp")  # as their papers had them
         return budget.stage_budget("prior", settings, rows) | {
             "backbone.kind": "mlp",
             "backbone.widths": budget.widths(rows),
             "backbone.dropout": 0.0,
+            "backbone.waves": usual_waves(data.preprocessing.inputs),
+            "model.prior.members": 1 if plain else 8,
+            "model.prior.weighting": 0.0 if plain else 1.0,
             "sampler.kind": "ode",
             "score.kind": "raps" if data.preprocessing.classes else "residual",
         }

@@ -15,9 +15,11 @@ from torch.nn.functional import silu
 from cardcp.diffusion.denoiser import Denoiser, Encoding
 from cardcp.diffusion.posterior import Mixture
 from cardcp.diffusion.schedule import Schedule
-from cardcp.networks.mlp import MLP
+from cardcp.networks.mlp import MLP, usual_waves
 
 LOG_SD_RANGE = (-9.0, 5.0)  # of a component, in units of f_φ's error
+NARROWEST = 0.01  # in units of the whole mixture's sd; the samplers cannot resolve less
+COMMON = 0.1  # the share of rows that makes a value an atom
 NOISINGS = 2  # times that each training row is noised in a step
 
 
@@ -25,6 +27,7 @@ class MixtureDenoiser(Denoiser):
     """The mixture pools those of K members, each of which holds out its own rows."""
 
     error_scale: Tensor
+    atom: Tensor
 
     def __init__(
         self,
@@ -38,8 +41,10 @@ class MixtureDenoiser(Denoiser):
         super().__init__(schedule)
         self.targets, self.components, self.width = targets, components, width
         self.register_buffer("error_scale", torch.ones(targets))
+        self.register_buffer("atom", torch.tensor(math.nan))
         outputs = components * (1 + 2 * targets)
-        self.encoder = MLP(inputs + targets, outputs, members, widths=[width, width], waves=4)
+        waves = usual_waves(inputs + targets)
+        self.encoder = MLP(inputs + targets, outputs, members, widths=[width, width], waves=waves)
         self.condition = nn.Sequential(
             nn.Linear(inputs + targets, width), nn.Tanh(), nn.Linear(width, width)
         )
@@ -47,6 +52,18 @@ class MixtureDenoiser(Denoiser):
         self.hidden = nn.Linear(width, width)
         self.exit = nn.Linear(width, targets)
         self._start_as_gaussian()
+
+    def suit(self, y: Tensor, error_scale: Tensor) -> None:
+        """Take the units of the residual from f_φ, and look for an atom in the training targets.
+
+        Where one value is common, as zero is among counts, the first component is pinned to it.
+        A learned mean would have to cancel f exactly, and would miss.
+        """
+        self.error_scale.copy_(error_scale)
+        value = y[:, 0].mode().values
+        is_common = (y == value).sum() >= max(COMMON * len(y), 20)
+        if is_common and self.targets == 1 and self.components > 1:
+            self.atom.copy_(value)
 
     def encode(self, x: Tensor, f: Tensor) -> Encoding:
         inputs = torch.cat([x, f], -1)
@@ -59,7 +76,7 @@ class MixtureDenoiser(Denoiser):
             log_weights = log_weights - math.log(self.encoder.members)
             mean, sd = Mixture(log_weights, means, variances).moments()
             means = (means - mean[:, None]) / sd[:, None]
-            variances = variances / sd[:, None].square()
+            variances = (variances / sd[:, None].square()).clamp(min=NARROWEST**2)
         parts = [self.condition(inputs), log_weights, means.flatten(1), variances.flatten(1)]
         return Encoding(torch.cat(parts, 1), f + self.error_scale * mean, self.error_scale * sd)
 
@@ -96,6 +113,10 @@ class MixtureDenoiser(Denoiser):
     def _mixtures(self, inputs: Tensor) -> Mixture:
         """Return each member's mixture, with the leading axes (K, B)."""
         logits, means, log_sds = self._split(self.encoder(inputs).float(), self.components)
+        if self.atom.isfinite():
+            pinned = ((self.atom - inputs[..., -1:]) / self.error_scale)[..., None]
+            first = torch.arange(self.components, device=means.device)[:, None] == 0
+            means, log_sds = pinned.where(first, means), log_sds.masked_fill(first, -math.inf)
         return Mixture(logits.log_softmax(-1), means, (2 * log_sds.clamp(*LOG_SD_RANGE)).exp())
 
     def _unpack(self, context: Tensor) -> Mixture:

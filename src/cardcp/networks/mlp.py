@@ -15,6 +15,11 @@ from cardcp.errors import CardcpError, check_choice, check_count, check_number
 ACTIVATIONS = {"silu": nn.SiLU, "relu": nn.ReLU, "leaky_relu": nn.LeakyReLU}
 
 
+def usual_waves(inputs: int) -> int:
+    """Return how many waves a column gets: fewer in a wide table, where they cost much."""
+    return min(4, 128 // inputs)
+
+
 class MemberLinear(nn.Module):
     """A linear layer for each member, initialised as `nn.Linear` is."""
 
@@ -44,12 +49,14 @@ class PeriodicFeatures(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.gain * x * (1 + x * x / 16).rsqrt().sqrt()
+        if not self.amplitude.numel():
+            return x
         waves = self.amplitude * self.phase.addcmul(x[:, :, None], self.frequency).sin()
         return torch.cat([x, waves.flatten(2)], -1)
 
 
 class MLP(nn.Module):
-    """K independent MLPs, with `waves` periodic features for each input column."""
+    """K independent MLPs. Unless `waves` is None, they read `PeriodicFeatures` of their input."""
 
     def __init__(
         self,
@@ -60,7 +67,7 @@ class MLP(nn.Module):
         widths: Sequence[int],
         activation: str = "silu",
         dropout: float = 0.0,
-        waves: int = 0,
+        waves: int | None = None,
     ) -> None:
         super().__init__()
         if not isinstance(widths, list | tuple) or not widths:
@@ -68,12 +75,15 @@ class MLP(nn.Module):
         sizes = [check_count("Each of backbone.widths", width) for width in widths]
         check_choice("backbone.activation", activation, ACTIVATIONS)
         check_number("backbone.dropout", dropout, zero=True, below=1)
-        check_count("backbone.waves", waves, least=0)
+        if waves is not None:
+            check_count("backbone.waves", waves, least=0)
 
         self.members = members
-        self.embedding = PeriodicFeatures(inputs, waves, members) if waves else nn.Identity()
+        self.embedding = (
+            nn.Identity() if waves is None else PeriodicFeatures(inputs, waves, members)
+        )
         self.layers = nn.ModuleList(
-            MemberLinear(*pair, members) for pair in pairwise([inputs * (1 + waves), *sizes])
+            MemberLinear(*pair, members) for pair in pairwise([inputs * (1 + (waves or 0)), *sizes])
         )
         self.activation = ACTIVATIONS[activation]()
         self.dropout = nn.Dropout(dropout) if dropout else nn.Identity()

@@ -7,6 +7,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from cardcp.data.preprocessing import Preprocessing
+from cardcp.report.sweep import data_label
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,7 @@ class Result:
     name: str
     figures: Mapping[str, Any]
     rows: Mapping[str, NDArray[Any]]
+    fell_back: str | None = None  # why a calibration is plain CP, if it was meant not to be
 
 
 @dataclass(frozen=True)
@@ -30,10 +32,10 @@ class Findings:
     @property
     def title(self) -> str:
         data, model = self.config["data"], self.config["model"]
-        return f"{data['kind']}, model {model['kind']}, split {data['split']}"
+        return f"{data_label(self.config)}, model {model['kind']}, split {data['split']}"
 
     @property
     def model_name(self) -> str | None:
         """What to call the model beside f_φ, or None if it is f_φ alone."""
         kind = self.config["model"]["kind"]
-        return {"prior": None, "card": "CARD", "card_paper": "CARD"}.get(kind, kind)
+        return {"prior": None, "logits": None, "card": "CARD", "card_paper": "CARD"}.get(kind, kind)

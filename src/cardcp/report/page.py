@@ -9,8 +9,14 @@ import jinja2
 import matplotlib
 import yaml
 
-from cardcp.report import plots, summary
-from cardcp.report.findings import Findings
+from cardcp.report import summary
+from cardcp.report.calibration_plots import calibration_plots
+from cardcp.report.canvas import STYLE, Plot
+from cardcp.report.findings import Findings, Result
+from cardcp.report.model_plots import model_plots
+
+KEPT = 32
+_recent: dict[str, list[dict[str, str]]] = {}
 
 
 def render(findings: Findings) -> str:
@@ -27,11 +33,13 @@ def render(findings: Findings) -> str:
         table=summary.comparison(findings),
         remarks=summary.remarks(findings),
         paper_figures=summary.paper_figures(findings.evaluations[0].figures),
-        images=_images(plots.model_plots(findings)),
+        images=_images(findings, findings.evaluations[0], model_plots(findings)),
         calibrations=[
             {
                 "sentence": summary.coverage_sentence(findings, result),
-                "images": _images(plots.calibration_plots(findings, result)),
+                "name": result.name,
+                "figures": summary.coverage_figures(result.figures),
+                "images": _images(findings, result, calibration_plots(findings, result)),
             }
             for result in findings.calibrations
         ],
@@ -40,13 +48,23 @@ def render(findings: Findings) -> str:
     )
 
 
-def _images(lazy_plots: Iterable[plots.Plot]) -> list[dict[str, str]]:
+def _images(findings: Findings, result: Result, lazy_plots: Iterable[Plot]) -> list[dict[str, str]]:
+    """Draw a result's plots. A sweep rebuilds a page after each job, so recent ones are kept."""
+    key = repr((findings.config, result.name, result.figures))
+    if key not in _recent:
+        _recent[key] = _draw(lazy_plots)
+        if len(_recent) > KEPT:
+            del _recent[next(iter(_recent))]
+    return _recent[key]
+
+
+def _draw(lazy_plots: Iterable[Plot]) -> list[dict[str, str]]:
     images = []
-    with matplotlib.rc_context(plots.STYLE), warnings.catch_warnings():
+    with matplotlib.rc_context(STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         for plot in lazy_plots:
             png = io.BytesIO()
-            plot.figure.savefig(png, format="png", dpi=160)
+            plot.figure.savefig(png, format="png", dpi=130)
             images.append(
                 {"png": base64.b64encode(png.getvalue()).decode(), "caption": plot.caption}
             )

@@ -6,18 +6,10 @@ from typing import Any
 
 from cardcp.conformal.threshold import rows_needed
 from cardcp.report.findings import Findings, Result
+from cardcp.report.formats import number, percent
 
 PRIOR = "f_φ"
 NOT_CALIBRATED = "Not calibrated, so no coverage is guaranteed."
-
-
-def percent(share: float) -> str:
-    return f"{100 * share:.1f}%"
-
-
-def number(value: float) -> str:
-    return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:#.4g}"
-
 
 Format = Callable[[float], str]
 FIGURES: dict[str, tuple[str, Format, str]] = {
@@ -41,6 +33,15 @@ PAPER_FIGURES: dict[str, tuple[str, Format]] = {
     "accuracy_not_rejected": ("Accuracy where it does not", percent),
     "n_not_rejected": ("Rows where it does not", "{:,}".format),
     "pavpu": ("PAvPU: right and sure, or wrong and unsure", percent),
+}
+COVERAGE_FIGURES: dict[str, tuple[str, Format]] = {
+    "worst_slab_coverage": ("Coverage in the worst slab of the features", percent),
+    "worst_decile_coverage": ("In the worst decile of the prediction", percent),
+    "worst_class_coverage": ("In the worst class", percent),
+    "singleton_share": ("Sets with exactly one class", percent),
+    "pieces": ("Intervals in a region", number),
+    "span": ("Mean size of the one interval or box around a region", number),
+    "infinite_share": ("Rows that keep every y", percent),
 }
 
 
@@ -70,11 +71,7 @@ def comparison(findings: Findings) -> Table:
 
 def paper_figures(figures: Mapping[str, Any]) -> list[tuple[str, str]]:
     """Return the paper's own measures, as pairs of a label and a value."""
-    return [
-        (label, show(figures[key]))
-        for key, (label, show) in PAPER_FIGURES.items()
-        if figures.get(key) is not None
-    ]
+    return _labelled(PAPER_FIGURES, figures)
 
 
 def remarks(findings: Findings) -> list[str]:
@@ -103,6 +100,7 @@ def coverage_sentence(findings: Findings, calibration: Result) -> str:
     """Say what was promised, what happened on the test rows, and whether the two agree."""
     figures, preprocessing = calibration.figures, findings.preprocessing
     noun, measure = ("intervals", "length") if preprocessing.outputs == 1 else ("boxes", "volume")
+    noun = "regions" if figures["score"] == "density" else noun
     noun, measure = ("sets", "size") if preprocessing.classes else (noun, measure)
     subject = f"The {100 * (1 - figures['alpha']):g}% {noun} ({calibration.name})"
     if not figures["n_test"]:
@@ -110,14 +108,36 @@ def coverage_sentence(findings: Findings, calibration: Result) -> str:
     size = "infinite" if figures["size"] is None else number(figures["size"])
     said = (
         f"{subject} covered {percent(figures['coverage'])} of {figures['n_test']:,} test rows, "
-        f"with mean {measure} {size}."
+        f"with mean {measure} {size}. {_verdict(figures, bool(preprocessing.classes))}"
     )
+    if calibration.fell_back:
+        said += f" NCP fell back to plain CP, because {calibration.fell_back}."
+    return said
+
+
+def coverage_figures(figures: Mapping[str, Any]) -> list[tuple[str, str]]:
+    """Return how evenly a calibration covers, as pairs of a label and a value."""
+    return _labelled(COVERAGE_FIGURES, figures)
+
+
+def _verdict(figures: Mapping[str, Any], classes: bool) -> str:
     low, high = figures["chance_low"], figures["chance_high"]
+    if low is None:
+        return "Nothing was calibrated, so nothing is guaranteed."
     if figures["n_calibration"] < (needed := rows_needed(figures["alpha"])):
-        return f"{said} They keep every y, since this alpha needs {needed:,} calibration rows."
-    said += f" Chance alone allows {percent(low)} to {percent(high)}"
+        return f"They keep every y, since this alpha needs {needed:,} calibration rows."
+    said = f"Chance alone allows {percent(low)} to {percent(high)}"
     if figures["coverage"] < low:
         return f"{said}, so this is rare bad luck, or the test rows are unlike the others."
-    if figures["coverage"] > high and preprocessing.classes:
-        return f"{said}, but sets that always keep the top class cover at least its accuracy."
+    if figures["coverage"] > high and classes:
+        return (
+            f"{said}; sets cover more if the top class alone is enough, or classes have few rows."
+        )
     return f"{said}."
+
+
+def _labelled(
+    known: Mapping[str, tuple[str, Format]], figures: Mapping[str, Any]
+) -> list[tuple[str, str]]:
+    present = [key for key in known if figures.get(key) is not None]
+    return [(known[key][0], known[key][1](figures[key])) for key in present]

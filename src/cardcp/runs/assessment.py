@@ -1,8 +1,7 @@
 """Calibrating a trained model, and judging it and its regions in one pass over the test rows."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
-from functools import partial
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +9,13 @@ import torch
 from torch import Tensor
 
 from cardcp import files
-from cardcp.conformal.regions import Boxes
+from cardcp.conformal.methods import Method
 from cardcp.conformal.threshold import rank
-from cardcp.metrics import classification, regression
-from cardcp.metrics.coverage import chance_range
+from cardcp.data.logits import Logits
+from cardcp.metrics import classification, coverage, regression
 from cardcp.models.base import Model
 from cardcp.runs import storage
+from cardcp.runs.calibrators import save_calibrator
 from cardcp.runs.job import Job
 from cardcp.runs.settings import CALIBRATION, SAMPLING, digest, flatten, select
 
@@ -61,7 +61,7 @@ def assess(job: Job, model: Model, *, evaluate: bool, calibrate: bool) -> None:
         calibrator, (x, y) = job.calibrator(), job.data.calibration_rows
         with job.progress("Calibration", len(x)) as advance:
             calibrator.calibrate(model.predict(x, replace(job.sampling(), advance=advance)), y)
-        judges["calibration"] = partial(_judge_regions, calibrator)
+        judges["calibration"] = lambda some, y: coverage.by_row(some, calibrator.predict(some), y)
 
     rows = _judge_test_rows(job, model, judges)
     if evaluate:
@@ -70,8 +70,9 @@ def assess(job: Job, model: Model, *, evaluate: bool, calibrate: bool) -> None:
         storage.save_result(evaluation_folder(job), figures, rows["model"] | plotted)
     if calibrate:
         with files.atomic(calibration_folder(job)) as scratch:
-            storage.save_calibrator(scratch, calibrator.state, job.settings)
-            figures = _calibration_figures(job, rows["calibration"])
+            save_calibrator(scratch, calibrator, _calibrator_description(job))
+            figures = _calibration_figures(job, calibrator, rows["calibration"])
+            rows["calibration"].pop("projections", None)  # large, and of no more use
             storage.save_result(scratch, figures, rows["calibration"])
 
 
@@ -92,15 +93,10 @@ def _judge_test_rows(job: Job, model: Model, judges: Mapping[str, Judge]) -> dic
     }
 
 
-def _judge_regions(calibrator: Any, prediction: Any, y: Tensor) -> Columns:
-    region = calibrator.predict(prediction)
-    ends = {"lower": region.lower, "upper": region.upper} if isinstance(region, Boxes) else {}
-    return {"y": y, "covered": region.covers(y), "size": region.size, **ends}
-
-
 def _model_figures(job: Job, rows: Columns) -> dict[str, Any]:
     """Add what the best constant scores, to show whether f_φ learned anything."""
-    metrics, seen = METRICS[job.data.task], job.data.train_rows.y
+    metrics = METRICS[job.data.task]
+    seen = (job.data.train_rows if job.data.trains else job.data.test_rows).y
     if not rows:
         return dict.fromkeys(metrics.MAIN_FIGURES) | {"n_test": 0}
     if job.data.task == "classification":
@@ -110,19 +106,32 @@ def _model_figures(job: Job, rows: Columns) -> dict[str, Any]:
     return dict.fromkeys(metrics.MAIN_FIGURES) | metrics.summary(rows) | constant
 
 
-def _calibration_figures(job: Job, rows: Columns) -> dict[str, Any]:
-    alpha, n = job.settings["alpha"], len(job.data.calibration_rows.y)
-    n_test = len(job.data.test_rows.y)
-    low, high = chance_range(rank(n, alpha), n, n_test) if rows else (None, None)
-    return {
+def _calibration_figures(job: Job, method: Method, rows: Columns) -> dict[str, Any]:
+    alpha, n, n_test = job.settings["alpha"], method.n_level, len(job.data.test_rows.y)
+    tested = rows and method.guaranteed
+    low, high = coverage.chance_range(rank(n, alpha), n, n_test) if tested else (None, None)
+    figures = {
         "method": job.settings["method"]["kind"],
         "score": job.settings["score"]["kind"],
         "alpha": alpha,
-        "coverage": rows["covered"].double().mean().item() if rows else None,
-        "size": rows["size"].mean().item() if rows else None,
-        "n_calibration": n,
+        "coverage": None,
+        "size": None,
+        "n_calibration": len(job.data.calibration_rows.y),
+        "n_level": n,
         "n_test": n_test,
-        "fell_back": False,
+        "fell_back": method.fell_back is not None,
         "chance_low": low,
         "chance_high": high,
     }
+    columns = {name: column.numpy() for name, column in rows.items()}
+    classes = job.data.preprocessing.classes
+    return figures | (coverage.summary(columns, alpha, classes) if rows else {})
+
+
+def _calibrator_description(job: Job) -> dict[str, Any]:
+    """Record the sampler too, and for someone else's logits, what `load` needs to read them."""
+    description, data = {key: job.settings[key] for key in (*CALIBRATION, *SAMPLING)}, job.data
+    if isinstance(data, Logits):
+        features = data.test_rows.x.shape[1] - data.preprocessing.outputs
+        description["inputs"] = asdict(data.outputs) | {"task": data.task, "features": features}
+    return description

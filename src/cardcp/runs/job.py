@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from cardcp.conformal.scores import EMPTY_RULES
+from cardcp.conformal.methods import Method
 from cardcp.data.base import DataModule
 from cardcp.diffusion.sampling import Sampling
-from cardcp.errors import CardcpError, check_choice, check_count, check_number
+from cardcp.errors import CardcpError, check_count, check_number
 from cardcp.progress import Progress
 from cardcp.runs import settings as keys
 from cardcp.runs.folder import RunFolder
@@ -45,11 +45,10 @@ class Job:
     def sampling(self) -> Sampling:
         return Sampling(self.build("sampler"), self.settings["n_samples"])
 
-    def calibrator(self) -> Any:
+    def calibrator(self) -> Method:
         """Return a calibrator that has yet to see any rows."""
-        alpha = self.settings["alpha"]
-        score = self.build("score", alpha=alpha, empty=self.settings["empty"])
-        return self.build("method", score, alpha)
+        score = self.build("score", alpha=self.settings["alpha"], empty=self.settings["empty"])
+        return self.build("method", score, self.settings["seed"])
 
     def check_run_matches(self) -> None:
         mismatches = self.run.mismatches(self.settings, self.data.fingerprint)
@@ -65,7 +64,6 @@ def prepare(request: Request, *, retraining: bool = False) -> Job:
     """Check everything that can be checked before any work starts. Nothing is written."""
     asked, catalogue = _with_inherited(request, retraining), request.catalogue
     check_number("alpha", asked["alpha"], below=1)
-    check_choice("empty", asked["empty"], EMPTY_RULES)
     check_count("seed", asked["seed"], least=0)
     hardware = Hardware(**{key: value for key, value in asked["trainer"].items() if key != "kind"})
 
@@ -75,6 +73,10 @@ def prepare(request: Request, *, retraining: bool = False) -> Job:
     data: DataModule = keys.build(catalogue, asked, "data")
     data.progress = request.progress
     data.setup()
+    if not data.trains:
+        if "model" in request.named and asked["model"]["kind"] not in ("logits", "prior"):
+            raise CardcpError("data=logits holds a model's outputs already. Leave out model=.")
+        asked = asked | {"model": {"kind": "logits"}, "backbone": {"kind": "auto"}}
 
     model = catalogue("model", asked["model"]["kind"]).cls
     automatic = {"n_samples": N_SAMPLES[data.task]} | model.automatic(asked, data)
@@ -82,7 +84,7 @@ def prepare(request: Request, *, retraining: bool = False) -> Job:
     filled = keys.filled_in(asked, settings)
     job = Job(settings, filled, data, RunFolder.of(settings), hardware, catalogue, request.progress)
     job.sampling()
-    _check_score_fits(job, model.gives_distribution)
+    job.calibrator().check_fits(data.preprocessing.task, model.gives_distribution)
     return job
 
 
@@ -94,16 +96,3 @@ def _with_inherited(request: Request, retraining: bool) -> Settings:
     if retraining:  # what suited the old data or model is chosen afresh
         stored = keys.left_open(stored, stored["automatic"])
     return keys.inherit(stored, asked, request.named)
-
-
-def _check_score_fits(job: Job, gives_distribution: bool) -> None:
-    score, name = job.calibrator().score, job.settings["score"]["kind"]
-    if score.task != job.data.task:
-        raise CardcpError(
-            f"score={name} is for {score.task}, and this is {job.data.task}. Use score=auto."
-        )
-    if score.needs_distribution and not gives_distribution:
-        raise CardcpError(
-            f"score={name} needs a distribution, and model={job.settings['model']['kind']} "
-            "predicts only a point. Use score=residual, or model=card."
-        )

@@ -17,7 +17,7 @@ Settings = dict[str, Any]
 TRAINING = ("data", "model", "backbone", "seed")  # these decide what is trained
 SAMPLING = ("sampler", "n_samples")
 CALIBRATION = ("method", "score", "alpha", "empty")
-SOURCE = ("data.root", "data.url", "data.sha256", "data.file", "data.member")  # where, not what
+SOURCE = ("data.root", "data.url", "data.sha256", "data.file", "data.members")  # where, not what
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ def resolve(settings: Settings, automatic: Mapping[str, Any], catalogue: Catalog
     for group in ("backbone", "sampler", "method", "score"):
         given = settings[group]
         kind = automatic[f"{group}.kind"] if given["kind"] == "auto" else given["kind"]
-        defaults = catalogue(group, kind).defaults
+        defaults = {} if kind == "auto" else catalogue(group, kind).defaults
         settings[group] = {"kind": kind} | {
             key: default if given.get(key) is None else given[key]
             for key, default in defaults.items()

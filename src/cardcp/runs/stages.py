@@ -31,7 +31,7 @@ def train(request: Request) -> Outcome:
     storage.new_model(job.settings, job.data.preprocessing, job.catalogue)  # checks its keys
     job.run.check_usable()
     with job.run.lock(job.progress):
-        reused = job.run.trained and not overwrite
+        reused = job.run.trained and job.data.trains and not overwrite
         if job.run.started and overwrite:
             _retrain(job)
         else:
@@ -45,7 +45,11 @@ def train(request: Request) -> Outcome:
 
 
 def calibrate(request: Request) -> Outcome:
-    """Add a calibration to a trained run."""
+    """Add a calibration to a trained run. Where there is nothing to train, make the run too."""
+    data = request.catalogue("data", request.settings["data"]["kind"]).cls
+    named_run = request.settings["run"] and RunFolder.of(request.settings).started
+    if not data.trains and (not named_run or "data.path" in request.named):
+        return train(request)
     job = _prepare_trained(request)
     if not len(job.data.calibration_rows.y):
         raise CardcpError(

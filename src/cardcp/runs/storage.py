@@ -1,4 +1,4 @@
-"""Models, calibrators and results on disk: JSON and safetensors, so that loading runs no code."""
+"""Models and results on disk: JSON and safetensors, so that loading runs no code."""
 
 from collections.abc import Mapping
 from dataclasses import asdict
@@ -6,7 +6,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import torch
 from torch import Tensor
 
@@ -15,7 +14,9 @@ from cardcp.data.preprocessing import Column, Preprocessing
 from cardcp.models.base import Model
 from cardcp.randomness import derive_seed
 from cardcp.report.findings import Result
-from cardcp.runs.settings import CALIBRATION, SAMPLING, Catalogue, Settings, build
+from cardcp.runs.calibrators import DESCRIPTION
+from cardcp.runs.settings import SAMPLING, Catalogue, Settings, build
+from cardcp.runs.tensors import read_tensors, write_tensors
 
 
 def new_model(settings: Settings, preprocessing: Preprocessing, catalogue: Catalogue) -> Model:
@@ -31,7 +32,9 @@ def save_model(folder: Path, model: Model, settings: Settings) -> None:
     description = {key: settings[key] for key in ("model", "backbone", "seed", *SAMPLING)}
     with files.atomic(folder) as scratch:
         description["preprocessing"] = asdict(model.preprocessing)
-        _write_description(scratch / "model.json", description)
+        files.write_json(
+            scratch / "model.json", {"format_version": files.FORMAT_VERSION} | description
+        )
         write_tensors(scratch / "weights.safetensors", model.state_dict())
 
 
@@ -53,13 +56,6 @@ def load_model(folder: Path, catalogue: Catalogue) -> Model:
     return model.eval()
 
 
-def save_calibrator(folder: Path, state: Mapping[str, Tensor], settings: Settings) -> None:
-    """Write `calibrator.json`, which records the sampler too, and `calibrator.safetensors`."""
-    description = {key: settings[key] for key in (*CALIBRATION, *SAMPLING)}
-    _write_description(folder / "calibrator.json", description)
-    write_tensors(folder / "calibrator.safetensors", state)
-
-
 def save_result(folder: Path, figures: Mapping[str, Any], rows: Mapping[str, Tensor]) -> None:
     """Write the figures of each test row, then `metrics.json`, which marks the work as done."""
     write_tensors(folder / "rows.safetensors", rows)
@@ -68,21 +64,7 @@ def save_result(folder: Path, figures: Mapping[str, Any], rows: Mapping[str, Ten
 
 def load_result(folder: Path, name: str) -> Result:
     rows = {key: value.numpy() for key, value in read_tensors(folder / "rows.safetensors").items()}
-    return Result(name, files.read_json(folder / "metrics.json"), rows)
-
-
-def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
-    own = {name: value.cpu().contiguous().clone() for name, value in tensors.items()}
-    with files.atomic(path) as scratch:
-        scratch.write_bytes(safetensors.torch.save(own))
-
-
-def read_tensors(path: Path) -> dict[str, Tensor]:
-    try:
-        return safetensors.torch.load(path.read_bytes())
-    except (FileNotFoundError, safetensors.SafetensorError) as error:
-        raise files.damaged(path, error) from error
-
-
-def _write_description(path: Path, description: Settings) -> None:
-    files.write_json(path, {"format_version": files.FORMAT_VERSION, **description})
+    figures = files.read_json(folder / "metrics.json")
+    if not figures.get("fell_back"):
+        return Result(name, figures, rows)
+    return Result(name, figures, rows, files.read_json(folder / DESCRIPTION)["fitted"]["fell_back"])

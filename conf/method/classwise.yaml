@@ -1,0 +1,1 @@
+_target_: cardcp.conformal.methods.Classwise

@@ -1,0 +1,2 @@
+# The model's own word, with no guarantee.
+_target_: cardcp.conformal.methods.Naive

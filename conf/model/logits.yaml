@@ -1,0 +1,2 @@
+# Someone else's classifier, known by its outputs. data=logits implies it.
+_target_: cardcp.models.logits.GivenLogits

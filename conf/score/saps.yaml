@@ -1,0 +1,4 @@
+# A null is tuned.
+_target_: cardcp.conformal.class_scores.SAPS
+temperature: null
+penalty: null

@@ -1,0 +1,140 @@
+"""Neighborhood Conformal Prediction (Ghosh et al., AAAI 2023).
+
+The threshold at x is a weighted quantile of the scores of reference rows near Φ(x). The paper
+searches for the quantile's level. That search is split CP on
+
+    u(x, y) = Σ_j p_j(x) · 1[V_j < V(x, y)],
+
+so if other rows than the reference rows set the level, the guarantee is exactly that of split CP.
+"""
+
+from collections.abc import Iterator
+from dataclasses import astuple, dataclass
+
+import torch
+from torch import Tensor
+
+from cardcp.conformal.kernels import Kernel, Trial
+from cardcp.conformal.methods import Labelled, SplitCP
+from cardcp.conformal.neighbourhoods import Neighbourhoods, Reference
+from cardcp.conformal.regions import Region
+from cardcp.conformal.threshold import FEWEST_ROWS_TO_TUNE
+from cardcp.errors import CardcpError, check_choice, check_count, check_number
+from cardcp.prediction import Prediction
+from cardcp.randomness import derive_seed
+
+FEWEST_ROWS = 1000  # below this, parting the rows costs more than neighbourhoods gain
+
+
+@dataclass
+class NCP(SplitCP):
+    """Half the rows are the reference, on which all is tuned, and the other half set the level.
+
+    Attributes:
+        k: How many neighbours get weight, with `exponential` weighting.
+        bandwidth: λ_L, by which those weights fall with distance.
+        radius: Of the `ball`.
+        weighting: `exponential` or `ball`. The keys above imply it, and else it is tuned too.
+        exact: False gives the paper's form, in which the same rows are the reference and set the
+            level, each leaving itself out. It has no finite-sample guarantee.
+    """
+
+    k: int | None = None
+    bandwidth: float | None = None
+    radius: float | None = None
+    weighting: str | None = None
+    exact: bool = True
+
+    def __post_init__(self) -> None:
+        if self.k is not None:
+            check_count("method.k", self.k)
+        for name in ("bandwidth", "radius"):
+            if getattr(self, name) is not None:
+                check_number(f"method.{name}", getattr(self, name))
+        if self.weighting is not None:
+            check_choice("method.weighting", self.weighting, ["exponential", "ball"])
+        elif self.radius and (self.k or self.bandwidth):
+            raise CardcpError(
+                "method.radius is for a ball, and k and bandwidth for exponential weights. "
+                "Leave some out, or choose with method.weighting."
+            )
+        elif self.radius or self.k or self.bandwidth:
+            self.weighting = "ball" if self.radius else "exponential"
+        if not isinstance(self.exact, bool):
+            raise CardcpError(f"method.exact is {self.exact!r}. Set it to true or false.")
+
+    @property
+    def kernel(self) -> Kernel:
+        return Kernel(self.weighting, self.k, self.bandwidth, self.radius)
+
+    def calibrate(self, prediction: Prediction, y: Tensor) -> None:
+        n = len(y)
+        if n < FEWEST_ROWS and not self.kernel.has_extent:
+            self.fell_back = f"it needs {FEWEST_ROWS:,} calibration rows to tune itself"
+            super().calibrate(prediction, y)
+            return
+
+        tunes = n >= FEWEST_ROWS_TO_TUNE and not self.kernel.is_complete
+        spare = n // 3 if tunes or self.score.wants_tuning(prediction) else 0
+        aside, level = self._part(prediction, y, n // 2 if self.exact else spare)
+        reference = aside if self.exact else level
+        if len(reference[1]) < 2:
+            self.fell_back = "there are too few rows to have neighbours"
+        elif tunes and len(aside[1]) >= 2:
+            self._choose_kernel(aside, tune=True)
+        elif not self.kernel.is_complete:
+            self._choose_kernel(reference, tune=False)
+
+        if self.fell_back:
+            self.state = {"threshold": self._threshold(self.score(*level))}
+            return
+        _, features, scores = self._by_score(reference)
+        self.state = {"features": features, "scores": scores}
+        own = None if self.exact else torch.arange(len(scores), device=scores.device)
+        if self.exact:
+            features, scores = self._features(level[0]), self.score(*level)
+        levels = [near.level(scores[rows]) for rows, near in self._neighbourhoods(features, own)]
+        self.state["level"] = self._threshold(torch.cat(levels))
+
+    def predict(self, prediction: Prediction) -> Region:
+        if self.fell_back:
+            return super().predict(prediction)
+        return self.score.region(prediction, self.thresholds(prediction))
+
+    def thresholds(self, prediction: Prediction) -> Tensor:
+        """Return the threshold at each row, shape (n,)."""
+        features = self._features(prediction)
+        level = self.state["level"].to(features.device)
+        return torch.cat([near.threshold(level) for _, near in self._neighbourhoods(features)])
+
+    def _choose_kernel(self, rows: Labelled, *, tune: bool) -> None:
+        """Tune the kernel on `rows`, or else take a default from their distances alone."""
+        order, features, scores = self._by_score(rows)
+        trial = Trial(features, scores, self.score.alpha, derive_seed(self.seed, "trial"))
+        if tune:
+            tried = rows[0][order[trial.rows]]
+            kernel, gains = trial.best(
+                self.kernel, lambda each: self.score.region(tried, each).size.mean().item()
+            )
+            if not gains and not self.kernel.has_extent:
+                self.fell_back = "no neighbourhood gave smaller regions on the tuning rows"
+                return
+        else:
+            kernel, _ = next(trial.options(self.kernel))
+        self.weighting, self.k, self.bandwidth, self.radius = astuple(kernel)
+
+    def _features(self, prediction: Prediction) -> Tensor:
+        given = prediction.features
+        return self.score.fallback_features(prediction) if given is None else given
+
+    def _by_score(self, rows: Labelled) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the order of rising scores, and the features and the scores in that order."""
+        scores, order = self.score(*rows).sort(stable=True)
+        return order, self._features(rows[0])[order], scores
+
+    def _neighbourhoods(
+        self, features: Tensor, own: Tensor | None = None
+    ) -> Iterator[tuple[slice, Neighbourhoods]]:
+        stored = (self.state[key].to(features.device) for key in ("features", "scores"))
+        for rows, candidates in Reference(*stored).candidates(features, own):
+            yield rows, self.kernel.weigh(candidates)

@@ -1,0 +1,99 @@
+"""Weights p_j(x) over reference rows near Φ(x), and the two things that NCP does with them."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+CELLS = 2**23  # distances held at once
+WIDEST_IN_DOUBLE = 512  # wider features are compared in single precision, for speed
+
+
+@dataclass(frozen=True)
+class Candidates:
+    """For each of m rows, r reference rows in order of score: the squared distances to them and
+    their scores, each of shape (m, r). An infinite distance marks the row itself."""
+
+    squared: Tensor
+    scores: Tensor
+
+    def nearest(self, k: int) -> "Candidates":
+        chosen = self.squared.topk(k, largest=False, sorted=False).indices.sort().values
+        return Candidates(self.squared.gather(1, chosen), self.scores.gather(1, chosen))
+
+    def exponential(self, k: int, bandwidth: float) -> "Neighbourhoods":
+        """Weigh the k nearest by exp(-distance / bandwidth)."""
+        near = self.nearest(k) if k < self.squared.shape[1] else self
+        distance = near.squared.double().clamp(min=0).sqrt()
+        weights = ((distance.amin(1, keepdim=True) - distance) / bandwidth).exp()
+        return Neighbourhoods.of(near.scores, weights)
+
+    def ball(self, radius: float) -> "Neighbourhoods":
+        """Weigh those within the radius equally, and all of them if there are none."""
+        inside = self.squared <= radius * radius
+        inside |= ~inside.any(1, keepdim=True)
+        return Neighbourhoods.of(self.scores, inside & self.squared.isfinite())
+
+
+@dataclass(frozen=True)
+class Neighbourhoods:
+    """Each row's neighbours' scores, rising, and their cumulative weights, which end in exactly 1.
+
+    `level` and `threshold` read the same sums, so that V ≤ threshold(û) exactly if level(V) ≤ û.
+    """
+
+    scores: Tensor
+    cumulative: Tensor
+
+    @classmethod
+    def of(cls, scores: Tensor, weights: Tensor) -> "Neighbourhoods":
+        cumulative = weights.cumsum(1, dtype=torch.float64)
+        return cls(scores, cumulative / cumulative[:, -1:])
+
+    def level(self, score: Tensor) -> Tensor:
+        """Return u = Σ_j p_j · 1[V_j < V] for a score V per row, shape (m,)."""
+        below = (self.scores < score[:, None]).sum(1, keepdim=True)
+        return (self.cumulative.gather(1, (below - 1).clamp(min=0)) * (below > 0))[:, 0]
+
+    def threshold(self, level: Tensor) -> Tensor:
+        """Return the smallest V_j whose cumulative weight exceeds `level`, or else infinity."""
+        passed = (self.cumulative <= level).sum(1, keepdim=True)
+        return pad(self.scores, (0, 1), value=math.inf).gather(1, passed)[:, 0]
+
+
+class Reference:
+    """The rows from which neighbours are taken, in order of score."""
+
+    def __init__(self, features: Tensor, scores: Tensor) -> None:
+        """Take Φ, shape (r, D), and the rising scores, shape (r,)."""
+        self.scores, wide = scores, features.shape[1] > WIDEST_IN_DOUBLE
+        features = features.float() if wide else features.double()
+        self.centre = features.mean(0)  # distances lose less to rounding about the centre
+        self.centred = features - self.centre
+        norms = self.centred.square().sum(1)
+        # Duplicates are set apart, in an order unrelated to their scores, so that rounding, which
+        # varies with the batch, never chooses among them.
+        order = torch.randperm(len(scores), generator=torch.Generator().manual_seed(0)).to(norms)
+        self.norms = norms + 1e-13 * order * (norms + norms.median())
+
+    def candidates(
+        self, features: Tensor, own: Tensor | None = None
+    ) -> Iterator[tuple[slice, Candidates]]:
+        """Measure from some rows to all reference rows, a slice at a time.
+
+        Args:
+            features: Shape (m, D).
+            own: If these are reference rows, their numbers. A row is never its own neighbour.
+        """
+        size = max(1, CELLS // len(self.scores))
+        for start in range(0, max(1, len(features)), size):
+            rows = slice(start, start + size)
+            centred = features[rows].to(self.centre) - self.centre
+            squared = torch.addmm(self.norms, centred, self.centred.T, alpha=-2)
+            squared += centred.square().sum(1, keepdim=True)
+            if own is not None:
+                squared.scatter_(1, own[rows, None], math.inf)
+            yield rows, Candidates(squared, self.scores.expand(len(squared), -1))

@@ -1,0 +1,1 @@
+"""The face for Python programs: arrays in, NumPy arrays out."""

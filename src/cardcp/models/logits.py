@@ -1,0 +1,38 @@
+"""`model=logits`: another's classifier, known only by its outputs. `data=logits` implies it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from cardcp.data.base import DataModule
+from cardcp.data.preprocessing import Preprocessing
+from cardcp.diffusion.sampling import Sampling
+from cardcp.errors import CardcpError
+from cardcp.models.base import Backbone, Model
+from cardcp.prediction import ClassPrediction
+from cardcp.randomness import row_keys
+from cardcp.training.fitter import Fitter
+
+
+class GivenLogits(Model):
+    """Hands on the logits and the features that each row of x holds."""
+
+    def __init__(self, preprocessing: Preprocessing, backbone: Backbone, seed: int) -> None:
+        super().__init__(preprocessing, seed)
+
+    @classmethod
+    def automatic(cls, settings: Mapping[str, Any], data: DataModule) -> dict[str, Any]:
+        if data.trains:
+            raise CardcpError("model=logits is for data=logits. Use model=card or model=prior.")
+        return {"backbone.kind": "auto", "sampler.kind": "ode", "score.kind": "raps"}
+
+    def fit(self, data: DataModule, fitter: Fitter) -> None:
+        """Someone else did."""
+
+    def predict(self, x: Tensor, sampling: Sampling) -> ClassPrediction:
+        logits, features = x.tensor_split([self.preprocessing.outputs], 1)
+        sampling.advance(len(x))
+        keys = row_keys(logits, self.seed)
+        given = features if features.shape[1] else None
+        return ClassPrediction(logits, keys, prior_logits=logits, features=given)
