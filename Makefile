@@ -4,7 +4,7 @@ RUNS ?= runs
 TORCH ?= torch
 BIN := .venv/bin
 
-.PHONY: demo test lint format install
+.PHONY: demo test lint format install peers
 
 demo: install  ## Classes, numbers, and a toy with several modes. Downloads no data.
 	@$(BIN)/python train.py -m data=digits,diabetes,toy_8gaussians "runs=$(RUNS)"
@@ -21,6 +21,12 @@ lint: install
 format: install
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
+
+peers:  ## The other libraries that benchmarks.speed times, in an environment of their own.
+	$(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/pip install --quiet "$(TORCH)"
+	.venv-peers/bin/pip install --quiet --editable . mapie==1.6.0 crepes==0.9.1
+	.venv-peers/bin/pip install --quiet --no-deps torchcp==1.2.1
 
 install: .venv/.installed
 

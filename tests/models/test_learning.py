@@ -64,3 +64,11 @@ def test_ensemble_gain_recovers_the_whole_ensembles_error():
     shared, own = (torch.randn(k, 50_000, 1, generator=generator) for k in (1, 8))
     gain = ensemble_gain(shared + 2 * own, Folds.cross(50_000, 8, 2, seed=0))
     assert gain.item() == pytest.approx(((1 + 4 / 8) / (1 + 4 / 2)) ** 0.5, abs=0.015)
+
+
+def test_a_common_value_gets_its_own_mass(untrained):
+    rng = np.random.default_rng(0)
+    x = rng.random(2000)
+    y = np.where(rng.random(2000) < 0.6, 0, 5 + 10 * x + rng.normal(size=2000))
+    draws = predict_at(untrained("card", x[:, None], y, QUICK), [0.2, 0.8]).distribution.draws
+    assert (draws.abs() < 0.2).double().mean((1, 2)).tolist() == pytest.approx([0.6] * 2, abs=0.06)

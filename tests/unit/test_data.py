@@ -5,6 +5,8 @@ import zipfile
 from contextlib import contextmanager
 
 import numpy as np
+import pandas as pd
+import pyreadstat
 import pytest
 import torch
 import yaml
@@ -14,9 +16,10 @@ from hypothesis import strategies as st
 from cardcp.cli.config import CONF
 from cardcp.data import download as downloads
 from cardcp.data.batches import Batches, Folds
+from cardcp.data.meps import ALWAYS_ANSWERED, MAY_NOT_APPLY, MEPS, NUMBERS, SCHOOLING, USES
+from cardcp.data.published import Published
 from cardcp.data.table import read_numbers
 from cardcp.data.toys import Toy
-from cardcp.data.uci import UCI
 from cardcp.errors import CardcpError
 from cardcp.progress import silent
 
@@ -24,10 +27,10 @@ CONTENT = b"1 2\n3 4\n" * 10_000
 SHA256 = hashlib.sha256(CONTENT).hexdigest()
 
 
-def uci(name, **changes):
+def published(name, **changes):
     settings = yaml.safe_load((CONF / "data" / f"{name}.yaml").read_text())
-    del settings["_target_"]
-    return UCI(**settings | changes)
+    cls = MEPS if settings.pop("_target_").endswith("MEPS") else Published
+    return cls(**settings | changes)
 
 
 @pytest.mark.parametrize(
@@ -40,8 +43,8 @@ def uci(name, **changes):
     ],
 )
 def test_test_rows_are_the_papers(name, split, first, count):
-    data = uci(name, split=split)
-    train, calibration, test = data._parts(data.rows)
+    data = published(name, split=split)
+    train, calibration, test = data.parts(data.rows)
     assert (test[:4].tolist(), len(test)) == (first, count)
     assert sorted([*train, *calibration, *test]) == list(range(data.rows))
 
@@ -62,7 +65,7 @@ def test_categories_constants_and_several_targets(tmp_path):
     np.savetxt(tmp_path / "data.txt", values)
     both = ["compressor_decay", "turbine_decay"]
     for target, outputs in (("compressor_decay", 1), (both, 2)):
-        data = uci("naval", path=str(tmp_path), rows=90, target=target)
+        data = published("naval", path=str(tmp_path), rows=90, target=target)
         data.setup()
         assert (data.preprocessing.inputs, data.preprocessing.outputs) == (12 + 2 + 2, outputs)
         assert data.encoded.x.abs().max() < 5
@@ -74,7 +77,7 @@ def test_year_is_read_from_its_archive_with_the_target_first(server, tmp_path):
     with zipfile.ZipFile(folder / "year.zip", "w") as archive:
         archive.writestr("YearPredictionMSD.txt", lines)
     sha256 = hashlib.sha256((folder / "year.zip").read_bytes()).hexdigest()
-    data = uci("year", root=str(tmp_path), url=f"{address}/year.zip", sha256=sha256, rows=100)
+    data = published("year", root=str(tmp_path), url=f"{address}/year.zip", sha256=sha256, rows=100)
     data.setup()
     assert data.test_rows.y[:, 0].tolist() == list(range(1990, 2000))
     assert data.test_rows.x.shape == (10, 90)
@@ -122,22 +125,73 @@ def test_a_download_shows_progress_and_is_then_reused(server, tmp_path):
         seen.append(-total)
         yield seen.append
 
-    arguments = str(tmp_path / "root"), "set/file", f"{address}/file", SHA256, progress
-    path = downloads.find_or_download(*arguments)
-    assert path == tmp_path / "root/set/file"
-    assert path.read_bytes() == CONTENT
+    keys = {"file": "set/file", "url": f"{address}/file", "sha256": SHA256, "columns": 2}
+    data = Published(root=str(tmp_path / "root"), target="x1", **keys)
+    data.progress = progress
+    assert data.read().values.shape == (20_000, 2)
+    assert (tmp_path / "root/set/file").read_bytes() == CONTENT
     assert len(seen) > 2 and sum(seen) == 0
     (folder / "file").unlink()
-    assert downloads.find_or_download(*arguments) == path
+    assert data.read().values.shape == (20_000, 2)
 
 
-def test_a_read_only_root_sends_the_download_to_the_cache(server, tmp_path, monkeypatch):
-    folder, address = server
-    (folder / "file").write_bytes(CONTENT)
+def test_a_read_only_root_sends_the_download_to_the_cache(tmp_path, monkeypatch):
     monkeypatch.setattr(downloads.platformdirs, "user_cache_path", lambda _: tmp_path / "cache")
     monkeypatch.setattr(downloads.os, "access", lambda *_: False)  # root may write anywhere
-    path = downloads.find_or_download(str(tmp_path), "file", f"{address}/file", SHA256, silent)
-    assert path == tmp_path / "cache/file"
+    assert downloads.destination(str(tmp_path), "file") == tmp_path / "cache/file"
+
+
+def test_an_archive_of_several_files_is_checked_by_member_and_may_lie_unpacked(server, tmp_path):
+    folder, address = server
+    header, names = "AT,AP,AH,AFDP,GTEP,TIT,TAT,TEY,CDP,CO,NOX\n", published("gas_turbine").members
+    texts = [(header + f"{'1,' * 10}{year}\n" * 4).encode() for year in range(5)]
+    with zipfile.ZipFile(folder / "gas.zip", "w") as archive:
+        for name, text in zip(names, texts, strict=True):
+            archive.writestr(name, text)
+            (folder / f"{name}.gz").write_bytes(gzip.compress(text))
+    keys = {"root": str(tmp_path / "root"), "url": f"{address}/gas.zip", "rows": 20}
+    with pytest.raises(CardcpError, match="wrong checksum"):
+        published("gas_turbine", **keys).read()
+    sums = [hashlib.sha256(text).hexdigest() for text in texts]
+    for source in ({"sha256": sums}, {"path": str(folder)}):
+        values = published("gas_turbine", **keys, **source).read().values
+        assert values[:, -1].tolist() == np.arange(5).repeat(4).tolist()
+
+
+@pytest.mark.parametrize(
+    ("name", "width"), [("blog", 281), *((f"facebook_{i}", 54) for i in range(1, 6))]
+)
+def test_comment_counts_are_read_from_their_archives(server, tmp_path, name, width):
+    folder, address = server
+    member = published(name).members[0]
+    with zipfile.ZipFile(folder / "set.zip", "w") as archive:
+        archive.writestr(f"__MACOSX/{member}", "stub")
+        archive.writestr(member, "".join(f"{'0,' * (width - 1)}{i % 3}\n" for i in range(30)))
+    data = published(name, root=str(tmp_path), url=f"{address}/set.zip", sha256=None, rows=30)
+    data.setup()
+    assert (data.task, data.preprocessing.inputs) == ("regression", width - 1)
+    assert set(data.train_rows.y.flatten().tolist()) == {0, 1, 2}
+
+
+@pytest.mark.parametrize(("panel", "year"), [(19, 15), (20, 15), (21, 16)])
+def test_meps_needs_its_agreement_and_keeps_the_right_rows(server, tmp_path, panel, year):
+    folder, address = server
+    names = (*NUMBERS, *USES, *ALWAYS_ANSWERED, *MAY_NOT_APPLY, *SCHOOLING, "SEX", "RACEV2X")
+    frame = pd.DataFrame({name.format(year): np.arange(40.0) % 2 for name in names})
+    frame["PANEL"], frame["HISPANX"] = float(panel), 2.0
+    frame.loc[0, "PANEL"], frame.loc[1, "REGION53"], frame.loc[2, "HIDEG"] = 18, -1, -9
+    frame.loc[3, f"ERTOT{year}"], frame.loc[4, "PREGNT53"] = -1, -1  # the last is kept
+    pyreadstat.write_xport(frame, str(tmp_path / "file.ssp"), file_format_version=5)
+    with zipfile.ZipFile(folder / "meps.zip", "w") as archive:
+        archive.write(tmp_path / "file.ssp", published(f"meps_{panel}").members[0])
+    keys = {"root": str(tmp_path / "root"), "url": f"{address}/meps.zip"}
+    with pytest.raises(CardcpError, match=r"data\.agree=true"):
+        published(f"meps_{panel}", **keys).setup()
+    assert not (tmp_path / "root").exists()
+    data = published(f"meps_{panel}", **keys, agree=True)
+    assert data.read().values[:, -2:].tolist() == [[0, 0], [1, 5]] * 18
+    data.setup()
+    assert sum(column.levels is not None for column in data.preprocessing.features) == 36
 
 
 @pytest.mark.parametrize(
@@ -156,7 +210,7 @@ def test_no_network_says_which_file_goes_where(tmp_path):
     with socket.socket() as closed, pytest.raises(CardcpError) as error:
         closed.bind(("127.0.0.1", 0))  # ours, and not listening
         url = f"http://127.0.0.1:{closed.getsockname()[1]}/data.txt"
-        uci("yacht", root=str(tmp_path), url=url).setup()
+        published("yacht", root=str(tmp_path), url=url).setup()
     assert url in str(error.value)
     assert str(tmp_path / "UCI_Datasets/yacht/data/data.txt") in str(error.value)
 

@@ -7,7 +7,7 @@ from scipy import stats
 from torchmetrics.functional.regression import continuous_ranked_probability_score
 
 from cardcp.diffusion.draws import Draws
-from cardcp.metrics import classification, regression
+from cardcp.metrics import classification, coverage, regression
 from cardcp.metrics.coverage import chance_range
 from cardcp.prediction import ClassDraws, ClassPrediction, NumberPrediction
 
@@ -91,3 +91,22 @@ def test_chance_range_matches_a_simulation():
     assert chance_range(46, 50, 100) == pytest.approx(
         np.quantile(covered, [0.025, 0.975]), abs=0.011
     )
+
+
+def test_coverage_by_group_by_hand():
+    rows = {"covered": np.array([1, 0, 1, 1, 0], bool), "y": np.array([0, 0, 2, 2, 2])}
+    rows |= {"size": np.array([1.0, 1, 2, 3, 0]), "predicted": np.arange(5.0), "projections": None}
+    figures = coverage.summary(rows, 0.1, ["a", "b", "c"])
+    expected = {"coverage_class_a": 0.5, "coverage_class_c": 2 / 3, "worst_class_coverage": 0.5}
+    expected |= {"coverage_size_0": 0, "coverage_size_1": 0.5, "coverage_size_2_3": 1}
+    expected |= {"singleton_share": 0.4, "infinite_share": 0.2, "coverage_decile_1": 1}
+    assert {key: figures[key] for key in expected} == pytest.approx(expected)
+    assert "coverage_class_b" not in figures
+
+
+def test_worst_slab_finds_a_real_hole_and_invents_none():
+    rng = np.random.default_rng(0)
+    projections, chance = rng.normal(size=(9000, 50)), rng.random(9000)
+    assert coverage.worst_slab(projections, chance < 0.9) == pytest.approx(0.9, abs=0.025)
+    covered = chance < np.where(projections[:, 17] > 0.6, 0.6, 1.0)
+    assert coverage.worst_slab(projections, covered) == pytest.approx(0.6, abs=0.04)

@@ -1,0 +1,144 @@
+"""Every method by command, other people's logits, the experiments, and `cardcp-report`."""
+
+import csv
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from cardcp import CardcpError, ConformalClassifier, load
+
+
+def read(path):
+    return json.loads(path.read_text())
+
+
+def save_logits(path, n=2400, **more):
+    rng = np.random.default_rng(0)
+    logits = 2 * rng.normal(size=(n, 4))
+    arrays = {"logits": logits, "labels": (logits + rng.gumbel(size=logits.shape)).argmax(1)} | more
+    path.parent.mkdir(exist_ok=True)
+    np.savez(path, **{name: array for name, array in arrays.items() if array is not None})
+    return arrays
+
+
+def report(*arguments, cwd):
+    command = [Path(sys.executable).with_name("cardcp-report"), *arguments]
+    return subprocess.run(command, cwd=cwd, capture_output=True, encoding="utf-8")
+
+
+def test_logits_are_calibrated_and_load_gives_the_same_sets(process, call, tmp_path):
+    names = np.array(["<script>", "=1+1", "a $b$", "é"])
+    arrays = save_logits(tmp_path / "scores.npz", features=np.arange(2400.0)[:, None] % 7)
+    save_logits(tmp_path / "scores.npz", **arrays | {"labels": names[arrays["labels"]]})
+    asked = ["data=logits", "data.path=scores.npz", "method=ncp", "method.k=60", "run=theirs"]
+    assert "covered" in process("calibrate", *asked).ok().out
+    figures = read(
+        tmp_path
+        / "theirs/calibration"
+        / next((tmp_path / "theirs/calibration").iterdir())
+        / "metrics.json"
+    )
+    assert (figures["n_calibration"], figures["n_level"], figures["n_test"]) == (1200, 600, 1200)
+    assert figures["chance_low"] - 0.02 < figures["coverage"] < figures["chance_high"] + 0.02
+    assert figures["worst_class_coverage"] == min(
+        figures[f"coverage_class_{name}"] for name in names
+    )
+    assert {
+        "worst_slab_coverage",
+        "singleton_share",
+        "coverage_decile_10",
+        "coverage_size_1",
+    } < set(figures)
+    assert "<script>" not in (tmp_path / "theirs/report.html").read_text()
+
+    sets, test = load(tmp_path / "theirs"), np.random.default_rng(0).permutation(2400)[1200:]
+    assert isinstance(sets, ConformalClassifier) and sets.classes_.tolist() == names.tolist()
+    assert sets.predict_set(arrays["logits"][test], arrays["features"][test]).sum(
+        1
+    ).mean() == pytest.approx(figures["size"])
+
+    assert "nothing is guaranteed" in call("calibrate", "run=theirs", "method=naive").ok().out
+    call("calibrate", "run=theirs", "method=classwise", "score=saps").ok()
+    with pytest.raises(CardcpError, match=r"several calibrations.*classwise-saps-0\.1"):
+        load(tmp_path / "theirs")
+    assert load(tmp_path / "theirs", "classwise-saps-0.1").method == "classwise"
+
+
+@pytest.mark.parametrize(
+    ("arrays", "phrase"),
+    [
+        ({"labels": None}, "must be an .npz with the arrays logits and labels"),
+        ({"labels": np.arange(2400) % 9}, "neither column numbers"),
+        ({"labels": np.zeros(5)}, "labels has 5 rows"),
+        ({"labels": np.array(["a"] * 2400, dtype=object)}, "labels.astype(str)"),
+        ({"logits": np.full((2400, 4), np.nan)}, "NaN"),
+    ],
+)
+def test_bad_logits_files(call, tmp_path, arrays, phrase):
+    save_logits(tmp_path / "scores.npz", **arrays)
+    call("calibrate", "data=logits", "data.path=scores.npz").refused(phrase)
+    assert not (tmp_path / "runs").exists()
+
+
+def test_a_cut_off_or_unnamed_logits_file(call, tmp_path):
+    save_logits(tmp_path / "scores.npz")
+    (tmp_path / "scores.npz").write_bytes((tmp_path / "scores.npz").read_bytes()[:5000])
+    call("calibrate", "data=logits", "data.path=scores.npz").refused("cut off")
+    call("calibrate", "data=logits").refused("Set data.path")
+
+
+def test_every_method_and_score_for_numbers(call, run):
+    ran = call("calibrate", "-m", "run=run", "method=naive,ncp", "score=quantile,density").ok()
+    assert "NCP fell back to plain CP, because it needs 1,000" in ran.out
+    figures = read(run / "calibration/ncp-density-0.1/metrics.json")
+    assert (figures["method"], figures["fell_back"]) == ("ncp", True)
+    assert figures["size"] <= figures["span"] + 1e-9 and figures["coverage"] > 0.75
+    call("calibrate", "-m", "run=run", "method=cp,ncp", "method.k=20").ok()
+    (given,) = run.glob("calibration/ncp-quantile-0.1-*/metrics.json")
+    assert not read(given)["fell_back"]
+    call("calibrate", "run=run", "method=classwise").refused("for classification")
+
+
+def test_a_joint_region_for_several_targets(call, tiny, tmp_path):
+    call("train", *tiny, "data.target=[progression,bmi]", "score=density", "run=run").ok()
+    figures = read(tmp_path / "run/calibration/cp-density-0.1/metrics.json")
+    assert 0 < figures["size"] < figures["span"] and figures["coverage"] > 0.75
+
+
+def test_the_classification_experiment_ends_in_its_table(call, tmp_path):
+    for name in ("cifar10_resnet20", "=mine"):
+        save_logits(tmp_path / f"logits/{name}.npz", n=400)
+    narrowed = ["data.name=cifar10_resnet20,'=mine'", "data.split=0,1", "score=aps", "data.root=."]
+    ran = call("train", "experiment=ncp_classification", *narrowed).ok()
+    assert "cifar10_resnet20, model logits, target 96%" in ran.out
+    lines = list(csv.DictReader((tmp_path / "runs/report.csv").read_text().splitlines()))
+    assert [(line["data"], line["alpha"], line["calibration"], line["runs"]) for line in lines] == [
+        (data, alpha, calibration, "2")
+        for data, alpha in (("'=mine", "0.1"), ("cifar10_resnet20", "0.04"))
+        for calibration in ("naive", "cp-aps", "ncp-aps")
+    ]
+    sizes = [read(path)["size"] for path in tmp_path.glob("runs/*/*/*/cp-aps-0.04/metrics.json")]
+    assert float(lines[4]["size"]) == pytest.approx(np.mean(sizes))
+    assert float(lines[4]["size_sd"]) == pytest.approx(np.std(sizes, ddof=1))
+
+
+def test_the_regression_experiment_and_a_report_that_keeps_unlike_runs_apart(call, tmp_path):
+    asked = ["experiment=ncp_regression", "data=diabetes", "data.split=0"]
+    assert "ncp-residual" in call("train", *asked, "model.prior.epochs=2,3").ok().out
+    model = read(next(tmp_path.glob("runs/diabetes/*/model/model.json")))
+    assert (model["backbone"]["widths"], model["model"]["prior"]["members"]) == ([15, 20, 30], 1)
+    done = report("runs=runs", "output=table.csv", cwd=tmp_path)
+    assert done.stdout.count("diabetes, model prior mlp_ncp") == 2 and "coverage" in done.stdout
+    assert len((tmp_path / "table.csv").read_text().splitlines()) == 5
+
+
+@pytest.mark.parametrize(
+    ("argument", "phrase"), [("runs=no", "no calibrated runs"), ("run=a", "mean runs")]
+)
+def test_report_refusals(tmp_path, argument, phrase):
+    done = report(argument, cwd=tmp_path)
+    assert done.returncode == 1 and phrase in done.stderr and "Traceback" not in done.stderr
