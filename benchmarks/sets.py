@@ -1,6 +1,7 @@
 """Set sizes on saved logits: the mean of 50 splits, with 3,000 calibration rows in all."""
 
 import sys
+import warnings
 from collections import defaultdict
 from statistics import fmean
 from typing import Any
@@ -9,7 +10,7 @@ import numpy as np
 import torch
 
 from benchmarks.harness import Targets
-from cardcp import ConformalClassifier
+from cardcp import CardcpWarning, ConformalClassifier
 from cardcp.conformal.regions import LabelSets
 from cardcp.data.download import data_folders
 from cardcp.metrics import coverage
@@ -51,6 +52,7 @@ def measure(name: str, alpha: float) -> dict[tuple[str, str], dict[str, float]]:
 
 def main(names: list[str]) -> None:
     torch.set_num_threads(1)
+    warnings.simplefilter("ignore", CardcpWarning)  # fallbacks are counted instead
     targets = Targets()
     for name in names:
         alpha, released = FILES[name]

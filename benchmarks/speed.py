@@ -28,6 +28,7 @@ from benchmarks.harness import Targets
 from cardcp import ConformalClassifier
 
 ROWS, CLASSES, FEATURES, ALPHA = 25_000, 1000, 2048, 0.1
+CREPES_ROWS = 250  # all would take it many minutes, so its time is a lower bound
 RAPS: dict[str, Any] = {"penalty": 0.01, "k_reg": 5}
 
 
@@ -79,8 +80,8 @@ def mapie(logits: Tensor, labels: Tensor, score: str) -> Any:
 
 
 def crepes(logits: Tensor, labels: Tensor, score: str) -> Any:
-    """It has neither score, so it is handed them, computed plainly."""
-    p, order = logits.softmax(1).sort(1, descending=True)
+    """It has neither score, so it is handed them. It predicts only the first `CREPES_ROWS`."""
+    p, order = logits[: ROWS + CREPES_ROWS].softmax(1).sort(1, descending=True)
     ranked = p.cumsum(1) - torch.rand(len(p), 1) * p
     if score == "raps":
         ranked += 0.01 * (torch.arange(1, CLASSES + 1) - 5).clamp(min=0)
@@ -108,10 +109,10 @@ def timed(name: str, work: Callable[[], Any], labels: Tensor) -> float:
         start = time.process_time()
         sets = work()
         best = min(best, time.process_time() - start)
-        if best > 15:
+        if best > 8:
             break
     sets = np.asarray(sets)
-    covered = sets[np.arange(ROWS), labels[ROWS:]].mean()
+    covered = sets[np.arange(len(sets)), labels[ROWS:][: len(sets)]].mean()
     print(
         f"{name:<20}{best:7.2f} s, size {sets.sum(1).mean():6.2f}, coverage {covered:.3f}",
         flush=True,
@@ -123,7 +124,9 @@ def compare_sets(targets: Targets) -> None:
     import_peers()
     logits, labels = outputs()
     for score in ("aps", "raps"):
-        given = partial(ours, logits, labels, score, temperature=1, **RAPS)
+        given = partial(
+            ours, logits, labels, score, temperature=1, **RAPS if score == "raps" else {}
+        )
         seconds = timed(f"{score} cardcp", given, labels)
         timed(f"{score} cardcp, tuned", partial(ours, logits, labels, score), labels)
         peers = [

@@ -38,6 +38,8 @@ trainer:
 
 # Keys that only some choices of a group have. They stand here so that a sweep over the group can
 # set them; a choice without the key ignores it.
+model:
+  diffusion: {epochs: null, batch_size: null, lr: null, timesteps: null}
 backbone: {widths: null, activation: null, dropout: null, waves: null}
 sampler: {steps: null}
 method: {k: null, bandwidth: null, radius: null, weighting: null, exact: null}

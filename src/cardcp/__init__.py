@@ -6,17 +6,39 @@ from typing import TYPE_CHECKING, Any
 from cardcp.errors import CardcpError, CardcpWarning
 
 if TYPE_CHECKING:
+    from cardcp.conformal.scores import Score
+    from cardcp.data.base import DataModule
     from cardcp.estimators.conformal import ConformalClassifier, ConformalRegressor
     from cardcp.estimators.loading import load
+    from cardcp.models.base import Model
+    from cardcp.prediction import Prediction
 
 __version__ = "0.1.0"
-__all__ = ["CardcpError", "CardcpWarning", "ConformalClassifier", "ConformalRegressor", "load"]
+__all__ = [
+    "CardcpError",
+    "CardcpWarning",
+    "ConformalClassifier",
+    "ConformalRegressor",
+    "DataModule",
+    "Model",
+    "Prediction",
+    "Score",
+    "load",
+]
 
-_HOMES = {"ConformalClassifier": "conformal", "ConformalRegressor": "conformal", "load": "loading"}
+_HOMES = {
+    "ConformalClassifier": "estimators.conformal",
+    "ConformalRegressor": "estimators.conformal",
+    "DataModule": "data.base",
+    "Model": "models.base",
+    "Prediction": "prediction",
+    "Score": "conformal.scores",
+    "load": "estimators.loading",
+}
 
 
 def __getattr__(name: str) -> Any:
     """Import torch only when it is needed, so that `--help` is quick."""
     if name not in _HOMES:
         raise AttributeError(f"module 'cardcp' has no attribute {name!r}")
-    return getattr(import_module(f"cardcp.estimators.{_HOMES[name]}"), name)
+    return getattr(import_module(f"cardcp.{_HOMES[name]}"), name)

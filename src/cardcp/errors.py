@@ -2,6 +2,7 @@
 
 import difflib
 import math
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -16,6 +17,10 @@ class DivergenceError(CardcpError):
 
 class CardcpWarning(UserWarning):
     """The result is valid, but probably not what was hoped for."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, CardcpWarning, stacklevel=3)
 
 
 def check_count(key: str, value: Any, least: int = 1) -> int:

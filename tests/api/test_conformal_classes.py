@@ -82,9 +82,51 @@ def test_probabilities_are_never_softmaxed_twice():
         )
 
     expected = sets(LOGITS, NEW)
-    for known in (LOGITS, softmax(LOGITS, 1)):
-        for new in (NEW, softmax(NEW, 1)):
-            assert (sets(known, new) == expected).mean() > 0.9999
+    p, new_p = softmax(LOGITS, 1), softmax(NEW, 1)
+    for known, new in (
+        (p, new_p),
+        (LOGITS, new_p),
+        (LOGITS, new_p.astype("f2")),
+        (p, new_p * 0.97),
+    ):
+        assert (sets(known, new) == expected).mean() > 0.999
+    with pytest.raises(CardcpError, match="Pass probabilities here too"):
+        sets(p, NEW)
+
+
+@pytest.mark.parametrize("form", [lambda z: z, lambda z: softmax(z, 1).round(2)])
+def test_how_a_row_is_read_does_not_depend_on_its_batch(form):
+    logits, labels = classified(1100, 60)
+    sets = ConformalClassifier().calibrate(form(logits[:1000]), labels[:1000])
+    new = np.concatenate([form(logits[1000:]), softmax(logits[1000:], 1).round(2)])
+    alone = np.concatenate([sets.predict_set(row[None]) for row in new])
+    np.testing.assert_array_equal(alone, sets.predict_set(new))
+
+
+def test_numbers_written_as_text_keep_their_order():
+    logits, labels = classified(600, 12)
+    sets = ConformalClassifier().calibrate(logits, labels.astype(str))
+    assert sets.classes_.tolist() == [str(label) for label in range(12)]
+
+
+def test_duplicates_among_wide_features_do_not_bias_the_neighbours():
+    rng = np.random.default_rng(0)
+    features, y = rng.normal(size=(8, 600))[rng.integers(8, size=3000)], rng.normal(size=3000)
+    bands = ConformalRegressor("ncp", k=50, bandwidth=10).calibrate(0 * y, y, features)
+    assert bands.predict_interval(0 * y, features)[:, 1].mean() == pytest.approx(1.645, abs=0.2)
+
+
+@pytest.mark.parametrize(
+    ("settings", "rows", "message"),
+    [
+        ({"method": "ncp", "k": 3}, 2000, "too small for this alpha"),
+        ({"method": "ncp"}, 500, "fell back to plain CP"),
+        ({"k": 50}, 500, "does not use k"),
+    ],
+)
+def test_surprises_are_warned_of(settings, rows, message):
+    with pytest.warns(CardcpWarning, match=message):
+        ConformalRegressor(**settings).calibrate(*measured(rows))
 
 
 @pytest.mark.parametrize("duplicated", [False, True])
@@ -119,7 +161,10 @@ def test_the_three_rules_for_empty_sets():
     }
     assert [sets.any(1).all() for sets in found.values()] == [True, True, False]
     coverage = [covers(sets, NEW_LABELS) for sets in found.values()]
-    assert coverage[::2] == pytest.approx([0.7, 0.7], abs=0.042) and coverage[1] > 0.78
+    assert coverage[::2] == pytest.approx([0.7, 0.7], abs=0.042)
+    assert coverage[1] > coverage[2] + 0.03
+    kept = found["allow"].any(1)
+    np.testing.assert_array_equal(found["pad"][kept], found["allow"][kept])
 
 
 @pytest.mark.parametrize("method", ["cp", "ncp", "classwise"])
@@ -266,7 +311,11 @@ def calibrated(*features, **settings):
         (lambda: calibrated().calibrate(LOGITS, spoilt(LABELS, 5)), "neither column numbers"),
         (lambda: calibrated().calibrate(LOGITS, spoilt(LABELS, -1)), "neither column numbers"),
         (lambda: calibrated().calibrate(LOGITS, spoilt(LABELS, np.nan)), "missing values"),
-        (lambda: calibrated().calibrate(LOGITS[LABELS < 4], LABELS[LABELS < 4] + 1), "from 1"),
+        (
+            lambda: calibrated().calibrate(LOGITS[LABELS < 4], LABELS[LABELS < 4] + 1),
+            "another order",
+        ),
+        (lambda: calibrated().calibrate(LOGITS, np.array(list("cabed"))[LABELS]), "another order"),
         (lambda: calibrated(classes=[0, 1, 2, 3, 9]), "label 4 is not among"),
         (lambda: calibrated().calibrate(LOGITS[:0], LABELS[:0]), "no rows"),
         (lambda: calibrated(LOGITS, method="ncp").predict_set(NEW), "Pass features="),

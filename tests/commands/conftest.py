@@ -25,7 +25,7 @@ class Ran:
     def refused(self, *phrases):
         """It failed in a few lines, with no traceback, and said these things."""
         assert self.code == 1, self.out
-        assert "Traceback" not in self.err
+        assert "Traceback" not in self.err and "executing job" not in self.err
         assert len(self.err.splitlines()) <= 8, self.err
         for phrase in phrases:
             assert phrase in self.err, self.err

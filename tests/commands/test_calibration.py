@@ -142,3 +142,25 @@ def test_the_regression_experiment_and_a_report_that_keeps_unlike_runs_apart(cal
 def test_report_refusals(tmp_path, argument, phrase):
     done = report(argument, cwd=tmp_path)
     assert done.returncode == 1 and phrase in done.stderr and "Traceback" not in done.stderr
+
+
+def test_overwrite_redoes_one_calibration_unless_the_logits_have_changed(call, tmp_path):
+    def names():
+        return sorted(path.name for path in (tmp_path / "theirs/calibration").iterdir())
+
+    save_logits(tmp_path / "scores.npz", n=300)
+    asked = ["data=logits", "data.path=scores.npz", "run=theirs"]
+    call("calibrate", *asked).ok()
+    call("calibrate", *asked, "score=lac", "overwrite=true").ok()
+    assert names() == ["cp-lac-0.1", "cp-raps-0.1"]
+    save_logits(tmp_path / "scores.npz", n=320)
+    call("calibrate", *asked).refused("rows have changed")
+    call("calibrate", *asked, "overwrite=true").ok()
+    assert names() == ["cp-raps-0.1"]
+
+
+def test_the_papers_form_of_ncp_claims_no_guarantee_and_is_named_in_the_table(call, run):
+    ran = call("calibrate", "run=run", "method=ncp", "method.k=30", "method.exact=false").ok()
+    assert "nothing is guaranteed" in ran.out
+    assert report("runs=run", cwd=run.parent).returncode == 0
+    assert "ncp-quantile k=30 exact=False" in (run / "report.csv").read_text()

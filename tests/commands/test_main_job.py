@@ -70,7 +70,7 @@ def test_a_run_holds_the_documented_files(run, contents):
 def test_the_report_needs_nothing_else(run):
     page = (run / "report.html").read_text()
     links = re.findall(r'(?:src|href)="([^"]*)"', page)
-    assert len(links) == 4 and all(link.startswith("data:") for link in links)
+    assert len(links) == 6 and all(link.startswith("data:") for link in links)
     assert "<script" not in page
 
 
@@ -193,3 +193,16 @@ def test_a_stopped_command_says_so_and_can_be_run_again(start, process, tiny, tm
 def test_help_lists_every_data_set(process):
     words = process("train", "--help").ok().out.split()
     assert {path.stem for path in (CONF / "data").iterdir()} < set(words)
+
+
+def test_a_sweep_overwrites_a_run_once(call, run):
+    ran = call("train", "-m", "run=run", "alpha=0.2,0.3", "overwrite=true").ok()
+    assert ran.err.count("Prior") == 1
+    names = sorted(path.name for path in (run / "calibration").iterdir())
+    assert names == ["cp-quantile-0.2", "cp-quantile-0.3"]
+
+
+def test_a_key_that_only_some_jobs_use_is_fine_in_a_sweep_and_warned_of_alone(call, tiny):
+    assert "Warning" not in call("train", "-m", *tiny, "model=card,prior").ok().err
+    ran = call("train", *tiny, "model=prior", "method.k=30").ok()
+    assert "already trained" in ran.out and "not use model.diffusion.epochs, method.k" in ran.err

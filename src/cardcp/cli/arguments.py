@@ -42,7 +42,7 @@ def protect(argument: str, sweeping: bool) -> str:
         return argument
     if not value:
         raise CardcpError(f"{key} is empty. Give it a value, or leave it out.")
-    if key not in PATH_KEYS and value.startswith("[") and value.endswith("]"):
+    if key == "data.target" and re.search(r"(^|,)\[.*\](,|$)", value):
         return argument
     values = value.split(",") if sweeping else [value]
     if key in PATH_KEYS:
@@ -60,4 +60,6 @@ def _choices_of_run(arguments: list[str]) -> list[str]:
     if not named.get("run") or not run.started:
         return []
     config = run.read_config()
+    if named.get("data") == "logits" or config["model"]["kind"] == "logits":
+        named["model"] = ""  # the data decides it
     return [f"{group}={config[group]['kind']}" for group in ("data", "model") if group not in named]

@@ -1,9 +1,8 @@
 """From scores on calibration rows to regions for new rows: the base, and the plain methods."""
 
-import warnings
 from abc import ABC, abstractmethod
 from dataclasses import asdict, dataclass, field, fields
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,7 +12,7 @@ from cardcp.conformal.number_scores import Quantile
 from cardcp.conformal.regions import Region
 from cardcp.conformal.scores import Score
 from cardcp.conformal.threshold import rows_needed, threshold
-from cardcp.errors import CardcpError, CardcpWarning
+from cardcp.errors import CardcpError, warn
 from cardcp.prediction import ClassPrediction, Prediction, Task
 from cardcp.randomness import derive_seed
 
@@ -38,7 +37,11 @@ class Method(ABC):
     state: dict[str, Tensor] = field(default_factory=dict, init=False)
     n_level: int = field(default=0, init=False)
     fell_back: str | None = field(default=None, init=False)
-    guaranteed: ClassVar[bool] = True
+
+    @property
+    def guaranteed(self) -> bool:
+        """Whether coverage is proven for any number of calibration rows."""
+        return True
 
     @abstractmethod
     def calibrate(self, prediction: Prediction, y: Tensor) -> None:
@@ -146,7 +149,9 @@ class Naive(Method):
     It takes classes until their mass reaches 1 - alpha, or the model's own central interval.
     """
 
-    guaranteed: ClassVar[bool] = False
+    @property
+    def guaranteed(self) -> bool:
+        return False
 
     def check_fits(self, task: Task, has_distribution: bool) -> None:
         super().check_fits(task, has_distribution)
@@ -172,7 +177,3 @@ class Naive(Method):
 class _MassAbove(APS):
     def formula(self, p: Tensor, u: Tensor, rank: Tensor) -> Tensor:
         return p.cumsum(1) - p
-
-
-def warn(message: str) -> None:
-    warnings.warn(message, CardcpWarning, stacklevel=2)

@@ -19,7 +19,7 @@ from cardcp.conformal.methods import Labelled, SplitCP
 from cardcp.conformal.neighbourhoods import Neighbourhoods, Reference
 from cardcp.conformal.regions import Region
 from cardcp.conformal.threshold import FEWEST_ROWS_TO_TUNE
-from cardcp.errors import CardcpError, check_choice, check_count, check_number
+from cardcp.errors import CardcpError, check_choice, check_count, check_number, warn
 from cardcp.prediction import Prediction
 from cardcp.randomness import derive_seed
 
@@ -64,6 +64,10 @@ class NCP(SplitCP):
             raise CardcpError(f"method.exact is {self.exact!r}. Set it to true or false.")
 
     @property
+    def guaranteed(self) -> bool:
+        return self.exact or self.fell_back is not None
+
+    @property
     def kernel(self) -> Kernel:
         return Kernel(self.weighting, self.k, self.bandwidth, self.radius)
 
@@ -95,6 +99,11 @@ class NCP(SplitCP):
             features, scores = self._features(level[0]), self.score(*level)
         levels = [near.level(scores[rows]) for rows, near in self._neighbourhoods(features, own)]
         self.state["level"] = self._threshold(torch.cat(levels))
+        if self.state["level"] == 1:
+            warn(
+                "NCP's neighbourhoods are too small for this alpha, so every value of y is kept. "
+                "Raise k, bandwidth or radius, or leave them to be tuned."
+            )
 
     def predict(self, prediction: Prediction) -> Region:
         if self.fell_back:

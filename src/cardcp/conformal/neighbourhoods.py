@@ -77,7 +77,8 @@ class Reference:
         # Duplicates are set apart, in an order unrelated to their scores, so that rounding, which
         # varies with the batch, never chooses among them.
         order = torch.randperm(len(scores), generator=torch.Generator().manual_seed(0)).to(norms)
-        self.norms = norms + 1e-13 * order * (norms + norms.median())
+        step = 1e-4 / len(scores) if wide else 1e-13
+        self.norms = norms + step * order * (norms + norms.median())
 
     def candidates(
         self, features: Tensor, own: Tensor | None = None

@@ -7,6 +7,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
 from cardcp.errors import CardcpError
@@ -72,7 +73,8 @@ class ClassOutputs:
         labels, columns = _as_labels(labels, len(outputs)), outputs.shape[1]
         if not len(labels):
             raise CardcpError("There are no rows to calibrate on. Pass some labelled rows.")
-        probabilities, count = _are_probabilities(outputs, 0.02), max(2, columns)
+        probabilities = bool(_in_unit_range(outputs).all() and (outputs > 0).any())
+        count = max(2, columns)
         if classes is None:
             return cls(_guess_classes(outputs, labels, count), columns, probabilities)
         names = _as_labels(classes, None).tolist()
@@ -83,20 +85,26 @@ class ClassOutputs:
         return cls(names, columns, probabilities)
 
     def logits(self, values: Any) -> Tensor:
-        """Return logits, shape (n, C), in single precision. Nothing is ever softmaxed twice."""
+        """Return logits, shape (n, C), in single precision. Nothing is ever softmaxed twice.
+
+        How a row is read depends on that row and on calibration, never on the rows beside it.
+        """
         outputs = as_matrix("logits", values, width=self.columns)
-        # A row of logits may sum to about 1 by chance, and a lone logit often lies in [0, 1].
-        if self.probabilities:
-            are_probabilities = _are_probabilities(outputs, 0.02)
-        else:
-            are_probabilities = self.columns > 1 and _are_probabilities(outputs, 1e-6)
+        if self.probabilities and not _in_unit_range(outputs).all():
+            raise CardcpError(
+                "Calibration had probabilities, but these values do not all lie from 0 to 1. "
+                "Pass probabilities here too."
+            )
         if self.columns == 1:
-            if self.probabilities and not are_probabilities:
-                raise CardcpError("Calibration had probabilities, so these must lie from 0 to 1.")
-            outputs = torch.cat([1 - outputs if are_probabilities else 0 * outputs, outputs], 1)
+            outputs = torch.cat([1 - outputs if self.probabilities else 0 * outputs, outputs], 1)
+        if self.probabilities:
+            return _log(outputs)
+        # The more classes, the more rounding there is in a sum, and the less chance in this test.
+        tolerance = min(0.5, 0.001 * self.columns**2) if self.columns > 1 else -1
+        stray = (outputs.amin(1) >= 0) & ((outputs.sum(1) - 1).abs() <= tolerance)
         return (
-            outputs.clamp(min=SMALLEST_PROBABILITY).log() if are_probabilities else outputs
-        ).float()
+            _log(outputs).where(stray[:, None], outputs.float()) if stray.any() else outputs.float()
+        )
 
     def encode(self, labels: Any, rows: int) -> Tensor:
         """Return each label's column, shape (n,)."""
@@ -112,12 +120,12 @@ class ClassOutputs:
             ) from None
 
 
-def _are_probabilities(outputs: Tensor, tolerance: float) -> bool:
-    def are(rows: Tensor) -> bool:
-        sum_to_one = rows.shape[1] == 1 or ((rows.sum(1) - 1).abs() <= tolerance).all()
-        return bool(sum_to_one and ((rows >= 0) & (rows <= 1 + 1e-6)).all())
+def _in_unit_range(outputs: Tensor) -> Tensor:
+    return (outputs.amin(1) >= 0) & (outputs.amax(1) <= 1 + 1e-6)
 
-    return are(outputs[:100]) and are(outputs)  # logits are told quickly
+
+def _log(probabilities: Tensor) -> Tensor:
+    return probabilities.clamp(min=SMALLEST_PROBABILITY).log().float()
 
 
 def _as_labels(labels: Any, rows: int | None) -> NDArray[Any]:
@@ -141,19 +149,31 @@ def _as_labels(labels: Any, rows: int | None) -> NDArray[Any]:
 
 def _guess_classes(outputs: Tensor, labels: NDArray[Any], count: int) -> list[Any]:
     """Labels are column numbers if they can be, and else are taken in sorted order."""
-    found = np.unique(labels).tolist()
-    remedy = "Pass classes, with each column's label in order."
-    if len(found) == count:
-        return found
-    if labels.dtype.kind not in "biuf" or not set(found) <= set(range(count)):
+    found, remedy = np.unique(labels).tolist(), "Pass classes, with each column's label in order."
+    if labels.dtype.kind == "U" and all(label.removeprefix("-").isdecimal() for label in found):
+        found.sort(key=int)
+    if len(found) != count and not set(found) <= set(range(count)):
         raise CardcpError(
             f"The model has {count} classes, but the labels are neither column numbers from 0 to "
             f"{count - 1} nor {count} different names: they are {_some(found)}. {remedy}"
         )
-    top = outputs.argmax(1).cpu().numpy()
-    if count > 2 and 0 not in found and (top + 1 == labels).sum() > 2 * (top == labels).sum() + 2:
-        raise CardcpError(f"The labels seem to count from 1, and not all of them occur. {remedy}")
-    return list(range(count))
+    guess = found if len(found) == count else list(range(count))
+    if outputs.shape[1] > 1 and found != list(range(count)) and _misfit(outputs, labels, guess):
+        raise CardcpError(
+            f"The model's columns do not seem to be in the order {_some(guess)}: another order "
+            f"fits the labels far better. {remedy}"
+        )
+    return guess
+
+
+def _misfit(outputs: Tensor, labels: NDArray[Any], classes: list[Any]) -> bool:
+    """Whether some other naming of the columns is right more often than chance could explain."""
+    columns = {label: column for column, label in enumerate(classes)}
+    pairs = outputs.argmax(1).tolist(), [columns[label] for label in labels.tolist()]
+    confusion = np.zeros((len(classes), len(classes)), np.float32)
+    np.add.at(confusion, pairs, 1)
+    gain = confusion[linear_sum_assignment(confusion, maximize=True)].sum() - confusion.trace()
+    return bool(gain > 0.1 * len(labels) + len(classes) + 2 * len(labels) ** 0.5)
 
 
 def _check_length(name: str, length: int, rows: int | None) -> None:

@@ -51,6 +51,8 @@ class Logits(DataModule):
     def _arrays(self) -> dict[str, Any]:
         if self.path is None and self.name is None:
             raise CardcpError(f"data=logits needs a file. Set data.path to {LAYOUT}.")
+        if self.path is not None and self.name is not None:
+            raise CardcpError("data.path and data.name both name a file. Add data.name=null.")
         path = Path(self.path or data_folders(self.root)[0] / "logits" / f"{self.name}.npz")
         if not path.is_file():
             raise CardcpError(f"There is no file {path}. Save {LAYOUT} there, or set data.path.")

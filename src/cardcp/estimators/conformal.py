@@ -15,10 +15,12 @@ from cardcp.conformal.builtin import METHODS, SCORES
 from cardcp.conformal.methods import Method
 from cardcp.conformal.regions import Boxes, LabelSets
 from cardcp.data.arrays import ClassOutputs, as_features, as_matrix
-from cardcp.errors import CardcpError, check_choice, check_count
+from cardcp.errors import CardcpError, check_choice, check_count, warn
 from cardcp.prediction import ClassPrediction, NumberPrediction, Prediction, Task
 from cardcp.randomness import row_keys
 from cardcp.runs.calibrators import DESCRIPTION, TENSORS, save_calibrator
+
+OPTIONAL = ("penalty", "k_reg", "k", "bandwidth", "radius", "weighting")
 
 
 class _Conformal:
@@ -73,7 +75,12 @@ class _Conformal:
         }
         method = classes["method"](SCORES[score](**keys["score"]), self._seed, **keys["method"])
         method.check_fits(task, has_distribution=False)
+        used = keys["method"].keys() | keys["score"].keys()
+        if idle := [name for name in OPTIONAL if given.get(name) is not None and name not in used]:
+            warn(f"method={self.method} with score={score} does not use {', '.join(idle)}.")
         method.calibrate(prediction, y)
+        if method.fell_back:
+            warn(f"NCP fell back to plain CP, because {method.fell_back}.")
 
         width = 0 if prediction.features is None else prediction.features.shape[1]
         self._calibrated, self._inputs = method, inputs | {"task": task, "features": width}

@@ -41,7 +41,7 @@ class MixtureDenoiser(Denoiser):
         super().__init__(schedule)
         self.targets, self.components, self.width = targets, components, width
         self.register_buffer("error_scale", torch.ones(targets))
-        self.register_buffer("atom", torch.tensor(math.nan))
+        self.register_buffer("atom", torch.tensor(math.inf))  # none
         outputs = components * (1 + 2 * targets)
         waves = usual_waves(inputs + targets)
         self.encoder = MLP(inputs + targets, outputs, members, widths=[width, width], waves=waves)

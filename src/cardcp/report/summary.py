@@ -123,7 +123,7 @@ def coverage_figures(figures: Mapping[str, Any]) -> list[tuple[str, str]]:
 def _verdict(figures: Mapping[str, Any], classes: bool) -> str:
     low, high = figures["chance_low"], figures["chance_high"]
     if low is None:
-        return "Nothing was calibrated, so nothing is guaranteed."
+        return "For this method nothing is guaranteed."
     if figures["n_calibration"] < (needed := rows_needed(figures["alpha"])):
         return f"They keep every y, since this alpha needs {needed:,} calibration rows."
     said = f"Chance alone allows {percent(low)} to {percent(high)}"

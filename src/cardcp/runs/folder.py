@@ -11,7 +11,7 @@ from typing import Self
 import yaml
 from filelock import FileLock, Timeout
 
-from cardcp import __version__, files
+from cardcp import files
 from cardcp.errors import CardcpError
 from cardcp.progress import Progress
 from cardcp.runs.settings import (
@@ -92,14 +92,17 @@ class RunFolder:
                 raise self._bad_config(f"it has no {key}")
         return config
 
-    def write_config(self, settings: Settings, automatic: list[str], fingerprint: str) -> None:
+    def write_config(
+        self, settings: Settings, automatic: list[str], launch: str, fingerprint: str
+    ) -> None:
         kept = (*TRAINING, *SAMPLING, *CALIBRATION, "trainer", "logger")
-        packages = ("torch", "lightning", "numpy", "scikit-learn")
+        packages = ("cardcp", "torch", "lightning", "numpy", "scikit-learn")
         config = {
             "format_version": files.FORMAT_VERSION,
             **{key: settings[key] for key in kept},
             "automatic": automatic,
-            "versions": {"cardcp": __version__} | {name: version(name) for name in packages},
+            "launch": launch,
+            "versions": {name: version(name) for name in packages},
             "fingerprint": fingerprint,  # last, so that a cut-off file is noticed
         }
         text = yaml.safe_dump(config, sort_keys=False, allow_unicode=True)

@@ -7,7 +7,7 @@ from typing import Any
 from cardcp.conformal.methods import Method
 from cardcp.data.base import DataModule
 from cardcp.diffusion.sampling import Sampling
-from cardcp.errors import CardcpError, check_count, check_number
+from cardcp.errors import CardcpError, check_count, check_number, warn
 from cardcp.progress import Progress
 from cardcp.runs import settings as keys
 from cardcp.runs.folder import RunFolder
@@ -19,10 +19,18 @@ N_SAMPLES = {"regression": 1000, "classification": 100}
 
 @dataclass(frozen=True)
 class Request:
-    """A command's settings, and which keys and groups its user named."""
+    """One job of a command.
+
+    Attributes:
+        named: The keys and groups that its user named.
+        launch: Shared by the jobs of a sweep, and by no others.
+        in_sweep: Whether a key may be meant for other jobs.
+    """
 
     settings: Settings
     named: list[str]
+    launch: str
+    in_sweep: bool
     catalogue: Catalogue
     progress: Progress
 
@@ -33,6 +41,7 @@ class Job:
 
     settings: Settings
     automatic: list[str]
+    launch: str
     data: DataModule
     run: RunFolder
     hardware: Hardware
@@ -77,13 +86,28 @@ def prepare(request: Request, *, retraining: bool = False) -> Job:
         if "model" in request.named and asked["model"]["kind"] not in ("logits", "prior"):
             raise CardcpError("data=logits holds a model's outputs already. Leave out model=.")
         asked = asked | {"model": {"kind": "logits"}, "backbone": {"kind": "auto"}}
+    elif asked["model"]["kind"] == "logits" and "model" not in request.named:
+        asked = asked | {key: request.settings[key] for key in ("model", "backbone")}
 
     model = catalogue("model", asked["model"]["kind"]).cls
     automatic = {"n_samples": N_SAMPLES[data.task]} | model.automatic(asked, data)
     settings = keys.updated(keys.resolve(asked, automatic, catalogue), {"data.task": data.task})
     filled = keys.filled_in(asked, settings)
-    job = Job(settings, filled, data, RunFolder.of(settings), hardware, catalogue, request.progress)
+    job = Job(
+        settings,
+        filled,
+        request.launch,
+        data,
+        RunFolder.of(settings),
+        hardware,
+        catalogue,
+        request.progress,
+    )
     job.sampling()
+    given, kept = keys.flatten(request.settings), keys.flatten(settings)
+    idle = [key for key in request.named if given.get(key) is not None and key not in kept]
+    if idle and not request.in_sweep:
+        warn(f"This model, sampler, method and score do not use {', '.join(idle)}.")
     job.calibrator().check_fits(data.preprocessing.task, model.gives_distribution)
     return job
 

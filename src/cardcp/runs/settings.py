@@ -82,6 +82,8 @@ def resolve(settings: Settings, automatic: Mapping[str, Any], catalogue: Catalog
             key: default if given.get(key) is None else given[key]
             for key, default in defaults.items()
         }
+    known = ("kind", *catalogue("model", settings["model"]["kind"]).defaults)
+    settings["model"] = {key: value for key, value in settings["model"].items() if key in known}
     nulls = [key for key, value in flatten(settings).items() if value is None]
     return updated(settings, {key: automatic[key] for key in nulls if key in automatic})
 

@@ -1,17 +1,18 @@
 """What each command does, in order. Work whose files exist is not done again."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 from cardcp import files
-from cardcp.errors import CardcpError, DivergenceError
+from cardcp.errors import CardcpError, DivergenceError, warn
 from cardcp.report.findings import Findings, Result
 from cardcp.report.page import render
 from cardcp.runs import storage
 from cardcp.runs.assessment import assess, calibration_folder, evaluation_folder
 from cardcp.runs.folder import RunFolder
 from cardcp.runs.job import Job, Request, prepare
+from cardcp.runs.settings import CALIBRATION
 from cardcp.training.fitter import Fitter
 
 
@@ -31,6 +32,9 @@ def train(request: Request) -> Outcome:
     storage.new_model(job.settings, job.data.preprocessing, job.catalogue)  # checks its keys
     job.run.check_usable()
     with job.run.lock(job.progress):
+        # The jobs of a sweep overwrite a run once between them, not each other's results.
+        if overwrite and job.run.started:
+            overwrite = job.run.read_config().get("launch") != job.launch
         reused = job.run.trained and job.data.trains and not overwrite
         if job.run.started and overwrite:
             _retrain(job)
@@ -46,11 +50,12 @@ def train(request: Request) -> Outcome:
 
 def calibrate(request: Request) -> Outcome:
     """Add a calibration to a trained run. Where there is nothing to train, make the run too."""
-    data = request.catalogue("data", request.settings["data"]["kind"]).cls
-    named_run = request.settings["run"] and RunFolder.of(request.settings).started
-    if not data.trains and (not named_run or "data.path" in request.named):
-        return train(request)
-    job = _prepare_trained(request)
+    if request.catalogue("data", request.settings["data"]["kind"]).cls.trains:
+        job = _prepare_trained(request)
+    else:
+        job = prepare(request)
+        if not job.run.trained or job.run.mismatches(job.settings, job.data.fingerprint):
+            return train(replace(request, in_sweep=True))  # its keys have had their warning
     if not len(job.data.calibration_rows.y):
         raise CardcpError(
             f"{job.run.path} held out no rows for calibration, and rows that a model trained on "
@@ -65,6 +70,8 @@ def calibrate(request: Request) -> Outcome:
 def evaluate(request: Request) -> Outcome:
     """Judge a trained run again, with its own sampler or another."""
     job = _prepare_trained(request)
+    if not request.in_sweep and any(key.split(".")[0] in CALIBRATION for key in request.named):
+        warn("Evaluating makes no new calibration. Use cardcp-calibrate for that.")
     with job.run.lock(job.progress):
         job.check_run_matches()
         findings = _complete(job, None, reevaluate=True)
@@ -92,7 +99,7 @@ def _check_trained(run: RunFolder) -> None:
 def _train(job: Job, run: RunFolder) -> None:
     is_new = not run.started
     if is_new:
-        run.write_config(job.settings, job.automatic, job.data.fingerprint)
+        run.write_config(job.settings, job.automatic, job.launch, job.data.fingerprint)
     model = storage.new_model(job.settings, job.data.preprocessing, job.catalogue)
     logger = partial(job.build, "logger", run.path / "logs")
     try:

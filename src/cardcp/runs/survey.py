@@ -7,7 +7,7 @@ from cardcp import files
 from cardcp.errors import CardcpError
 from cardcp.report.sweep import Entry, data_label
 from cardcp.runs.folder import RunFolder
-from cardcp.runs.settings import SAMPLING, SOURCE, TRAINING, Settings, digest, select
+from cardcp.runs.settings import CALIBRATION, SAMPLING, SOURCE, TRAINING, Settings, digest, select
 
 REPEATS = ("data.split", "seed", "data.path")  # runs that differ only in these are averaged
 
@@ -30,7 +30,9 @@ def survey(parent: Path) -> tuple[list[Entry], list[str]]:
         data, model = _labels(config)
         model += f" {_variant(config)}" if len(variants[data, model]) > 1 else ""
         try:
-            own = {(e.calibration, e.figures["alpha"]): e for e in _entries(run, data, model)}
+            own = {
+                (e.calibration, e.figures["alpha"]): e for e in _entries(run, config, data, model)
+            }
         except CardcpError as error:
             problems.append(str(error))
             continue
@@ -49,13 +51,19 @@ def _runs_under(folder: Path) -> Iterator[RunFolder]:
             yield from _runs_under(child)
 
 
-def _entries(run: RunFolder, data: str, model: str) -> Iterator[Entry]:
+def _entries(run: RunFolder, config: Settings, data: str, model: str) -> Iterator[Entry]:
     for path in sorted(run.path.glob("calibration/[!.]*/metrics.json")):
-        figures = files.read_json(path)
+        figures, asked = files.read_json(path), files.read_json(path.with_name("calibrator.json"))
         method, score = figures["method"], figures["score"]
-        unusual = path.parent.name.removeprefix(f"{method}-{score}-{figures['alpha']}")
+        usual = select(config, SAMPLING) | {"method.kind": method, "score.kind": score}
+        usual |= {"alpha": figures["alpha"], "empty": "never", "method.exact": True}
+        unusual = [
+            f"{key.removeprefix('method.').removeprefix('score.')}={value}"
+            for key, value in select(asked, (*CALIBRATION, *SAMPLING)).items()
+            if value is not None and value != usual.get(key)
+        ]
         name = method if method == "naive" else f"{method}-{score}"  # naive ignores the score
-        yield Entry(data, model, name + unusual, figures)
+        yield Entry(data, model, " ".join([name, *unusual]), figures)
 
 
 def _labels(config: Settings) -> tuple[str, str]:
