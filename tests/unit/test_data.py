@@ -106,6 +106,7 @@ def test_a_resaved_file_reads_the_same(
         ("1 2 3\n4 x 6\n7 8 9", "line 2 should hold 3 numbers"),
         ("1 2 3\n4 nan 6", "no finite b in row 2"),
         ("<html>Not found</html>", "line 1"),
+        ("a b c\n1 2 3 4\n5 6 7 8", "line 2 should hold 3 numbers"),
         ("", "it is empty"),
     ],
 )
@@ -113,6 +114,11 @@ def test_a_bad_file_is_refused_by_line(tmp_path, text, message):
     (tmp_path / "data.txt").write_text(text)
     with pytest.raises(CardcpError, match=message):
         read_numbers(tmp_path / "data.txt", "abc")
+
+
+def test_a_header_places_the_columns(tmp_path):
+    (tmp_path / "data.csv").write_text("C;id;A;B\n3,5;9;1;2\n")
+    assert read_numbers(tmp_path / "data.csv", "abc").values.tolist() == [[1, 2, 3.5]]
 
 
 def test_a_download_shows_progress_and_is_then_reused(server, tmp_path):

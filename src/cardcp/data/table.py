@@ -33,7 +33,7 @@ def read_numbers(path: Path, columns: Sequence[str], member: str | None = None) 
 
     Args:
         path: A text file, which may be gzipped, or a zip archive.
-        columns: The columns that every line must have. A first line may name them, in this order.
+        columns: The columns that every line must have. A header may name them, in any order.
         member: The file to read, if `path` is a zip archive.
     """
     try:
@@ -79,17 +79,18 @@ def _parse(stream: TextIO, columns: Sequence[str]) -> NDArray[np.float64]:
         raise ValueError("it is empty")
     delimiter = next((mark for mark in ";," if mark in first), None)
     fields = [field.strip().lower() for field in first.split(delimiter)]
-    is_header = fields == [name.lower() for name in columns]
+    names = [name.lower() for name in columns]
+    is_header = set(names) <= set(fields)
+    width = len(fields) if is_header else len(names)
     try:
-        if len(fields) != len(columns):
+        first = next(lines) if is_header else first
+        if len(first.split(delimiter)) != width:  # NumPy holds the other lines to this one
             raise ValueError
-        rows: Iterator[str] = chain([next(lines) if is_header else first], lines)
+        rows: Iterator[str] = chain([first], lines)
         if delimiter == ";":  # which is used where the comma is the decimal mark
             rows = (row.replace(",", ".") for row in rows)
         values = np.loadtxt(rows, delimiter=delimiter, ndmin=2, comments=None)
-        if values.shape[1] != len(columns):
-            raise ValueError
     except (ValueError, StopIteration):
-        fault = f"line {number} should hold {len(columns)} numbers, but reads {line.strip()[:60]!r}"
+        fault = f"line {number} should hold {width} numbers, but reads {line.strip()[:60]!r}"
         raise ValueError(fault) from None
-    return values
+    return values[:, [fields.index(name) for name in names]] if is_header else values

@@ -31,10 +31,11 @@ def calibration_plots(findings: Findings, result: Result) -> Iterator[Plot]:
         if len(each) > 1:
             names = {name: name.replace("_up", "+").replace("_", "–") for name in each}
             shown = {names[name] if by == "size" else name: group for name, group in each.items()}
-            yield _coverage_by(labels[by], shown, target)
+            slab = result.figures["worst_slab_coverage"] if by == "decile" else None
+            yield _coverage_by(labels[by], shown, target, slab)
 
 
-def _coverage_by(label: str, each: dict[str, Group], target: float) -> Plot:
+def _coverage_by(label: str, each: dict[str, Group], target: float, slab: float | None) -> Plot:
     if many := len(each) > MOST_LABELS:
         each, label = (
             dict(sorted(each.items(), key=lambda i: i[1].coverage)),
@@ -55,13 +56,15 @@ def _coverage_by(label: str, each: dict[str, Group], target: float) -> Plot:
     )
     axes.axhline(target, color=GREY, linewidth=1, linestyle=":", label="target")
     axes.plot(places, shares, "o", color=BLUE, markersize=2 if many else 5, label="test rows")
+    if slab is not None:
+        axes.axhline(slab, color=RED, linewidth=1, linestyle="--", label="worst slab")
     if not many:
-        long = max(map(len, each)) > 5
+        long = max(map(len, each)) > 6
         axes.set_xticks(places, [name[:14] for name in each], rotation=90 * long)
-    axes.set_ylim(min(shares.min(), low.min()) - 0.02, 1.01)
+    axes.set_ylim(min(shares.min(), low.min(), 1 if slab is None else slab) - 0.02, 1.01)
     axes.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
     axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
-    return finish(figure, "Points below the grey band mark rows that are covered too seldom.")
+    return finish(figure, "Groups below the grey band are covered too seldom.")
 
 
 def _intervals(findings: Findings, result: Result, target: int) -> Plot:

@@ -29,5 +29,5 @@ def canvas(xlabel: str, ylabel: str) -> tuple[Figure, Axes]:
 
 
 def finish(figure: Figure, caption: str) -> Plot:
-    figure.legend(loc="outside upper center", ncols=3, columnspacing=1.2, handletextpad=0.4)
+    figure.legend(loc="outside upper center", ncols=4, columnspacing=1.0, handletextpad=0.4)
     return Plot(figure, caption)

@@ -110,6 +110,9 @@ def coverage_sentence(findings: Findings, calibration: Result) -> str:
         f"{subject} covered {percent(figures['coverage'])} of {figures['n_test']:,} test rows, "
         f"with mean {measure} {size}. {_verdict(figures, bool(preprocessing.classes))}"
     )
+    worst = figures["worst_decile_coverage"]
+    if figures["n_test"] >= 1000 and worst < 1 - figures["alpha"] - 0.15:  # far beyond chance
+        said += f" But in one decile of the prediction they covered only {percent(worst)}."
     if calibration.fell_back:
         said += f" NCP fell back to plain CP, because {calibration.fell_back}."
     return said
