@@ -54,7 +54,8 @@ def sweep(data: str, part: str, *arguments: str) -> dict[str, Line]:
 def print_deciles(data: str, calibration: str) -> None:
     paths = (RUNS / "card" / data).glob(f"*/calibration/{calibration}-0.1/metrics.json")
     runs = [json.loads(path.read_text()) for path in paths]
-    deciles = [fmean(run[f"coverage_decile_{i}"] for run in runs) for i in range(1, 11)]
+    keys = [f"coverage_decile_{i}" for i in range(1, 11)]  # equal predictions can empty a decile
+    deciles = [fmean([run[key] for run in runs if key in run] or [math.nan]) for key in keys]
     print(f"  {calibration} by decile:", *(f"{share:.2f}" for share in deciles))
 
 

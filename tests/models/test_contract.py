@@ -132,3 +132,11 @@ def test_a_constant_target_is_predicted(untrained):
     model, data, _ = untrained("card", X[:40], np.full(40, 2.5), short("card"))
     model.fit(data, Fitter(CPU))
     assert (model.predict(data.test_rows.x, ODE).distribution.draws - 2.5).abs().max() < 0.05
+
+
+def test_an_extreme_input_cannot_throw_the_prior_far(untrained):
+    model, data, _ = untrained("prior", X, TARGETS["one"], short("prior"))
+    model.fit(data, Fitter(CPU))
+    y = data.train_rows.y
+    mean = model.predict(1e6 * torch.cat([torch.eye(3), -torch.eye(3)]), ODE).mean
+    assert (mean - (y.max() + y.min()) / 2).abs().max() <= 1.001 * (y.max() - y.min())

@@ -1,6 +1,7 @@
 """`model=prior`: f_φ alone. Both CARD models hold one."""
 
 import copy
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -24,6 +25,9 @@ from cardcp.training.prior import PriorModule, ensemble_gain
 from cardcp.training.recipe import Recipe
 
 CHUNK = 1024  # rows through the network at once
+# How far a member may predict beyond the training targets, as a share of their range. On a row
+# with an extreme input, a member that saw nothing like it can otherwise be off by any amount.
+MARGIN = 0.5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,6 +64,7 @@ class Prior(Model):
     gives_distribution = False
     temperature: Tensor
     error_scale: Tensor
+    bounds: Tensor
 
     def __init__(
         self, preprocessing: Preprocessing, backbone: Backbone, seed: int, prior: Mapping[str, Any]
@@ -72,6 +77,7 @@ class Prior(Model):
         )
         self.register_buffer("temperature", torch.tensor(1.0))
         self.register_buffer("error_scale", torch.ones(outputs))
+        self.register_buffer("bounds", torch.tensor([[-math.inf], [math.inf]]).repeat(1, outputs))
 
     @classmethod
     def automatic(cls, settings: Mapping[str, Any], data: DataModule) -> dict[str, Any]:
@@ -101,6 +107,10 @@ class Prior(Model):
         folds = self.recipe.folds(len(x), self.seed)
         stage = self._train("prior", "Prior", data, folds, self.recipe, fitter)
 
+        if not self.preprocessing.classes:
+            low, high = y.aminmax(dim=0)
+            margin = MARGIN * (high - low)
+            self.bounds.copy_(torch.stack([low - margin, high + margin]))
         outputs, held_out = self._members(x)[0], folds.held_out.any(0)
         f = folds.average(outputs)
         if self.preprocessing.classes:
@@ -148,4 +158,4 @@ class Prior(Model):
             hidden = self.network.features(rows)
             outputs.append(self.network.head(hidden)[..., : self.preprocessing.outputs])
             features.append(hidden[0].clone())
-        return torch.cat(outputs, 1), torch.cat(features)
+        return torch.cat(outputs, 1).clamp(*self.bounds), torch.cat(features)
