@@ -71,7 +71,9 @@ def main(words: list[str]) -> None:
     parts = [word for word in words if word in ("ncp", "card")] or ["ncp", "card"]
     targets = Targets()
     for data in [word for word in words if word not in parts] or LIMITS:
-        mlp = sweep(data, "ncp", "experiment=ncp_regression", f"data.split=range({MLP_SPLITS})")
+        splits = [f"data.split=range({MLP_SPLITS})"]
+        splits += [f"data.splits={MLP_SPLITS}"] * (data == "protein")  # the CARD paper stops at 5
+        mlp = sweep(data, "ncp", "experiment=ncp_regression", *splits)
         baseline = mlp["cp-residual"].size or math.nan
         if "ncp" in parts:
             ratio = (mlp["ncp-residual"].size or math.nan) / baseline
