@@ -103,6 +103,8 @@ class Stage(LightningModule, ABC, Generic[Network]):
 
     def validation_step(self, batch: Batch) -> None:
         """Lightning's sanity check enters the untrained network as epoch 0."""
+        if self.trainer.sanity_checking and self.global_step:  # it runs again on resuming
+            return
         loss = self._finite(self.validation_loss(batch))
         epoch = 0 if self.trainer.sanity_checking else self.current_epoch + 1
         self.figures["validation_loss"] = loss
