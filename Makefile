@@ -1,7 +1,7 @@
 PYTHON ?= python3
 RUNS ?= runs
-# What pip is asked for first, to choose a build of torch: for example TORCH=torch==2.13.0.
-TORCH ?= torch
+# What pip is asked for first, to choose a build of torch and the torchvision that goes with it.
+TORCH ?= torch torchvision
 BIN := .venv/bin
 
 .PHONY: demo test lint format install peers
@@ -24,7 +24,7 @@ format: install
 
 peers:  ## The other libraries that benchmarks.speed times, in an environment of their own.
 	$(PYTHON) -m venv .venv-peers
-	.venv-peers/bin/pip install --quiet "$(TORCH)"
+	.venv-peers/bin/pip install --quiet $(TORCH)
 	.venv-peers/bin/pip install --quiet --editable . mapie==1.6.0 crepes==0.9.1
 	.venv-peers/bin/pip install --quiet --no-deps torchcp==1.2.1
 
@@ -32,6 +32,6 @@ install: .venv/.installed
 
 .venv/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet "$(TORCH)"
+	$(BIN)/pip install --quiet $(TORCH)
 	$(BIN)/pip install --quiet --editable ".[dev]"
 	@touch $@
