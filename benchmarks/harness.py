@@ -12,13 +12,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import hydra
-
-from cardcp.cli.config import CONF, catalogue
 from cardcp.data.base import DataModule
 from cardcp.models.base import Model
+from cardcp.runs.catalogue import Catalogue
 from cardcp.runs.folder import RunFolder
-from cardcp.runs.settings import build
 from cardcp.runs.storage import load_model
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -35,10 +32,9 @@ class Finished:
 
     def load(self) -> tuple[Model, DataModule]:
         run = RunFolder(self.folder)
-        with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
-            data = build(catalogue, run.read_config(), "data")
-            data.setup()
-            return load_model(run.model, catalogue), data
+        data = Catalogue().build(run.read_config(), "data")
+        data.setup()
+        return load_model(run.model, Catalogue()), data
 
 
 @contextmanager

@@ -1,1 +1,1 @@
-_target_: cardcp.training.curves.CSVCurves
+_target_: cardcp.tracking.csv_files.CSVTracker

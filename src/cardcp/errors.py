@@ -15,6 +15,10 @@ class DivergenceError(CardcpError):
     """Training produced a loss that is not finite."""
 
 
+class UnsuitableError(CardcpError):
+    """Choices that make no sense together. A sweep skips the combination."""
+
+
 class CardcpWarning(UserWarning):
     """The result is valid, but probably not what was hoped for."""
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 import yaml
 
-from cardcp.cli.config import CONF
+from cardcp.runs.catalogue import CONF
 
 
 def read(path):

@@ -1,14 +1,13 @@
 from dataclasses import dataclass
 
-import hydra
 import numpy as np
 import pytest
 
-from cardcp.cli.config import CONF, catalogue
 from cardcp.data.base import DataModule
 from cardcp.data.table import Table
 from cardcp.runs import storage
-from cardcp.runs.settings import resolve, updated
+from cardcp.runs.catalogue import Catalogue
+from cardcp.runs.settings import updated
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -17,12 +16,6 @@ class Arrays(DataModule):
 
     def read(self):
         return self.table
-
-
-@pytest.fixture(scope="module", autouse=True)
-def composing():
-    with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
-        yield
 
 
 @pytest.fixture(scope="module")
@@ -37,11 +30,16 @@ def untrained():
         table = Table(inputs + targets, np.column_stack([x, y]).astype(float))
         data = Arrays(table=table, target=targets, **{"calibration": 0} | data_keys)
         data.setup()
-        choice = catalogue("model", kind)
+        catalogue = Catalogue()
         settings = {group: {"kind": "auto"} for group in ("data", "backbone", "sampler", "score")}
-        settings |= {"model": {"kind": kind, **choice.defaults}, "method": {"kind": "cp"}}
+        settings |= {
+            "model": {"kind": kind, **catalogue.defaults("model", kind)},
+            "method": {"kind": "cp"},
+        }
         settings = updated(settings, {"seed": 0, "n_samples": 100, **dict(changes)})
-        settings = resolve(settings, choice.cls.automatic(settings, data), catalogue)
+        settings = catalogue.resolve(
+            settings, catalogue.cls("model", kind).automatic(settings, data)
+        )
         return storage.new_model(settings, data.preprocessing, catalogue), data, settings
 
     return build

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 import torch
 
-from cardcp.cli.config import catalogue
 from cardcp.diffusion.samplers import Ancestral, ProbabilityFlow
 from cardcp.diffusion.sampling import Sampling
 from cardcp.prediction import ClassPrediction
 from cardcp.runs import storage
+from cardcp.runs.catalogue import Catalogue
 from cardcp.training import callbacks
 from cardcp.training.fitter import Fitter, Hardware
 
@@ -74,7 +74,7 @@ def test_a_row_gets_the_same_answer_in_any_batch(fitted, sampling):
 def test_a_saved_model_gives_the_same_answers(fitted, tmp_path):
     model, data, settings = fitted
     storage.save_model(tmp_path / "model", model, settings)
-    loaded = storage.load_model(tmp_path / "model", catalogue)
+    loaded = storage.load_model(tmp_path / "model", Catalogue())
     before, after = (outputs(each.predict(data.test_rows.x, ODE)) for each in (model, loaded))
     torch.testing.assert_close(before, after, atol=0, rtol=0)
 

@@ -13,7 +13,6 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cardcp.cli.config import CONF
 from cardcp.data import download as downloads
 from cardcp.data.batches import Batches, Folds
 from cardcp.data.meps import ALWAYS_ANSWERED, MAY_NOT_APPLY, MEPS, NUMBERS, SCHOOLING, USES
@@ -22,6 +21,7 @@ from cardcp.data.table import read_numbers
 from cardcp.data.toys import Toy
 from cardcp.errors import CardcpError
 from cardcp.progress import silent
+from cardcp.runs.catalogue import CONF
 
 CONTENT = b"1 2\n3 4\n" * 10_000
 SHA256 = hashlib.sha256(CONTENT).hexdigest()

@@ -2,25 +2,20 @@
 
 import difflib
 import re
-from functools import cache
 from pathlib import Path
 from typing import cast
 
 import hydra
-from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import MissingConfigException, OverrideParseException
 from omegaconf import DictConfig, OmegaConf
 
 from cardcp.cli.arguments import PATH_KEYS, key_of
 from cardcp.errors import CardcpError, suggestion
-from cardcp.runs.settings import Choice, Settings, flatten
+from cardcp.runs.catalogue import CONF, Catalogue
+from cardcp.runs.settings import Settings, flatten
 
 GROUPS = ("data", "model", "backbone", "sampler", "method", "score", "trainer", "logger")
-
-_PACKAGE = Path(__file__).resolve().parents[1]
-# A wheel carries conf/ inside the package. An editable install finds it in the checkout.
-CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parents[1] / "conf"
 
 
 def read_job(config: DictConfig) -> tuple[Settings, list[str]]:
@@ -42,19 +37,10 @@ def read_job(config: DictConfig) -> tuple[Settings, list[str]]:
     return settings, [key_of(override) for override in overrides]
 
 
-@cache
-def catalogue(group: str, kind: str) -> Choice:
-    """Read one choice of a config group, from the package or from the user's own config folder."""
-    name, sources = f"{group}/{kind}", GlobalHydra.instance().config_loader().get_sources()
-    source = next((each for each in sources if each.is_config(name)), None)
-    if source is None:
-        raise CardcpError(
-            f"There is no {group} named {kind}. If it is your own, add its config folder with -cd."
-        )
-    file = cast(DictConfig, source.load_config(name).config)
-    # Composing takes a tenth of a second, so it is kept for files that build on others.
-    defaults = _plain(hydra.compose(name)[group] if "defaults" in file else file)
-    return Choice(defaults, hydra.utils.get_class(defaults.pop("_target_")))
+def catalogue() -> Catalogue:
+    """Return the choices in the package's config folder, and in those that the user added."""
+    sources = HydraConfig.get().runtime.config_sources
+    return Catalogue(tuple(Path(each.path) for each in sources if each.schema == "file"))
 
 
 def explain(error: Exception, arguments: list[str]) -> CardcpError:

@@ -2,7 +2,8 @@
 
 import textwrap
 
-from cardcp.cli.config import CONF, GROUPS
+from cardcp.cli.config import GROUPS
+from cardcp.runs.catalogue import CONF
 
 COMMANDS = {
     "train": """\

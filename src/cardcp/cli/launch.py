@@ -13,7 +13,7 @@ from omegaconf import DictConfig
 
 from cardcp.cli import terminal
 from cardcp.cli.config import catalogue, read_job
-from cardcp.errors import CardcpError, check_count
+from cardcp.errors import CardcpError
 
 
 class Launch:
@@ -37,21 +37,20 @@ class Launch:
             settings, named = read_job(config)
             # Only now, so that --help and mistyped names do not wait for torch.
             with _spared_from_collection():
-                import torch
-
-                from cardcp.runs import stages
+                from cardcp.runs.commands import execute
                 from cardcp.runs.job import Request
 
-            torch.set_num_threads(check_count("trainer.threads", settings["trainer"]["threads"]))
             bar = partial(terminal.bar, transient=in_experiment)
-            request = Request(settings, named, self.id, in_sweep, catalogue, bar)
+            request = Request(settings, named, self.id, in_sweep, catalogue(), bar)
             with terminal.plain_warnings():
-                outcome = getattr(stages, self.command)(request)
+                outcome = execute(self.command, request)
         except (CardcpError, OSError) as error:
             self.failed = True
             terminal.complain(
                 f"Error in {' '.join(job.overrides.task)}" if in_sweep else "Error", error
             )
+            return
+        if outcome is None:
             return
         if in_experiment:
             self.experiments.add(settings["run"] or settings["runs"])

@@ -13,11 +13,12 @@ from omegaconf.errors import OmegaConfBaseException
 
 from cardcp.cli import terminal
 from cardcp.cli.arguments import prepare_arguments
-from cardcp.cli.config import CONF, explain
+from cardcp.cli.config import explain
 from cardcp.cli.help import help_text
 from cardcp.cli.launch import Launch
 from cardcp.cli.report import show_table
 from cardcp.errors import CardcpError
+from cardcp.runs.catalogue import CONF
 
 
 class Stopped(BaseException):
@@ -34,6 +35,10 @@ def calibrate() -> None:
 
 def evaluate() -> None:
     _main("evaluate")
+
+
+def predict() -> None:
+    _main("predict")
 
 
 def _main(command: str) -> None:

@@ -12,7 +12,7 @@ from cardcp.conformal.number_scores import Quantile
 from cardcp.conformal.regions import Region
 from cardcp.conformal.scores import Score
 from cardcp.conformal.threshold import rows_needed, threshold
-from cardcp.errors import CardcpError, warn
+from cardcp.errors import UnsuitableError, warn
 from cardcp.prediction import ClassPrediction, Prediction, Task
 from cardcp.randomness import derive_seed
 
@@ -55,11 +55,11 @@ class Method(ABC):
         """Refuse a kind of prediction that this method or its score cannot use."""
         name = type(self.score).__name__.lower()
         if self.score.task != task:
-            raise CardcpError(
+            raise UnsuitableError(
                 f"score={name} is for {self.score.task}, and this is {task}. Use score=auto."
             )
         if self.score.needs_distribution and not has_distribution:
-            raise CardcpError(
+            raise UnsuitableError(
                 f"score={name} needs a distribution, and these predictions are only points. "
                 "Use score=residual, or model=card."
             )
@@ -122,7 +122,7 @@ class Classwise(Method):
 
     def check_fits(self, task: Task, has_distribution: bool) -> None:
         if task != "classification":
-            raise CardcpError("method=classwise is for classification. Use method=cp or ncp.")
+            raise UnsuitableError("method=classwise is for classification. Use method=cp or ncp.")
         super().check_fits(task, has_distribution)
 
     def calibrate(self, prediction: Prediction, y: Tensor) -> None:
@@ -156,7 +156,7 @@ class Naive(Method):
     def check_fits(self, task: Task, has_distribution: bool) -> None:
         super().check_fits(task, has_distribution)
         if task == "regression" and not has_distribution:
-            raise CardcpError(
+            raise UnsuitableError(
                 "method=naive needs the model's own interval, and these predictions are only "
                 "points. Use method=cp, or model=card."
             )

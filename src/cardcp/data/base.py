@@ -16,7 +16,7 @@ from torch import Tensor
 from cardcp.data.batches import Batches, Folds
 from cardcp.data.preprocessing import Preprocessing
 from cardcp.data.table import Table
-from cardcp.errors import CardcpError, check_choice, check_count, check_number
+from cardcp.errors import CardcpError, UnsuitableError, check_choice, check_count, check_number
 from cardcp.progress import Progress, silent
 
 FEWEST_TRAINING_ROWS = 10
@@ -69,7 +69,7 @@ class DataModule(LightningDataModule, ABC):
             check_number("data.calibration", self.calibration, zero=True, below=1)
         check_count("data.split", self.split, least=0)
         if self.splits is not None and self.split >= check_count("data.splits", self.splits):
-            raise CardcpError(
+            raise UnsuitableError(
                 f"data.split is {self.split}, which is out of range for this data set. "
                 + (f"Set it from 0 to {self.splits - 1}." if self.splits > 1 else "Set it to 0.")
             )

@@ -8,7 +8,7 @@ from torch import Tensor
 from cardcp.data.base import DataModule
 from cardcp.data.preprocessing import Preprocessing
 from cardcp.diffusion.sampling import Sampling
-from cardcp.errors import CardcpError
+from cardcp.errors import UnsuitableError
 from cardcp.models.base import Backbone, Model
 from cardcp.prediction import ClassPrediction
 from cardcp.randomness import row_keys
@@ -24,7 +24,7 @@ class GivenLogits(Model):
     @classmethod
     def automatic(cls, settings: Mapping[str, Any], data: DataModule) -> dict[str, Any]:
         if data.trains:
-            raise CardcpError("model=logits is for data=logits. Use model=card or model=prior.")
+            raise UnsuitableError("model=logits is for data=logits. Use model=card or model=prior.")
         return {"backbone.kind": "auto", "sampler.kind": "ode", "score.kind": "raps"}
 
     def fit(self, data: DataModule, fitter: Fitter) -> None:

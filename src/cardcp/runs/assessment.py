@@ -42,8 +42,8 @@ def calibration_folder(job: Job) -> Path:
     method, score = settings["method"]["kind"], settings["score"]["kind"]
     usual = select(job.run.read_config(), SAMPLING) | flatten(
         {
-            "method": {"kind": method, **job.catalogue("method", method).defaults},
-            "score": {"kind": score, **job.catalogue("score", score).defaults},
+            "method": {"kind": method, **job.catalogue.defaults("method", method)},
+            "score": {"kind": score, **job.catalogue.defaults("score", score)},
             "alpha": settings["alpha"],
             "empty": "never",
         }

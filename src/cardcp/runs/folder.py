@@ -141,14 +141,15 @@ class RunFolder:
         finally:
             lock.release()
 
-    def clear(self) -> None:
+    def clear(self, but: str | None = None) -> None:
         """Remove the run, and leave any other files."""
         for name in reversed(ENTRIES):
-            files.remove(self.path / name)
+            if name != but:
+                files.remove(self.path / name)
 
     def replace_with(self, other: "RunFolder") -> None:
         """Take over the run that was trained in `other`."""
-        self.clear()
+        self.clear(but="logs")
         for name in ENTRIES:
             if (other.path / name).exists():
                 (other.path / name).rename(self.path / name)

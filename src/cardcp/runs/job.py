@@ -7,11 +7,12 @@ from typing import Any
 from cardcp.conformal.methods import Method
 from cardcp.data.base import DataModule
 from cardcp.diffusion.sampling import Sampling
-from cardcp.errors import CardcpError, check_count, check_number, warn
+from cardcp.errors import CardcpError, UnsuitableError, check_count, check_number, warn
 from cardcp.progress import Progress
 from cardcp.runs import settings as keys
+from cardcp.runs.catalogue import Catalogue
 from cardcp.runs.folder import RunFolder
-from cardcp.runs.settings import Catalogue, Settings
+from cardcp.runs.settings import Settings
 from cardcp.training.fitter import Hardware
 
 N_SAMPLES = {"regression": 1000, "classification": 100}
@@ -25,6 +26,7 @@ class Request:
         named: The keys and groups that its user named.
         launch: Shared by the jobs of a sweep, and by no others.
         in_sweep: Whether a key may be meant for other jobs.
+        workers: How many jobs share this machine's cores.
     """
 
     settings: Settings
@@ -33,6 +35,7 @@ class Request:
     in_sweep: bool
     catalogue: Catalogue
     progress: Progress
+    workers: int = 1
 
 
 @dataclass(frozen=True)
@@ -49,7 +52,7 @@ class Job:
     progress: Progress
 
     def build(self, group: str, *args: Any, **extra: Any) -> Any:
-        return keys.build(self.catalogue, self.settings, group, *args, **extra)
+        return self.catalogue.build(self.settings, group, *args, **extra)
 
     def sampling(self) -> Sampling:
         return Sampling(self.build("sampler"), self.settings["n_samples"])
@@ -79,19 +82,19 @@ def prepare(request: Request, *, retraining: bool = False) -> Job:
     for key in ("root", "path"):  # the run must find them from any working directory
         if asked["data"][key] is not None:
             asked = keys.updated(asked, {f"data.{key}": str(Path(asked["data"][key]).absolute())})
-    data: DataModule = keys.build(catalogue, asked, "data")
+    data: DataModule = catalogue.build(asked, "data")
     data.progress = request.progress
     data.setup()
     if not data.trains:
         if "model" in request.named and asked["model"]["kind"] not in ("logits", "prior"):
-            raise CardcpError("data=logits holds a model's outputs already. Leave out model=.")
+            raise UnsuitableError("data=logits holds a model's outputs already. Leave out model=.")
         asked = asked | {"model": {"kind": "logits"}, "backbone": {"kind": "auto"}}
     elif asked["model"]["kind"] == "logits" and "model" not in request.named:
         asked = asked | {key: request.settings[key] for key in ("model", "backbone")}
 
-    model = catalogue("model", asked["model"]["kind"]).cls
+    model = catalogue.cls("model", asked["model"]["kind"])
     automatic = {"n_samples": N_SAMPLES[data.task]} | model.automatic(asked, data)
-    settings = keys.updated(keys.resolve(asked, automatic, catalogue), {"data.task": data.task})
+    settings = keys.updated(catalogue.resolve(asked, automatic), {"data.task": data.task})
     filled = keys.filled_in(asked, settings)
     job = Job(
         settings,

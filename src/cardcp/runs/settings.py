@@ -8,8 +8,7 @@ run is imported, and classes can move without breaking runs.
 import copy
 import hashlib
 import json
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 Settings = dict[str, Any]
@@ -18,24 +17,6 @@ TRAINING = ("data", "model", "backbone", "seed")  # these decide what is trained
 SAMPLING = ("sampler", "n_samples")
 CALIBRATION = ("method", "score", "alpha", "empty")
 SOURCE = ("data.root", "data.url", "data.sha256", "data.file", "data.members")  # where, not what
-
-
-@dataclass(frozen=True)
-class Choice:
-    """One file of a config group: its values, and the class that they are passed to."""
-
-    defaults: Settings
-    cls: Any
-
-
-Catalogue = Callable[[str, str], Choice]
-"""Takes a group and a kind."""
-
-
-def build(catalogue: Catalogue, settings: Settings, group: str, *args: Any, **extra: Any) -> Any:
-    """Make the object that a group's settings describe."""
-    keys = dict(settings[group])
-    return catalogue(group, keys.pop("kind")).cls(*args, **keys, **extra)
 
 
 def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -71,23 +52,6 @@ def digest(values: Mapping[str, Any], length: int) -> str:
     return hashlib.sha256(json.dumps(same, sort_keys=True).encode()).hexdigest()[:length]
 
 
-def resolve(settings: Settings, automatic: Mapping[str, Any], catalogue: Catalogue) -> Settings:
-    """Replace each `auto` kind and each null that has an `automatic` value, given by dotted key."""
-    settings = copy.deepcopy(settings)
-    for group in ("backbone", "sampler", "method", "score"):
-        given = settings[group]
-        kind = automatic[f"{group}.kind"] if given["kind"] == "auto" else given["kind"]
-        defaults = {} if kind == "auto" else catalogue(group, kind).defaults
-        settings[group] = {"kind": kind} | {
-            key: default if given.get(key) is None else given[key]
-            for key, default in defaults.items()
-        }
-    known = ("kind", *catalogue("model", settings["model"]["kind"]).defaults)
-    settings["model"] = {key: value for key, value in settings["model"].items() if key in known}
-    nulls = [key for key, value in flatten(settings).items() if value is None]
-    return updated(settings, {key: automatic[key] for key in nulls if key in automatic})
-
-
 def filled_in(asked: Settings, resolved: Settings) -> list[str]:
     """Return the keys whose values were chosen automatically."""
     before = flatten(asked)
@@ -95,7 +59,7 @@ def filled_in(asked: Settings, resolved: Settings) -> list[str]:
 
 
 def left_open(settings: Settings, keys: Iterable[str]) -> Settings:
-    """Undo `resolve` for the keys that `filled_in` gave."""
+    """Undo `Catalogue.resolve` for the keys that `filled_in` gave."""
     return updated(settings, {k: "auto" if k.endswith((".kind", ".task")) else None for k in keys})
 
 

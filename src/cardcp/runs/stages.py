@@ -12,7 +12,8 @@ from cardcp.runs import storage
 from cardcp.runs.assessment import assess, calibration_folder, evaluation_folder
 from cardcp.runs.folder import RunFolder
 from cardcp.runs.job import Job, Request, prepare
-from cardcp.runs.settings import CALIBRATION
+from cardcp.runs.settings import CALIBRATION, SAMPLING, digest, select
+from cardcp.tracking.base import Tracker
 from cardcp.training.fitter import Fitter
 
 
@@ -31,26 +32,27 @@ def train(request: Request) -> Outcome:
     job = prepare(request, retraining=overwrite)
     storage.new_model(job.settings, job.data.preprocessing, job.catalogue)  # checks its keys
     job.run.check_usable()
-    with job.run.lock(job.progress):
+    with job.run.lock(job.progress), _tracker(job, "train") as tracker:
         # The jobs of a sweep overwrite a run once between them, not each other's results.
         if overwrite and job.run.started:
             overwrite = job.run.read_config().get("launch") != job.launch
         reused = job.run.trained and job.data.trains and not overwrite
         if job.run.started and overwrite:
-            _retrain(job)
+            _retrain(job, tracker)
         else:
             if job.run.started:
                 job.check_run_matches()
             if not job.run.trained:
-                _train(job, job.run)
+                _train(job, job.run, tracker)
         calibrating = len(job.data.calibration_rows.y) > 0
         findings = _complete(job, calibration_folder(job) if calibrating else None)
+        tracker.finish(findings)
     return Outcome(findings, job.run.report, reused)
 
 
 def calibrate(request: Request) -> Outcome:
     """Add a calibration to a trained run. Where there is nothing to train, make the run too."""
-    if request.catalogue("data", request.settings["data"]["kind"]).cls.trains:
+    if request.catalogue.cls("data", request.settings["data"]["kind"]).trains:
         job = _prepare_trained(request)
     else:
         job = prepare(request)
@@ -61,9 +63,10 @@ def calibrate(request: Request) -> Outcome:
             f"{job.run.path} held out no rows for calibration, and rows that a model trained on "
             "give no guarantee. Train a run with data.calibration=0.2."
         )
-    with job.run.lock(job.progress):
+    with job.run.lock(job.progress), _tracker(job, "calibrate") as tracker:
         job.check_run_matches()
         findings = _complete(job, calibration_folder(job), recalibrate=job.settings["overwrite"])
+        tracker.finish(findings)
     return Outcome(findings, job.run.report)
 
 
@@ -72,10 +75,17 @@ def evaluate(request: Request) -> Outcome:
     job = _prepare_trained(request)
     if not request.in_sweep and any(key.split(".")[0] in CALIBRATION for key in request.named):
         warn("Evaluating makes no new calibration. Use cardcp-calibrate for that.")
-    with job.run.lock(job.progress):
+    with job.run.lock(job.progress), _tracker(job, "evaluate") as tracker:
         job.check_run_matches()
         findings = _complete(job, None, reevaluate=True)
+        tracker.finish(findings)
     return Outcome(findings, job.run.report)
+
+
+def _tracker(job: Job, command: str) -> Tracker:
+    sampling = digest(select(job.settings, (*SAMPLING, *CALIBRATION)), 6)
+    name = "-".join([*(job.settings[group]["kind"] for group in ("method", "score")), sampling])
+    return job.build("logger", job.run.path, job.settings, job.launch, command, name)
 
 
 def _prepare_trained(request: Request) -> Job:
@@ -96,14 +106,14 @@ def _check_trained(run: RunFolder) -> None:
         raise CardcpError(f"{run.path} has not finished training. Train it again to resume.")
 
 
-def _train(job: Job, run: RunFolder) -> None:
+def _train(job: Job, run: RunFolder, tracker: Tracker) -> None:
     is_new = not run.started
     if is_new:
         run.write_config(job.settings, job.automatic, job.launch, job.data.fingerprint)
     model = storage.new_model(job.settings, job.data.preprocessing, job.catalogue)
-    logger = partial(job.build, "logger", run.path / "logs")
+    fitter = Fitter(job.hardware, run.path / "checkpoints", tracker.curves, job.progress)
     try:
-        model.fit(job.data, Fitter(job.hardware, run.path / "checkpoints", logger, job.progress))
+        model.fit(job.data, fitter)
     except DivergenceError:
         if is_new:  # it would only diverge again, and its settings would block the corrected ones
             run.clear()
@@ -111,13 +121,13 @@ def _train(job: Job, run: RunFolder) -> None:
     storage.save_model(run.model, model, run.read_config())
 
 
-def _retrain(job: Job) -> None:
+def _retrain(job: Job, tracker: Tracker) -> None:
     """Train beside the old run, which gives way only to a finished model."""
     new = RunFolder(job.run.path / ".replacement")
     if new.started and new.mismatches(job.settings, job.data.fingerprint):
         new.clear()
     try:
-        _train(job, new)
+        _train(job, new, tracker)
     except CardcpError:
         files.remove(new.path)
         raise

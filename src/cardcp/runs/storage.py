@@ -15,16 +15,17 @@ from cardcp.models.base import Model
 from cardcp.randomness import derive_seed
 from cardcp.report.findings import Result
 from cardcp.runs.calibrators import DESCRIPTION
-from cardcp.runs.settings import SAMPLING, Catalogue, Settings, build
+from cardcp.runs.catalogue import Catalogue
+from cardcp.runs.settings import SAMPLING, Settings
 from cardcp.runs.tensors import read_tensors, write_tensors
 
 
 def new_model(settings: Settings, preprocessing: Preprocessing, catalogue: Catalogue) -> Model:
     """Build an untrained model, whose weights depend on the seed alone."""
-    backbone = partial(build, catalogue, settings, "backbone")
+    backbone = partial(catalogue.build, settings, "backbone")
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(derive_seed(settings["seed"], "weights"))
-        return build(catalogue, settings, "model", preprocessing, backbone, settings["seed"])
+        return catalogue.build(settings, "model", preprocessing, backbone, settings["seed"])
 
 
 def save_model(folder: Path, model: Model, settings: Settings) -> None:

@@ -9,8 +9,14 @@ from typing import Any
 from lightning.pytorch.loggers import Logger
 
 from cardcp.files import write_text
+from cardcp.tracking.base import Tracker
 
 COLUMNS = ("step", "epoch", "loss", "validation_loss")
+
+
+class CSVTracker(Tracker):
+    def curves(self, stage: str) -> Logger:
+        return CSVCurves(self.run / "logs", stage)
 
 
 class CSVCurves(Logger):
