@@ -1,0 +1,8 @@
+"""Tables as people save them, read into numbers, categories and dates, and written back."""
+
+from cardcp.tables.dialect import Dialect
+from cardcp.tables.kinds import Kind
+from cardcp.tables.reading import Reading, interpret, read_table, stream_table
+from cardcp.tables.writer import writing
+
+__all__ = ["Dialect", "Kind", "Reading", "interpret", "read_table", "stream_table", "writing"]

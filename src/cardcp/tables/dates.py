@@ -1,0 +1,102 @@
+"""Dates as people write them: ISO, day or month first, or with the month's English name."""
+
+import re
+from contextlib import suppress
+from datetime import datetime, timedelta
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from cardcp.errors import CardcpError
+from cardcp.tables.cells import Cells, cells_of, matches, spell
+from cardcp.tables.missing import AMONG_VALUES
+
+_MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
+_NAME = f"(?:{'|'.join(_MONTHS)})(?:uary|ruary|ch|il|e|y|ust|t|tember|ober|ember)?"
+_WEEKDAY = r"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? )?"
+_YEAR, _ANY_YEAR, _DAY = r"[12]\d{3}", r"(?:\d{4}|\d\d)", r"\d\d?(?:st|nd|rd|th)?"
+_SLASHED = rf"\d\d?/\d\d?/{_ANY_YEAR}|\d\d?-\d\d?-{_ANY_YEAR}"
+_DOTTED = r"\d\d?\. ?\d\d?\. ?\d{4}|\d\d\.\d\d\.\d\d"
+_DATE = (
+    rf"\d{{4}}[-/.]\d\d?[-/.]\d\d?|{_YEAR}-(?:0[1-9]|1[0-2])|{_SLASHED}|{_DOTTED}"
+    rf"|{_DAY}\.?[- /]?{_NAME}\.?,?[- /]?{_ANY_YEAR}|{_NAME}\.? (?:{_DAY},? )?{_YEAR}"
+)
+_TIME = (
+    r"(?:(?:t|,? +)(\d\d?):(\d\d)(?::(\d\d)(?:[.,](\d+))?)?[ "
+    "\u202f"
+    r"]?([ap]m)?"
+    r" ?(?:z|utc|gmt)?(?:([-+])(\d\d):?(\d\d)?)?)?"
+)
+DATE = f"(?i:{_WEEKDAY}({_DATE}){_TIME})"
+_PARTS = re.compile(DATE)
+_ISO = r"\d{4}-\d\d-\d\d(?:[T ]\d\d:\d\d(?::\d\d(?:\.\d{1,6})?)?)?"
+_ABOVE_12 = r"(?:1[3-9]|[23]\d)"
+
+
+def order_clues(cells: Cells) -> dict[str, str]:
+    """Quote a date that needs the day first, one that needs the month first, and an unclear one."""
+    cells = cells.only(matches(cells.text, f"(?i:{_WEEKDAY}(?:{_SLASHED}|{_DOTTED}){_TIME})"))
+    day = matches(cells.text, rf"\D*{_ABOVE_12}\D.*")
+    month = matches(cells.text, rf"\D*\d+\D+{_ABOVE_12}\D.*")
+    same = matches(cells.text, "|".join(rf"\D*0?{n}\D+0?{n}\D.*" for n in range(1, 13)))
+    dotted = matches(cells.text, r"\D*\d+\..*")
+    found = {
+        "day first": (day | dotted) & ~month,
+        "month first": month & ~day,
+        "either first": ~(day | month | same | dotted),
+    }
+    return {clue: cells.quote(chosen) for clue, chosen in found.items() if chosen.any()}
+
+
+def to_dates(cells: Cells, dayfirst: bool | None) -> NDArray[np.datetime64]:
+    """Return the cells as times without a zone, in UTC if they had one."""
+    cells = _as_text(cells).without(AMONG_VALUES)
+    if matches(cells.text, _ISO).all():
+        with suppress(pa.ArrowInvalid):
+            return cells.spread(cells.text.cast(pa.timestamp("us")).to_numpy(), "NaT")
+    coded = cells.text.dictionary_encode()
+    distinct = [_parse(text, bool(dayfirst)) for text in coded.dictionary.to_pylist()]
+    dates = np.array(distinct, "datetime64[us]")[coded.indices.to_numpy()]
+    if np.isnat(dates).any():
+        order = {None: "", True: " with the day first", False: " with the month first"}[dayfirst]
+        raise CardcpError(
+            f"{cells.quote(np.isnat(dates))}, which is not a date{order}. Write it as 2024-12-31, "
+            "or change data.dayfirst, or list it in data.missing=[…], or name the column in "
+            "data.ignore=[…]."
+        )
+    return cells.spread(dates, "NaT")
+
+
+def _as_text(cells: Cells) -> Cells:
+    if not len(cells.stored):
+        return cells
+    text = cells.spread(cells.text.to_numpy(zero_copy_only=False), list(map(spell, cells.numbers)))
+    return cells_of(cells.name, text, cells.lines, cells.unit)
+
+
+def _parse(text: str, dayfirst: bool) -> datetime | None:
+    with suppress(ValueError, OverflowError):
+        if re.fullmatch(rf"{_YEAR}(\d{{4}})?", text):
+            return datetime(int(text[:4]), int(text[4:6] or 1), int(text[6:] or 1))
+        if parts := _PARTS.fullmatch(text):
+            date, hour, minute, second, fraction, half, sign, hours, minutes = parts.groups("")
+            hour = int(hour) % 12 + 12 * (half.lower() == "pm") if half else int(hour or 0)
+            time = hour, int(minute or 0), int(second or 0), int(fraction[:6].ljust(6, "0"))
+            zone = timedelta(hours=int(hours or 0), minutes=int(minutes or 0))
+            return datetime(*_calendar(date, dayfirst), *time) + (zone if sign == "-" else -zone)
+    return None
+
+
+def _calendar(date: str, dayfirst: bool) -> tuple[int, int, int]:
+    """Return the year, month and day. Two-digit years are 1969 to 2068, as in POSIX."""
+    fields = re.findall(r"\d+", date)
+    if name := re.search("|".join(_MONTHS), date.lower()):
+        day, year = ["1", *fields][-2:]
+        month = _MONTHS.index(name[0]) + 1
+    elif len(fields[0]) == 4:
+        year, month, day = [*fields, "1"][:3]
+    else:
+        day, month, year = fields if dayfirst else (fields[1], fields[0], fields[2])
+    century = 0 if len(year) == 4 else 1900 if int(year) >= 69 else 2000
+    return century + int(year), int(month), int(day)

@@ -1,0 +1,143 @@
+"""CSV and its relatives."""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from cardcp.errors import CardcpError
+from cardcp.tables.cells import TEXT
+from cardcp.tables.dialect import SEPARATORS
+from cardcp.tables.encoding import guess_encoding, open_text, undecodable
+from cardcp.tables.grid import open_grid
+from cardcp.tables.layout import HEAD_ROWS, Row, is_blank, is_value
+from cardcp.tables.source import Request, Source
+
+_HINT = re.compile(r'"?sep=(.)"?[,;\t]*\s*', re.IGNORECASE)
+_MAX_LINE = 1 << 24
+
+
+def open_delimited(path: Path, request: Request) -> Source:
+    """Return the table in a text file."""
+    encoding = request.dialect.encoding or guess_encoding(path, request.trained.encoding)
+    sample = list(islice(_lines(path, encoding), HEAD_ROWS + (request.dialect.header or 0)))
+    if re.match(r'\s*(<[?!]|<html|<table|\{\s*"|\[\s*[{[]|%PDF)', "".join(sample[:3]), re.I):
+        raise CardcpError("it is JSON or a document. Save the table as CSV, Excel or Parquet.")
+    hint = _HINT.fullmatch(sample[0]) if sample else None
+    separator = request.dialect.separator or (hint[1] if hint else _guess(sample, request))
+    is_padded = _is_padded(sample, separator)
+
+    def rows() -> Iterator[Row]:
+        lines = _lines(path, encoding)
+        if hint:
+            lines = chain(["\n"], islice(lines, 1, None))
+        return _rows(lines, separator, is_padded)
+
+    names = {mark: f"{name}s" for name, mark in SEPARATORS.items()}
+    label = "Windows-1252" if encoding == "cp1252" else encoding.upper()
+    facts = ["CSV", names.get(separator, f"separated by {separator}"), label]
+    dialect = replace(request.dialect, separator=separator, encoding=encoding)
+    to_array = partial(pa.array, type=TEXT)
+    return open_grid(rows, to_array, replace(request, dialect=dialect), facts, "line")
+
+
+def _lines(path: Path, encoding: str) -> Iterator[str]:
+    try:
+        with open_text(path, encoding) as stream:
+            while line := stream.readline(_MAX_LINE):
+                if len(line) == _MAX_LINE or "\0" in line:
+                    raise CardcpError(
+                        "it is damaged, or is not a table. Save it again as CSV, Excel or "
+                        "Parquet, or set data.encoding."
+                    )
+                yield line.lstrip("\ufeff").rstrip("\x1a")
+    except UnicodeError:
+        raise undecodable(path, encoding) from None
+
+
+def _reader(lines: Iterable[str], separator: str, is_padded: bool, *, strict: bool) -> Any:
+    if separator == " ":
+        lines = (line.replace("\t", " ").strip() + "\n" for line in lines)
+    elif is_padded:
+        lines = map(partial(re.compile(rf'" +(?={re.escape(separator)}|\r?$)').sub, '"'), lines)
+    skip = is_padded or separator == " "
+    return csv.reader(lines, delimiter=separator, skipinitialspace=skip, strict=strict)
+
+
+def _rows(lines: Iterable[str], separator: str, is_padded: bool) -> Iterator[Row]:
+    reader, line = _reader(lines, separator, is_padded, strict=True), 1
+    try:
+        for cells in reader:
+            if not is_blank(cells):
+                yield Row(line, cells)
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise CardcpError(
+            f"the row on line {line} has a quotation mark that is stray or never closed, or too "
+            f"long a cell ({error}). The file may be cut off. Correct it, or set data.separator."
+        ) from None
+
+
+def _is_padded(sample: Sequence[str], separator: str) -> bool:
+    """Return whether there are spaces between quoted cells and their separators."""
+    mark = re.escape(separator)
+    cells = re.findall(rf'(?:^|{mark})( *)"(?:[^"]|"")*"( *)', "".join(sample), re.MULTILINE)
+    return any(before or after for before, after in cells)
+
+
+def _guess(sample: Sequence[str], request: Request) -> str:
+    """Return the separator that gives the names sought, or else the most even rows."""
+    if not isinstance(request.dialect.header, bool | None):
+        sample = sample[request.dialect.header - 1 :]
+    splits = {mark: _split(sample, mark) for mark in SEPARATORS.values()}
+    found = {
+        mark: max((len(request.names.intersection(Row(0, row).texts)) for row in rows), default=0)
+        for mark, rows in splits.items()
+    }
+    marks = [mark for mark in splits if found[mark] == max(found.values())]
+    evenness = {mark: _evenness(splits[mark]) for mark in marks}
+    if " " in marks and len(marks) > 1 and not _is_spaced(splits[" "]):
+        del evenness[" "]
+    best = max(evenness, key=evenness.__getitem__)
+    if best == "," and _is_one_column(splits[","]):
+        return ";"
+    return best if evenness[best] or "," not in marks else ","
+
+
+def _split(sample: Sequence[str], separator: str) -> list[list[str]]:
+    try:
+        rows = _reader(sample, separator, _is_padded(sample, separator), strict=False)
+        return [row for row in rows if not is_blank(row)]
+    except csv.Error:
+        return []
+
+
+def _evenness(rows: Sequence[Sequence[str]]) -> float:
+    """Return the share of rows with the commonest width above 1, and no quote left in a cell."""
+    widths = Counter[int]()
+    for row in rows:
+        if len(row) > 1:
+            widths[len(row)] += 2 - any(cell.count('"') % 2 for cell in row)
+    return max(widths.values()) / (2 * len(rows)) if widths else 0.0
+
+
+def _is_spaced(rows: Sequence[Sequence[str]]) -> bool:
+    """Spaces also part words, so they must part every row alike, and leave values."""
+    if len({len(row) for row in rows[1:] or rows}) != 1:
+        return False
+    is_named = len(rows[0]) >= max(2, len(rows[-1]) - 1)
+    has_other_marks = any(re.search(r"[;|]|,(\D|$)", cell) for cell in rows[-1])
+    return is_named and any(map(is_value, rows[-1])) and not has_other_marks
+
+
+def _is_one_column(rows: Sequence[Sequence[str]]) -> bool:
+    """Return whether the commas are all within numbers, below a single name."""
+    is_named = len(rows) > 1 and len(rows[0]) == 1 and any(len(row) > 1 for row in rows)
+    return is_named and all(len(row) == 1 or is_value(",".join(row)) for row in rows[1:])

@@ -1,0 +1,83 @@
+"""From the rows of a text file or a sheet to a table whose rows all have the same width."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from itertools import chain, islice
+from typing import Any
+
+import numpy as np
+
+from cardcp.errors import CardcpError
+from cardcp.tables.cells import Values
+from cardcp.tables.layout import HEAD_ROWS, Row, above_footer, find_start, is_blank
+from cardcp.tables.source import Piece, Request, Source, piece_rows
+
+
+def open_grid(
+    rows: Callable[[], Iterator[Row]],
+    to_array: Callable[[list[Any]], Values],
+    request: Request,
+    facts: Sequence[str],
+    unit: str,
+) -> Source:
+    """Return the table in `rows`, a function that reads the rows that are not blank."""
+    head = list(islice(rows(), HEAD_ROWS + (request.dialect.header or 0)))
+    if not head:
+        raise CardcpError("there is nothing in it. Choose a file that holds a table.")
+    size = piece_rows(max(len(row.cells) for row in head))
+    start, has_header = find_start(head, request)
+    first, body = head[start], head[start + has_header :]
+    header = first.texts if has_header else [""] * len(first.cells)
+    if has_header and request.dialect.separator in ("\t", " ") and _has_row_names(header, body):
+        header = ["", *header]
+    least = _extent(header) or _extent(first.texts)
+    footer: list[int] = []
+
+    def pieces() -> Iterator[Piece]:
+        table = above_footer(islice(rows(), start + has_header, None), len(header), footer)
+        fitted = (_fit(row, least, len(header), first.line) for row in table)
+        yield _piece(islice(fitted, size), len(header), to_array)
+        while len((piece := _piece(islice(fitted, size), len(header), to_array)).lines):
+            yield piece
+
+    place = f"header on {unit} {first.line}" if has_header else "no header"
+    place += f", data from {unit} {first.line}" if start and not has_header else ""
+    dialect = replace(request.dialect, header=has_header and first.line)
+    return Source(header, pieces, dialect, [*facts, place], unit, footer)
+
+
+def _has_row_names(header: Sequence[str], body: Sequence[Row]) -> bool:
+    """R's write.table starts each row with its name, and leaves no cell for that in the header."""
+    are_longer = all(len(row.cells) == len(header) + 1 for row in body)
+    are_distinct = len({row.cells[0] for row in body}) == len(body)
+    return are_longer and are_distinct and any(row.cells[-1] for row in body)
+
+
+def _extent(texts: Sequence[str]) -> int:
+    return max((place + 1 for place, text in enumerate(texts) if text), default=0)
+
+
+def _fit(row: Row, least: int, width: int, first: int) -> Row:
+    count = len(row.cells)
+    if count == width:
+        return row
+    if count >= least and is_blank(row.cells[width:]):
+        return Row(row.line, row.cells[:width] + [""] * (width - count))
+    remedy = (
+        "Put quotes around cells that hold the separator"
+        if count > width
+        else "The file may be cut off. Complete or remove that line"
+    )
+    raise CardcpError(
+        f"line {row.line} has {count} {'cell' if count == 1 else 'cells'}, starting "
+        f"{row.cells[0][:40]!r}, but line {first} has {width}. {remedy}, or set data.separator "
+        "or data.header."
+    )
+
+
+def _piece(rows: Iterable[Row], width: int, to_array: Callable[[list[Any]], Values]) -> Piece:
+    rows = list(rows)
+    flat = to_array(list(chain.from_iterable(row.cells for row in rows)))
+    starts = np.arange(len(rows)) * width
+    lines = np.array([row.line for row in rows], np.int64)
+    return Piece(lines, lambda place: flat.take(starts + place))

@@ -1,0 +1,167 @@
+"""Finding the table among the rows of a text file or a sheet: title, header and footer."""
+
+import re
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+from cardcp.errors import CardcpError
+from cardcp.tables.cells import spell, tidy
+from cardcp.tables.dates import DATE
+from cardcp.tables.levels import TRUTH
+from cardcp.tables.missing import AMONG_VALUES
+from cardcp.tables.numbers import NUMBER
+from cardcp.tables.source import Request
+
+HEAD_ROWS = 100
+_FOOTER_ROWS = 12
+_VALUE = re.compile(f"{NUMBER}|{DATE}|{TRUTH}")
+_TOTAL = re.compile(r"(?i)((grand )?totals?|sum|summe|gesamt):?")
+_NOTE = re.compile(r"(?i)(sources?|notes?) ?:|(generated|exported) |[#*©] |\(?\d+ rows?\b")
+
+
+class Row(NamedTuple):
+    line: int
+    cells: list[Any]
+
+    @property
+    def texts(self) -> list[str]:
+        return [tidy(spell(cell)) for cell in self.cells]
+
+    @property
+    def filled(self) -> list[str]:
+        return [text for text in self.texts if text]
+
+
+def is_blank(cells: Iterable[Any]) -> bool:
+    return all(isinstance(cell, str) and not cell.strip() for cell in cells)
+
+
+def is_value(text: str) -> bool:
+    """Return whether text is a number, a date, true or false."""
+    return bool(_VALUE.fullmatch(text))
+
+
+def find_start(head: Sequence[Row], request: Request) -> tuple[int, bool]:
+    """Return which of a file's first rows starts the table, and whether it is a header."""
+    header = request.dialect.header
+    if not isinstance(header, bool | None):
+        if header not in (lines := [row.line for row in head]):
+            raise CardcpError(
+                f"data.header is {header}, but no row starts on that line. "
+                "Set it to the number of the line that names the columns, from 1."
+            )
+        return lines.index(header), True
+    if request.names and header is not False:
+        found = [len(request.names.intersection(row.texts)) for row in head]
+        if any(found):
+            return found.index(max(found)), True
+    start = _below_titles(head)
+    if header is None:
+        header = _is_header(head[start], head[start + 1 :], request.trained.header is False)
+    return start, header
+
+
+def above_footer(rows: Iterable[Row], width: int, footer: list[int]) -> Iterator[Row]:
+    """Yield the rows but for notes and totals at the end, whose lines are put in `footer`."""
+    last: deque[Row] = deque()
+    for row in rows:
+        last.append(row)
+        if len(last) > HEAD_ROWS:
+            yield last.popleft()
+    tail = list(last)
+    end = _footer_start(tail) if width > 1 else len(tail)
+    footer[:] = [row.line for row in tail[end:]]
+    yield from tail[:end]
+
+
+def _below_titles(head: Sequence[Row]) -> int:
+    filled = [row.filled for row in head]
+    usual = sorted(map(len, filled))[3 * len(head) // 4]
+    start = next((n for n, row in enumerate(head) if not _is_title(row, usual)), 0)
+    named = [not any(map(is_value, texts)) for texts in filled[:30]]
+    for n in range(start + 1, len(named) - 1):
+        if not _is_word(filled[n - 1][0]):
+            break
+        is_widest = all(len(texts) < len(filled[n]) for texts in filled[start:n])
+        is_apart = head[n].line - head[n - 1].line > head[n + 1].line - head[n].line
+        is_full = len(filled[n]) >= usual and all(map(_is_word, filled[n]))
+        if is_full and not any(named[n + 1 :]) and (is_widest or is_apart):
+            return n
+    return start
+
+
+def _is_title(row: Row, usual: int) -> bool:
+    filled = row.filled
+    if len(filled) >= usual or (row.texts[0] == "" and len(row.cells) == usual == 2):
+        return False
+    is_sparse = 2 * len(filled) <= usual and _is_word(filled[0])
+    return is_sparse or len(row.cells) == 1 or filled[0].startswith("# ")
+
+
+def _is_header(first: Row, body: Sequence[Row], expect_none: bool) -> bool:
+    """A header has words above values. Among words alone, it has words that do not recur."""
+    if not body:
+        return not expect_none and not any(map(is_value, first.filled))
+    rows = [row.texts for row in body]
+    below = [[row[n] for row in rows if n < len(row)] for n in range(len(first.cells))]
+    columns = list(zip(first.texts, below, strict=True))
+    above_values = [name for name, cells in columns if _are_values(cells)]
+    if any(map(_is_word, above_values)):
+        return True
+    if expect_none:
+        return False
+    if not above_values or not any(map(is_value, first.filled)):
+        return 2 * sum(name in cells for name, cells in columns if name) < len(first.filled)
+    return _is_numbered(first, body[0])
+
+
+def _is_numbered(first: Row, second: Row) -> bool:
+    """Return whether the row is pandas' 0, 1, 2, …, and refuse other runs, such as years."""
+    if not _is_run(first) or _is_run(second):
+        return False
+    if first.filled == [str(n) for n in range(len(first.filled))]:
+        return True
+    raise CardcpError(
+        f"line {first.line} starts {', '.join(first.filled[:4])}, which may be names or values. "
+        "Set data.header=true or data.header=false."
+    )
+
+
+def _is_run(row: Row) -> bool:
+    values = list(filter(is_value, row.filled))
+    if len(values) < 3 or not all(text.isdecimal() for text in values):
+        return False
+    steps = {int(after) - int(before) for before, after in pairwise(values)}
+    return len(steps) == 1 and min(steps) > 0
+
+
+def _are_values(texts: Iterable[str]) -> bool:
+    present = [text for text in texts if text and text not in AMONG_VALUES]
+    return 2 * sum(map(is_value, present)) > len(present)
+
+
+def _is_word(text: str) -> bool:
+    return bool(text) and text not in AMONG_VALUES and not is_value(text)
+
+
+def _footer_start(tail: Sequence[Row]) -> int:
+    end = len(tail)
+    for n in range(len(tail) - 1, max(len(tail) - 1 - _FOOTER_ROWS, 0), -1):
+        filled = tail[n].filled
+        is_apart = n > 1 and tail[n].line - tail[n - 1].line > tail[n - 1].line - tail[n - 2].line
+        is_remark = len(filled) == 1 and " " in filled[0] and _is_word(filled[0])
+        is_note = is_remark and (is_apart or len(tail[n].cells) == 1 or _NOTE.match(filled[0]))
+        if is_note or _is_total(tail[n], tail[:n]):
+            end = n
+        elif not is_remark:
+            break
+    return end
+
+
+def _is_total(row: Row, above: Sequence[Row]) -> bool:
+    label, *rest = row.filled or [""]
+    if len(above) < 2 or not _TOTAL.fullmatch(label) or any(map(_is_word, rest)):
+        return False
+    return not any(label in other.cells for other in above)

@@ -1,0 +1,50 @@
+"""Parquet files."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from cardcp.tables.cells import cells_of
+from cardcp.tables.dialect import Dialect
+from cardcp.tables.source import Piece, Request, Source, piece_rows
+
+
+def open_parquet(path: Path, request: Request) -> Source:
+    """Return the table in a Parquet file."""
+    with path.open("rb") as stream:
+        schema = pq.read_schema(stream)
+    size = piece_rows(len(schema))
+
+    def pieces() -> Iterator[Piece]:
+        done = 0
+        for batch in batches(path, size):
+            yield _piece(batch, done)
+            done += len(batch)
+        if not done:
+            yield _piece(pa.RecordBatch.from_pylist([], schema), 0)
+
+    given = request.dialect
+    dialect = Dialect(decimal=given.decimal, dayfirst=given.dayfirst, missing=given.missing)
+    return Source(schema.names, pieces, dialect, ["Parquet"], "row")
+
+
+def batches(path: Path, size: int) -> Iterator[pa.RecordBatch]:
+    """Yield the rows without reading ahead, so that memory does not grow with the file."""
+    with path.open("rb") as stream:
+        file = pq.ParquetFile(stream, pre_buffer=False, buffer_size=1 << 16)
+        for group in range(file.num_row_groups):
+            yield from file.iter_batches(size, row_groups=[group], use_threads=False)
+
+
+def _piece(batch: pa.RecordBatch, done: int) -> Piece:
+    lines = np.arange(len(batch)) + done + 1
+    filled = np.zeros(len(batch), bool)
+    for column in batch.columns:
+        cells = cells_of("", column, lines, "row")
+        filled |= cells.written | ~np.isnan(cells.numbers)
+        if filled.all():
+            return Piece(lines, batch.column)
+    return Piece(lines[filled], batch.filter(filled).column)
