@@ -6,7 +6,7 @@ import unicodedata
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from decimal import Decimal
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 Mask = NDArray[np.bool_]
 Floats = NDArray[np.float64]
 Lines = NDArray[np.int64]
-Values = pa.Array | NDArray[np.object_]
+Values: TypeAlias = pa.Array | NDArray[np.object_]
 
 TEXT = pa.large_string()
 _SPACES = " \t\r\n\v\f\u00a0\u2009\u200b\u200e\u200f\u202f\u3000\ufeff"
@@ -111,7 +111,8 @@ def values_of(series: "pd.Series[Any]") -> Values:
             pass  # sparse, or categories of mixed types
         else:
             array = array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
-            if not isinstance(array.type, pa.BaseExtensionType):
+            kind = array.type.value_type if pa.types.is_dictionary(array.type) else array.type
+            if not isinstance(kind, pa.BaseExtensionType):  # periods and intervals
                 return array
     return series.to_numpy(object)
 

@@ -81,8 +81,8 @@ def _parse(text: str, dayfirst: bool) -> datetime | None:
             return datetime(int(text[:4]), int(text[4:6] or 1), int(text[6:] or 1))
         if parts := _PARTS.fullmatch(text):
             date, hour, minute, second, fraction, half, sign, hours, minutes = parts.groups("")
-            hour = int(hour) % 12 + 12 * (half.lower() == "pm") if half else int(hour or 0)
-            time = hour, int(minute or 0), int(second or 0), int(fraction[:6].ljust(6, "0"))
+            clock = int(hour) % 12 + 12 * (half.lower() == "pm") if half else int(hour or 0)
+            time = clock, int(minute or 0), int(second or 0), int(fraction[:6].ljust(6, "0"))
             zone = timedelta(hours=int(hours or 0), minutes=int(minutes or 0))
             return datetime(*_calendar(date, dayfirst), *time) + (zone if sign == "-" else -zone)
     return None
@@ -93,7 +93,7 @@ def _calendar(date: str, dayfirst: bool) -> tuple[int, int, int]:
     fields = re.findall(r"\d+", date)
     if name := re.search("|".join(_MONTHS), date.lower()):
         day, year = ["1", *fields][-2:]
-        month = _MONTHS.index(name[0]) + 1
+        month = str(_MONTHS.index(name[0]) + 1)
     elif len(fields[0]) == 4:
         year, month, day = [*fields, "1"][:3]
     else:

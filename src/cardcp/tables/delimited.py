@@ -14,7 +14,7 @@ import pyarrow as pa
 
 from cardcp.errors import CardcpError
 from cardcp.tables.cells import TEXT
-from cardcp.tables.dialect import SEPARATORS
+from cardcp.tables.dialect import SEPARATORS, Dialect
 from cardcp.tables.encoding import guess_encoding, open_text, undecodable
 from cardcp.tables.grid import open_grid
 from cardcp.tables.layout import HEAD_ROWS, Row, is_blank, is_value
@@ -51,11 +51,11 @@ def open_delimited(path: Path, request: Request) -> Source:
 def _lines(path: Path, encoding: str) -> Iterator[str]:
     try:
         with open_text(path, encoding) as stream:
-            while line := stream.readline(_MAX_LINE):
+            for number, line in enumerate(iter(partial(stream.readline, _MAX_LINE), ""), 1):
                 if len(line) == _MAX_LINE or "\0" in line:
                     raise CardcpError(
-                        "it is damaged, or is not a table. Save it again as CSV, Excel or "
-                        "Parquet, or set data.encoding."
+                        f"line {number} holds a NUL byte or has no end. Save the table again as "
+                        "CSV, Excel or Parquet, or set data.encoding."
                     )
                 yield line.lstrip("\ufeff").rstrip("\x1a")
     except UnicodeError:
@@ -106,7 +106,7 @@ def _guess(sample: Sequence[str], request: Request) -> str:
     if " " in marks and len(marks) > 1 and not _is_spaced(splits[" "]):
         del evenness[" "]
     best = max(evenness, key=evenness.__getitem__)
-    if best == "," and _is_one_column(splits[","]):
+    if best == "," and _is_one_column(splits[","], request.trained):
         return ";"
     return best if evenness[best] or "," not in marks else ","
 
@@ -137,7 +137,9 @@ def _is_spaced(rows: Sequence[Sequence[str]]) -> bool:
     return is_named and any(map(is_value, rows[-1])) and not has_other_marks
 
 
-def _is_one_column(rows: Sequence[Sequence[str]]) -> bool:
-    """Return whether the commas are all within numbers, below a single name."""
-    is_named = len(rows) > 1 and len(rows[0]) == 1 and any(len(row) > 1 for row in rows)
-    return is_named and all(len(row) == 1 or is_value(",".join(row)) for row in rows[1:])
+def _is_one_column(rows: Sequence[Sequence[str]], trained: Dialect) -> bool:
+    """Return whether the commas are all within numbers, below a single name or as in training."""
+    split = [",".join(row) for row in rows if len(row) > 1]
+    if not split or not all(map(is_value, split)):
+        return False
+    return len(rows[0]) == 1 or (trained.header is False and trained.decimal == ",")

@@ -34,7 +34,7 @@ def guess_encoding(path: Path, trained: str | None) -> str:
     for encoding, high, low in ("utf-16-le", 1, 0), ("utf-16-be", 0, 1):
         if start[high::2].count(0) > len(start) / 4 and 0 not in start[low::2]:
             return encoding
-    if re.search(rb"[\x00-\x08\x0e-\x19]", start):
+    if len(re.findall(rb"[\x00-\x08\x0e-\x19]", start)) > len(start) / 50:
         raise CardcpError("it is not a table. Save it as CSV, Excel or Parquet.")
     if _is_utf8(path):
         return "utf-8"

@@ -18,7 +18,7 @@ HEAD_ROWS = 100
 _FOOTER_ROWS = 12
 _VALUE = re.compile(f"{NUMBER}|{DATE}|{TRUTH}")
 _TOTAL = re.compile(r"(?i)((grand )?totals?|sum|summe|gesamt):?")
-_NOTE = re.compile(r"(?i)(sources?|notes?) ?:|(generated|exported) |[#*©] |\(?\d+ rows?\b")
+_NOTE = re.compile(r"(?i)(sources?|notes?) ?:|(generated|exported) |[#*©] |\(?\d+ rows?\b|```")
 
 
 class Row(NamedTuple):
@@ -71,7 +71,7 @@ def above_footer(rows: Iterable[Row], width: int, footer: list[int]) -> Iterator
         if len(last) > HEAD_ROWS:
             yield last.popleft()
     tail = list(last)
-    end = _footer_start(tail) if width > 1 else len(tail)
+    end = _footer_start(tail, width) if width > 1 else len(tail)
     footer[:] = [row.line for row in tail[end:]]
     yield from tail[:end]
 
@@ -146,14 +146,15 @@ def _is_word(text: str) -> bool:
     return bool(text) and text not in AMONG_VALUES and not is_value(text)
 
 
-def _footer_start(tail: Sequence[Row]) -> int:
+def _footer_start(tail: Sequence[Row], width: int) -> int:
     end = len(tail)
     for n in range(len(tail) - 1, max(len(tail) - 1 - _FOOTER_ROWS, 0), -1):
         filled = tail[n].filled
         is_apart = n > 1 and tail[n].line - tail[n - 1].line > tail[n - 1].line - tail[n - 2].line
         is_remark = len(filled) == 1 and " " in filled[0] and _is_word(filled[0])
         is_note = is_remark and (is_apart or len(tail[n].cells) == 1 or _NOTE.match(filled[0]))
-        if is_note or _is_total(tail[n], tail[:n]):
+        is_cited = len(tail[n].cells) < width and _NOTE.match(tail[n].texts[0])
+        if is_note or is_cited or _is_total(tail[n], tail[:n]):
             end = n
         elif not is_remark:
             break

@@ -5,6 +5,8 @@ from collections.abc import Container
 
 import numpy as np
 import pandas as pd
+import pyarrow.compute as pc
+from pandas.api.extensions import ExtensionArray
 
 from cardcp.tables.cells import Cells, spell, tidy
 from cardcp.tables.missing import ALWAYS, AMONG_VALUES
@@ -30,7 +32,7 @@ def level_clues(cells: Cells) -> dict[str, str]:
     return {clue: "" for clue, is_shown in found.items() if is_shown}
 
 
-def to_levels(cells: Cells, decimal: str | None, clues: Container[str]) -> pd.Categorical:
+def to_levels(cells: Cells, decimal: str | None, clues: Container[str]) -> ExtensionArray:
     """Return the cells as a category with sorted levels.
 
     Among codes of two capitals NA is Namibia, and among true and false None is missing.
@@ -49,10 +51,11 @@ def to_levels(cells: Cells, decimal: str | None, clues: Container[str]) -> pd.Ca
     return pd.Categorical.from_codes(ranks[places], pd.Index(levels, dtype=str))
 
 
-def to_text(cells: Cells) -> "pd.api.extensions.ExtensionArray":
-    """Return the cells as text, with nothing parsed."""
+def to_text(cells: Cells) -> ExtensionArray:
+    """Return the cells as text, with 7.0 as "7" and nothing else parsed."""
     cells = cells.without(ALWAYS)
-    text = cells.spread(cells.text.to_numpy(zero_copy_only=False), None)
+    words = pc.replace_substring_regex(cells.text, r"^(\d+)[.,]0$", r"\1")
+    text = cells.spread(words.to_numpy(zero_copy_only=False), None)
     text[~np.isnan(cells.numbers)] = [spell(number) for number in cells.stored]
     return pd.array(text, dtype="string")
 

@@ -35,8 +35,7 @@ def batches(path: Path, size: int) -> Iterator[pa.RecordBatch]:
     """Yield the rows without reading ahead, so that memory does not grow with the file."""
     with path.open("rb") as stream:
         file = pq.ParquetFile(stream, pre_buffer=False, buffer_size=1 << 16)
-        for group in range(file.num_row_groups):
-            yield from file.iter_batches(size, row_groups=[group], use_threads=False)
+        yield from file.iter_batches(size, use_threads=False)
 
 
 def _piece(batch: pa.RecordBatch, done: int) -> Piece:

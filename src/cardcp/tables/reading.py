@@ -96,7 +96,9 @@ def interpret(frame: pd.DataFrame, kinds: Mapping[str, Kind]) -> Reading:
     try:
         reading = _understand(columns, forced, Dialect(), None)
     except CardcpError as error:
-        raise CardcpError(f"In the data frame, {error}") from None
+        raise CardcpError(
+            f"In the data frame, {error} From Python, convert or drop the column."
+        ) from None
     return reading if names else replace(reading, frame=_frame({}, len(frame)))
 
 

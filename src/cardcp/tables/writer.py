@@ -1,7 +1,7 @@
 """Writing a table piece by piece, whole or not at all."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from cardcp.tables.parquet import batches
 
 _SEPARATORS = {".csv": ",", ".tsv": "\t"}
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+_BREAKS = re.compile(r'[,;"\t\r\n]')
 _NUMBER = re.compile(r"[-+](\d+([.,]\d+)*[.,]?|[.,]\d+)([eE][-+]?\d+)?%?")
 
 
@@ -40,15 +41,13 @@ class _Text:
         self.has_header = False
 
     def append(self, frame: pd.DataFrame) -> None:
-        columns = {place: _as_saved(series) for place, (_, series) in enumerate(frame.items())}
-        pd.DataFrame(columns, copy=False).to_csv(
-            self.stream,
-            sep=self.separator,
-            header=False if self.has_header else [_inert(str(name)) for name in frame.columns],
-            index=False,
-            lineterminator="\n",
-        )
-        self.has_header = True
+        if not self.has_header:
+            self._write([[_escaped(str(name)) for name in frame.columns]])
+            self.has_header = True
+        self._write(zip(*(_as_text(series) for _, series in frame.items()), strict=True))
+
+    def _write(self, rows: Iterable[Iterable[str]]) -> None:
+        self.stream.writelines((self.separator.join(row) or '""') + "\n" for row in rows)
 
     def close(self) -> None:
         self.stream.close()
@@ -115,15 +114,17 @@ def _to_arrow(series: "pd.Series[Any]") -> pa.Array:
     return array.cast(array.type.value_type) if pa.types.is_dictionary(array.type) else array
 
 
-def _as_saved(series: "pd.Series[Any]") -> Any:
-    if series.dtype.kind == "f":
-        return series.to_numpy("float64", na_value=float("nan"))
-    if series.dtype.kind in "iubM":
-        return series.array
-    return pd.array([_inert(value) for value in series], dtype=object)
+def _as_text(series: "pd.Series[Any]") -> list[str]:
+    spell = repr if series.dtype.kind in "fiu" else lambda value: _escaped(str(value))
+    cells = zip(series.tolist(), series.isna().tolist(), strict=True)
+    return ["" if is_missing else spell(value) for value, is_missing in cells]
 
 
-def _inert(value: Any) -> Any:
-    """Put an apostrophe before text that a spreadsheet would run as a formula."""
-    is_formula = isinstance(value, str) and value.startswith(_FORMULA_STARTS)
-    return f"'{value}" if is_formula and not _NUMBER.fullmatch(value) else value
+def _escaped(text: str) -> str:
+    """Return a cell that no spreadsheet runs or splits.
+
+    Python's csv module would leave a lone carriage return unquoted, to start a row of its own.
+    """
+    if text.startswith(_FORMULA_STARTS) and not _NUMBER.fullmatch(text):
+        text = f"'{text}"
+    return '"' + text.replace('"', '""') + '"' if _BREAKS.search(text) else text
