@@ -219,3 +219,13 @@ def test_a_workbook_has_sheets_titles_and_numbers_as_text(tmp_path, read):
 def test_a_wrong_key_is_named(key):
     with pytest.raises(CardcpError, match=f"data.{key}"):
         Dialect(**{key: {"not": "plain"}})
+
+
+def test_a_title_or_a_word_is_not_taken_for_a_named_column(read):
+    assert_frame_equal(read("price,,\n" + CLEAN, {"price": "number"}).frame, read(CLEAN).frame)
+    with pytest.raises(CardcpError, match="did you mean 'net price'"):
+        read("a,b,net price\n1,2,3\n", {"price": "number"})
+
+
+def test_levels_that_look_alike_are_pointed_out(read):
+    assert "'US' and 'us.' are two levels" in read(column("US", "us.", "US")).notes["a"]

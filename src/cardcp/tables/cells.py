@@ -114,6 +114,8 @@ def values_of(series: "pd.Series[Any]") -> Values:
             kind = array.type.value_type if pa.types.is_dictionary(array.type) else array.type
             if not isinstance(kind, pa.BaseExtensionType):  # periods and intervals
                 return array
+    if isinstance(series.dtype, pd.CategoricalDtype):
+        return np.append(series.cat.categories.to_numpy(object), [None])[series.cat.codes]
     return series.to_numpy(object)
 
 

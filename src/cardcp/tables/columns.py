@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
+from unicodedata import normalize
 
 import pandas as pd
 
@@ -144,4 +145,15 @@ def _describe_levels(levels: list[str]) -> list[str]:
     if set(levels) <= {"true", "false"}:
         return ["true/false"]
     count = "1 level" if len(levels) == 1 else f"{len(levels):,} levels"
-    return ["category", count] + [f"{word} is a level" for word in ("NA", "None") if word in levels]
+    words = [f"{word} is a level" for word in ("NA", "None") if word in levels]
+    return ["category", count, *words, *_lookalikes(levels)]
+
+
+def _lookalikes(levels: list[str]) -> list[str]:
+    """Point out the first two levels that may be one, typed in two ways."""
+    seen: dict[str, str] = {}
+    for level in levels:
+        first = seen.setdefault(normalize("NFKC", level).casefold().rstrip("."), level)
+        if first != level:
+            return [f"{first!r} and {level!r} are two levels"]
+    return []

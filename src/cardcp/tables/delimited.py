@@ -1,24 +1,21 @@
 """CSV and its relatives."""
 
-import csv
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any
-
-import pyarrow as pa
 
 from cardcp.errors import CardcpError
-from cardcp.tables.cells import TEXT
+from cardcp.tables.cells import tidy
 from cardcp.tables.dialect import SEPARATORS, Dialect
 from cardcp.tables.encoding import guess_encoding, open_text, undecodable
 from cardcp.tables.grid import open_grid
-from cardcp.tables.layout import HEAD_ROWS, Row, is_blank, is_value
+from cardcp.tables.layout import HEAD_ROWS, Row, is_value
 from cardcp.tables.source import Request, Source
+from cardcp.tables.splitting import flatten, has_padding, split_rows
 
 _HINT = re.compile(r'"?sep=(.)"?[,;\t]*\s*', re.IGNORECASE)
 _MAX_LINE = 1 << 24
@@ -32,20 +29,19 @@ def open_delimited(path: Path, request: Request) -> Source:
         raise CardcpError("it is JSON or a document. Save the table as CSV, Excel or Parquet.")
     hint = _HINT.fullmatch(sample[0]) if sample else None
     separator = request.dialect.separator or (hint[1] if hint else _guess(sample, request))
-    is_padded = _is_padded(sample, separator)
+    is_padded = has_padding(sample, separator)
 
     def rows() -> Iterator[Row]:
         lines = _lines(path, encoding)
         if hint:
             lines = chain(["\n"], islice(lines, 1, None))
-        return _rows(lines, separator, is_padded)
+        return split_rows(lines, separator, is_padded)
 
     names = {mark: f"{name}s" for name, mark in SEPARATORS.items()}
     label = "Windows-1252" if encoding == "cp1252" else encoding.upper()
     facts = ["CSV", names.get(separator, f"separated by {separator}"), label]
     dialect = replace(request.dialect, separator=separator, encoding=encoding)
-    to_array = partial(pa.array, type=TEXT)
-    return open_grid(rows, to_array, replace(request, dialect=dialect), facts, "line")
+    return open_grid(rows, flatten, replace(request, dialect=dialect), facts, "line")
 
 
 def _lines(path: Path, encoding: str) -> Iterator[str]:
@@ -62,49 +58,16 @@ def _lines(path: Path, encoding: str) -> Iterator[str]:
         raise undecodable(path, encoding) from None
 
 
-def _reader(lines: Iterable[str], separator: str, is_padded: bool, *, strict: bool) -> Any:
-    if separator == " ":
-        lines = (line.replace("\t", " ").strip() + "\n" for line in lines)
-    elif is_padded:
-        lines = map(partial(re.compile(rf'" +(?={re.escape(separator)}|\r?$)').sub, '"'), lines)
-    skip = is_padded or separator == " "
-    return csv.reader(lines, delimiter=separator, skipinitialspace=skip, strict=strict)
-
-
-def _rows(lines: Iterable[str], separator: str, is_padded: bool) -> Iterator[Row]:
-    reader, line = _reader(lines, separator, is_padded, strict=True), 1
-    try:
-        for cells in reader:
-            if not is_blank(cells):
-                yield Row(line, cells)
-            line = reader.line_num + 1
-    except csv.Error as error:
-        raise CardcpError(
-            f"the row on line {line} has a quotation mark that is stray or never closed, or too "
-            f"long a cell ({error}). The file may be cut off. Correct it, or set data.separator."
-        ) from None
-
-
-def _is_padded(sample: Sequence[str], separator: str) -> bool:
-    """Return whether there are spaces between quoted cells and their separators."""
-    mark = re.escape(separator)
-    cells = re.findall(rf'(?:^|{mark})( *)"(?:[^"]|"")*"( *)', "".join(sample), re.MULTILINE)
-    return any(before or after for before, after in cells)
-
-
 def _guess(sample: Sequence[str], request: Request) -> str:
     """Return the separator that gives the names sought, or else the most even rows."""
     if not isinstance(request.dialect.header, bool | None):
         sample = sample[request.dialect.header - 1 :]
     splits = {mark: _split(sample, mark) for mark in SEPARATORS.values()}
-    found = {
-        mark: max((len(request.names.intersection(Row(0, row).texts)) for row in rows), default=0)
-        for mark, rows in splits.items()
-    }
-    marks = [mark for mark in splits if found[mark] == max(found.values())]
+    found = {mark: _most_names(rows, request.names) for mark, rows in splits.items()}
+    if not _is_spaced(splits[" "]) and found[" "] < max(2, len(request.names)):
+        del found[" "]
+    marks = [mark for mark, count in found.items() if count == max(found.values())]
     evenness = {mark: _evenness(splits[mark]) for mark in marks}
-    if " " in marks and len(marks) > 1 and not _is_spaced(splits[" "]):
-        del evenness[" "]
     best = max(evenness, key=evenness.__getitem__)
     if best == "," and _is_one_column(splits[","], request.trained):
         return ";"
@@ -113,10 +76,14 @@ def _guess(sample: Sequence[str], request: Request) -> str:
 
 def _split(sample: Sequence[str], separator: str) -> list[list[str]]:
     try:
-        rows = _reader(sample, separator, _is_padded(sample, separator), strict=False)
-        return [row for row in rows if not is_blank(row)]
-    except csv.Error:
+        rows = split_rows(sample, separator, has_padding(sample, separator), strict=False)
+        return [list(row.cells) for row in rows]
+    except CardcpError:
         return []
+
+
+def _most_names(rows: Sequence[Sequence[str]], names: frozenset[str]) -> int:
+    return max((len(names.intersection(map(tidy, row))) for row in rows if names), default=0)
 
 
 def _evenness(rows: Sequence[Sequence[str]]) -> float:

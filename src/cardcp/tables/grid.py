@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import chain, islice
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -12,10 +12,12 @@ from cardcp.tables.cells import Values
 from cardcp.tables.layout import HEAD_ROWS, Row, above_footer, find_start, is_blank
 from cardcp.tables.source import Piece, Request, Source, piece_rows
 
+Flatten = Callable[[Sequence[Sequence[Any]]], Values]
+
 
 def open_grid(
     rows: Callable[[], Iterator[Row]],
-    to_array: Callable[[list[Any]], Values],
+    flatten: Flatten,
     request: Request,
     facts: Sequence[str],
     unit: str,
@@ -36,8 +38,8 @@ def open_grid(
     def pieces() -> Iterator[Piece]:
         table = above_footer(islice(rows(), start + has_header, None), len(header), footer)
         fitted = (_fit(row, least, len(header), first.line) for row in table)
-        yield _piece(islice(fitted, size), len(header), to_array)
-        while len((piece := _piece(islice(fitted, size), len(header), to_array)).lines):
+        yield _piece(islice(fitted, size), len(header), flatten)
+        while len((piece := _piece(islice(fitted, size), len(header), flatten)).lines):
             yield piece
 
     place = f"header on {unit} {first.line}" if has_header else "no header"
@@ -62,7 +64,7 @@ def _fit(row: Row, least: int, width: int, first: int) -> Row:
     if count == width:
         return row
     if count >= least and is_blank(row.cells[width:]):
-        return Row(row.line, row.cells[:width] + [""] * (width - count))
+        return Row(row.line, [*row.cells[:width], *[""] * (width - count)])
     remedy = (
         "Put quotes around cells that hold the separator"
         if count > width
@@ -75,9 +77,9 @@ def _fit(row: Row, least: int, width: int, first: int) -> Row:
     )
 
 
-def _piece(rows: Iterable[Row], width: int, to_array: Callable[[list[Any]], Values]) -> Piece:
+def _piece(rows: Iterable[Row], width: int, flatten: Flatten) -> Piece:
     rows = list(rows)
-    flat = to_array(list(chain.from_iterable(row.cells for row in rows)))
+    flat = flatten([row.cells for row in rows])
     starts = np.arange(len(rows)) * width
     lines = np.array([row.line for row in rows], np.int64)
     return Piece(lines, lambda place: flat.take(starts + place))

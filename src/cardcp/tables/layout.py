@@ -23,7 +23,7 @@ _NOTE = re.compile(r"(?i)(sources?|notes?) ?:|(generated|exported) |[#*©] |\(?\
 
 class Row(NamedTuple):
     line: int
-    cells: list[Any]
+    cells: Sequence[Any]
 
     @property
     def texts(self) -> list[str]:
@@ -56,7 +56,8 @@ def find_start(head: Sequence[Row], request: Request) -> tuple[int, bool]:
     if request.names and header is not False:
         found = [len(request.names.intersection(row.texts)) for row in head]
         if any(found):
-            return found.index(max(found)), True
+            best = [n for n, count in enumerate(found) if count == max(found)]
+            return max(best, key=lambda n: len(head[n].filled)), True
     start = _below_titles(head)
     if header is None:
         header = _is_header(head[start], head[start + 1 :], request.trained.header is False)

@@ -1,14 +1,15 @@
 """Excel and OpenDocument workbooks."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, SheetVisibleEnum
 
 from cardcp.errors import CardcpError, suggestion
+from cardcp.tables.cells import Values
 from cardcp.tables.grid import open_grid
 from cardcp.tables.layout import Row, is_blank
 from cardcp.tables.source import Request, Source
@@ -32,8 +33,11 @@ def open_workbook(path: Path, request: Request) -> Source:
 
     dialect = replace(request.dialect, sheet=sheet.name, separator=None, encoding=None)
     facts = ["Workbook", f"sheet {sheet.name!r}"]
-    to_array = partial(np.array, dtype=object)
-    return open_grid(rows, to_array, replace(request, dialect=dialect), facts, "row")
+    return open_grid(rows, _flatten, replace(request, dialect=dialect), facts, "row")
+
+
+def _flatten(rows: Sequence[Sequence[Any]]) -> Values:
+    return np.array([cell for row in rows for cell in row], object)
 
 
 def _choose(book: CalamineWorkbook, request: Request) -> CalamineSheet:
