@@ -148,8 +148,9 @@ def spell(value: Any) -> str:
 
 
 def tidy(text: str) -> str:
-    """Return text without surrounding spaces, and with one spelling of accents and line ends."""
-    return unicodedata.normalize("NFC", text.strip(_SPACES).replace("\r\n", "\n"))
+    """Return trimmed text with one spelling of accents, spaces and line ends."""
+    text = text.strip(_SPACES).replace("\r\n", "\n").replace("\u00a0", " ")
+    return unicodedata.normalize("NFC", text)
 
 
 def _split(array: pa.Array) -> tuple[Floats, pa.Array | None]:

@@ -10,7 +10,7 @@ from cardcp.errors import CardcpError
 from cardcp.tables.cells import Cells, Mask, matches
 from cardcp.tables.dates import DATE
 from cardcp.tables.missing import AMONG_VALUES
-from cardcp.tables.numbers import NUMBER, stray_word
+from cardcp.tables.numbers import are_numbers, stray_word
 
 Kind = Literal["number", "category", "date", "identifier"]
 
@@ -26,7 +26,7 @@ def guess_kind(cells: Cells, *, is_index: bool = False) -> Kind:
     values = cells.without(AMONG_VALUES)
     if not values.count or _INDEX.fullmatch(cells.name):
         return "identifier"
-    words = ~matches(values.text, NUMBER)
+    words = ~are_numbers(values.text)
     if not words.any():
         return _kind_of_numbers(values, is_index)
     if 2 * matches(values.text, DATE).sum() > values.count:

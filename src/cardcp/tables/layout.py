@@ -81,6 +81,10 @@ def _below_titles(head: Sequence[Row]) -> int:
     filled = [row.filled for row in head]
     usual = sorted(map(len, filled))[3 * len(head) // 4]
     start = next((n for n, row in enumerate(head) if not _is_title(row, usual)), 0)
+    for row, below in pairwise(filled[start:]):
+        if not row[0].startswith("# ") or any(map(is_value, below)):
+            break
+        start += 1
     named = [not any(map(is_value, texts)) for texts in filled[:30]]
     for n in range(start + 1, len(named) - 1):
         if not _is_word(filled[n - 1][0]):
@@ -115,12 +119,13 @@ def _is_header(first: Row, body: Sequence[Row], expect_none: bool) -> bool:
         return False
     if not above_values or not any(map(is_value, first.filled)):
         return 2 * sum(name in cells for name, cells in columns if name) < len(first.filled)
-    return _is_numbered(first, body[0])
+    return _is_numbered(first, body)
 
 
-def _is_numbered(first: Row, second: Row) -> bool:
-    """Return whether the row is pandas' 0, 1, 2, …, and refuse other runs, such as years."""
-    if not _is_run(first) or _is_run(second):
+def _is_numbered(first: Row, body: Sequence[Row]) -> bool:
+    """Return whether the row is pandas' 0, 1, 2, …, and refuse other runs, and years."""
+    is_run = _is_run(first) and not _is_run(body[0])
+    if not is_run and (not _is_years(first) or any(map(_is_years, body))):
         return False
     if first.filled == [str(n) for n in range(len(first.filled))]:
         return True
@@ -136,6 +141,10 @@ def _is_run(row: Row) -> bool:
         return False
     steps = {int(after) - int(before) for before, after in pairwise(values)}
     return len(steps) == 1 and min(steps) > 0
+
+
+def _is_years(row: Row) -> bool:
+    return all(re.fullmatch(r"(19|20)\d\d", text) for text in row.filled if is_value(text))
 
 
 def _are_values(texts: Iterable[str]) -> bool:

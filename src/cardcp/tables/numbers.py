@@ -12,7 +12,8 @@ from cardcp.tables.dialect import DECIMALS, Dialect
 from cardcp.tables.missing import AMONG_VALUES, blanked_numbers
 
 _GAP = "[ \u00a0\u2009\u202f]"
-_CURRENCY = r"(?:(?:US|R|A|C)?\$|[€£¥₹₩₽₺₪]|(?:USD|EUR|GBP|CHF|JPY) | (?:USD|EUR|GBP|CHF|JPY))"
+_SIGNS, _CODES = "$€£¥₹₩₽₺₪", "(?:USD|EUR|GBP|CHF|JPY)"
+_CURRENCY = rf"(?:(?:US|R|A|C)\$|[{_SIGNS}]|{_CODES} | {_CODES})"
 _EXPONENT = r"(?:[eE][-+−]?\d{1,3})"
 _INFINITY = "(?i:[-+]?inf(?:inity)?)"
 _THOUSANDS_OR_FRACTION = r"[^\d.,]*[1-9]\d{0,2}[.,]\d{3}[^\d.,]*"
@@ -31,9 +32,15 @@ _PLAIN = {m: rf"-?(?:0|[1-9]\d{{0,14}})(?:[{m}]\d+(?:[eE][-+]?\d\d?)?)?" for m i
 NUMBER = "|".join(_GRAMMAR.values())
 
 
+def are_numbers(text: pa.Array) -> Mask:
+    """Return which strings are numbers, with either decimal mark."""
+    plain = matches(text, "|".join(_PLAIN.values()))
+    return plain if plain.all() else matches(text, NUMBER)
+
+
 def mark_clues(cells: Cells) -> dict[str, str]:
     """Quote a cell that needs a decimal point, one that needs a comma, and one that is unclear."""
-    point, comma = (matches(cells.text, _GRAMMAR[mark]) for mark in ".,")
+    point, comma = (_fits(cells.text, mark) for mark in ".,")
     found = {"point": point & ~comma, "comma": comma & ~point}
     if (point & comma).any():
         unclear = point & comma & matches(cells.text, _THOUSANDS_OR_FRACTION)
@@ -88,6 +95,26 @@ def stray_word(cells: Cells, strays: Mask, expected: str) -> CardcpError:
     )
 
 
+def _fits(text: pa.Array, mark: str) -> Mask:
+    """Return which strings are numbers with this mark. The whole grammar is slow to compile."""
+    other = "," if mark == "." else "."
+    if (plain := matches(text, _PLAIN[mark])).all():
+        return plain
+    if matches(text, _PLAIN[other]).all():
+        return matches(text, rf"-?(?:\d+|[1-9]\d{{0,2}}[{other}]\d{{3}}{_EXPONENT}?)")
+    return matches(text, _GRAMMAR[mark])
+
+
+def _check_currency(cells: Cells) -> None:
+    signs = {sign: to_mask(pc.match_substring(cells.text, sign)) for sign in _SIGNS}
+    shown = [cells.quote(chosen) for chosen in signs.values() if chosen.any()]
+    if len(shown) > 1:
+        raise CardcpError(
+            f"{shown[0]}, but {shown[1]}. Convert them to one currency, or name the column in "
+            "data.ignore=[…]."
+        )
+
+
 def _parse(cells: Cells, mark: str) -> Floats:
     text = cells.text
     if matches(text, _PLAIN[mark]).all():
@@ -95,6 +122,7 @@ def _parse(cells: Cells, mark: str) -> Floats:
     for word, digit in ("true", "1"), ("false", "0"):
         text = pc.replace_substring_regex(text, f"(?i)^{word}$", digit)
     _check(replace(cells, text=text), mark)
+    _check_currency(cells)
     text = pc.replace_substring_regex(text, r"^\((.*)\)$|^(.*)-$", r"-\1\2")
     text = pc.replace_substring_regex(text, "[−–]", "-")
     noise = f"{_CURRENCY}|{_GAP}|['’{',' if mark == '.' else '.'}]"
