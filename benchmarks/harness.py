@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from cardcp.data.base import DataModule
+from cardcp.data.tabular import DataModule
 from cardcp.models.base import Model
 from cardcp.runs.catalogue import Catalogue
 from cardcp.runs.folder import RunFolder

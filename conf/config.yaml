@@ -18,6 +18,12 @@ runs: runs        # the parent of all run folders
 run: null         # one run's folder; derived from the settings if null
 overwrite: false
 
+input: null       # new rows: labelled for calibrate and evaluate, or not for predict
+output: null      # what predict writes: predictions.csv
+calibration: null # which of a run's calibrations to predict with, or to check
+quantiles: null   # extra ones for predict to write
+keep: null        # input columns for it to pass through
+
 alpha: 0.1        # the share of misses allowed
 empty: never      # never, pad or allow
 n_samples: null   # draws a row: 1,000 for numbers, 100 for classes
@@ -29,18 +35,30 @@ data:
   split: 0
   test: 0.1
   calibration: 0.2
+  scaling: null   # robust, or plain with a paper's model or backbone
+  # How data=table's file, or that of input=, is saved. Each is guessed if null.
+  separator: null
+  decimal: null
+  encoding: null
+  header: null
+  sheet: null
+  dayfirst: null
+  missing: null
 
 trainer:
   devices: 1
   num_nodes: 1
-  precision: 32-true
-  threads: 1      # the networks for tables are too small to gain from more
+  precision: null # mixed for a backbone on a GPU, else 32-true
+  threads: null   # 1 for a small table, else this job's share of the cores
+  workers: null   # processes that decode images: none on a CPU, else one for each core
 
 # Keys that only some choices of a group have. They stand here so that a sweep over the group can
 # set them; a choice without the key ignores it.
 model:
+  prior: {from: null}
   diffusion: {epochs: null, batch_size: null, lr: null, timesteps: null}
-backbone: {widths: null, activation: null, dropout: null, waves: null}
+backbone: {widths: null, activation: null, dropout: null, waves: null,
+           name: null, weights: null, mode: null, size: null}
 sampler: {steps: null}
 method: {k: null, bandwidth: null, radius: null, weighting: null, exact: null}
 score: {temperature: null, penalty: null, k_reg: null}

@@ -1,1 +1,1 @@
-# The model chooses: mlp_paper for card_paper, else mlp.
+# The model chooses, by the data.

@@ -1,4 +1,4 @@
-# The default. A null is chosen by the number of training rows.
+# The default. A null is chosen by the kind and the number of training rows.
 defaults:
   - prior
   - _self_
@@ -7,7 +7,7 @@ _target_: cardcp.models.card.Card
 diffusion:
   epochs: null
   batch_size: null
-  lr: 0.005
+  lr: null
   decay: cosine
   weight_decay: 0.01
   beta2: 0.95
@@ -15,6 +15,6 @@ diffusion:
   ema: 0.98
   tolerance: 0.003
   timesteps: 1000
-  width: 64
-  members: 5
+  width: null
+  members: null
   components: 4

@@ -1,12 +1,17 @@
 # The paper's recipe. A null takes the paper's value for the data set and the task.
 _target_: cardcp.models.card_paper.CardPaper
 prior:
-  epochs: 1000
-  patience: 50
+  from: null
+  sha256: null
+  epochs: null
+  patience: null
   validation: null
   refit: null
   batch_size: null
-  lr: 0.001
+  lr: null
+  decay: null
+  weight_decay: null
+  amsgrad: null
 diffusion:
   epochs: null
   batch_size: null
@@ -16,4 +21,4 @@ diffusion:
   clip: 1.0
   ema: 0.9999
   timesteps: 1000
-  width: 128
+  width: null

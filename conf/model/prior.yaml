@@ -1,13 +1,16 @@
-# f_φ alone. A null is chosen by the number of training rows.
+# f_φ alone. A null is chosen by the kind and the number of training rows.
 _target_: cardcp.models.prior.Prior
 prior:
+  from: null    # a run whose f_φ to take, with all its settings
+  sha256: null  # of that run's weights; filled in
   epochs: null
   batch_size: null
-  lr: 0.02
+  lr: null
   decay: cosine
   weight_decay: 0.05
   beta2: 0.95
-  ema: 0.98
-  tolerance: 0.005
-  members: null    # 8, or 1 with a paper's backbone
-  weighting: null  # 1, or 0 with a paper's backbone
+  ema: null
+  tolerance: null
+  validation: null  # the share of rows that a lone network holds out
+  members: null     # 8 for a table; 1 for images, or with a paper's backbone
+  weighting: null

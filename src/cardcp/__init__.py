@@ -7,7 +7,8 @@ from cardcp.errors import CardcpError, CardcpWarning
 
 if TYPE_CHECKING:
     from cardcp.conformal.scores import Score
-    from cardcp.data.base import DataModule
+    from cardcp.data.tabular import DataModule
+    from cardcp.estimators.card import CARDClassifier, CARDRegressor
     from cardcp.estimators.conformal import ConformalClassifier, ConformalRegressor
     from cardcp.estimators.loading import load
     from cardcp.models.base import Model
@@ -15,6 +16,8 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "CARDClassifier",
+    "CARDRegressor",
     "CardcpError",
     "CardcpWarning",
     "ConformalClassifier",
@@ -27,9 +30,11 @@ __all__ = [
 ]
 
 _HOMES = {
+    "CARDClassifier": "estimators.card",
+    "CARDRegressor": "estimators.card",
     "ConformalClassifier": "estimators.conformal",
     "ConformalRegressor": "estimators.conformal",
-    "DataModule": "data.base",
+    "DataModule": "data.tabular",
     "Model": "models.base",
     "Prediction": "prediction",
     "Score": "conformal.scores",

@@ -41,6 +41,12 @@ def remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
+def remove_scraps(folder: Path) -> None:
+    """Remove what killed processes were writing. No other process may be at work in the folder."""
+    for path in list(folder.rglob(f".{'[0-9a-f]' * 12}.tmp")):
+        remove(path)
+
+
 def write_text(path: Path, text: str) -> None:
     """Write UTF-8 text atomically."""
     with atomic(path) as scratch:

@@ -3,10 +3,11 @@
 Shapes: n rows, d targets, C classes, N draws. Numbers are float64, in the target's own units.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, Protocol, Self
 
+import torch
 from torch import Tensor
 
 Task = Literal["regression", "classification"]
@@ -14,6 +15,10 @@ Task = Literal["regression", "classification"]
 
 class Distribution(Protocol):
     """p(y | x) for each of n rows."""
+
+    @classmethod
+    def joined(cls, parts: Sequence[Self]) -> Self:
+        """Return the distributions of all the parts' rows, in order."""
 
     @property
     def mean(self) -> Tensor:
@@ -125,6 +130,21 @@ class ClassPrediction:
 
 
 Prediction = NumberPrediction | ClassPrediction
+
+
+def joined(parts: Sequence[Any]) -> Prediction:
+    """Undo slicing: return what calibration reads of all the parts' rows, in order."""
+
+    def column(name: str) -> Any:
+        values = [getattr(part, name) for part in parts]
+        if values[0] is None:
+            return None
+        return torch.cat(values) if isinstance(values[0], Tensor) else values[0].joined(values)
+
+    if isinstance(parts[0], ClassPrediction):
+        return ClassPrediction(column("logits"), column("keys"), features=column("features"))
+    rest = map(column, ("distribution", "prior_mean", "features"))
+    return NumberPrediction(column("mean"), column("keys"), parts[0].error_scale, *rest)
 
 
 def _take(values: Any, rows: Tensor | slice) -> Any:

@@ -25,8 +25,14 @@ def row_keys(x: Tensor, seed: int) -> Tensor:
     Values are rounded to single precision first, so the dtype they came in does not matter.
     """
     weights = _mix(torch.arange(1, x.shape[1] + 1, device=x.device) * _GOLDEN) | 1
-    sums = [  # adding zero turns -0.0 into 0.0
-        (rows.float() + 0.0).contiguous().view(torch.int32).long().mul_(weights).sum(1)
+    sums = [  # adding zero turns -0.0 into 0.0, and NaN has many forms
+        (rows.float() + 0.0)
+        .nan_to_num_(math.inf)
+        .contiguous()
+        .view(torch.int32)
+        .long()
+        .mul_(weights)
+        .sum(1)
         for rows in x.split(max(1, 2**16 // x.shape[1]))
     ]
     return _mix(torch.cat(sums) + derive_seed(seed))

@@ -44,6 +44,7 @@ def test_a_run_holds_the_documented_files(run, contents):
         "config.yaml",
         *(f"checkpoints/{stage}/last.ckpt" for stage in ("prior", "diffusion")),
         *(f"logs/{stage}.csv" for stage in ("prior", "diffusion")),
+        "trained_on.safetensors",
         "model/model.json",
         "model/weights.safetensors",
         *(

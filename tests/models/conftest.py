@@ -1,21 +1,11 @@
-from dataclasses import dataclass
-
 import numpy as np
+import pandas as pd
 import pytest
 
-from cardcp.data.base import DataModule
-from cardcp.data.table import Table
-from cardcp.runs import storage
+from cardcp.estimators.inputs import Frame
+from cardcp.runs import resolution, storage
 from cardcp.runs.catalogue import Catalogue
 from cardcp.runs.settings import updated
-
-
-@dataclass(kw_only=True, eq=False, repr=False)
-class Arrays(DataModule):
-    table: Table
-
-    def read(self):
-        return self.table
 
 
 @pytest.fixture(scope="module")
@@ -27,19 +17,14 @@ def untrained():
         inputs, targets = (
             [f"{c}{j}" for j in range(v.shape[1])] for c, v in zip("xy", (x, y), strict=True)
         )
-        table = Table(inputs + targets, np.column_stack([x, y]).astype(float))
-        data = Arrays(table=table, target=targets, **{"calibration": 0} | data_keys)
-        data.setup()
         catalogue = Catalogue()
-        settings = {group: {"kind": "auto"} for group in ("data", "backbone", "sampler", "score")}
-        settings |= {
-            "model": {"kind": kind, **catalogue.defaults("model", kind)},
-            "method": {"kind": "cp"},
-        }
-        settings = updated(settings, {"seed": 0, "n_samples": 100, **dict(changes)})
-        settings = catalogue.resolve(
-            settings, catalogue.cls("model", kind).automatic(settings, data)
-        )
+        asked = updated(catalogue.compose({"model": kind}), {"n_samples": 100, **dict(changes)})
+        asked = resolution.with_scaling(asked, catalogue)
+        frame = pd.DataFrame(np.column_stack([x, y]), columns=inputs + targets)
+        keys = {"calibration": 0, "scaling": asked["data"]["scaling"]} | data_keys
+        data = Frame(frame=frame, target=targets, **keys)
+        data.setup()
+        settings = resolution.for_training(asked, data, catalogue)
         return storage.new_model(settings, data.preprocessing, catalogue), data, settings
 
     return build

@@ -12,7 +12,8 @@ from cardcp.prediction import ClassPrediction
 from cardcp.runs import storage
 from cardcp.runs.catalogue import Catalogue
 from cardcp.training import callbacks
-from cardcp.training.fitter import Fitter, Hardware
+from cardcp.training.fitter import Fitter
+from cardcp.training.hardware import Hardware
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(150, 3))

@@ -7,7 +7,8 @@ import torch
 from cardcp.data.batches import Folds
 from cardcp.diffusion.samplers import Ancestral, ProbabilityFlow
 from cardcp.diffusion.sampling import Sampling
-from cardcp.training.fitter import Fitter, Hardware
+from cardcp.training.fitter import Fitter
+from cardcp.training.hardware import Hardware
 from cardcp.training.prior import ensemble_gain
 
 ODE = Sampling(ProbabilityFlow(16), 2000)

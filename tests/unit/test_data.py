@@ -16,11 +16,13 @@ from hypothesis import strategies as st
 from cardcp.data import download as downloads
 from cardcp.data.batches import Batches, Folds
 from cardcp.data.meps import ALWAYS_ANSWERED, MAY_NOT_APPLY, MEPS, NUMBERS, SCHOOLING, USES
+from cardcp.data.number_files import read_numbers
 from cardcp.data.published import Published
-from cardcp.data.table import read_numbers
+from cardcp.data.splits import Shares
 from cardcp.data.toys import Toy
 from cardcp.errors import CardcpError
 from cardcp.progress import silent
+from cardcp.ranks import Ranks
 from cardcp.runs.catalogue import CONF
 
 CONTENT = b"1 2\n3 4\n" * 10_000
@@ -44,7 +46,7 @@ def published(name, **changes):
 )
 def test_test_rows_are_the_papers(name, split, first, count):
     data = published(name, split=split)
-    train, calibration, test = data.parts(data.rows)
+    train, calibration, test = Shares(data.test, 0.2, split).at_random(data.order(data.rows))
     assert (test[:4].tolist(), len(test)) == (first, count)
     assert sorted([*train, *calibration, *test]) == list(range(data.rows))
 
@@ -55,7 +57,7 @@ def test_preprocessing_sees_only_training_rows():
     for encoded in data.encoded:
         assert (encoded.mean(), encoded.std(correction=0)) == pytest.approx((0, 1), abs=1e-6)
     torch.testing.assert_close(
-        data.preprocessing.decode_y(data.encoded.y), data.train_rows.y, atol=1e-4, rtol=0
+        data.preprocessing.units.decode(data.encoded.y), data.train_rows.y, atol=1e-4, rtol=0
     )
 
 
@@ -65,7 +67,7 @@ def test_categories_constants_and_several_targets(tmp_path):
     np.savetxt(tmp_path / "data.txt", values)
     both = ["compressor_decay", "turbine_decay"]
     for target, outputs in (("compressor_decay", 1), (both, 2)):
-        data = published("naval", path=str(tmp_path), rows=90, target=target)
+        data = published("naval", path=str(tmp_path), rows=90, target=target, scaling="plain")
         data.setup()
         assert (data.preprocessing.inputs, data.preprocessing.outputs) == (12 + 2 + 2, outputs)
         assert data.encoded.x.abs().max() < 5
@@ -197,7 +199,7 @@ def test_meps_needs_its_agreement_and_keeps_the_right_rows(server, tmp_path, pan
     data = published(f"meps_{panel}", **keys, agree=True)
     assert data.read().values[:, -2:].tolist() == [[0, 0], [1, 5]] * 18
     data.setup()
-    assert sum(column.levels is not None for column in data.preprocessing.features) == 36
+    assert sum(column.kind == "category" for column in data.preprocessing.features) == 36
 
 
 @pytest.mark.parametrize(
@@ -225,11 +227,23 @@ def test_no_network_says_which_file_goes_where(tmp_path):
 def test_members_never_train_on_their_held_out_rows_or_on_a_lone_row(n, batch_size, design):
     folds = Folds.cross(n, *design, seed=0)
     assert (folds.held_out.sum(0) == design[1]).all()
-    batches = Batches(torch.arange(n), torch.arange(n), folds, batch_size, seed=0)
+    batches = Batches(torch.arange(n), torch.arange(n), folds, batch_size, 0, Ranks())
     epoch = list(batches)
     assert len(epoch) == len(batches)
     for batch in epoch:
         assert not folds.held_out.gather(1, batch.x).any()
         assert 2 <= batch.x.shape[1] <= max(batch_size, 3)
-    for rows in torch.cat([batch.rows for batch in epoch], 1):
+    for rows in torch.cat([batch.x for batch in epoch], 1):
         assert len(rows.unique()) == len(rows)
+
+
+@given(st.integers(20, 120), st.integers(1, 64), st.integers(2, 5))
+def test_ranks_share_each_batch_and_every_row_counts_once(n, batch_size, size):
+    rows, folds = torch.arange(n), Folds.single(n, 0, seed=0)
+    ranks = [Batches(rows, rows, folds, batch_size, 0, Ranks(rank, size)) for rank in range(size)]
+    steps = list(zip(*ranks, strict=True))
+    assert sorted(row for step in steps for b in step for row in b.x[0].tolist()) == rows.tolist()
+    for step in steps:
+        assert min(batch.x.numel() for batch in step) >= 2
+        averaged = sum(batch.weight * batch.x.double().mean() for batch in step) / size
+        assert averaged == pytest.approx(torch.cat([b.x for b in step], 1).double().mean())

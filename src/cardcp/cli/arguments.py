@@ -9,8 +9,26 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from cardcp.errors import CardcpError
 from cardcp.runs.folder import RunFolder
 
-PATH_KEYS = ("run", "runs", "data.root", "data.path")
-TEXT_KEYS = (*PATH_KEYS, "data.target", "data.url")
+PATH_KEYS: tuple[str, ...] = ("run", "runs", "input", "output", "data.root", "data.path")
+PATH_KEYS += ("backbone.weights", "model.prior.from")
+LIST_KEYS: tuple[str, ...] = (
+    "keep",
+    "data.target",
+    "data.numeric",
+    "data.categorical",
+    "data.dates",
+    "data.ignore",
+)
+LIST_KEYS += ("data.missing", "data.classes")
+TEXT_KEYS: tuple[str, ...] = (
+    *PATH_KEYS,
+    *LIST_KEYS,
+    "calibration",
+    "data.url",
+    "data.group",
+    "data.time",
+)
+TEXT_KEYS += ("data.separator", "data.decimal")
 
 
 def prepare_arguments(arguments: list[str]) -> list[str]:
@@ -29,7 +47,8 @@ def key_of(argument: str) -> str:
 def protect(argument: str, sweeping: bool) -> str:
     """Quote a value in which Hydra would reject accents, read 2024_01 as a number, or expand ${…}.
 
-    Values that are already quoted are left alone, as are lists of columns and a sweep's commas.
+    Values that are already quoted are left alone, as are a sweep's commas. In a list of columns,
+    each is quoted.
     """
     prefix, equals, value = argument.partition("=")
     key = key_of(argument)
@@ -42,15 +61,20 @@ def protect(argument: str, sweeping: bool) -> str:
         return argument
     if not value:
         raise CardcpError(f"{key} is empty. Give it a value, or leave it out.")
-    if key == "data.target" and re.search(r"(^|,)\[.*\](,|$)", value):
-        return argument
-    values = value.split(",") if sweeping else [value]
+    if key in LIST_KEYS and re.search(r"(^|,)\[.*\](,|$)", value):
+        if re.search(r"""['"]|\],|,\[""", value):
+            return argument
+        items = [each.strip() for each in value[1:-1].split(",") if each.strip()]
+        return f"{prefix}=[{_quoted(items)}]"
+    values = value.split(",") if sweeping and value != "," else [value]
     if key in PATH_KEYS:
         values = [os.path.expanduser(each) for each in values]  # noqa: PTH111  (Path would tidy it)
+    return f"{prefix}={_quoted(values)}"
+
+
+def _quoted(values: list[str]) -> str:
     escaped = [re.sub(r"(\\*)\$\{", r"\1\1\\${", each) for each in values]
-    return (
-        f"{prefix}={','.join(QuotedString(each, Quote.single).with_quotes() for each in escaped)}"
-    )
+    return ",".join(QuotedString(each, Quote.single).with_quotes() for each in escaped)
 
 
 def _choices_of_run(arguments: list[str]) -> list[str]:

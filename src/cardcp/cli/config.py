@@ -30,7 +30,7 @@ def read_job(config: DictConfig) -> tuple[Settings, list[str]]:
 
     flat = flatten(settings)
     for key in PATH_KEYS:
-        if not isinstance(flat[key], str) and (key == "runs" or flat[key] is not None):
+        if not isinstance(flat.get(key), str) and (key == "runs" or flat.get(key) is not None):
             raise CardcpError(f"{key} is {flat[key]!r}. Set it to a path.")
     if not isinstance(settings["overwrite"], bool):
         raise CardcpError(f"overwrite is {settings['overwrite']!r}. Set it to true or false.")

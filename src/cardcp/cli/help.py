@@ -9,19 +9,20 @@ COMMANDS = {
     "train": """\
 Train f_φ and the diffusion model, calibrate them, and evaluate them.
 
-  cardcp-train data=concrete
-  cardcp-train data=digits score=aps alpha=0.05 run=runs/digits
+  cardcp-train data=table data.path=houses.csv data.target=price run=runs/houses
+  cardcp-train data=folder data.path=photos run=runs/photos
   cardcp-train -m data=yacht,energy model=card,prior 'data.split=range(5)'""",
     "calibrate": """\
 Add a calibration to a trained run, with no retraining.
 
   cardcp-calibrate run=runs/digits score=lac alpha=0.01
+  cardcp-calibrate run=runs/houses input=this_year.csv
   cardcp-calibrate -m data=concrete method=cp,ncp score=quantile,density
   cardcp-calibrate data=logits data.path=scores.npz method=ncp run=runs/theirs""",
     "evaluate": """\
-Evaluate a trained run again, with its own sampler or another.
+Evaluate a trained run again, on new labelled rows or with another sampler.
 
-  cardcp-evaluate run=runs/digits
+  cardcp-evaluate run=runs/houses input=next_year.csv
   cardcp-evaluate data=concrete sampler=ancestral n_samples=200""",
 }
 KEYS = """\
@@ -36,7 +37,27 @@ Keys:
 -cd FOLDER adds configs of your own."""
 
 
+PREDICT = """\
+Predict for each row of a table, each image in a folder, or an .npz of logits.
+
+  cardcp-predict run=runs/houses input=new.csv output=predictions.csv
+  cardcp-predict run=runs/houses input=new.xlsx keep=id 'quantiles=[0.1,0.5]'
+  cardcp-predict run=runs/photos input=unsorted output=labels.parquet
+
+Keys:
+  run=FOLDER              a trained run
+  input=PATH              columns are matched by name
+  output=predictions.csv  or .tsv, or .parquet
+  calibration=NAME        which to use, if the run has several
+  keep=[a,b]              input columns to pass through
+  quantiles=[0.1,0.9]     the model's own, which are not calibrated
+  data.decimal=comma      and the other keys on how a table is saved
+  trainer=auto            or cpu, gpu, ddp, ddp_cpu"""
+
+
 def help_text(command: str) -> str:
+    if command == "predict":
+        return PREDICT
     groups = [
         textwrap.fill(
             " ".join(sorted(path.stem for path in (CONF / group).glob("*.yaml"))),

@@ -41,7 +41,9 @@ class Launch:
                 from cardcp.runs.job import Request
 
             bar = partial(terminal.bar, transient=in_experiment)
-            request = Request(settings, named, self.id, in_sweep, catalogue(), bar)
+            request = Request(
+                settings, named, self.id, in_sweep, catalogue(), bar, explain=terminal.explain
+            )
             with terminal.plain_warnings():
                 outcome = execute(self.command, request)
         except (CardcpError, OSError) as error:

@@ -1,9 +1,10 @@
 """What a person sees. Results go to standard output, and all else to standard error."""
 
 import io
+import shlex
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING
@@ -16,7 +17,11 @@ from cardcp.errors import CardcpWarning
 from cardcp.progress import Advance
 
 if TYPE_CHECKING:
+    from cardcp.runs.predicting import Written
     from cardcp.runs.stages import Outcome
+
+MOST_COLUMNS = 30
+CONTROLS = dict.fromkeys([*range(32), *range(127, 160)], " ")  # would steer the terminal
 
 console = partial(Console, markup=False, highlight=False, emoji=False)
 
@@ -40,9 +45,26 @@ def bar(label: str, total: int | None, transient: bool = False) -> Iterator[Adva
         shown.update(task, total=total or 1, completed=total or 1)  # it may have stopped early
 
 
-def show(outcome: "Outcome") -> None:
-    from cardcp.report import summary  # not needed for --help or for an early error
+def explain(understood: Sequence[tuple[str, str]]) -> None:
+    """Show how a user's file was read. Of many columns, the plain numbers are only counted."""
+    plain = [pair for pair in understood if pair[1] == "number"]
+    if len(understood) > MOST_COLUMNS and plain:
+        rest = [pair for pair in understood if pair[1] != "number"]
+        understood = [rest[0], (f"{len(plain):,} columns", "number"), *rest[1:]]
+    out = console(stderr=True)
+    width = min(24, max((len(subject) for subject, _ in understood), default=0))
+    for subject, words in understood:
+        out.print(f"{subject:<{width}}  {words}".translate(CONTROLS), soft_wrap=True)
+    if understood:
+        out.print()
 
+
+def show(outcome: "Outcome | Written") -> None:
+    from cardcp.report import summary  # not needed for --help or for an early error
+    from cardcp.runs.predicting import Written
+
+    if isinstance(outcome, Written):
+        return _show_written(outcome)
     out, findings = console(), outcome.findings
     out.print()
     reused = " (already trained)" if outcome.reused_model else ""
@@ -61,13 +83,31 @@ def show(outcome: "Outcome") -> None:
     out.print()
     for sentence in summary.remarks(findings) + (sentences or [summary.NOT_CALIBRATED]):
         out.print(sentence, soft_wrap=not out.is_terminal)
-    out.print(f"Report: {outcome.report}\n", soft_wrap=True)
+    out.print(f"Report: {outcome.report}", soft_wrap=True)
+    if outcome.calibration:
+        keys = f"run={outcome.report.parent}", f"calibration={outcome.calibration}"
+        out.print(f"Predict with: cardcp-predict {shlex.join(keys)} input=FILE", soft_wrap=True)
+    return out.print()
 
 
-def show_briefly(outcome: "Outcome") -> None:
+def _show_written(written: "Written") -> None:
+    columns = ", ".join([*written.columns[:8], *["…"] * (len(written.columns) > 8)])
+    out = console()
+    out.print(f"Wrote {written.rows:,} rows to {written.path}: {columns}", soft_wrap=True)
+    if written.coverage is not None:
+        what = "The set holds" if "set" in written.columns else "From lower to upper lies"
+        out.print(
+            f"{what} the truth for {100 * written.coverage:g}% of rows like the calibration rows.",
+            soft_wrap=True,
+        )
+
+
+def show_briefly(outcome: "Outcome | Written") -> None:
     """One line for a job of an experiment, whose table comes at the end."""
+    if not hasattr(outcome, "findings"):
+        return _show_written(outcome)
     names = ", ".join(result.name for result in outcome.findings.calibrations)
-    console().print(f"{outcome.findings.title}: {names or 'not calibrated'}", soft_wrap=True)
+    return console().print(f"{outcome.findings.title}: {names or 'not calibrated'}", soft_wrap=True)
 
 
 def tolerate_any_encoding() -> None:

@@ -1,10 +1,13 @@
-"""Temperature scaling."""
+"""Temperature scaling, and its like for a blend of two sets of logits."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
-from scipy.optimize import minimize_scalar
+from scipy.optimize import minimize, minimize_scalar
 from torch import Tensor
+from torch.nn.functional import cross_entropy
+
+FEWEST_ROWS_TO_BLEND = 200
 
 
 def fit_temperature(logits_at: Callable[[float], Tensor], labels: Tensor) -> float:
@@ -26,3 +29,33 @@ def fit_temperature(logits_at: Callable[[float], Tensor], labels: Tensor) -> flo
 
     bounds = (math.log(0.01), math.log(100))
     return math.exp(minimize_scalar(loss, bounds=bounds, options={"xatol": 1e-3}).x)
+
+
+def fit_blend(f: Tensor, g: Tensor, labels: Tensor) -> tuple[float, float]:
+    """Return the weights a and b under which a f + b g makes held-out labels most likely.
+
+    They are 1 and 0 unless the gain over f alone is more than its standard error, and more than two
+    free weights would gain by chance.
+
+    Args:
+        f: Logits that are already temperature-scaled, shape (n, C).
+        g: Other logits, or a correction, shape (n, C).
+        labels: Class numbers, shape (n,).
+    """
+
+    def losses(weights: Sequence[float]) -> Tensor:
+        logits = float(weights[0]) * f + float(weights[1]) * g
+        return cross_entropy(logits, labels, reduction="none").double()
+
+    if len(labels) < FEWEST_ROWS_TO_BLEND:
+        return 1.0, 0.0
+    a, b = minimize(
+        lambda weights: losses(weights).mean().item(),
+        [0.8, 0.2],
+        method="Nelder-Mead",
+        bounds=[(0, 1.5), (0, 1.5)],
+        options={"xatol": 0.005},
+    ).x
+    gains = losses((1, 0)) - losses((a, b))
+    real = gains.sum() > max(gains.std().item() * math.sqrt(len(labels)), 2)
+    return (float(a), float(b)) if real else (1.0, 0.0)

@@ -1,71 +1,90 @@
-"""The base of every data set: it splits a table three ways, and serves both training stages."""
+"""What a run asks of any data: rows in three parts, and what a model must know to read them."""
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
-import numpy as np
-import torch
 from lightning.pytorch import LightningDataModule
-from numpy.typing import NDArray
 from torch import Tensor
 
-from cardcp.data.batches import Batches, Folds
 from cardcp.data.preprocessing import Preprocessing
-from cardcp.data.table import Table
 from cardcp.errors import CardcpError, UnsuitableError, check_choice, check_count, check_number
 from cardcp.progress import Progress, silent
-
-FEWEST_TRAINING_ROWS = 10
-MOST_CLASSES_GUESSED = 20  # with data.task=auto, more distinct whole numbers are a quantity
-MOST_CLASSES = 1000
+from cardcp.randomness import row_keys
 
 
 class Rows(NamedTuple):
-    """Raw inputs, shape (n, p), with their targets, shape (n, d), or class numbers, shape (n,)."""
+    """Raw inputs with their targets, shape (n, d), or class numbers, shape (n,).
 
-    x: Tensor
+    The inputs are numbers, shape (n, p), or `Images`.
+    """
+
+    x: Any
     y: Tensor
+
+    def take(self, rows: Any) -> "Rows":
+        return Rows(self.x[rows], self.y[rows])
+
+    def keys(self) -> Tensor:
+        """Hash each row with its target, shape (n,), to know it again in other data."""
+        x = row_keys(self.x, 0) if isinstance(self.x, Tensor) else self.x.keys
+        return x + row_keys(self.y[:, None] if self.y.ndim == 1 else self.y, 1)
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
-class DataModule(LightningDataModule, ABC):
-    """A subclass says how to `read` its table. The fields are the keys under `data`.
+class Data(LightningDataModule, ABC):
+    """The fields are the keys under `data`.
 
     Attributes:
-        target: The column to predict, or a list of them.
         task: `regression`, `classification`, or `auto` to tell from the target's values.
         split: Which split into training and test rows. It does not depend on the seed.
         splits: How many splits there are, if the data set has standard ones.
         test: The share of rows held out for testing.
         calibration: The share of the other rows held out for calibration.
-        categorical: Columns whose numbers are only labels.
-        ignore: Columns that are never inputs.
+        scaling: `robust`, or `plain` for the papers' standardisation. It applies to tables.
         root: The folder of downloaded data sets.
         path: A file or folder to read in place of the usual source.
     """
 
-    target: str | Sequence[str]
     task: str = "auto"
     split: int = 0
     splits: int | None = None
-    test: float = 0.1
-    calibration: float = 0.2
-    categorical: Sequence[str] = ()
-    ignore: Sequence[str] = ()
+    test: Any = 0.1
+    calibration: Any = 0.2
+    scaling: str = "robust"
     root: str | None = None
     path: str | None = None
-    trains: ClassVar[bool] = True  # False if x already holds a model's outputs
+    significance: ClassVar[float] = 0.05  # of the paper's t-test
 
     def __post_init__(self) -> None:
         super().__init__()
-        self.progress: Progress = silent  # shows downloads
+        self.progress: Progress = silent
+        self.learns = True  # False if the model needs no training rows
+        self.understood: list[tuple[str, str]] = []  # how a user's file was read, for them to check
+        self.groups: Tensor | None = None  # of the training rows, if they come in groups
+        self.train_rows: Rows
+        self.calibration_rows: Rows
+        self.test_rows: Rows
+        self.preprocessing: Preprocessing
+        self.fingerprint: str
+        self._check_keys()
+
+    @abstractmethod
+    def setup(self, stage: str = "fit") -> None:
+        """Set the three parts' rows, `preprocessing`, `fingerprint` and `task`."""
+
+    def divide(self, rows: Rows, parts: list[Any]) -> None:
+        """Take the numbers of the training, calibration and test rows."""
+        self.train_rows, self.calibration_rows, self.test_rows = map(rows.take, parts)
+
+    def _check_keys(self) -> None:
         check_choice("data.task", self.task, ["auto", "regression", "classification"])
-        check_number("data.test", self.test, zero=True, below=1)
-        if self.trains or self.calibration != 1:
+        check_choice("data.scaling", self.scaling, ["robust", "plain"])
+        if self.test is not None:
+            check_number("data.test", self.test, zero=True, below=1)
+        if self.calibration not in (None, 1):
             check_number("data.calibration", self.calibration, zero=True, below=1)
         check_count("data.split", self.split, least=0)
         if self.splits is not None and self.split >= check_count("data.splits", self.splits):
@@ -78,80 +97,7 @@ class DataModule(LightningDataModule, ABC):
                 f"data.path is {self.path}, which does not exist. Correct it, or leave it out."
             )
 
-    @abstractmethod
-    def read(self) -> Table:
-        """Return every row of the data set."""
 
-    def order(self, n: int) -> NDArray[np.int64]:
-        """Return the row numbers in this split's order. The test rows come last."""
-        return np.random.default_rng(self.split).permutation(n)
-
-    def setup(self, stage: str = "fit") -> None:
-        """Read and split the rows, and fit the preprocessing to the training rows."""
-        table = self.read()
-        names = self.target if isinstance(self.target, list | tuple) else [self.target]
-        targets = [check_choice("data.target", name, table.columns) for name in names]
-        features = [name for name in table.columns if name not in [*targets, *self.ignore]]
-        if not features or not targets or len(set(targets)) < len(targets):
-            raise CardcpError(
-                f"data.target is {self.target}. Name one or more different columns, "
-                "and leave at least one as input."
-            )
-        x, y = (
-            torch.from_numpy(table.values[:, [table.columns.index(name) for name in part]])
-            for part in (features, targets)
-        )
-        self.fingerprint = fingerprint(x, y)
-
-        classes = None
-        if self._holds_classes(y):
-            values, y = y[:, 0].unique(return_inverse=True)
-            classes = [int(value) if value.is_integer() else value for value in values.tolist()]
-        self.train_rows, self.calibration_rows, self.test_rows = (
-            Rows(x[part], y[part]) for part in self.parts(len(x))
-        )
-        self.preprocessing = Preprocessing.fit(
-            *self.train_rows, features, targets, self.categorical, classes
-        )
-        self.task = self.preprocessing.task
-        self.encoded = Rows(
-            self.preprocessing.encode_x(self.train_rows.x),
-            self.preprocessing.encode_y(self.train_rows.y),
-        )
-
-    def batches(self, folds: Folds, batch_size: int, seed: int) -> Batches:
-        """Return the loader of encoded training rows for one stage."""
-        return Batches(*self.encoded, folds, batch_size, seed)
-
-    def _holds_classes(self, y: Tensor) -> bool:
-        levels = len(y.unique())
-        if self.task == "auto":
-            whole = bool((y == y.round()).all())
-            return y.shape[1] == 1 and whole and 2 <= levels <= MOST_CLASSES_GUESSED
-        if self.task == "classification" and (y.shape[1] > 1 or not 2 <= levels <= MOST_CLASSES):
-            raise CardcpError(
-                f"Classification needs one target with 2 to {MOST_CLASSES} classes, but "
-                f"{self.target} has {levels} different values. Set data.task=regression."
-            )
-        return self.task == "classification"
-
-    def parts(self, n: int) -> list[NDArray[Any]]:
-        """Return the numbers of the training, calibration and test rows."""
-        order, kept = self.order(n), round(n * (1 - self.test))
-        train = kept - round(kept * self.calibration)
-        if self.trains and train < FEWEST_TRAINING_ROWS:
-            raise CardcpError(
-                f"Only {train} of the {n} rows are left for training, and {FEWEST_TRAINING_ROWS} "
-                "are needed. Lower data.test or data.calibration."
-            )
-        # Calibration rows must be exchangeable with training rows, whatever the file's order.
-        order[:kept] = np.random.default_rng(self.split).permutation(order[:kept])
-        return [order[:train], order[train:kept], order[kept:]]
-
-
-def fingerprint(x: Tensor, y: Tensor) -> str:
+def fingerprint(rows: Rows, names: Any = None) -> str:
     """Hash the values in single precision, which a re-saved file or another machine keeps."""
-    digest = hashlib.sha256(repr((*x.shape, y.shape[1])).encode())
-    for values in (x, y):
-        digest.update((values.float() + 0.0).contiguous().numpy().data)
-    return digest.hexdigest()[:16]
+    return hashlib.sha256(repr(names).encode() + rows.keys().numpy().tobytes()).hexdigest()[:16]

@@ -4,12 +4,14 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import combinations
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
+from cardcp.errors import CardcpError
 from cardcp.randomness import derive_seed
+from cardcp.ranks import Ranks
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,14 @@ class Folds:
         generator = torch.Generator().manual_seed(derive_seed(seed, "folds"))
         return cls(torch.randperm(n, generator=generator)[None] < min(math.ceil(n * share), n - 2))
 
+    def spread(self, groups: Tensor | None) -> "Folds":
+        """Turn folds of groups into folds of their rows, given each row's group, if it has one."""
+        return self if groups is None else Folds(self.held_out[:, groups])
+
+    def unseen(self, most: int) -> Tensor:
+        """Return the numbers of some rows that a member holds out."""
+        return self.held_out.any(0).nonzero()[:most, 0]
+
     def average(self, outputs: Tensor) -> Tensor:
         """Average outputs, shape (K, n, any), over the members that held each row out.
 
@@ -43,38 +53,62 @@ class Folds:
 
 
 class Batch(NamedTuple):
-    """Encoded rows for each of K members. Every field has the leading axes (K, B).
+    """Encoded rows for each of K members. Every tensor has the leading axes (K, B).
 
     In training each member has rows of its own. In validation all have the same rows.
+
+    Attributes:
+        weight: Makes up for this rank having more or fewer of a batch's rows than the others.
     """
 
     x: Tensor
     y: Tensor
-    rows: Tensor
     held_out: Tensor
+    weight: float = 1.0
 
 
 class Batches:
     """An epoch of training batches, which depends on the seed and the epoch's number alone.
 
     Batches are as even as can be, so none is left with a single row for batch norm to choke on.
+    Ranks share each batch, so every row counts once in an epoch, however many they are.
     """
 
-    def __init__(self, x: Tensor, y: Tensor, folds: Folds, batch_size: int, seed: int) -> None:
-        self.x, self.y, self.folds, self.seed = x, y, folds, seed
+    most_validated = 4096
+
+    def __init__(
+        self, x: Any, y: Tensor, folds: Folds, batch_size: int, seed: int, ranks: Ranks
+    ) -> None:
+        """`x` is a tensor, or whatever else gives one when it is indexed by row numbers."""
+        self.x, self.y, self.folds, self.seed, self.ranks = x, y, folds, seed, ranks
         self.pools = [(~held_out).nonzero()[:, 0] for held_out in folds.held_out]
         self.size = min(len(pool) for pool in self.pools)
-        self.count = max(1, min(math.ceil(self.size / batch_size), self.size // 2))
+        self.count = min(math.ceil(self.size / batch_size), self.size // (2 * ranks.size))
+        if not self.count:
+            raise CardcpError(
+                f"{self.size} training rows are too few for {ranks.size} processes, which need "
+                "two each. Lower trainer.devices."
+            )
         self.epoch = 0
 
     def __len__(self) -> int:
         return self.count
 
     def __iter__(self) -> Iterator[Batch]:
+        return (self.batch(*step) for step in self.steps())
+
+    def steps(self) -> list[tuple[Tensor, float]]:
+        """Return this rank's rows, shape (K, B), and their weight, for each step of the epoch."""
         generator = torch.Generator().manual_seed(derive_seed(self.seed, "order", self.epoch))
         order = [pool[torch.randperm(len(pool), generator=generator)] for pool in self.pools]
-        for rows in torch.stack([pool[: self.size] for pool in order]).tensor_split(self.count, 1):
-            yield self._batch(rows)
+        whole = torch.stack([pool[: self.size] for pool in order]).tensor_split(self.count, 1)
+        own = [rows[:, self.ranks.rank :: self.ranks.size] for rows in whole]
+        return [
+            (a, self.ranks.size * a.numel() / b.numel()) for a, b in zip(own, whole, strict=True)
+        ]
+
+    def batch(self, rows: Tensor, weight: float = 1.0) -> Batch:
+        return Batch(self.x[rows], self.y[rows], self.folds.held_out.gather(1, rows), weight)
 
     @property
     def sampler(self) -> Self:
@@ -84,10 +118,7 @@ class Batches:
     def set_epoch(self, epoch: int) -> None:
         self.epoch = epoch
 
-    def validation(self, most: int = 4096) -> list[Batch]:
+    def validation(self) -> list[Batch]:
         """Return one batch of rows that some member holds out, or none if no member does."""
-        rows = self.folds.held_out.any(0).nonzero()[:most, 0]
-        return [self._batch(rows.expand(len(self.pools), -1))] if len(rows) else []
-
-    def _batch(self, rows: Tensor) -> Batch:
-        return Batch(self.x[rows], self.y[rows], rows, self.folds.held_out.gather(1, rows))
+        rows = self.folds.unseen(self.most_validated)
+        return [self.batch(rows.expand(len(self.pools), -1))] if len(rows) else []

@@ -4,9 +4,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 
-from cardcp.data.base import DataModule
-from cardcp.data.table import Table, read_numbers
+from cardcp.data.number_files import read_numbers
+from cardcp.data.tabular import DataModule
 from cardcp.errors import check_choice
 
 
@@ -16,7 +17,7 @@ class Bundled(DataModule):
 
     source: str
 
-    def read(self) -> Table:
+    def read(self) -> pd.DataFrame:
         from sklearn import datasets  # slow to import, and needed by no other data set
 
         if check_choice("data.source", self.source, ["digits", "diabetes"]) == "digits":
@@ -26,4 +27,4 @@ class Bundled(DataModule):
         columns = [*bunch.feature_names, target]
         if self.path is not None:
             return read_numbers(Path(self.path), columns)
-        return Table(columns, np.column_stack([bunch.data, bunch.target]))
+        return pd.DataFrame(np.column_stack([bunch.data, bunch.target]), columns=columns)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import platformdirs
 
-from cardcp.data.table import DAMAGE
+from cardcp.data.number_files import DAMAGE
 from cardcp.errors import CardcpError
 from cardcp.files import atomic
 from cardcp.progress import Progress

@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 
+from cardcp.data.number_files import DAMAGE, REMEDY, open_bytes
 from cardcp.data.published import Published
-from cardcp.data.table import DAMAGE, REMEDY, Table, open_bytes
 from cardcp.errors import CardcpError
 
 AGREEMENT = "https://meps.ahrq.gov/data_stats/data_use.jsp"
@@ -43,7 +44,7 @@ class MEPS(Published):
     year: int
     agree: bool = False
 
-    def read(self) -> Table:
+    def read(self) -> pd.DataFrame:
         if self.agree is not True:
             raise CardcpError(
                 "MEPS may be used only for statistics, with no attempt to identify anyone. Read "
@@ -51,9 +52,7 @@ class MEPS(Published):
             )
         return super().read()
 
-    def read_part(self, path: Path, member: str | None) -> Table:
-        import pandas as pd  # slow to import, and needed by no other data set
-
+    def read_part(self, path: Path, member: str | None) -> pd.DataFrame:
         def values(*names: str) -> np.ndarray:
             # The reader turns the format's zeros into 5e-79.
             return frame[[name.format(self.year) for name in names]].to_numpy(float).round(8)
@@ -73,4 +72,6 @@ class MEPS(Published):
             raise CardcpError(f"{path} is not a whole MEPS file: {error}. {REMEDY}") from error
         self.categorical = [name.format(self.year) for name in categories]
         numbers = [name.format(self.year) for name in NUMBERS]
-        return Table([*numbers, *self.categorical, "RACE", "utilization"], table[kept])
+        return pd.DataFrame(
+            table[kept], columns=[*numbers, *self.categorical, "RACE", "utilization"]
+        )

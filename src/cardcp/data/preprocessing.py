@@ -1,66 +1,68 @@
 """From raw rows to a network's inputs. Fitted on training rows, and saved with the model."""
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
-from typing import Self
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Self
 
+import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
+from cardcp.data.columns import KINDS, Category, Column, Date, Number, as_numbers
+from cardcp.diffusion.units import Units
 from cardcp.prediction import Task
 
+MOST_OUTCOMES = 8  # targets or classes, on which a category's effect is measured
 
-@dataclass(frozen=True)
-class Column:
-    """A number to standardise, or a category to encode one-hot without its first level."""
-
-    name: str
-    mean: float = 0.0
-    scale: float = 1.0
-    levels: list[float] | None = None
-
-    @classmethod
-    def fit(cls, name: str, values: Tensor, categorical: bool = False) -> Self:
-        if categorical:
-            return cls(name, levels=values.unique().tolist())
-        constant = bool((values == values[0]).all())
-        return cls(name, values.mean().item(), 1.0 if constant else values.std(correction=0).item())
-
-    def encode(self, values: Tensor) -> Tensor:
-        """Turn shape (n,) into shape (n, width). An unseen level reads as the first."""
-        if self.levels is None:
-            return ((values - self.mean) / self.scale)[:, None]
-        return (values[:, None] == values.new_tensor(self.levels[1:])).to(values.dtype)
-
-    @property
-    def width(self) -> int:
-        return 1 if self.levels is None else len(self.levels) - 1
+Label = str | int | float | bool
 
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """The model's input columns, its targets, and the names of its classes if it has any."""
+    """What a model reads and what it predicts.
+
+    Attributes:
+        features: A table's input columns.
+        targets: For classes, only the name counts.
+        classes: Their labels, as the user gave them.
+        image: For images, their channels and the usual length of their shorter side.
+        source: How the training file was laid out, which settles doubts about later files.
+    """
 
     features: list[Column]
-    targets: list[Column]
-    classes: list[str | int | float] | None = None
+    targets: list[Number]
+    classes: list[Label] | None = None
+    image: list[int] | None = None
+    source: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
     def fit(
         cls,
-        x: Tensor,
+        inputs: pd.DataFrame,
         y: Tensor,
-        features: Sequence[str],
-        targets: Sequence[str],
-        categorical: Collection[str],
-        classes: list[str | int | float] | None,
+        names: Sequence[str],
+        classes: list[Label] | None,
+        robust: bool,
     ) -> Self:
-        """Fit to raw rows. `y` has shape (n, d), or holds class numbers, shape (n,)."""
-        return cls(
-            [Column.fit(name, x[:, j], name in categorical) for j, name in enumerate(features)],
-            [Column(t) if classes else Column.fit(t, y[:, j]) for j, t in enumerate(targets)],
-            classes,
-        )
+        """Fit to training rows. `y` has shape (n, d), or holds class numbers, shape (n,)."""
+        if classes:
+            targets = [Number(names[0])]
+        else:
+            targets = [Number.fit(name, y[:, j], robust) for j, name in enumerate(names)]
+            targets = [t.with_bounds(y[:, j]) if robust else t for j, t in enumerate(targets)]
+        outcomes = cls([], targets, classes)._outcomes(y)
+        features = [_fit_column(str(n), values, outcomes, robust) for n, values in inputs.items()]
+        return cls(features, targets, classes)
+
+    @classmethod
+    def restored(cls, stored: Mapping[str, Any]) -> Self:
+        """Undo `dataclasses.asdict`."""
+        features = [KINDS[column["kind"]](**column) for column in stored["features"]]
+        targets = [Number(**column) for column in stored["targets"]]
+        return cls(features, targets, stored["classes"], stored["image"], stored["source"])
 
     @property
     def task(self) -> Task:
@@ -68,7 +70,7 @@ class Preprocessing:
 
     @property
     def inputs(self) -> int:
-        """The width of a network's input."""
+        """The width of a network's input, for a table."""
         return sum(column.width for column in self.features)
 
     @property
@@ -77,22 +79,56 @@ class Preprocessing:
         return len(self.classes or self.targets)
 
     @property
-    def target_scale(self) -> Tensor:
-        """One standardised unit in each target's own units, shape (d,)."""
-        return torch.tensor([column.scale for column in self.targets], dtype=torch.float64)
+    def kinds(self) -> dict[str, Any]:
+        """What each input column must be read as."""
+        return {column.name: column.kind for column in self.features}
 
-    def encode_x(self, x: Tensor) -> Tensor:
-        return _encode(self.features, x)
+    @cached_property
+    def units(self) -> Units:
+        """Of the targets."""
+        rows = [
+            [t.centre, t.knee, t.mean, t.scale, _or(t.low, -math.inf), _or(t.high, math.inf)]
+            for t in self.targets
+        ]
+        return Units(*torch.tensor(rows, dtype=torch.float64).T)
+
+    def parse(self, frame: pd.DataFrame) -> Tensor:
+        """Return raw rows, shape (n, p), from a frame whose columns are of their `kinds`."""
+        x = np.empty((len(frame), len(self.features)))
+        for j, column in enumerate(self.features):
+            x[:, j] = column.parse(frame[column.name])
+        return torch.from_numpy(x)
+
+    def encode_x(self, x: Tensor, y: Tensor | None = None) -> Tensor:
+        """Return shape (n, inputs). Give `y` if these are the training rows."""
+        outcomes, encoded = None if y is None else self._outcomes(y), []
+        for values, column in zip(x.double().T, self.features, strict=True):
+            if outcomes is not None and isinstance(column, Category):
+                encoded.append(column.encode_training(values, outcomes))
+            else:
+                encoded.append(column.encode(values).float())
+        return torch.cat(encoded, 1)
 
     def encode_y(self, y: Tensor) -> Tensor:
-        return y if self.classes else _encode(self.targets, y)
+        return y if self.classes else self.units.encode(y).float()
 
-    def decode_y(self, y: Tensor) -> Tensor:
-        """Return standardised targets, shape (n, d), in their own units."""
-        mean = torch.tensor([column.mean for column in self.targets], dtype=torch.float64)
-        return mean + self.target_scale * y.cpu()
+    def _outcomes(self, y: Tensor) -> Tensor:
+        """Return the first targets, or the commonest classes one-hot, standardised."""
+        if not self.classes:
+            return self.units.encode(y)[:, :MOST_OUTCOMES]
+        common = y.bincount(minlength=self.outputs).argsort(descending=True, stable=True)
+        hot = (y[:, None] == common[: min(self.outputs - 1, MOST_OUTCOMES)]).double()
+        return (hot - hot.mean(0)) / hot.std(0).clamp(min=1e-6)
 
 
-def _encode(columns: Sequence[Column], values: Tensor) -> Tensor:
-    parts = [column.encode(values[:, j].double()).float() for j, column in enumerate(columns)]
-    return torch.cat(parts, 1)
+def _fit_column(name: str, values: pd.Series, outcomes: Tensor, robust: bool) -> Column:
+    if isinstance(values.dtype, pd.CategoricalDtype):
+        return Category.fit(name, values, outcomes, robust)
+    numbers = torch.from_numpy(as_numbers(values))
+    return (
+        Date.fit(name, numbers) if values.dtype.kind == "M" else Number.fit(name, numbers, robust)
+    )
+
+
+def _or(value: float | None, otherwise: float) -> float:
+    return otherwise if value is None else value

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
 
-from cardcp.data.base import DataModule
 from cardcp.data.download import Checksum, data_folders, destination, download
-from cardcp.data.table import Table, read_numbers
+from cardcp.data.number_files import read_numbers
+from cardcp.data.tabular import DataModule
 from cardcp.errors import CardcpError
 
 Part = tuple[Path, str | None]
@@ -40,10 +41,9 @@ class Published(DataModule):
     shuffle: bool = True
     splits: int | None = 1000  # each is drawn after all those before it
 
-    def read(self) -> Table:
+    def read(self) -> pd.DataFrame:
         parts = self._locate()
-        tables = [self.read_part(*part) for part in parts]
-        values = np.concatenate([table.values for table in tables])
+        values = pd.concat([self.read_part(*part) for part in parts], ignore_index=True)
         if self.rows is not None and len(values) != self.rows:
             where = parts[0][0] if len(parts) == 1 else f"A file in {parts[0][0].parent}"
             fault = "is cut off" if len(values) < self.rows else "is too long"
@@ -51,9 +51,9 @@ class Published(DataModule):
                 f"{where} {fault}: there are {len(values):,} rows, not {self.rows:,}. Replace it "
                 f"with a whole copy, or set data.rows={len(values)} if you mean to use other rows."
             )
-        return Table(tables[0].columns, values)
+        return values
 
-    def read_part(self, path: Path, member: str | None) -> Table:
+    def read_part(self, path: Path, member: str | None) -> pd.DataFrame:
         names = self.columns
         names = [f"x{j}" for j in range(names)] if isinstance(names, int) else names
         return read_numbers(path, names, member)

@@ -4,10 +4,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
 
-from cardcp.data.base import DataModule
-from cardcp.data.table import Table, read_numbers
+from cardcp.data.number_files import read_numbers
+from cardcp.data.tabular import DataModule
 from cardcp.errors import check_choice, check_count
 
 Array = NDArray[np.float64]
@@ -57,9 +58,9 @@ class Toy(DataModule):
     shape: str
     rows: int
 
-    def read(self) -> Table:
+    def read(self) -> pd.DataFrame:
         if self.path is not None:
             return read_numbers(Path(self.path), ["x", "y"])
         generator = np.random.default_rng(list(self.shape.encode()))
         points = draw_toy(self.shape, check_count("data.rows", self.rows), generator)
-        return Table(["x", "y"], np.column_stack(points))
+        return pd.DataFrame(np.column_stack(points), columns=["x", "y"])

@@ -1,7 +1,9 @@
 """A distribution known only through its draws: several targets, or a stochastic sampler."""
 
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -13,9 +15,17 @@ class Draws:
 
     draws: Tensor
 
+    @classmethod
+    def joined(cls, parts: Sequence[Self]) -> Self:
+        return cls(torch.cat([part.draws for part in parts]))
+
     @property
     def mean(self) -> Tensor:
         return self.draws.mean(1)
+
+    def expectation(self, function: Callable[[Tensor], Tensor]) -> Tensor:
+        """Return the mean of an elementwise function of y, shape (n, d)."""
+        return function(self.draws).mean(1)
 
     @property
     def histogram(self) -> tuple[Tensor, Tensor]:

@@ -7,8 +7,9 @@ smear mass over the gap, so knots are added wherever the slope changes fast.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 import torch
@@ -60,6 +61,13 @@ def lengthen(z: Tensor, y: Tensor, knots: int) -> tuple[Tensor, Tensor]:
     return torch.cat([z, z[:, -1:] + steps], 1), torch.cat([y, y[:, -1:] + slope * steps], 1)
 
 
+def spline_through(parts: Sequence[tuple[Tensor, Tensor]]) -> MonotoneSpline:
+    """Join the knots z and T(z) of several lots of rows."""
+    knots = max(z.shape[1] for z, _ in parts)
+    z, y = zip(*(lengthen(z, y, knots) for z, y in parts), strict=True)
+    return MonotoneSpline(torch.cat(z), torch.cat(y))
+
+
 def _rough_pieces(z: Tensor, y: Tensor) -> Tensor:
     kinks = (y.diff() / z.diff()).log().diff().abs() > ROUGH
     heavy = torch.special.ndtr(z).diff() > LIGHT
@@ -82,14 +90,24 @@ class QuantileFunction:
         self.spline, self.centre, self.scale = spline, centre, scale
         self.keys, self.n_samples = keys, n_samples
 
+    @classmethod
+    def joined(cls, parts: Sequence[Self]) -> Self:
+        spline = spline_through([(part.spline.z, part.spline.y) for part in parts])
+        rest = zip(*((part.centre, part.scale, part.keys) for part in parts), strict=True)
+        centre, scale, keys = map(torch.cat, rest)
+        return cls(spline, centre, scale, keys, parts[0].n_samples)
+
     @cached_property
     def mean(self) -> Tensor:
+        return self.expectation(lambda y: y)
+
+    def expectation(self, function: Callable[[Tensor], Tensor]) -> Tensor:
         """By Gauss-Legendre quadrature within each piece, which a jump between them cannot fool."""
         nodes, weights = map(torch.from_numpy, np.polynomial.legendre.leggauss(4))
         width = self.spline.z.diff()[..., None]
         z = (self.spline.z[:, :-1, None] + width * (nodes + 1) / 2).flatten(1)
         mass = (width * weights).flatten(1) * (-z * z / 2).exp() * (z < REACH)
-        return (mass * self._at(z)).sum(1, keepdim=True) / mass.sum(1, keepdim=True)
+        return (mass * function(self._at(z))).sum(1, keepdim=True) / mass.sum(1, keepdim=True)
 
     @cached_property
     def draws(self) -> Tensor:

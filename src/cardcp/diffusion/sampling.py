@@ -8,15 +8,14 @@ from torch import Tensor
 
 from cardcp.diffusion.denoiser import Denoiser, Encoding
 from cardcp.diffusion.draws import Draws
-from cardcp.diffusion.quantiles import KNOTS, QuantileFunction, lengthen, trace
+from cardcp.diffusion.quantiles import KNOTS, QuantileFunction, spline_through, trace
 from cardcp.diffusion.samplers import Noise, Sampler
-from cardcp.diffusion.spline import MonotoneSpline
 from cardcp.errors import check_count
-from cardcp.prediction import Distribution
 from cardcp.progress import Advance, ignore
 from cardcp.randomness import RowRandom
 
-POINTS = 4096  # residuals denoised at once
+POINTS = 4096  # residuals denoised at once. A GPU needs more to be kept busy
+GPU_POINTS = 32_768
 
 
 @dataclass(frozen=True)
@@ -30,20 +29,22 @@ class Sampling:
     def __post_init__(self) -> None:
         check_count("n_samples", self.n_samples, least=2)
 
-    def distribution(self, denoiser: Denoiser, encoding: Encoding, keys: Tensor) -> Distribution:
+    def distribution(
+        self, denoiser: Denoiser, encoding: Encoding, keys: Tensor
+    ) -> QuantileFunction | Draws:
         """Return p(y | x): a quantile function where the sampler gives one, and else draws."""
         if not self.sampler.deterministic or encoding.centre.shape[1] > 1:
             return Draws(self.draws(denoiser, encoding, keys))
-        parts = [self._trace(denoiser, rows) for rows in encoding.context.split(POINTS // KNOTS)]
-        knots = max(z.shape[1] for z, _ in parts)
-        z, y = zip(*(lengthen(z, y, knots) for z, y in parts), strict=True)
-        spline = MonotoneSpline(torch.cat(z), torch.cat(y))
+        parts = [
+            self._trace(denoiser, rows)
+            for rows in encoding.context.split(_points(encoding) // KNOTS)
+        ]
         centre, scale = encoding.centre.cpu().double(), encoding.scale.cpu().double()
-        return QuantileFunction(spline, centre, scale, keys, self.n_samples)
+        return QuantileFunction(spline_through(parts), centre, scale, keys, self.n_samples)
 
     def draws(self, denoiser: Denoiser, encoding: Encoding, keys: Tensor) -> Tensor:
         """Return draws of y, shape (n, N, d), each by a run of the sampler."""
-        size, d = max(1, POINTS // self.n_samples), encoding.centre.shape[1]
+        size, d = max(1, _points(encoding) // self.n_samples), encoding.centre.shape[1]
         parts = []
         for context, some_keys in zip(encoding.context.split(size), keys.split(size), strict=True):
             random = RowRandom(some_keys.to(context.device), "draws")
@@ -63,3 +64,7 @@ class Sampling:
     def _solve(self, denoiser: Denoiser, context: Tensor, noise: Noise) -> Tensor:
         denoise = partial(denoiser, context=context)
         return self.sampler(denoise, denoiser.schedule, lambda: noise().to(context)).cpu().double()
+
+
+def _points(encoding: Encoding) -> int:
+    return GPU_POINTS if encoding.context.is_cuda else POINTS

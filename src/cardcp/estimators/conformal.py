@@ -63,17 +63,17 @@ class _Conformal:
         self, task: Task, prediction: Prediction, y: Tensor, inputs: dict[str, Any]
     ) -> None:
         """A failure leaves any earlier calibration as it was."""
-        given = {key: _plain(value) for key, value in vars(self).items()}
+        given = {key: plain_number(value) for key, value in vars(self).items()}
         automatic = "raps" if task == "classification" else "residual"
         score = automatic if self.score == "auto" else check_choice("score", self.score, SCORES)
-        classes = {"method": METHODS[check_choice("method", self.method, METHODS)]}
+        kind = METHODS[check_choice("method", self.method, METHODS)]
         keys = {
             group: {
                 f.name: given[f.name] for f in fields(cls) if f.name in given.keys() - {"score"}
             }
-            for group, cls in (("method", classes["method"]), ("score", SCORES[score]))
+            for group, cls in (("method", kind), ("score", SCORES[score]))
         }
-        method = classes["method"](SCORES[score](**keys["score"]), self._seed, **keys["method"])
+        method = kind(SCORES[score](**keys["score"]), self._seed, **keys["method"])
         method.check_fits(task, has_distribution=False)
         used = keys["method"].keys() | keys["score"].keys()
         if idle := [name for name in OPTIONAL if given.get(name) is not None and name not in used]:
@@ -91,7 +91,7 @@ class _Conformal:
 
     @property
     def _seed(self) -> int:
-        return check_count("random_state", _plain(self.random_state), least=0)
+        return check_count("random_state", plain_number(self.random_state), least=0)
 
     def _method(self) -> Method:
         if self._calibrated is None:
@@ -228,7 +228,7 @@ class ConformalRegressor(_Conformal):
         return ends[:, 0] if mean.shape[1] == 1 else ends
 
 
-def _plain(value: Any) -> Any:
+def plain_number(value: Any) -> Any:
     """Turn NumPy's scalars into Python's, reading float32 as the decimal that it prints as."""
     if isinstance(value, np.floating):
         return float(str(value))

@@ -2,47 +2,51 @@
 
 import os
 from pathlib import Path
+from typing import Any
 
 from cardcp import files
-from cardcp.errors import CardcpError, check_choice
+from cardcp.errors import CardcpError, warn
 from cardcp.estimators.conformal import ConformalClassifier, ConformalRegressor
-from cardcp.runs.calibrators import DESCRIPTION, load_calibrator
+from cardcp.runs.calibrators import DESCRIPTION, load_calibrator, only_calibration
+from cardcp.runs.catalogue import Catalogue
 
 
 def load(
-    folder: str | os.PathLike[str], calibration: str | None = None
-) -> ConformalClassifier | ConformalRegressor:
-    """Open a saved calibrator, or a run of `data=logits`. No stored code is run.
+    folder: str | os.PathLike[str],
+    calibration: str | None = None,
+    *,
+    model_class: type | None = None,
+    backbone_class: type | None = None,
+    score_class: type | None = None,
+) -> Any:
+    """Return the estimator or the calibrator that a folder holds. No stored code is run.
 
     Args:
         folder: What `save` wrote, or a run folder.
         calibration: The name of one of a run's calibrations, if it has several.
+        model_class: That of the run's model, if it is not one of cardcp's. Nothing that a file
+            names is imported. `backbone_class` and `score_class` are its like.
     """
+    given = {"model": model_class, "backbone": backbone_class, "score": score_class}
+    catalogue = Catalogue(supplied={group: cls for group, cls in given.items() if cls})
     folder = Path(folder).expanduser()
-    if not (folder / DESCRIPTION).exists():
-        folder = _calibration_of(folder, calibration)
-    method, description = load_calibrator(folder)
-    if "inputs" not in description:
+    chosen = folder if (folder / DESCRIPTION).exists() else only_calibration(folder, calibration)
+    if chosen is not None:
+        method, description = load_calibrator(chosen, catalogue)
+        if "inputs" in description:  # it calibrates someone else's model
+            try:
+                is_classifier = description["inputs"]["task"] == "classification"
+                face = ConformalClassifier if is_classifier else ConformalRegressor
+                return face._restored(method, description)
+            except (KeyError, TypeError) as error:
+                raise files.damaged(chosen / DESCRIPTION, repr(error)) from error
+    if not (folder / "model").is_dir():
         raise CardcpError(
-            f"{folder} calibrates a model that cardcp trained, and load opens only calibrators of "
-            "other models' outputs. Use cardcp-calibrate and cardcp-evaluate on this run."
+            f"There is no model or calibrator in {folder}. Pass a folder that save or a run made."
         )
-    try:
-        is_classifier = description["inputs"]["task"] == "classification"
-        face = ConformalClassifier if is_classifier else ConformalRegressor
-        return face._restored(method, description)
-    except (KeyError, TypeError) as error:
-        raise files.damaged(folder / DESCRIPTION, repr(error)) from error
+    from cardcp.estimators.card import restored  # only a model of our own needs Lightning
 
-
-def _calibration_of(run: Path, name: str | None) -> Path:
-    names = sorted(path.parent.name for path in run.glob(f"calibration/[!.]*/{DESCRIPTION}"))
-    if not names:
-        raise CardcpError(
-            f"There is no calibrator in {run}. Pass a folder that save or a run made."
-        )
-    if name is None and len(names) > 1:
-        raise CardcpError(
-            f"{run} has several calibrations. Choose one with calibration=: {', '.join(names)}."
-        )
-    return run / "calibration" / check_choice("calibration", name or names[0], names)
+    estimator = restored(folder, calibration, catalogue)
+    if chosen is None:
+        warn(f"{folder} has no calibration, so nothing is guaranteed until you call calibrate.")
+    return estimator

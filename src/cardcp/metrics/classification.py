@@ -10,19 +10,22 @@ from collections.abc import Mapping
 import torch
 from scipy.special import stdtr
 from torch import Tensor
-from torch.nn.functional import cross_entropy
-from torchmetrics.functional.classification import binary_calibration_error
+from torch.nn.functional import cross_entropy, one_hot
+from torchmetrics.functional.classification import binary_auroc, binary_calibration_error
 
 from cardcp.prediction import ClassDraws, ClassPrediction
+from cardcp.randomness import RowRandom
 
 MAIN_FIGURES = ("accuracy", "prior_accuracy", "nll", "ece", "n_test")
-SIGNIFICANCE = 0.05
+TAIL = 0.025
 
 
 def piw(draws: ClassDraws) -> Tensor:
     """Return the width of the central 95% of -(y_0 - 1)² over the draws, shape (n, C)."""
-    lower, upper = draws.closeness.quantile(draws.y0.new_tensor([0.025, 0.975]), dim=1)
-    return upper - lower
+    place, values = TAIL * (draws.y0.shape[1] - 1), draws.closeness
+    # A few draws at each end decide it, and finding them is far quicker than sorting.
+    lower, upper = (values.topk(int(place) + 2, 1, largest).values for largest in (False, True))
+    return (upper - lower)[:, -2].lerp((upper - lower)[:, -1], place % 1)
 
 
 def t_test(draws: ClassDraws) -> Tensor:
@@ -37,21 +40,25 @@ def t_test(draws: ClassDraws) -> Tensor:
     return torch.from_numpy(2 * stdtr(count - 1, -t.numpy()))
 
 
-def by_row(prediction: ClassPrediction, y: Tensor) -> dict[str, Tensor]:
+def one_hot_draws(logits: Tensor, keys: Tensor, count: int) -> ClassDraws:
+    """Return plain draws of the label, which is what CARD's draws must improve on."""
+    u, cumulative = RowRandom(keys, "labels").uniform(count), logits.double().softmax(1).cumsum(1)
+    labels = torch.searchsorted(cumulative, u).clamp(max=logits.shape[1] - 1)
+    return ClassDraws(one_hot(labels, logits.shape[1]).double())
+
+
+def by_row(prediction: ClassPrediction, y: Tensor, significance: float = 0.05) -> dict[str, Tensor]:
     """Return the columns that `summary` and the plots need, each of shape (n,)."""
-    rows = {"y": y, "correct": prediction.label == y} | _of_logits(prediction.logits, y)
-    if prediction.prior_logits is not None:
-        prior = _of_logits(prediction.prior_logits, y)
-        rows |= {f"prior_{name}": column for name, column in prior.items()}
+    rows = {"y": y, "label": prediction.label, "correct": prediction.label == y}
+    rows |= _of_logits(prediction.logits, y)
+    prior = {} if prediction.prior_logits is None else _of_logits(prediction.prior_logits, y)
     if prediction.draw is not None:
         draws = prediction.draw()
-        widths = piw(draws)
-        rows |= {
-            "piw": widths.gather(1, y[:, None])[:, 0],
-            "correct_by_piw": widths.argmin(1) == y,
-            "rejected": t_test(draws) < SIGNIFICANCE,
-        }
-    return rows
+        rows |= _of_draws(draws, y, significance)
+        if prediction.prior_logits is not None:
+            plain = one_hot_draws(prediction.prior_logits, prediction.keys, draws.y0.shape[1])
+            prior |= _of_draws(plain, y, significance) | {"correct": prior["top_is_right"]}
+    return rows | {f"prior_{name}": column for name, column in prior.items()}
 
 
 def summary(rows: Mapping[str, Tensor]) -> dict[str, float | None]:
@@ -61,20 +68,60 @@ def summary(rows: Mapping[str, Tensor]) -> dict[str, float | None]:
         confidence, right = rows[f"{prefix}confidence"], rows[f"{prefix}top_is_right"]
         figures[f"{prefix}nll"] = _mean(rows[f"{prefix}nll"])
         figures[f"{prefix}ece"] = binary_calibration_error(confidence, right.long(), 15).item()
+        figures[f"{prefix}auroc"] = auroc(confidence, right)
     if "prior_nll" in rows:
         figures["prior_accuracy"] = _mean(rows["prior_top_is_right"])
-    if "piw" in rows:
-        correct, rejected = rows["correct"], rows["rejected"]
-        figures |= {
-            "piw_correct": _mean(rows["piw"][correct]),
-            "piw_incorrect": _mean(rows["piw"][~correct]),
-            "accuracy_by_piw": _mean(rows["correct_by_piw"]),
-            "accuracy_rejected": _mean(correct[rejected]),
-            "accuracy_not_rejected": _mean(correct[~rejected]),
-            "n_not_rejected": int((~rejected).sum()),
-            "pavpu": _mean(correct == rejected),
-        }
+    for prefix in ("", "prior_"):
+        if f"{prefix}piw" in rows:
+            table = confidence_table(rows, prefix)
+            figures |= {prefix + name: value for name, value in table.items() if name != "accuracy"}
     return figures | {"n_test": len(rows["y"])}
+
+
+def confidence_table(
+    rows: Mapping[str, Tensor], prefix: str = "", among: Tensor | slice = slice(None)
+) -> dict[str, float | None]:
+    """Return one line of the paper's table, for some rows, from the columns with this prefix."""
+    correct, rejected, widths, by_width = (
+        rows[prefix + name][among] for name in ("correct", "rejected", "piw", "correct_by_piw")
+    )
+    return {
+        "accuracy": _mean(correct),
+        "piw_correct": _mean(widths[correct]),
+        "piw_incorrect": _mean(widths[~correct]),
+        "accuracy_by_piw": _mean(by_width),
+        "accuracy_rejected": _mean(correct[rejected]),
+        "accuracy_not_rejected": _mean(correct[~rejected]),
+        "n_not_rejected": int((~rejected).sum()),
+        "pavpu": _mean(correct == rejected),
+    }
+
+
+def extreme_classes(rows: Mapping[str, Tensor]) -> tuple[int, int]:
+    """Return the most and the least accurate of the classes that have test rows."""
+    shares = rows["y"].bincount(rows["correct"].double()) / rows["y"].bincount()
+    return int(shares.nan_to_num(-1).argmax()), int(shares.nan_to_num(2).argmin())
+
+
+def auroc(confidence: Tensor, right: Tensor) -> float | None:
+    """Return the chance that a right answer is given with more confidence than a wrong one."""
+    if right.all() or not right.any():
+        return None
+    return binary_auroc(confidence, right.long()).item()
+
+
+def of_constant(seen: Tensor, y: Tensor) -> dict[str, float | None]:
+    """Return the accuracy on `y` of always predicting the commonest class of `seen`."""
+    return {"constant_accuracy": _mean(y == seen.mode().values)}
+
+
+def _of_draws(draws: ClassDraws, y: Tensor, significance: float) -> dict[str, Tensor]:
+    widths = piw(draws)
+    return {
+        "piw": widths.gather(1, y[:, None])[:, 0],
+        "correct_by_piw": (widths - 1e-12 * draws.votes.double()).argmin(1) == y,  # votes part ties
+        "rejected": t_test(draws) < significance,
+    }
 
 
 def _of_logits(logits: Tensor, y: Tensor) -> dict[str, Tensor]:

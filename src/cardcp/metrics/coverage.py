@@ -18,6 +18,7 @@ SLAB_EDGES = 20
 THINNEST_SLAB = 0.2  # as a share of the rows
 FEWEST_SLAB_ROWS = 100
 PLOTTED_PIECES = 4
+LISTED_CLASSES = 5  # of each set, likeliest first, and -1 where there are no more
 
 Rows = Mapping[str, NDArray[Any]]
 
@@ -45,6 +46,8 @@ def by_row(prediction: Prediction, region: Region, y: Tensor) -> dict[str, Tenso
         assert isinstance(region, LabelSets)
         p = prediction.logits.softmax(1)
         outputs = p.topk(min(10, p.shape[1])).values
+        kept = p.where(region.members, -1).topk(min(LISTED_CLASSES, p.shape[1]))
+        rows["members"] = kept.indices.where(kept.values >= 0, -1).int()
     else:
         assert isinstance(region, Boxes | Intervals | Balls)
         outputs, hull = prediction.mean, region.hull

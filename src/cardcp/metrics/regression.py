@@ -102,6 +102,11 @@ def summary(rows: Mapping[str, Tensor]) -> dict[str, float | None]:
     return figures | {"nll_card": mean("nll_card"), "n_test": len(rows["y"])}
 
 
+def of_constant(seen: Tensor, y: Tensor) -> dict[str, float]:
+    """Return the RMSE on `y` of always predicting the mean of `seen`."""
+    return {"constant_rmse": (y - seen.mean(0)).square().mean().sqrt().item()}
+
+
 def _placement(quantiles: Tensor, y: Tensor) -> dict[str, Tensor]:
     """Place y among its quantiles at `LEVELS`. Beyond all draws, it counts in an end bin."""
     lower, upper = quantiles[:, -2], quantiles[:, -1]

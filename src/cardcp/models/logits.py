@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from cardcp.data.base import DataModule
+from cardcp.data.logits import Logits
 from cardcp.data.preprocessing import Preprocessing
 from cardcp.diffusion.sampling import Sampling
 from cardcp.errors import UnsuitableError
@@ -22,12 +22,12 @@ class GivenLogits(Model):
         super().__init__(preprocessing, seed)
 
     @classmethod
-    def automatic(cls, settings: Mapping[str, Any], data: DataModule) -> dict[str, Any]:
-        if data.trains:
+    def automatic(cls, settings: Mapping[str, Any], data: Any) -> dict[str, Any]:
+        if not isinstance(data, Logits):
             raise UnsuitableError("model=logits is for data=logits. Use model=card or model=prior.")
-        return {"backbone.kind": "auto", "sampler.kind": "ode", "score.kind": "raps"}
+        return {"backbone.kind": "auto"}
 
-    def fit(self, data: DataModule, fitter: Fitter) -> None:
+    def fit(self, data: Any, fitter: Fitter) -> None:
         """Someone else did."""
 
     def predict(self, x: Tensor, sampling: Sampling) -> ClassPrediction:

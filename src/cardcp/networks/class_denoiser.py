@@ -1,7 +1,7 @@
 """The default denoiser for classes: the ideal denoiser of one-hot labels, with learned logits.
 
-The ideal denoiser depends on x only through log p(y | x). We put f_φ's logits there, and learn a
-correction to them from zero, so CARD starts at f_φ's accuracy.
+The ideal denoiser depends on x only through log p(y | x). We put a blend there of f_φ's logits and
+of a learned g(x). The blend starts as f_φ alone, and stays so unless held-out rows show a gain.
 """
 
 import torch
@@ -15,24 +15,47 @@ from cardcp.networks.mlp import MLP
 
 
 class ClassDenoiser(Denoiser):
-    """The correction is the mean of K members, each of which holds out its own rows."""
+    """g is the mean of K members.
+
+    Attributes:
+        corrects: Whether g learns to correct f. That needs an f which errs on the training rows as
+            it will on new ones. Otherwise g learns the label by itself, as a second opinion.
+        blend: The weights of f and of g.
+    """
+
+    blend: Tensor
 
     def __init__(
-        self, schedule: Schedule, inputs: int, classes: int, members: int, width: int
+        self,
+        schedule: Schedule,
+        inputs: int,
+        classes: int,
+        members: int,
+        width: int,
+        corrects: bool,
     ) -> None:
         super().__init__(schedule)
-        self.correction = MLP(inputs + classes, classes, members, widths=[width, width])
+        self.corrects = corrects
+        if corrects:
+            self.g = MLP(inputs + classes, classes, members, widths=[width, width])
+        else:
+            self.g = MLP(inputs, classes, members, widths=[width], dropout=0.1)
+        self.register_buffer("blend", torch.tensor([1.0, 0.0]))
         with torch.no_grad():
-            self.correction.head.weight.zero_()
-            self.correction.head.bias.zero_()
+            self.g.head.weight.zero_()
+            self.g.head.bias.zero_()
 
-    def member_logits(self, x: Tensor, f: Tensor) -> Tensor:
-        """Return each member's logits at the noisiest step, where y_t says nothing: (K, B, C)."""
-        return f + self.correction(torch.cat([x, f.softmax(-1)], -1))
+    def opinions(self, x: Tensor, f: Tensor) -> Tensor:
+        """Return each member's g, shape (K, B, C)."""
+        return self.g(torch.cat([x, f.softmax(-1)], -1) if self.corrects else x)
+
+    def logits(self, encoding: Encoding) -> Tensor:
+        """Return the logits at the noisiest step, where y_t says nothing, shape (n, C)."""
+        return encoding.context.chunk(2, 1)[0]
 
     def encode(self, x: Tensor, f: Tensor) -> Encoding:
-        context = torch.cat([self.member_logits(x, f).mean(0), f.softmax(-1)], 1)
-        return Encoding(context, f.softmax(-1), torch.ones_like(f))
+        logits = self.blend[0] * f + self.blend[1] * self.opinions(x, f).mean(0)
+        return Encoding(torch.cat([logits, f.softmax(-1)], 1), f.softmax(-1), torch.ones_like(f))
 
     def forward(self, r_t: Tensor, t: int | Tensor, context: Tensor) -> Tensor:
         logits, prior = context.chunk(2, 1)
@@ -41,8 +64,8 @@ class ClassDenoiser(Denoiser):
 
     def loss(self, x: Tensor, f: Tensor, y: Tensor, generator: torch.Generator) -> Tensor:
         """The cross-entropy of the label, given y_t at a random time and at the noisiest."""
-        logits, prior = self.member_logits(x, f).flatten(0, 1), f.softmax(-1).flatten(0, 1)
-        labels = y.flatten()
+        logits = (self.opinions(x, f) + self.corrects * f).flatten(0, 1)
+        prior, labels = f.softmax(-1).flatten(0, 1), y.flatten()
         r0 = one_hot(labels, prior.shape[1]) - prior
         r_t, t, _ = self.schedule.diffuse(r0[:, None], generator)
         posterior = class_posterior(logits, prior, r_t, *self.schedule.scales(t))[:, 0]

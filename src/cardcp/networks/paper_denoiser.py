@@ -26,15 +26,15 @@ class PaperDenoiser(Denoiser):
     """Three timed layers and a linear output.
 
     For numbers, the first layer reads (y_t, f, x). For classes it reads (y_t, f), its output is
-    multiplied by an encoding of x, and every layer has batch norm.
+    multiplied by the `encoder`'s output for x, and every layer has batch norm.
     """
 
     def __init__(
-        self, schedule: Schedule, inputs: int, outputs: int, width: int, classes: bool
+        self, schedule: Schedule, inputs: int, outputs: int, width: int, encoder: nn.Module | None
     ) -> None:
         super().__init__(schedule)
-        self.outputs, self.classes = outputs, classes
-        self.encoder = _encoder(inputs, width) if classes else nn.Identity()
+        self.outputs, self.classes = outputs, (classes := encoder is not None)
+        self.encoder = nn.Identity() if encoder is None else encoder
         first = 2 * outputs + (0 if classes else inputs)
         self.layers = nn.ModuleList(
             TimedLinear(size, width, schedule.timesteps, classes) for size in (first, width, width)
@@ -67,7 +67,7 @@ class PaperDenoiser(Denoiser):
         return (noise - self.noise(r_t, t, encoding.context)).square().mean(-1).T
 
 
-def _encoder(inputs: int, width: int) -> nn.Module:
+def mlp_encoder(inputs: int, width: int) -> nn.Module:
     layers: list[nn.Module] = []
     for size in (inputs, width, width):
         layers += [nn.Linear(size, width), nn.BatchNorm1d(width), nn.Softplus()]

@@ -72,8 +72,8 @@ def _intervals(findings: Findings, result: Result, target: int) -> Plot:
     places, covered = (lower + upper).argsort().argsort() + 1, result.rows["covered"][:200]
     name = findings.preprocessing.targets[target].name
     along = "test rows, by the middle of their interval"
-    if "x" in findings.evaluations[0].rows:
-        places = findings.evaluations[0].rows["x"][:200]
+    if "x" in result.rows:
+        places = result.rows["x"][:200]
         along = findings.preprocessing.features[0].name
     figure, axes = canvas(along, name)
     ends = (

@@ -32,7 +32,9 @@ class Findings:
     @property
     def title(self) -> str:
         data, model = self.config["data"], self.config["model"]
-        return f"{data_label(self.config)}, model {model['kind']}, split {data['split']}"
+        rows = self.evaluations[0].figures.get("input") if self.evaluations else None
+        which = f"on {rows}" if rows else f"split {data['split']}"
+        return f"{data_label(self.config)}, model {model['kind']}, {which}"
 
     @property
     def model_name(self) -> str | None:

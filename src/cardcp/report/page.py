@@ -9,7 +9,7 @@ import jinja2
 import matplotlib
 import yaml
 
-from cardcp.report import summary
+from cardcp.report import confidence, summary
 from cardcp.report.calibration_plots import calibration_plots
 from cardcp.report.canvas import STYLE, Plot
 from cardcp.report.findings import Findings, Result
@@ -33,11 +33,14 @@ def render(findings: Findings) -> str:
         table=summary.comparison(findings),
         remarks=summary.remarks(findings),
         paper_figures=summary.paper_figures(findings.evaluations[0].figures),
+        confidence=confidence.table(findings),
+        doubtful=confidence.doubtful_images(findings),
         images=_images(findings, findings.evaluations[0], model_plots(findings)),
         calibrations=[
             {
                 "sentence": summary.coverage_sentence(findings, result),
-                "name": result.name,
+                "name": result.name
+                + (f", {result.figures['input']}" if "input" in result.figures else ""),
                 "figures": summary.coverage_figures(result.figures),
                 "images": _images(findings, result, calibration_plots(findings, result)),
             }

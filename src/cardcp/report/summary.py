@@ -10,6 +10,12 @@ from cardcp.report.formats import number, percent
 
 PRIOR = "f_φ"
 NOT_CALIBRATED = "Not calibrated, so no coverage is guaranteed."
+SPLITS = {
+    "group": "The rows were split by group, so this is for new groups. Rows of a group are alike, "
+    "so coverage is only approximate, and varies by more than that.",
+    "time": "The rows were split by time, so nothing is guaranteed: coverage holds only while new "
+    "rows behave like the calibration period's.",
+}
 
 Format = Callable[[float], str]
 FIGURES: dict[str, tuple[str, Format, str]] = {
@@ -20,19 +26,10 @@ FIGURES: dict[str, tuple[str, Format, str]] = {
     "qice": ("QICE", percent, "misplaced quantiles; lower is better"),
     "picp": ("PICP", percent, "truths in the central 95% range"),
     "ece": ("ECE", percent, "gap of confidence to accuracy; lower is better"),
+    "auroc": ("AUROC", number, "confidence tells right from wrong; higher is better"),
 }
 PAPER_FIGURES: dict[str, tuple[str, Format]] = {
     "nll_card": ("The paper's NLL, which favours draws that are too narrow", number),
-    "piw_correct": ("PIW × 100 of the true class, when right", lambda width: f"{100 * width:.2f}"),
-    "piw_incorrect": (
-        "PIW × 100 of the true class, when wrong",
-        lambda width: f"{100 * width:.2f}",
-    ),
-    "accuracy_by_piw": ("Accuracy of the class with the narrowest PIW", percent),
-    "accuracy_rejected": ("Accuracy where the t-test tells the top two classes apart", percent),
-    "accuracy_not_rejected": ("Accuracy where it does not", percent),
-    "n_not_rejected": ("Rows where it does not", "{:,}".format),
-    "pavpu": ("PAvPU: right and sure, or wrong and unsure", percent),
 }
 COVERAGE_FIGURES: dict[str, tuple[str, Format]] = {
     "worst_slab_coverage": ("Coverage in the worst slab of the features", percent),
@@ -54,13 +51,16 @@ class Table:
 
 
 def comparison(findings: Findings) -> Table:
-    """Return f_φ beside the model, which has a column for each sampler that was evaluated."""
-    columns = [(PRIOR, "prior_", findings.evaluations[0].figures)]
-    if name := findings.model_name:
-        columns += [
-            (f"{name}, {result.name}" if result.name else name, "", result.figures)
-            for result in findings.evaluations
-        ]
+    """Return f_φ beside the model, which has a column for each evaluation."""
+    columns: list[tuple[str, str, Mapping[str, Any]]] = []
+    name = findings.model_name
+    for result in findings.evaluations:
+        if not columns or "input" in result.figures:  # on other rows, f_φ does otherwise too
+            rows_name = f", {result.figures['input']}" if columns else ""
+            columns.append((PRIOR + rows_name, "prior_", result.figures))
+        if name:
+            ending = result.name if len(columns) > 1 or "input" not in result.figures else ""
+            columns.append((f"{name}, {ending}" if ending else name, "", result.figures))
     rows = []
     for key, (label, show, meaning) in FIGURES.items():
         values = [figures.get(prefix + key) for _, prefix, figures in columns]
@@ -79,6 +79,8 @@ def remarks(findings: Findings) -> list[str]:
     figures = findings.evaluations[0].figures
     if not figures["n_test"]:
         return ["No rows were held out for testing, so there are no figures."]
+    if figures.get("constant_rmse") == 0:
+        return ["Warning: the target is the same in every row, so there is nothing to learn."]
     if findings.preprocessing.classes:
         ours, constant = figures["prior_accuracy"], figures["constant_accuracy"]
         useless, shown = ours <= constant, f"accuracy {percent(ours)} against {percent(constant)}"
@@ -105,11 +107,13 @@ def coverage_sentence(findings: Findings, calibration: Result) -> str:
     subject = f"The {100 * (1 - figures['alpha']):g}% {noun} ({calibration.name})"
     if not figures["n_test"]:
         return f"{subject} were calibrated on {figures['n_calibration']:,} rows, and not tested."
+    tested = f"rows of {figures['input']}" if "input" in figures else "test rows"
     size = "infinite" if figures["size"] is None else number(figures["size"])
     said = (
-        f"{subject} covered {percent(figures['coverage'])} of {figures['n_test']:,} test rows, "
+        f"{subject} covered {percent(figures['coverage'])} of {figures['n_test']:,} {tested}, "
         f"with mean {measure} {size}. {_verdict(figures, bool(preprocessing.classes))}"
     )
+    said += "".join(f" {text}" for key, text in SPLITS.items() if findings.config["data"].get(key))
     worst = figures["worst_decile_coverage"]
     if figures["n_test"] >= 1000 and worst < 1 - figures["alpha"] - 0.15:  # far beyond chance
         said += f" But in one decile of the prediction they covered only {percent(worst)}."

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from cardcp import files
-from cardcp.conformal.builtin import METHODS, SCORES
 from cardcp.conformal.methods import Method
-from cardcp.errors import check_choice
+from cardcp.errors import CardcpError, check_choice
+from cardcp.runs.catalogue import Catalogue
 from cardcp.runs.tensors import read_tensors, write_tensors
 
 DESCRIPTION, TENSORS = "calibrator.json", "calibrator.safetensors"
@@ -20,17 +20,34 @@ def save_calibrator(folder: Path, method: Method, description: Mapping[str, Any]
     files.write_json(folder / DESCRIPTION, content)
 
 
-def load_calibrator(folder: Path) -> tuple[Method, dict[str, Any]]:
+def load_calibrator(folder: Path, catalogue: Catalogue) -> tuple[Method, dict[str, Any]]:
     """Return the calibrated method, and its description."""
     path = folder / DESCRIPTION
     description = files.check_version(path, files.read_json(path))
     try:
         fitted = description["fitted"]
-        score = SCORES[check_choice("score", description["score"]["kind"], SCORES)]
-        kind = METHODS[check_choice("method", description["method"]["kind"], METHODS)]
+        kind, score = (catalogue.cls(g, description[g]["kind"]) for g in ("method", "score"))
         method = kind(score(**fitted["score"]), fitted["seed"], **fitted["method"])
         method.n_level, method.fell_back = fitted["n_level"], fitted["fell_back"]
     except (KeyError, TypeError) as error:
         raise files.damaged(path, repr(error)) from error
     method.state = read_tensors(folder / TENSORS)
     return method, description
+
+
+def calibrations_of(run: Path, name: str | None) -> list[Path]:
+    """Return the folders of all a run's calibrations, or of the one with this name."""
+    found = {path.name: path for path in sorted(run.glob("calibration/[!.]*")) if path.is_dir()}
+    if name is not None and not found:
+        raise CardcpError(f"{run} has no calibration. Make one with cardcp-calibrate.")
+    return [*found.values()] if name is None else [found[check_choice("calibration", name, found)]]
+
+
+def only_calibration(run: Path, name: str | None) -> Path | None:
+    found = calibrations_of(run, name)
+    if len(found) > 1:
+        listed = ", ".join(folder.name for folder in found)
+        raise CardcpError(
+            f"{run} has several calibrations. Choose one with calibration=: {listed}."
+        )
+    return found[0] if found else None

@@ -10,7 +10,7 @@ from typing import Any
 
 import yaml
 
-from cardcp.errors import CardcpError
+from cardcp.errors import CardcpError, check_choice
 from cardcp.runs.settings import Settings, flatten, updated
 
 _PACKAGE = Path(__file__).resolve().parents[1]
@@ -46,6 +46,18 @@ class Catalogue:
                 f"({error}). Correct it, or add its folder to PYTHONPATH."
             ) from error
 
+    def compose(self, kinds: Mapping[str, str]) -> Settings:
+        """Return the settings of a command that has these choices and no other argument."""
+        settings = copy.deepcopy(_parsed(CONF / "config.yaml", 0))
+        usual = {group: kind for each in settings["defaults"][1:] for group, kind in each.items()}
+        for group in ("data", "model", "backbone", "sampler", "method", "score"):
+            known = sorted(path.stem for path in (CONF / group).glob("*.yaml"))
+            kind = check_choice(group, kinds.get(group, usual[group]), known)
+            settings = updated(
+                settings, flatten({group: self.defaults(group, kind) | {"kind": kind}})
+            )
+        return settings
+
     def build(self, settings: Settings, group: str, *args: Any, **extra: Any) -> Any:
         """Make the object that a group's settings describe."""
         keys = dict(settings[group])
@@ -58,12 +70,15 @@ class Catalogue:
             given = settings[group]
             kind = automatic[f"{group}.kind"] if given["kind"] == "auto" else given["kind"]
             defaults = {} if kind == "auto" else self.defaults(group, kind)
+            if given.get("head"):  # a backbone for images is settled before its data is split
+                continue
             settings[group] = {"kind": kind} | {
                 key: default if given.get(key) is None else given[key]
                 for key, default in defaults.items()
             }
-        known = ("kind", *self.defaults("model", settings["model"]["kind"]))
-        settings["model"] = {key: value for key, value in settings["model"].items() if key in known}
+        if self._path("model", settings["model"]["kind"]):
+            known = ("kind", *self.defaults("model", settings["model"]["kind"]))
+            settings["model"] = {k: value for k, value in settings["model"].items() if k in known}
         nulls = [key for key, value in flatten(settings).items() if value is None]
         return updated(settings, {key: automatic[key] for key in nulls if key in automatic})
 

@@ -31,6 +31,8 @@ ENTRIES = (
     "config.yaml",
     "logs",
     "checkpoints",
+    "cache",
+    "trained_on.safetensors",
     "model",
     "rows.safetensors",
     "metrics.json",
@@ -55,6 +57,10 @@ class RunFolder:
         code = digest(select(settings, TRAINING, SOURCE), 8)
         name = f"{model}-split{settings['data']['split']}-seed{settings['seed']}-{code}"
         return cls(Path(settings["runs"], data, name))
+
+    @classmethod
+    def at(cls, path: object) -> Self:
+        return cls(Path(str(path)))
 
     @property
     def model(self) -> Path:
@@ -108,13 +114,23 @@ class RunFolder:
         text = yaml.safe_dump(config, sort_keys=False, allow_unicode=True)
         files.write_text(self.path / "config.yaml", text)
 
-    def mismatches(self, settings: Settings, fingerprint: str) -> list[str]:
+    def mismatches(self, settings: Settings, fingerprint: str | None) -> list[str]:
         """Say how the run in this folder differs from one with these settings and data."""
         config = self.read_config()
         other_rows = (
-            ["the data's rows have changed"] if config["fingerprint"] != fingerprint else []
+            ["the data's rows have changed"]
+            if fingerprint not in (None, config["fingerprint"])
+            else []
         )
         return differences(config, settings) or other_rows
+
+    def check_trained(self) -> None:
+        if not self.started:
+            raise CardcpError(
+                f"There is no run in {self.path}. Train it first, or name a trained run's folder."
+            )
+        if not self.trained:
+            raise CardcpError(f"{self.path} has not finished training. Train it again to resume.")
 
     def check_usable(self) -> None:
         """Refuse a folder that holds someone's files but no run."""
@@ -137,6 +153,7 @@ class RunFolder:
             with progress("Waiting for another command", None):
                 lock.acquire()
         try:
+            files.remove_scraps(self.path)
             yield
         finally:
             lock.release()

@@ -17,6 +17,8 @@ TRAINING = ("data", "model", "backbone", "seed")  # these decide what is trained
 SAMPLING = ("sampler", "n_samples")
 CALIBRATION = ("method", "score", "alpha", "empty")
 SOURCE = ("data.root", "data.url", "data.sha256", "data.file", "data.members")  # where, not what
+MOVABLE = ("data.path", "backbone.weights", "model.prior.from")  # a hash says if they changed
+DIALECT = frozenset(("separator", "decimal", "encoding", "header", "sheet", "dayfirst", "missing"))
 
 
 def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -60,7 +62,9 @@ def filled_in(asked: Settings, resolved: Settings) -> list[str]:
 
 def left_open(settings: Settings, keys: Iterable[str]) -> Settings:
     """Undo `Catalogue.resolve` for the keys that `filled_in` gave."""
-    return updated(settings, {k: "auto" if k.endswith((".kind", ".task")) else None for k in keys})
+    return updated(
+        settings, {k: "auto" if k.endswith((".kind", ".task", ".mode")) else None for k in keys}
+    )
 
 
 def inherit(stored: Settings, asked: Settings, named: Iterable[str]) -> Settings:
@@ -80,7 +84,11 @@ def inherit(stored: Settings, asked: Settings, named: Iterable[str]) -> Settings
 
 def differences(stored: Settings, wanted: Settings) -> list[str]:
     """Say how a run's training settings differ from those wanted. Data may have moved."""
-    old, new = (select(each, TRAINING, [*SOURCE, "data.path"]) for each in (stored, wanted))
+    old, new = (select(each, TRAINING, [*SOURCE, *MOVABLE]) for each in (stored, wanted))
+    if not old.get("backbone.sha256") and not new.get("backbone.sha256"):  # no file's, so a word
+        old["backbone.weights"], new["backbone.weights"] = (
+            each["backbone"].get("weights") for each in (stored, wanted)
+        )
     keys = [key for key in old | new if old.get(key) != new.get(key)]
     kinds = [key for key in keys if key.endswith(".kind")]  # these explain all the others
     return [

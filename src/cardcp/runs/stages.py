@@ -1,5 +1,10 @@
-"""What each command does, in order. Work whose files exist is not done again."""
+"""What train, calibrate and evaluate do, in order. Work whose files exist is not done again.
 
+Every rank runs all of this. Only the first looks at the run's folder to decide, and writes to it.
+"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -8,13 +13,16 @@ from cardcp import files
 from cardcp.errors import CardcpError, DivergenceError, warn
 from cardcp.report.findings import Findings, Result
 from cardcp.report.page import render
-from cardcp.runs import storage
-from cardcp.runs.assessment import assess, calibration_folder, evaluation_folder
+from cardcp.runs import sharing, storage
+from cardcp.runs.assessment import assess, check_calibrations
+from cardcp.runs.calibrators import calibrations_of
 from cardcp.runs.folder import RunFolder
-from cardcp.runs.job import Job, Request, prepare
+from cardcp.runs.job import Job, Request
+from cardcp.runs.naming import calibration_folder, evaluation_folder, input_name
+from cardcp.runs.preparation import prepare, prepare_with_input
 from cardcp.runs.settings import CALIBRATION, SAMPLING, digest, select
 from cardcp.tracking.base import Tracker
-from cardcp.training.fitter import Fitter
+from cardcp.training.hardware import Hardware
 
 
 @dataclass(frozen=True)
@@ -24,135 +32,181 @@ class Outcome:
     findings: Findings
     report: Path
     reused_model: bool = False
+    calibration: str | None = None  # the one that `calibrate` made
 
 
-def train(request: Request) -> Outcome:
+def train(request: Request, hardware: Hardware) -> Outcome | None:
     """Prior, diffusion, calibration, evaluation."""
-    overwrite = request.settings["overwrite"]
-    job = prepare(request, retraining=overwrite)
+    if request.settings["input"] is not None:
+        raise CardcpError("input= is for a trained run. To train on a file, use data.path=.")
+    overwrite, first = request.settings["overwrite"], hardware.ranks.first
+    job = hardware.ranks.first_then_rest(partial(prepare, request, hardware, retraining=overwrite))
     storage.new_model(job.settings, job.data.preprocessing, job.catalogue)  # checks its keys
-    job.run.check_usable()
-    with job.run.lock(job.progress), _tracker(job, "train") as tracker:
-        # The jobs of a sweep overwrite a run once between them, not each other's results.
-        if overwrite and job.run.started:
-            overwrite = job.run.read_config().get("launch") != job.launch
-        reused = job.run.trained and job.data.trains and not overwrite
-        if job.run.started and overwrite:
-            _retrain(job, tracker)
-        else:
-            if job.run.started:
-                job.check_run_matches()
-            if not job.run.trained:
-                _train(job, job.run, tracker)
+    with _at_work(job, "train") as tracker:
+        step = first(lambda: _next_step(job, overwrite))
+        if step != "reuse":
+            request.explain(job.data.understood)
+            _retrain(job, tracker) if step == "retrain" else _train(job, job.run, tracker)
         calibrating = len(job.data.calibration_rows.y) > 0
-        findings = _complete(job, calibration_folder(job) if calibrating else None)
-        tracker.finish(findings)
-    return Outcome(findings, job.run.report, reused)
+        outcome = _complete(job, tracker, calibration_folder(job) if calibrating else None)
+    return outcome and replace(outcome, reused_model=step == "reuse" and job.data.learns)
 
 
-def calibrate(request: Request) -> Outcome:
+def calibrate(request: Request, hardware: Hardware) -> Outcome | None:
     """Add a calibration to a trained run. Where there is nothing to train, make the run too."""
-    if request.catalogue.cls("data", request.settings["data"]["kind"]).trains:
-        job = _prepare_trained(request)
-    else:
-        job = prepare(request)
-        if not job.run.trained or job.run.mismatches(job.settings, job.data.fingerprint):
-            return train(replace(request, in_sweep=True))  # its keys have had their warning
+    job = _prepare_trained(request, hardware, calibrating=True)
+    comes_trained = job.settings["input"] is None and not job.data.learns
+    if comes_trained and job.ranks.first(lambda: not job.run.trained or job.mismatches(job.run)):
+        return train(replace(request, in_sweep=True), hardware)  # it has had its warnings
+    job.run.check_trained()
     if not len(job.data.calibration_rows.y):
         raise CardcpError(
             f"{job.run.path} held out no rows for calibration, and rows that a model trained on "
-            "give no guarantee. Train a run with data.calibration=0.2."
+            "give no guarantee. Give new rows with input=, or train with data.calibration=0.2."
         )
-    with job.run.lock(job.progress), _tracker(job, "calibrate") as tracker:
+    with _at_work(job, "calibrate") as tracker:
         job.check_run_matches()
-        findings = _complete(job, calibration_folder(job), recalibrate=job.settings["overwrite"])
-        tracker.finish(findings)
-    return Outcome(findings, job.run.report)
+        folder = calibration_folder(job)
+        outcome = _complete(job, tracker, folder, recalibrate=job.settings["overwrite"])
+    return outcome and replace(outcome, calibration=folder.name)
 
 
-def evaluate(request: Request) -> Outcome:
-    """Judge a trained run again, with its own sampler or another."""
-    job = _prepare_trained(request)
+def evaluate(request: Request, hardware: Hardware) -> Outcome | None:
+    """Judge a trained run again: with another sampler, or with its calibrations on new rows."""
+    job = _prepare_trained(request, hardware, calibrating=False)
+    job.run.check_trained()
     if not request.in_sweep and any(key.split(".")[0] in CALIBRATION for key in request.named):
         warn("Evaluating makes no new calibration. Use cardcp-calibrate for that.")
-    with job.run.lock(job.progress), _tracker(job, "evaluate") as tracker:
+    with _at_work(job, "evaluate") as tracker:
         job.check_run_matches()
-        findings = _complete(job, None, reevaluate=True)
-        tracker.finish(findings)
-    return Outcome(findings, job.run.report)
+        return _complete(job, tracker, None, reevaluate=True)
 
 
-def _tracker(job: Job, command: str) -> Tracker:
-    sampling = digest(select(job.settings, (*SAMPLING, *CALIBRATION)), 6)
-    name = "-".join([*(job.settings[group]["kind"] for group in ("method", "score")), sampling])
-    return job.build("logger", job.run.path, job.settings, job.launch, command, name)
+def _prepare_trained(request: Request, hardware: Hardware, calibrating: bool) -> Job:
+    if request.settings["input"] is not None:
+        work = partial(prepare_with_input, request, hardware, calibrating=calibrating)
+        return hardware.ranks.first_then_rest(work)
+    if request.settings["run"] is not None and "data" not in request.named:
+        RunFolder.of(request.settings).check_trained()  # before any data is loaded
+    return hardware.ranks.first_then_rest(partial(prepare, request, hardware))
 
 
-def _prepare_trained(request: Request) -> Job:
-    if request.settings["run"] is not None:
-        _check_trained(RunFolder.of(request.settings))  # before any data is loaded
-    job = prepare(request)
-    _check_trained(job.run)
+@contextmanager
+def _at_work(job: Job, command: str) -> Iterator[Tracker | None]:
+    """Hold the run's lock, and on the first rank yield the job's tracker."""
+    asked = select(job.settings, (*SAMPLING, *CALIBRATION)) | {"input": input_name(job)}
+    name = "-".join(
+        [job.settings["method"]["kind"], job.settings["score"]["kind"], digest(asked, 6)]
+    )
+    trackers: list[Tracker] = []
+
+    def enter() -> None:
+        job.run.check_usable()
+        if job.source and not job.run.trained:
+            sharing.check_source(job.source, job.data)
+        stack.enter_context(job.run.lock(job.request.progress))
+        tracker = job.build("logger", job.run.path, job.settings, job.request.launch, command, name)
+        trackers.append(stack.enter_context(tracker))
+
+    with ExitStack() as stack:
+        job.ranks.first(enter)
+        yield trackers[0] if trackers else None
+
+
+def _next_step(job: Job, overwrite: bool) -> str:
+    """Return `train`, `retrain` or `reuse`."""
+    if not job.run.started:
+        return "train"
+    # The jobs of a sweep overwrite a run once between them, not each other's results.
+    if overwrite and job.run.read_config().get("launch") != job.request.launch:
+        return "retrain"
     job.check_run_matches()
-    return job
+    return "reuse" if job.run.trained else "train"
 
 
-def _check_trained(run: RunFolder) -> None:
-    if not run.started:
-        raise CardcpError(
-            f"There is no run in {run.path}. Train it first, or set run= to a trained run's folder."
-        )
-    if not run.trained:
-        raise CardcpError(f"{run.path} has not finished training. Train it again to resume.")
-
-
-def _train(job: Job, run: RunFolder, tracker: Tracker) -> None:
-    is_new = not run.started
-    if is_new:
-        run.write_config(job.settings, job.automatic, job.launch, job.data.fingerprint)
+def _train(job: Job, run: RunFolder, tracker: Tracker | None) -> None:
+    first, is_new = job.ranks.first, job.ranks.first(lambda: not run.started)
     model = storage.new_model(job.settings, job.data.preprocessing, job.catalogue)
-    fitter = Fitter(job.hardware, run.path / "checkpoints", tracker.curves, job.progress)
+    if job.source:
+        sharing.check_source(job.source, job.data)
+        sharing.take_prior(job.source, model, job.settings["model"]["prior"]["sha256"])
+    if is_new:
+        config = job.settings, job.automatic, job.request.launch, job.data.fingerprint
+        first(partial(run.write_config, *config))
     try:
-        model.fit(job.data, fitter)
-    except DivergenceError:
-        if is_new:  # it would only diverge again, and its settings would block the corrected ones
+        model.fit(job.data, job.fitter(run, tracker.curves if tracker else None))
+    except CardcpError as error:
+        # It would only fail again, and its settings would block the corrected ones.
+        hopeless = isinstance(error, DivergenceError) or not (run.path / "checkpoints").exists()
+        if is_new and hopeless and not job.ranks.rank:
             run.clear()
         raise
-    storage.save_model(run.model, model, run.read_config())
+    first(partial(sharing.record_rows, run, job.data))
+    first(lambda: storage.save_model(run.model, model, run.read_config()))
 
 
-def _retrain(job: Job, tracker: Tracker) -> None:
+def _retrain(job: Job, tracker: Tracker | None) -> None:
     """Train beside the old run, which gives way only to a finished model."""
     new = RunFolder(job.run.path / ".replacement")
-    if new.started and new.mismatches(job.settings, job.data.fingerprint):
-        new.clear()
+    job.ranks.first(lambda: new.clear() if new.started and job.mismatches(new) else None)
     try:
         _train(job, new, tracker)
     except CardcpError:
-        files.remove(new.path)
+        if not job.ranks.rank:
+            files.remove(new.path)
         raise
-    job.run.replace_with(new)
+    job.ranks.first(partial(job.run.replace_with, new))
 
 
 def _complete(
-    job: Job, calibration: Path | None, *, reevaluate: bool = False, recalibrate: bool = False
-) -> Findings:
+    job: Job,
+    tracker: Tracker | None,
+    calibration: Path | None,
+    *,
+    reevaluate: bool = False,
+    recalibrate: bool = False,
+) -> Outcome | None:
     """Do what is missing, rebuild the report, and return the results that were asked for."""
-    run, evaluation = job.run, evaluation_folder(job)
-    evaluate = reevaluate or not (evaluation / "metrics.json").exists()
-    calibrate = calibration is not None and (recalibrate or not calibration.exists())
-    model = storage.load_model(run.model, job.catalogue)
+    run, evaluation, first = job.run, evaluation_folder(job), job.ranks.first
+    new_rows = job.settings["input"] is not None
+    if new_rows and not reevaluate:
+        evaluation = run.path
+    evaluate = reevaluate or not (new_rows or first((evaluation / "metrics.json").exists))
+    calibrate = calibration is not None and (recalibrate or not first(calibration.exists))
+    checked = (
+        calibrations_of(run.path, job.settings["calibration"]) if new_rows and evaluate else []
+    )
     if evaluate or calibrate:
-        assess(job, model, evaluate=evaluate, calibrate=calibrate)
+        model = storage.load_model(run.model, job.catalogue).to(job.hardware.device)
+        assess(job, model, evaluation if evaluate else None, calibration if calibrate else None)
+        check_calibrations(job, model, checked, evaluation)
 
+    outcomes: list[Outcome] = []
+    first(lambda: outcomes.append(_report(run, evaluation, calibration, tracker)))
+    return outcomes[0] if outcomes else None
+
+
+def _report(
+    run: RunFolder, evaluation: Path, calibration: Path | None, tracker: Tracker | None
+) -> Outcome:
     def results(*folders: Path) -> list[Result]:
         done = [folder for folder in folders if (folder / "metrics.json").exists()]
         return [storage.load_result(f, "" if f == run.path else f.name) for f in done]
 
-    evaluations, calibrations = (
-        sorted((run.path / name).glob("[!.]*")) for name in ("evaluation", "calibration")
+    def under(folder: Path, pattern: str) -> list[Path]:
+        return sorted(folder.glob(f"{pattern}/[!.]*"))
+
+    if not (run.path / "metrics.json").exists():
+        raise CardcpError(f"{run.path} has not been evaluated. Run its train command again first.")
+    calibrations = under(run.path, "calibration")
+    findings = partial(Findings, run.read_config(), storage.read_preprocessing(run.model))
+    everything = findings(
+        results(run.path, *under(run.path, "evaluation")),
+        results(*calibrations, *under(run.path, "evaluation/*/calibration")),
     )
-    findings = partial(Findings, run.read_config(), model.preprocessing)
-    everything = findings(results(run.path, *evaluations), results(*calibrations))
     files.write_text(run.report, render(everything))
-    return findings(results(evaluation), results(*([calibration] if calibration else calibrations)))
+    shown = [calibration] if calibration else under(evaluation, "calibration") or calibrations
+    asked = findings(results(evaluation), results(*shown))
+    if tracker:
+        tracker.finish(asked)
+    return Outcome(asked, run.report)

@@ -7,7 +7,6 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
-from cardcp.files import atomic
 from cardcp.progress import Advance
 from cardcp.training.stage import Stage
 
@@ -28,18 +27,20 @@ class ReportProgress(Callback):
 
 
 class SaveLast(Checkpoint):
-    """Saves atomically at the end of an epoch, now and then, and when the stage is finished."""
+    """Saves at the end of an epoch, now and then, and when the stage is finished."""
 
     def __init__(self, path: Path) -> None:
         self.path, self.saved_at = path, time.monotonic()
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         assert isinstance(pl_module, Stage)
-        if pl_module.finished or time.monotonic() - self.saved_at >= SECONDS_BETWEEN_CHECKPOINTS:
+        due = pl_module.batches.ranks.first(
+            lambda: time.monotonic() - self.saved_at >= SECONDS_BETWEEN_CHECKPOINTS
+        )
+        if due or pl_module.finished:
             for logger in trainer.loggers:
                 logger.save()
-            with atomic(self.path) as scratch:
-                trainer.save_checkpoint(scratch, weights_only=False)
+            trainer.save_checkpoint(self.path, weights_only=False)
             self.saved_at = time.monotonic()
 
     def on_save_checkpoint(

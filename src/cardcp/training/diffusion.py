@@ -13,24 +13,26 @@ from cardcp.training.stage import Stage
 class DiffusionModule(Stage[Denoiser]):
     """Fits a denoiser by its own loss.
 
-    It is given f_φ's output for every training row, shape (n, d), and never f_φ itself, which
+    The first `outputs` columns of a batch's x are f_φ's. The stage never holds f_φ itself, which
     therefore cannot change.
     """
 
     key = "model.diffusion"
-    f: Tensor
 
     def __init__(
-        self, network: Denoiser, batches: Batches, recipe: Recipe, seed: int, f: Tensor
+        self, network: Denoiser, batches: Batches, recipe: Recipe, seed: int, outputs: int
     ) -> None:
         super().__init__(network, batches, recipe, seed)
-        self.register_buffer("f", f, persistent=False)
+        self.outputs = outputs
 
     def training_loss(self, batch: Batch) -> Tensor:
-        return self.network.loss(batch.x, self.f[batch.rows], batch.y, self.generator).mean()
+        return self._losses_of(self.network, batch, self.generator).mean()
 
     def validation_loss(self, batch: Batch) -> Tensor:
         # The same noise each time, so that epochs differ by their weights alone.
         generator = torch.Generator(self.device).manual_seed(derive_seed(self.seed, "validation"))
-        losses = self.average.loss(batch.x, self.f[batch.rows], batch.y, generator)
-        return losses[batch.held_out].mean()
+        return self._losses_of(self.average, batch, generator)[batch.held_out].mean()
+
+    def _losses_of(self, denoiser: Denoiser, batch: Batch, generator: torch.Generator) -> Tensor:
+        f, x = batch.x.tensor_split([self.outputs], -1)
+        return denoiser.loss(x, f, batch.y, generator)

@@ -12,50 +12,35 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.loggers import Logger
+from lightning.pytorch.strategies import DDPStrategy
 
-from cardcp.errors import CardcpError, check_choice, check_count
+from cardcp.data.images.loading import ImageBatches
 from cardcp.files import damaged
 from cardcp.progress import Progress, silent
+from cardcp.ranks import Ranks
 from cardcp.training.callbacks import ReportProgress, SaveLast
+from cardcp.training.hardware import Hardware
+from cardcp.training.plugins import AtomicCheckpoints, GivenRanks
 from cardcp.training.stage import Stage
-
-
-@dataclass(frozen=True, kw_only=True)
-class Hardware:
-    """The keys under `trainer`."""
-
-    accelerator: str = "auto"
-    devices: int = 1
-    num_nodes: int = 1
-    precision: Any = "32-true"
-    threads: int = 1
-
-    def __post_init__(self) -> None:
-        check_choice("trainer.accelerator", self.accelerator, ["auto", "cpu", "gpu"])
-        precisions = ["32-true", "32", "bf16-mixed", "16-mixed"]
-        check_choice("trainer.precision", str(self.precision), precisions)
-        check_count("trainer.threads", self.threads)
-        if (self.devices, self.num_nodes) != (1, 1):
-            raise CardcpError(
-                "Training runs on one device. Set trainer.devices and .num_nodes to 1."
-            )
-        if self.accelerator == "gpu" and not torch.cuda.is_available():
-            raise CardcpError("trainer=gpu, but torch finds no CUDA device. Use trainer=cpu.")
-
-    @property
-    def device(self) -> torch.device:
-        on_gpu = self.accelerator != "cpu" and torch.cuda.is_available()
-        return torch.device("cuda" if on_gpu else "cpu")
 
 
 @dataclass(frozen=True)
 class Fitter:
-    """Where stages run, and where they leave their checkpoints, curves and progress."""
+    """Where work runs, and where it leaves its checkpoints, curves and progress.
+
+    Attributes:
+        caches: Folders in which to look for a backbone's features. New ones go into the first.
+    """
 
     hardware: Hardware
     checkpoints: Path | None = None
     logger: Callable[[str], Logger] | None = None
     progress: Progress = silent
+    caches: tuple[Path, ...] = ()
+
+    @property
+    def ranks(self) -> Ranks:
+        return self.hardware.ranks
 
     def fit(self, name: str, label: str, stage: Stage[Any]) -> None:
         """Leave the stage's best weights in its network, in evaluation mode on the CPU.
@@ -66,7 +51,8 @@ class Fitter:
             stage: What to train.
         """
         path = self.checkpoints / name / "last.ckpt" if self.checkpoints else None
-        saved = _read_checkpoint(path) if path and path.exists() else None
+        resuming = path is not None and self.ranks.first(path.exists)
+        saved = _read_checkpoint(path) if path and resuming else None
         if saved and saved["finished"]:
             stage.load_state_dict(saved["state_dict"])
         else:
@@ -81,14 +67,20 @@ class Fitter:
                     ckpt_path=path if saved else None,
                     weights_only=True,
                 )
-        stage.network.load_state_dict(stage.best.state_dict())
-        stage.network.eval().cpu()
+        # Each rank has batch-norm statistics of its own. The first's are the model's.
+        stage.network.cpu().eval().load_state_dict(self.ranks.first(stage.best.cpu().state_dict))
 
     def _trainer(self, name: str, stage: Stage[Any], callbacks: list[Callback]) -> Trainer:
+        device, ranks = self.hardware.device, self.ranks
+        ddp = DDPStrategy(process_group=ranks.gradients, broadcast_buffers=False)
         return Trainer(
-            accelerator=self.hardware.device.type,
-            devices=1,
-            precision=self.hardware.precision,
+            accelerator=device.type,
+            devices=[device.index] if device.type == "cuda" else 1,
+            num_nodes=ranks.size,
+            strategy=ddp if ranks.size > 1 else "auto",
+            plugins=[GivenRanks(ranks), AtomicCheckpoints()],
+            use_distributed_sampler=False,
+            precision=self.hardware.precision_for(isinstance(stage.batches, ImageBatches)),
             max_epochs=stage.recipe.epochs,
             check_val_every_n_epoch=stage.check_every,
             limit_val_batches=len(stage.validation_batches),
@@ -102,7 +94,8 @@ class Fitter:
         )
 
     def _own_random_state(self) -> Any:
-        return torch.random.fork_rng([0] if self.hardware.device.type == "cuda" else [])
+        device = self.hardware.device
+        return torch.random.fork_rng([device] if device.type == "cuda" else [])
 
 
 class _Loader:

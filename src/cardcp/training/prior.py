@@ -11,6 +11,7 @@ from cardcp.training.recipe import Recipe
 from cardcp.training.stage import Stage
 
 GROUP = 500  # validation rows that share a variance
+IMAGES = 64  # that are validated at once
 
 
 class PriorModule(Stage[nn.Module]):
@@ -24,7 +25,7 @@ class PriorModule(Stage[nn.Module]):
     key = "model.prior"
 
     def __init__(
-        self, network: nn.Module, batches: Batches, recipe: Recipe, seed: int, weighting: float
+        self, network: nn.Module, batches: Batches, recipe: Recipe, seed: int, weighting: float = 0
     ) -> None:
         super().__init__(network, batches, recipe, seed)
         self.weighting = weighting
@@ -44,7 +45,9 @@ class PriorModule(Stage[nn.Module]):
         return fit + 0.1 * fit.detach() * (spread - spread.detach())
 
     def validation_loss(self, batch: Batch) -> Tensor:
-        outputs, y, folds = self.average(batch.x).float(), batch.y[0], Folds(batch.held_out)
+        pieces = batch.x.split(IMAGES if batch.x.ndim > 3 else batch.x.shape[1], 1)
+        outputs = torch.cat([self.average(piece) for piece in pieces], 1).float()
+        y, folds = batch.y[0], Folds(batch.held_out)
         if not y.is_floating_point():
             # Logits are temperature-scaled afterwards, so mere overconfidence is no fault.
             logits = folds.average(outputs)

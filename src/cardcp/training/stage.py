@@ -85,7 +85,7 @@ class Stage(LightningModule, ABC, Generic[Network]):
             self.trainer.check_val_every_n_epoch = 1
 
     def training_step(self, batch: Batch) -> Tensor:
-        loss = self.training_loss(batch)
+        loss = batch.weight * self.training_loss(batch)
         self._losses.append(loss.detach())
         return loss
 
@@ -105,7 +105,8 @@ class Stage(LightningModule, ABC, Generic[Network]):
         """Lightning's sanity check enters the untrained network as epoch 0."""
         if self.trainer.sanity_checking and self.global_step:  # it runs again on resuming
             return
-        loss = self._finite(self.validation_loss(batch))
+        own = self.validation_loss(batch).cpu()
+        loss = self._finite(self.batches.ranks.first(lambda: own))  # so that all decide alike
         epoch = 0 if self.trainer.sanity_checking else self.current_epoch + 1
         self.figures["validation_loss"] = loss
         if loss < self.best_loss + self.recipe.tolerance:
@@ -117,7 +118,8 @@ class Stage(LightningModule, ABC, Generic[Network]):
 
     def on_train_epoch_end(self) -> None:
         epoch = self.current_epoch + 1
-        self.figures.update(epoch=epoch, loss=self._finite(torch.stack(self._losses).mean()))
+        losses = self.batches.ranks.each(torch.stack(self._losses).mean().cpu)
+        self.figures.update(epoch=epoch, loss=self._finite(torch.stack(losses).mean()))
         if self.logger and (epoch % self.check_every == 0 or self.finished):
             self.logger.log_metrics(self.figures, self.global_step)
         if self.finished and not self.validation_batches:

@@ -1,4 +1,4 @@
-"""A table of numbers with named columns, and the reader for files that hold one."""
+"""The strict reader for published files, which hold only numbers."""
 
 import gzip
 import io
@@ -6,12 +6,12 @@ import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 from typing import IO, Any, TextIO
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
 
 from cardcp.errors import CardcpError
@@ -20,15 +20,7 @@ DAMAGE = (ValueError, EOFError, KeyError, zipfile.BadZipFile, gzip.BadGzipFile, 
 REMEDY = "Replace the file with a whole copy, or point data.path at one."
 
 
-@dataclass(frozen=True)
-class Table:
-    """Values of shape (rows, columns)."""
-
-    columns: Sequence[str]
-    values: NDArray[Any]
-
-
-def read_numbers(path: Path, columns: Sequence[str], member: str | None = None) -> Table:
+def read_numbers(path: Path, columns: Sequence[str], member: str | None = None) -> pd.DataFrame:
     """Read a file of numbers that are parted by white space, commas or semicolons.
 
     Args:
@@ -44,7 +36,7 @@ def read_numbers(path: Path, columns: Sequence[str], member: str | None = None) 
     if not np.isfinite(values).all():
         row, column = np.argwhere(~np.isfinite(values))[0]
         raise CardcpError(f"{path} has no finite {columns[column]} in row {row + 1}. {REMEDY}")
-    return Table(columns, values)
+    return pd.DataFrame(values, columns=list(columns))
 
 
 @contextmanager

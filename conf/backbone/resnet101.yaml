@@ -1,0 +1,3 @@
+# ResNet-101 for 32 × 32 images. For ImageNet's, use backbone=timm.
+_target_: cardcp.networks.images.small.ResNet
+depth: 101

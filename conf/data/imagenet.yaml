@@ -1,0 +1,7 @@
+# ILSVRC 2012, which you supply: train/ and val/, with a subfolder for each WordNet id.
+_target_: cardcp.data.images.folder.Folder
+name: imagenet
+test: null
+calibration: null
+augment: [move, flip]
+classes: null

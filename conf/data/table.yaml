@@ -1,0 +1,16 @@
+# Your own table: set data.path and data.target. A null is guessed; docs/files.md has the rules.
+_target_: cardcp.data.user_table.UserTable
+target: null
+numeric: []
+categorical: []
+dates: []
+ignore: []
+group: null  # a column whose rows stay together in the split
+time: null   # a column by which the earliest rows train and the latest test
+separator: null
+decimal: null
+encoding: null
+header: null
+sheet: null
+dayfirst: null
+missing: null

@@ -1,0 +1,3 @@
+# Several processes on the CPU, to try out what will run on GPUs.
+accelerator: cpu
+devices: 2

@@ -1,0 +1,1 @@
+"""Images: reading files, augmenting, batching, and the data sets."""

@@ -1,0 +1,155 @@
+"""FashionMNIST and CIFAR, in their makers' binary layouts. They are downloaded once."""
+
+import math
+import tarfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from cardcp.data.base import Rows
+from cardcp.data.download import data_folders, destination, download
+from cardcp.data.images.base import Collection, ImageData
+from cardcp.data.images.collections import ImageArray
+from cardcp.data.number_files import DAMAGE, REMEDY, open_bytes
+from cardcp.errors import CardcpError
+
+Bytes = NDArray[np.uint8]
+Part = tuple[Bytes, Bytes]
+"""Images of shape (n, C, S, S), and their class numbers."""
+
+FASHION_FILES = [
+    f"{part}-{content}-ubyte"
+    for part in ("train", "t10k")
+    for content in ("images-idx3", "labels-idx1")
+]
+FASHION_FOLDERS = ("fashion_mnist", "fashion-mnist", "FashionMNIST/raw")
+DEBIAN = Path("/usr/share/datasets")  # where the package dataset-fashion-mnist puts it
+CIFAR_PIXELS = 3 * 32 * 32
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class FashionMNIST(ImageData):
+    """Four IDX files, gzipped or not.
+
+    Attributes:
+        url: Of the folder to download them from.
+        sha256: Their checksums, in the order of `FASHION_FILES`.
+    """
+
+    url: str
+    sha256: Sequence[str]
+    classes: Sequence[str]
+    significance: ClassVar[float] = 0.01
+
+    def collect(self) -> Collection:
+        paths = self._locate()
+        parts = [(_read_idx(paths[i], 3)[:, None], _read_idx(paths[i + 1], 1)) for i in (0, 2)]
+        return _collection(paths[0].parent, parts, self.classes)
+
+    def _locate(self) -> list[Path]:
+        roots = [Path(self.path)] if self.path else [*data_folders(self.root), DEBIAN]
+        for folder in (root / name for root in roots for name in (*FASHION_FOLDERS, "")):
+            paths = [_existing(folder / f"{name}.gz", folder / name) for name in FASHION_FILES]
+            if all(paths):
+                return [path for path in paths if path]
+        if self.path:
+            raise CardcpError(f"{self.path} does not hold all of {', '.join(FASHION_FILES)}.")
+        fetched = [destination(self.root, f"fashion_mnist/{name}.gz") for name in FASHION_FILES]
+        for path, checksum in zip(fetched, self.sha256, strict=True):
+            if not path.exists():
+                download(f"{self.url.rstrip('/')}/{path.name}", path, checksum, self.progress)
+        return fetched
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class Cifar(ImageData):
+    """Records of one or two label bytes, of which the last counts, and then 3,072 of pixels.
+
+    Attributes:
+        file: The archive's name under `data.root`.
+        folder: Where its members lie, inside it or unpacked beside it.
+        members: The class names, then the training files, then the test file.
+    """
+
+    url: str
+    sha256: str
+    file: str
+    folder: str
+    members: Sequence[str]
+    label_bytes: int
+
+    def collect(self) -> Collection:
+        place = self._locate()
+        names, *batches = self._contents(place)
+        for member, content in zip(self.members[1:], batches, strict=True):
+            if not content or len(content) % (self.label_bytes + CIFAR_PIXELS):
+                raise CardcpError(f"{member} in {place} is cut off. {REMEDY}")
+        parts = [self._records(b"".join(some)) for some in (batches[:-1], batches[-1:])]
+        return _collection(place, parts, names.decode("utf-8-sig", "replace").split())
+
+    def _locate(self) -> Path:
+        roots = [Path(self.path)] if self.path else data_folders(self.root)
+        for root in roots:
+            for folder in (root / self.folder, root):
+                if all((folder / member).is_file() for member in self.members):
+                    return folder
+            if archive := _existing(root, root / self.file):
+                return archive
+        if self.path:
+            raise CardcpError(
+                f"{self.path} holds neither {self.file} nor all of {', '.join(self.members)}. "
+                "Only the binary version is read, since the Python one needs pickle."
+            )
+        download(self.url, path := destination(self.root, self.file), self.sha256, self.progress)
+        return path
+
+    def _contents(self, place: Path) -> list[bytes]:
+        if place.is_dir():
+            return [(place / member).read_bytes() for member in self.members]
+        try:
+            with tarfile.open(place) as archive:
+                wanted = (m for m in archive if m.isfile() and Path(m.name).name in self.members)
+                found = {Path(m.name).name: archive.extractfile(m).read() for m in wanted}  # type: ignore[union-attr]
+            return [found[member] for member in self.members]
+        except (*DAMAGE, tarfile.TarError) as error:
+            raise CardcpError(f"{place} is cut off, or is not {self.file}. {REMEDY}") from error
+
+    def _records(self, content: bytes) -> Part:
+        records = np.frombuffer(content, np.uint8).reshape(-1, self.label_bytes + CIFAR_PIXELS)
+        return records[:, self.label_bytes :].reshape(-1, 3, 32, 32), records[
+            :, self.label_bytes - 1
+        ]
+
+
+def _existing(*paths: Path) -> Path | None:
+    return next((path for path in paths if path.is_file()), None)
+
+
+def _read_idx(path: Path, axes: int) -> Bytes:
+    try:
+        with open_bytes(path, None) as file:
+            magic, *shape = np.frombuffer(file.read(4 + 4 * axes), ">u4").tolist()
+            values = np.frombuffer(file.read(), np.uint8)
+        if (
+            magic != 0x800 + axes
+            or len(values) != math.prod(shape)
+            or shape[1:] not in ([], [28, 28])
+        ):
+            raise ValueError("its header does not fit its content")
+        return values.reshape(shape)
+    except DAMAGE as error:
+        raise CardcpError(f"{path} is cut off or damaged: {error}. {REMEDY}") from error
+
+
+def _collection(place: Path, parts: Sequence[Part], classes: Sequence[str]) -> Collection:
+    if any(len(x) != len(y) or not len(y) or y.max() >= len(classes) for x, y in parts):
+        raise CardcpError(f"The labels in {place} do not fit its images and classes. {REMEDY}")
+    x, y = (np.concatenate(each) for each in zip(*parts, strict=True))
+    train, test = np.split(np.arange(len(y)), [len(parts[0][1])])
+    rows = Rows(ImageArray.of(x), torch.from_numpy(y).long())
+    return Collection(rows, list(classes), list(x.shape[1:3]), train, test)

@@ -1,0 +1,107 @@
+"""The base of every set of images: which of them train, calibrate and test."""
+
+import re
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from cardcp.data.base import Data, Rows, fingerprint
+from cardcp.data.columns import Number
+from cardcp.data.preprocessing import Preprocessing
+from cardcp.data.splits import FEWEST_TRAINING_ROWS, Numbers, Shares
+from cardcp.errors import CardcpError, UnsuitableError, check_choice
+
+MOST_CALIBRATION = 5000  # images taken from training by default, unless the classes are many
+
+
+@dataclass(frozen=True)
+class Collection:
+    """Every image of a data set, and the numbers of the rows in each of its own parts.
+
+    Attributes:
+        shape: The images' channels, and the usual length of their shorter side.
+        test: None if it has no standard test part.
+        validation: A third part, if it has one.
+    """
+
+    rows: Rows
+    classes: list[str]
+    shape: list[int]
+    train: Numbers
+    test: Numbers | None = None
+    validation: Numbers | None = None
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class ImageData(Data):
+    """A share left as None is chosen in `setup`.
+
+    Attributes:
+        augment: Any of `move`, which shifts small images and crops large ones, and `flip`.
+    """
+
+    augment: Sequence[str] = ("move", "flip")
+
+    @abstractmethod
+    def collect(self) -> Collection:
+        """Find the images."""
+
+    @cached_property
+    def collection(self) -> Collection:
+        if self.task == "regression":
+            raise UnsuitableError("Images are classified. Leave out data.task.")
+        if not isinstance(self.augment, list | tuple):
+            raise CardcpError(
+                f"data.augment is {self.augment!r}. Set it to a list, such as [move]."
+            )
+        for name in self.augment:
+            check_choice("Each of data.augment", name, ["move", "flip"])
+        return self.collect()
+
+    def setup(self, stage: str = "fit") -> None:
+        found = self.collection
+        self.divide(found.rows, self._parts(found))
+        self.task, self.fingerprint = "classification", fingerprint(found.rows, names=found.classes)
+        self.preprocessing = Preprocessing([], [Number("label")], [*found.classes], found.shape)
+        if self.learns and len(self.train_rows.y) < FEWEST_TRAINING_ROWS:
+            raise CardcpError(
+                f"There are {len(self.train_rows.y)} training images, and this model needs "
+                f"{FEWEST_TRAINING_ROWS} or more. Add some. A backbone whose head already fits the "
+                "classes needs none with model=prior."
+            )
+
+    def _parts(self, found: Collection) -> list[Numbers]:
+        if found.test is None:
+            return self._shared_out(found.train, len(found.classes))
+        if found.validation is not None:
+            self.test, self.calibration = None, None if self.calibration != 0 else 0
+            calibration = found.validation[: 0 if self.calibration == 0 else None]
+            return [self._shuffled(found.train), calibration, self._shuffled(found.test)]
+        # A model that comes trained may have seen the training part, so only the other is safe.
+        if not self.learns or from_imagenet(found.classes):
+            return [self._shuffled(found.train), *self._shared_out(found.test, 0, learns=False)[1:]]
+        self.test = 0
+        train, calibration, _ = self._shared_out(found.train, len(found.classes))
+        self.test = None
+        return [train, calibration, self._shuffled(found.test)]
+
+    def _shared_out(self, rows: Numbers, classes: int, learns: bool = True) -> list[Numbers]:
+        learns = learns and self.learns
+        if self.test is None:
+            self.test = 0.1 if learns else 0.5
+        if self.calibration is None:
+            most = max(MOST_CALIBRATION, 25 * classes) / max(1, len(rows) * (1 - self.test))
+            self.calibration = min(0.2, float(f"{most:.3g}")) if learns else 1
+        shares = Shares(self.test, self.calibration, self.split, learns)
+        return shares.at_random(self._shuffled(rows), "images")
+
+    def _shuffled(self, rows: Numbers) -> Numbers:
+        return np.random.default_rng(self.split).permutation(rows)
+
+
+def from_imagenet(classes: Sequence[object]) -> bool:
+    """Whether every class is named by a WordNet id."""
+    return all(re.fullmatch(r"n\d{8}", str(name)) for name in classes)

@@ -1,0 +1,100 @@
+"""Many images, held in memory or left in their files until their pixels are needed."""
+
+import hashlib
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from PIL import Image
+from torch import Tensor
+
+from cardcp.data.images.decoding import FAULTS, decode
+from cardcp.data.images.view import View
+from cardcp.errors import CardcpError
+
+
+class Images(ABC):
+    """Index it with row numbers or a slice to get some of the images.
+
+    Attributes:
+        keys: A hash of each image's content, shape (n,).
+    """
+
+    keys: Tensor
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    @abstractmethod
+    def __getitem__(self, rows: Any) -> Self: ...
+
+    @abstractmethod
+    def open(self, row: int, least: int) -> Image.Image:
+        """Return one image, which is of use if no side is shorter than `least`."""
+
+    def pixels(self, view: View, u: Tensor | None = None) -> Tensor:
+        """Return bytes of shape (n, C, S, S), cropped at random if uniform numbers are given."""
+        numbers = [None] * len(self) if u is None else u.tolist()
+        return torch.stack(
+            [view.of(self.open(row, 2 * view.size), each) for row, each in enumerate(numbers)]
+        )
+
+
+@dataclass(frozen=True)
+class ImageArray(Images):
+    """Square images of one size: bytes of shape (n, C, S, S)."""
+
+    array: Tensor
+    keys: Tensor
+
+    @classmethod
+    def of(cls, array: NDArray[np.uint8]) -> Self:
+        keys = [content_key(image.tobytes()) for image in array]
+        return cls(torch.tensor(array), torch.tensor(keys, dtype=torch.int64))
+
+    def __getitem__(self, rows: Any) -> Self:
+        return type(self)(self.array[rows], self.keys[rows])
+
+    def open(self, row: int, least: int) -> Image.Image:
+        return Image.fromarray(self.array[row].expand(3, -1, -1).permute(1, 2, 0).numpy())
+
+    def pixels(self, view: View, u: Tensor | None = None) -> Tensor:
+        as_stored = self.array.shape[1:3] == (view.channels, view.size) and view.crop == 1
+        return self.array if as_stored and u is None else super().pixels(view, u)
+
+
+@dataclass(frozen=True)
+class ImageFiles(Images):
+    """Files under a folder.
+
+    Attributes:
+        names: Their paths from the folder.
+        sides: The length of each one's shorter side.
+    """
+
+    folder: Path
+    names: NDArray[Any]
+    keys: Tensor
+    sides: Tensor
+
+    def __getitem__(self, rows: Any) -> Self:
+        places = rows.numpy() if isinstance(rows, Tensor) else rows
+        return type(self)(self.folder, self.names[places], self.keys[rows], self.sides[rows])
+
+    def open(self, row: int, least: int) -> Image.Image:
+        path = self.folder / self.names[row]
+        try:
+            with path.open("rb") as file:
+                return decode(file, least)[0]
+        except FAULTS as error:
+            raise CardcpError(
+                f"{path} can no longer be read ({error}). Restore it, and run the command again."
+            ) from error
+
+
+def content_key(content: bytes) -> int:
+    return int.from_bytes(hashlib.sha256(content).digest()[:8], signed=True)

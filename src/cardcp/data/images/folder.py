@@ -1,0 +1,138 @@
+"""`data=folder` and ImageNet: a subfolder of images for each class."""
+
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from cardcp.data.base import Rows
+from cardcp.data.download import data_folders
+from cardcp.data.images import scan
+from cardcp.data.images.base import Collection, ImageData
+from cardcp.errors import CardcpError, warn
+from cardcp.progress import Progress
+
+MOST_CLASSES = 25_000
+PARTS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
+PARTS |= {"val": "val", "valid": "val", "validation": "val"}
+
+Listing = dict[str, list[str]]
+"""For each class, the paths of its images."""
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class Folder(ImageData):
+    """The classes lie in the folder itself, or in its parts `train`, `val` and `test`.
+
+    Attributes:
+        name: The folder under `data.root` to read, if `data.path` is not set.
+        classes: If given, only these are read.
+    """
+
+    name: str | None = None
+    classes: Sequence[str] | None = None
+
+    def collect(self) -> Collection:
+        folder = self._folder()
+        places = _parts(folder) or {"train": ""}
+        wanted = None if self.classes is None else [str(name) for name in self.classes]
+        parts = {part: list_classes(folder, place, wanted) for part, place in places.items()}
+        classes = _same_classes(folder, places, parts)
+        rows = labelled_images(folder, list(parts.values()), classes, self.progress)
+        ends = np.cumsum([sum(map(len, listing.values())) for listing in parts.values()])
+        numbers = dict(zip(parts, np.split(np.arange(ends[-1]), ends[:-1]), strict=True))
+        train = numbers.pop("train", np.arange(0))
+        if not len(train) and len(numbers) == 1:  # a lone part is shared out, whatever its name
+            train = numbers.popitem()[1]
+        test = numbers.pop("test") if "test" in numbers else numbers.pop("val", None)
+        shape = [3, int(rows.x.sides.median())]
+        return Collection(rows, classes, shape, train, test, numbers.get("val"))
+
+    def setup(self, stage: str = "fit") -> None:
+        super().setup(stage)
+        counts = [len(rows.y) for rows in (self.train_rows, self.calibration_rows, self.test_rows)]
+        classes = self.collection.classes
+        self.understood = [
+            ("Classes", f"{len(classes):,}: {', '.join(classes[:6])}{', …' * (len(classes) > 6)}"),
+            ("Images", "{:,} train, {:,} calibrate, {:,} test".format(*counts)),
+        ]
+
+    def _folder(self) -> Path:
+        if self.path is None and self.name is None:
+            raise CardcpError(
+                "data=folder needs data.path: a folder with a subfolder for each class."
+            )
+        folder = Path(self.path or data_folders(self.root)[0] / str(self.name))
+        if not folder.is_dir():
+            raise CardcpError(
+                f"{folder} is not a folder, and these images are not downloaded. Put them there, "
+                "with a subfolder for each class in train/ and val/, or set data.path."
+            )
+        return folder
+
+
+def list_classes(folder: Path, place: str = "", wanted: Sequence[str] | None = None) -> Listing:
+    """List the classes in one part of a folder. None may be empty."""
+    # A Mac stores accents apart from their letters.
+    found = {unicodedata.normalize("NFC", name): name for name in scan.subfolders(folder / place)}
+    if lacking := sorted(set(wanted or ()) - set(found)):
+        raise CardcpError(
+            f"{folder / place} lacks {len(lacking)} of the classes in data.classes, such as "
+            f"{lacking[0]}. Add them, or set data.classes=null to read those that are there."
+        )
+    if not 0 < len(wanted or found) <= MOST_CLASSES:
+        raise CardcpError(
+            f"{folder / place} has {len(found):,} subfolders. Put each class's images in a "
+            f"subfolder named for it, for at most {MOST_CLASSES:,} classes."
+        )
+    inside = {name: str(Path(place, found[name]).as_posix()) for name in sorted(wanted or found)}
+    listing = {name: scan.image_names(folder, within) for name, within in inside.items()}
+    if empty := [inside[name] for name, images in listing.items() if not images]:
+        others = f", nor do {len(empty) - 1} other classes" * (len(empty) > 1)
+        raise CardcpError(f"{folder / empty[0]} holds no images{others}. Add some, or remove it.")
+    if loose := scan.image_names(folder, place, deep=False):
+        warn(
+            f"{len(loose):,} images lie in no class's folder, such as {loose[0]}, and are left out."
+        )
+    return listing
+
+
+def labelled_images(
+    folder: Path, listings: Sequence[Listing], classes: Sequence[object], progress: Progress
+) -> Rows:
+    places = {name: place for place, name in enumerate(classes)}
+    pairs = [pair for listing in listings for pair in listing.items()]
+    if unknown := [name for name, _ in pairs if name not in places]:
+        raise CardcpError(
+            f"{folder} has the class {unknown[0]}, which the model does not know. Rename or "
+            "remove that subfolder."
+        )
+    y = np.repeat([places[name] for name, _ in pairs], [len(images) for _, images in pairs])
+    names = [name for _, images in pairs for name in images]
+    return Rows(scan.checked(folder, names, progress), torch.from_numpy(y))
+
+
+def _parts(folder: Path) -> dict[str, str]:
+    """A folder named like a part is one if it holds folders. Otherwise it is a class."""
+    named = [name for name in scan.subfolders(folder) if name.lower() in PARTS]
+    return {PARTS[name.lower()]: name for name in named if scan.subfolders(folder / name)}
+
+
+def _same_classes(folder: Path, places: dict[str, str], parts: dict[str, Listing]) -> list[str]:
+    classes = sorted({name for listing in parts.values() for name in listing})
+    for part, listing in parts.items():
+        if lacking := [name for name in classes if name not in listing]:
+            raise CardcpError(
+                f"The classes differ between the parts of {folder}: {places[part]} lacks "
+                f"{', '.join(lacking[:5])}{', …' * (len(lacking) > 5)}. Give every part the same "
+                "subfolders, or name the classes to read with data.classes."
+            )
+    if len(classes) < 2:
+        raise CardcpError(
+            f"{folder} has only the class {classes[0]}. Point data.path at a folder with a "
+            "subfolder for each of two or more classes."
+        )
+    return classes

@@ -1,0 +1,144 @@
+"""Finding the images under a folder, and checking that each can be read, before any is used.
+
+A file is read, hashed and decoded the first time that it is seen. What was learned is kept in the
+user's cache under the file's name, size, inode and times, so later commands only list the folder.
+"""
+
+import io
+import os
+import warnings
+import zipfile
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import platformdirs
+import torch
+from numpy.typing import NDArray
+from PIL import Image, UnidentifiedImageError
+
+from cardcp import files
+from cardcp.data.images.collections import ImageFiles, content_key
+from cardcp.data.images.decoding import ENDINGS, FAULTS, UNREADABLE, decode
+from cardcp.errors import CardcpError
+from cardcp.progress import Progress
+
+MOST_BYTES = 2**30
+NAMED = 5  # faulty files in a message
+STRIDE = 1024  # files between two looks at how it goes
+STRAYS = ("__MACOSX", "@eaDir", "$RECYCLE.BIN")
+
+
+def subfolders(folder: Path) -> list[str]:
+    return sorted(entry.name for entry in _entries(folder) if entry.is_dir())
+
+
+def image_names(folder: Path, within: str = "", deep: bool = True) -> list[str]:
+    """Return the paths, from `folder`, of the images in its subfolder `within`, and below it."""
+    names, pending = [], [(within, frozenset[str]())]
+    while pending:
+        place, above = pending.pop()
+        if (real := os.path.realpath(folder / place)) in above:  # a link that leads in a circle
+            continue
+        for entry in _entries(folder / place):
+            name = f"{place}/{entry.name}" if place else entry.name
+            ending = f".{entry.name.rpartition('.')[2].lower()}"
+            if entry.is_dir():
+                pending += [(name, above | {real})] * deep
+            elif ending in ENDINGS:
+                names.append(name)
+            elif ending in UNREADABLE:
+                raise CardcpError(
+                    f"{folder / name} is in a format that cardcp does not read. Save the "
+                    f"{ending} files as JPEG or PNG, or move them away."
+                )
+    return sorted(names)
+
+
+def checked(folder: Path, names: Sequence[str], progress: Progress) -> ImageFiles:
+    """Return the images, or name those that are corrupt or too large."""
+    stamps = np.fromiter((_stamp(folder, name) for name in names), np.int64, len(names))
+    index = _index_path(folder, names)
+    facts = _recalled(index, stamps)
+    if len(new := np.flatnonzero(facts[:, 1] == 0)):
+        try:
+            _examine(folder, names, new, facts, progress)
+        finally:
+            with suppress(OSError), files.atomic(index) as scratch, scratch.open("wb") as file:
+                np.savez(file, stamps=stamps, facts=facts)
+    keys, sides = torch.from_numpy(facts).T
+    return ImageFiles(folder, np.array(names, np.dtypes.StringDType()), keys, sides)
+
+
+def _entries(folder: Path) -> Iterator[os.DirEntry[str]]:
+    with os.scandir(folder) as entries:
+        yield from (e for e in entries if not e.name.startswith(".") and e.name not in STRAYS)
+
+
+def _stamp(folder: Path, name: str) -> int:
+    """Unlike the time of modification, that of the last change cannot be set back."""
+    status = (folder / name).stat()
+    facts = name, status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns
+    return content_key(ascii(facts).encode())
+
+
+def _index_path(folder: Path, names: Sequence[str]) -> Path:
+    """One index for each folder, and each part of it that is listed alone."""
+    key = content_key(ascii((folder.resolve(), os.path.commonpath(names or [""]))).encode())
+    return (
+        platformdirs.user_cache_path("cardcp") / f"images-{files.FORMAT_VERSION}" / f"{key:x}.npz"
+    )
+
+
+def _recalled(index: Path, stamps: NDArray[np.int64]) -> NDArray[np.int64]:
+    """Return each file's key and shorter side, shape (n, 2). The side is 0 if it is not known."""
+    facts = np.zeros((len(stamps), 2), np.int64)
+    with (
+        suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile),
+        np.load(index) as old,
+    ):
+        _, here, there = np.intersect1d(stamps, old["stamps"], return_indices=True)
+        facts[here] = old["facts"][there]
+    return facts
+
+
+def _examine(
+    folder: Path, names: Sequence[str], rows: NDArray[Any], facts: NDArray[Any], progress: Progress
+) -> None:
+    faults: list[str] = []
+    with progress("Checking", len(rows)) as advance, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module=r"PIL\.")
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+            for some in np.array_split(rows, 1 + len(rows) // STRIDE):
+                found = pool.map(_facts, [folder / names[row] for row in some])
+                for row, each in zip(some, found, strict=True):
+                    if isinstance(each, str):
+                        faults.append(f"\n  {folder / names[row]}: {each}")
+                    else:
+                        facts[row] = each
+                advance(len(some))
+                if len(faults) > NAMED:
+                    break
+    if faults:
+        more = "\n  and more" * (len(faults) > NAMED)
+        raise CardcpError(
+            f"Some images cannot be used. Replace or remove them:{''.join(faults[:NAMED])}{more}"
+        )
+
+
+def _facts(path: Path) -> tuple[int, int] | str:
+    """Return a file's key and shorter side, or what is wrong with it."""
+    try:
+        if path.stat().st_size > MOST_BYTES:
+            return "it is larger than the limit of 1 GB"
+        content = path.read_bytes()
+        return content_key(content), decode(io.BytesIO(content), 1)[1]
+    except UnidentifiedImageError:
+        return "it is empty, damaged, or no image"
+    except Image.DecompressionBombError:
+        return "it has far more pixels than the limit"
+    except FAULTS as error:
+        return str(error)

@@ -1,0 +1,58 @@
+"""Which rows train, calibrate and test: at random, by group, or by time."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cardcp.errors import CardcpError
+
+FEWEST_TRAINING_ROWS = 10
+
+Numbers = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Shares:
+    """Each method returns the numbers of the training, calibration and test rows.
+
+    Attributes:
+        test: The share of all rows.
+        calibration: The share of the others.
+        split: Seeds the choice.
+        learns: Whether training rows are needed.
+    """
+
+    test: float
+    calibration: float
+    split: int
+    learns: bool = True
+
+    def at_random(self, order: Numbers, noun: str = "rows") -> list[Numbers]:
+        """Test on the last rows of `order`."""
+        train, kept = self._ends(len(order), noun)
+        # Calibration rows must be exchangeable with training rows, whatever the file's order.
+        others = np.random.default_rng(self.split).permutation(order[:kept])
+        return [others[:train], others[train:], order[kept:]]
+
+    def by_group(self, groups: Numbers) -> list[Numbers]:
+        """Keep each group, numbered from 0, whole. The shares are of groups, not of rows."""
+        random = np.random.default_rng(self.split)
+        order, rows = random.permutation(groups.max() + 1), random.permutation(len(groups))
+        return [rows[np.isin(groups[rows], part)] for part in self.at_random(order, "groups")]
+
+    def by_time(self, times: NDArray[np.float64]) -> list[Numbers]:
+        """Train on the earliest rows and test on the latest."""
+        train, *later = np.split(times.argsort(kind="stable"), self._ends(len(times), "rows"))
+        return [np.random.default_rng(self.split).permutation(train), *later]
+
+    def _ends(self, n: int, noun: str) -> tuple[int, int]:
+        kept = round(n * (1 - self.test))
+        train = kept - round(kept * self.calibration)
+        if self.learns and train < FEWEST_TRAINING_ROWS:
+            remedy = "Lower data.test or data.calibration" if n >= FEWEST_TRAINING_ROWS else ""
+            raise CardcpError(
+                f"Only {train} of the {n} {noun} are left for training, and "
+                f"{FEWEST_TRAINING_ROWS} are needed. {remedy or f'Add more {noun}'}."
+            )
+        return train, kept

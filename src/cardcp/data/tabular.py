@@ -1,0 +1,177 @@
+"""The base of every table: it splits the rows three ways, and fits their preprocessing."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from numpy.typing import NDArray
+
+from cardcp import tables
+from cardcp.data.base import Data, Rows, fingerprint
+from cardcp.data.columns import as_numbers
+from cardcp.data.preprocessing import Preprocessing
+from cardcp.data.splits import Shares
+from cardcp.data.targets import as_y, find_classes
+from cardcp.errors import CardcpError, check_choice, check_number, warn
+
+MOST_INPUTS = 20_000  # after categories are spread out
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class DataModule(Data):
+    """A subclass says how to `read` its table. Its fields are further keys under `data`.
+
+    Attributes:
+        target: The column to predict, or a list of them.
+        categorical: Columns to take as categories, whatever they hold.
+        numeric: Columns to take as numbers.
+        dates: Columns to take as dates.
+        ignore: Columns that are never inputs.
+        group: A column whose rows stay together, in one part. It is not an input.
+        time: A column by which the earliest rows train and the latest test.
+    """
+
+    target: Any
+    categorical: Sequence[str] = ()
+    numeric: Sequence[str] = ()
+    dates: Sequence[str] = ()
+    ignore: Sequence[str] = ()
+    group: str | None = None
+    time: str | None = None
+
+    @abstractmethod
+    def read(self) -> pd.DataFrame:
+        """Return every row of the data set, with numbers, words, dates and gaps as they are."""
+
+    def order(self, n: int) -> NDArray[np.int64]:
+        """Return the row numbers in this split's order. The test rows come last."""
+        return np.random.default_rng(self.split).permutation(n)
+
+    def reading(self) -> tables.Reading:
+        """Return the table, with each column understood."""
+        return tables.interpret(self.read(), self.kinds)
+
+    def setup(self, stage: str = "fit") -> None:
+        """Read and split the rows, and fit the preprocessing to the training rows."""
+        reading = self.reading()
+        targets = [check_choice("data.target", name, reading.kinds) for name in names(self.target)]
+        inputs = self._inputs(reading, targets)
+        frame = labelled(reading.frame, targets)
+        classes = find_classes(frame[targets], self.task)
+        y, parts = as_y(frame[targets], classes), self._parts(frame)
+        self.preprocessing = Preprocessing.fit(
+            frame[inputs].iloc[parts[0]], y[parts[0]], targets, classes, self.scaling == "robust"
+        )
+        if self.preprocessing.inputs > MOST_INPUTS:
+            raise CardcpError(
+                f"The columns make {self.preprocessing.inputs:,} inputs, and at most "
+                f"{MOST_INPUTS:,} are allowed. Leave some out with data.ignore."
+            )
+        rows = Rows(self.preprocessing.parse(frame), y)
+        self.fingerprint = _fingerprint(frame[inputs], y, classes)
+        self.task = self.preprocessing.task
+        self.divide(rows, parts)
+        self.describe(reading)
+
+    def describe(self, reading: tables.Reading) -> None:
+        """Fill in `understood`, if the user should check it."""
+
+    @cached_property
+    def encoded(self) -> Rows:
+        """The training rows as a network reads them."""
+        x, y = self.train_rows
+        return Rows(self.preprocessing.encode_x(x, y), self.preprocessing.encode_y(y))
+
+    @property
+    def kinds(self) -> dict[str, tables.Kind]:
+        """The columns whose kind is not left to be guessed."""
+        listed: dict[tables.Kind, Any] = {
+            "number": self.numeric,
+            "date": self.dates,
+            "category": [*names(self.categorical), *names(self.group)],
+            "identifier": [name for name in names(self.ignore) if name not in self._needed],
+        }
+        return {name: kind for kind, each in listed.items() for name in names(each)}
+
+    @property
+    def _needed(self) -> list[str]:
+        return [*names(self.target), *names(self.group), *names(self.time)]
+
+    def _inputs(self, reading: tables.Reading, targets: list[str]) -> list[str]:
+        others = {*targets, *names(self.group), *names(self.ignore)}
+        inputs = [
+            n for n, kind in reading.kinds.items() if kind != "identifier" and n not in others
+        ]
+        if not inputs or not targets or len(set(targets)) < len(targets):
+            raise CardcpError(
+                f"data.target is {self.target}. Name one or more different columns, "
+                "and leave at least one as input that is no identifier."
+            )
+        for name in targets:
+            if reading.kinds[name] == "identifier":
+                raise CardcpError(
+                    f"The target {name} seems to be empty, an identifier or free text. Choose "
+                    "another, or say what it is, by naming it in data.numeric or data.categorical."
+                )
+        return inputs
+
+    def _parts(self, frame: pd.DataFrame) -> list[NDArray[np.int64]]:
+        check_number("data.test", self.test, zero=True, below=1)
+        check_number("data.calibration", self.calibration, zero=True, below=1)
+        shares = Shares(self.test, self.calibration, self.split)
+        if self.group is not None and self.time is not None:
+            raise CardcpError("data.group and data.time are two ways to split. Set only one.")
+        if self.time is not None:
+            times = _complete(frame, "data.time", self.time)
+            if times.dtype.kind not in "fM":
+                raise CardcpError(f"data.time is {self.time}, which must hold dates or numbers.")
+            return shares.by_time(as_numbers(times))
+        if self.group is None:
+            return shares.at_random(self.order(len(frame)))
+        groups = pd.factorize(_complete(frame, "data.group", self.group))[0]
+        parts = shares.by_group(groups)
+        self.groups = torch.from_numpy(groups[parts[0]]).unique(return_inverse=True)[1]
+        return parts
+
+
+def names(value: Any) -> list[str]:
+    """Return the columns that a key names: none, one, or a list."""
+    listed = value if isinstance(value, list | tuple) else [] if value is None else [value]
+    return [str(name) for name in listed]
+
+
+def labelled(frame: pd.DataFrame, targets: list[str]) -> pd.DataFrame:
+    """Leave out, with a warning, the rows that lack a target."""
+    lacking = frame[targets].isna().any(axis=1)
+    if lacking.all():
+        raise CardcpError(f"No row has a value for {', '.join(targets)}. Give labelled rows.")
+    if lacking.any():
+        warn(f"{lacking.sum():,} of {len(frame):,} rows lack a target, and are left out.")
+        return frame[~lacking]
+    return frame
+
+
+def _fingerprint(inputs: pd.DataFrame, y: torch.Tensor, classes: Any) -> str:
+    """Unlike parsed rows, it does not depend on which levels the split trains on."""
+    x, levels = np.empty(inputs.shape, np.float32), []
+    for j, (_, values) in enumerate(inputs.items()):
+        if isinstance(values.dtype, pd.CategoricalDtype):
+            x[:, j], found = pd.factorize(values)
+            levels.append(list(found))
+        else:
+            x[:, j] = as_numbers(values)
+    return fingerprint(Rows(torch.from_numpy(x), y), names=[list(inputs), levels, classes])
+
+
+def _complete(frame: pd.DataFrame, key: str, name: str) -> pd.Series:
+    values = frame[check_choice(key, str(name), frame.columns)]
+    if values.isna().any():
+        raise CardcpError(
+            f"{key} is {name}, which {values.isna().sum():,} rows lack. Fill in or remove them."
+        )
+    return values

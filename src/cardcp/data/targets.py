@@ -1,0 +1,76 @@
+"""Telling numbers from classes, and turning a table's target columns into y."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from cardcp.data.preprocessing import Label
+from cardcp.errors import CardcpError
+
+MOST_CLASSES = 1000
+MOST_TARGETS = 100
+FEW, SEVERAL = 5, 20
+
+
+def find_classes(targets: pd.DataFrame, task: str) -> list[Label] | None:
+    """Return the classes in sorted order, or None if the targets are numbers."""
+    name, values = targets.columns[0], targets.iloc[:, 0]
+    if task == "regression" or (task == "auto" and not _seem_classes(targets)):
+        _check_numbers(targets)
+        return None
+    levels = values.unique().tolist()
+    if targets.shape[1] > 1 or values.dtype.kind == "M":
+        raise CardcpError("Classification needs one target, of words or numbers. Set data.target.")
+    if len(levels) < 2:
+        raise CardcpError(
+            f"{name} has only one class, {levels[0]}, so there is nothing to tell apart. "
+            "Add rows of another, or choose another data.target."
+        )
+    if len(levels) > MOST_CLASSES:
+        raise CardcpError(
+            f"{name} has {len(levels):,} different values, and a table may have at most "
+            f"{MOST_CLASSES:,} classes. Merge rare ones, or for numbers set data.task=regression."
+        )
+    return sorted(int(v) if isinstance(v, float) and v.is_integer() else v for v in levels)
+
+
+def as_y(targets: pd.DataFrame, classes: Sequence[Label] | None) -> Tensor:
+    """Return numbers, shape (n, d), or each row's place among the classes, shape (n,)."""
+    if not classes:
+        return torch.from_numpy(targets.to_numpy(np.float64, copy=True))
+    labels = targets.iloc[:, 0].astype(object)
+    places = labels.map({label: place for place, label in enumerate(classes)})
+    if places.isna().any():
+        raise CardcpError(
+            f"{targets.columns[0]} holds {labels[places.isna()].iloc[0]!r}, which is not one of "
+            f"the model's {len(classes)} classes. Correct or remove those rows."
+        )
+    return torch.from_numpy(places.to_numpy(np.int64, copy=True))
+
+
+def _seem_classes(targets: pd.DataFrame) -> bool:
+    """Words are classes. So are a few whole numbers, or several that are all common.
+
+    Counts and ratings have rare values at their ends.
+    """
+    values = targets.iloc[:, 0]
+    if targets.shape[1] > 1 or values.dtype.kind != "f":
+        return targets.shape[1] == 1 and values.dtype.kind != "M"
+    counts = values.value_counts()
+    even = len(counts) <= SEVERAL and counts.min() >= max(5, counts.mean() / 5)
+    whole = bool((values == values.round()).all())
+    return whole and len(counts) > 1 and (len(counts) <= FEW or even)
+
+
+def _check_numbers(targets: pd.DataFrame) -> None:
+    if targets.shape[1] > MOST_TARGETS:
+        raise CardcpError(f"There may be at most {MOST_TARGETS} targets. Name fewer.")
+    for name, values in targets.items():
+        if values.dtype.kind != "f":
+            raise CardcpError(
+                f"The target {name} holds {values.iloc[0]!r}, and regression needs numbers. "
+                "Choose another data.target, or for one column of words data.task=classification."
+            )

@@ -1,0 +1,56 @@
+"""`data=table`: a user's own CSV, TSV, Excel or Parquet file."""
+
+from dataclasses import asdict, dataclass, fields, replace
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from cardcp import tables
+from cardcp.data.tabular import DataModule, names
+from cardcp.errors import CardcpError, suggestion
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class UserTable(DataModule):
+    """The further keys are those of `tables.Dialect`. Each is guessed if left as None."""
+
+    separator: Any = None
+    decimal: Any = None
+    encoding: Any = None
+    header: Any = None
+    sheet: Any = None
+    dayfirst: Any = None
+    missing: Any = None
+
+    def read(self) -> pd.DataFrame:
+        return self.reading().frame
+
+    def reading(self) -> tables.Reading:
+        if self.path is None:
+            raise CardcpError("data=table needs a file. Set data.path, and data.target.")
+        dialect = tables.Dialect(**{f.name: getattr(self, f.name) for f in fields(tables.Dialect)})
+        reading = tables.read_table(Path(self.path), dialect, self.kinds)
+        if not len(reading.frame):
+            raise CardcpError(f"{self.path} has no rows. Name a file that has some.")
+        if self.target is None:
+            raise CardcpError(
+                f"Set data.target to the column to predict. {suggestion('', reading.kinds)}"
+            )
+        return reading
+
+    def describe(self, reading: tables.Reading) -> None:
+        self.preprocessing = replace(self.preprocessing, source=asdict(reading.dialect))
+        classes, targets = self.preprocessing.classes, names(self.target)
+        task = f"classification into {len(classes)} classes" if classes else "regression"
+        other = "regression" if classes else "classification"
+        roles = dict.fromkeys(names(self.ignore), "ignored; ") | dict.fromkeys(targets, "target; ")
+        roles |= dict.fromkeys(names(self.group), "splits by group; ")
+        roles |= dict.fromkeys(names(self.time), "splits by time; ")
+        counts = [len(rows.y) for rows in (self.train_rows, self.calibration_rows, self.test_rows)]
+        self.understood = [
+            (Path(str(self.path)).name, reading.summary),
+            *((name, roles.get(name, "") + note) for name, note in reading.notes.items()),
+            ("Task", f"{task}; data.task={other} changes that"),
+            ("Rows", "{:,} train, {:,} calibrate, {:,} test".format(*counts)),
+        ]

@@ -1,0 +1,314 @@
+"""What `CARDRegressor` and `CARDClassifier` share: the commands' stages and defaults, in memory."""
+
+import os
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import pandas as pd
+import torch
+from sklearn.base import BaseEstimator
+from sklearn.utils import Tags, check_random_state
+from sklearn.utils.validation import check_is_fitted
+from torch import Tensor
+
+from cardcp import files
+from cardcp.data.base import Rows
+from cardcp.data.splits import FEWEST_TRAINING_ROWS
+from cardcp.data.tabular import names
+from cardcp.errors import CardcpError, check_choice, check_count, check_number, warn
+from cardcp.estimators.conformal import plain_number
+from cardcp.estimators.inputs import Frame, as_frame, as_images, understood
+from cardcp.prediction import Task
+from cardcp.progress import Advance, ignore, silent
+from cardcp.runs import passes, resolution, sharing, storage
+from cardcp.runs.calibrators import save_calibrator
+from cardcp.runs.catalogue import Catalogue
+from cardcp.runs.deployed import Deployed
+from cardcp.runs.job import calibrator_of, sampling_of
+from cardcp.runs.settings import CALIBRATION, SAMPLING, TRAINING, Settings, flatten, updated
+from cardcp.runs.tensors import read_tensors, write_tensors
+from cardcp.training.fitter import Fitter
+from cardcp.training.hardware import LARGE_TABLE, Hardware, available_cores, threads
+
+ESTIMATOR = "estimator.json"
+
+
+class CardEstimator(BaseEstimator):  # type: ignore[misc]
+    """Takes arrays, tensors, or data frames with their categories, dates and gaps as they are.
+
+    Args:
+        random_state: With a row's own values, it decides that row's draws and its interval or set.
+        model: `card`, `prior` or `card_paper`.
+        prior_epochs: By default they follow the number of rows, as do `diffusion_epochs`.
+        categorical: Columns whose numbers are only labels. An array's are named x0, x1, ….
+        settings: Any other keys of the commands under `model`, `backbone` and `sampler`, and
+            `n_samples`, as in `{"model.prior.lr": 0.01, "sampler": "ancestral"}`.
+        device: `auto`, `cpu` or `gpu`.
+        verbose: Whether to name each stage on standard error.
+    """
+
+    _task: ClassVar[Task]
+    _deployed: Deployed
+    _trained_on: Tensor
+
+    def __init__(
+        self,
+        random_state: Any = 0,
+        *,
+        model: str = "card",
+        prior_epochs: int | None = None,
+        diffusion_epochs: int | None = None,
+        categorical: Sequence[str] | None = None,
+        settings: Mapping[str, Any] | None = None,
+        device: str = "auto",
+        verbose: bool = False,
+    ) -> None:
+        self.random_state, self.model = random_state, model
+        self.prior_epochs, self.diffusion_epochs = prior_epochs, diffusion_epochs
+        self.categorical, self.settings = categorical, settings
+        self.device, self.verbose = device, verbose
+
+    def calibrate(
+        self,
+        X: Any,
+        y: Any,
+        alpha: float = 0.1,
+        method: str = "cp",
+        score: str = "auto",
+        **options: Any,
+    ) -> Self:
+        """Learn from labelled rows that `fit` did not see. It replaces any earlier calibration.
+
+        The `options` are `empty` and the keys of the method and the score, such as `k`.
+        """
+        rows, deployed = self._labelled(X, y), self._deployed
+        settings = _calibration_settings(deployed, plain_number(alpha), method, score, options)
+        calibrator = calibrator_of(settings, deployed.catalogue)
+        calibrator.check_fits(self._task, deployed.model.gives_distribution)
+        if known := int(sharing.known_rows(self._trained_on, rows).sum()):
+            warn(f"The model trained on {known:,} of these rows, so nothing is guaranteed.")
+        with self._working() as fitter:
+            model = deployed.model.to(fitter.hardware.device)
+            prediction = passes.for_calibration(model, rows.x, deployed.sampling, fitter)
+            calibrator.calibrate(prediction, rows.y)
+        if calibrator.fell_back:
+            warn(f"NCP fell back to plain CP, because {calibrator.fell_back}.")
+        description = {key: settings[key] for key in (*CALIBRATION, *SAMPLING)}
+        self._deployed = deployed.calibrated(calibrator, description)
+        return self
+
+    def covers(self, X: Any, y: Any) -> Any:
+        """Return whether each row's calibrated set or region, of any shape, holds its y: (n,)."""
+        (x, truth), region = self._labelled(X, y), self._method().predict
+        parts = self._over_rows(x, lambda some, rows: region(some).covers(truth[rows]))
+        return torch.cat(parts).numpy()
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Write the model and its calibration to a new folder, or over an earlier save."""
+        check_is_fitted(self)
+        folder, deployed = Path(folder).expanduser().resolve(), self._deployed
+        own = {ESTIMATOR, sharing.TRAINED_ON, "model", "calibration"}
+        there = {path.name for path in folder.glob("*")} - {".DS_Store"}
+        if folder.is_file() or there - own or (there and ESTIMATOR not in there):
+            raise CardcpError(f"{folder} holds other files. Save to a new or empty folder.")
+        parameters = self.get_params() | {"random_state": deployed.settings["seed"]}
+        parameters["categorical"] = (
+            self.categorical if self.categorical is None else [*self.categorical]
+        )
+        parameters["settings"] = self.settings and {
+            k: plain_number(v) for k, v in self.settings.items()
+        }
+        content = {
+            "format_version": files.FORMAT_VERSION,
+            "parameters": {key: plain_number(value) for key, value in parameters.items()},
+            **{key: getattr(self, f"_{key}") for key in ("columns", "named", "flat")},
+        }
+        with files.atomic(folder) as scratch:
+            files.write_json(scratch / ESTIMATOR, content)
+            write_tensors(scratch / sharing.TRAINED_ON, {"keys": self._trained_on})
+            storage.save_model(scratch / "model", deployed.model, deployed.settings)
+            if deployed.method and (asked := deployed.calibration):
+                name = f"{asked['method']['kind']}-{asked['score']['kind']}-{asked['alpha']}"
+                save_calibrator(scratch / "calibration" / name, deployed.method, asked)
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = True
+        return tags
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "_deployed")
+
+    @classmethod
+    def _restored(cls, deployed: Deployed, folder: Path) -> Self:
+        """Return what `save` or a command stored."""
+        preprocessing, path = deployed.model.preprocessing, folder / ESTIMATOR
+        stored: dict[str, Any] = {
+            "parameters": {"random_state": deployed.settings["seed"]},
+            "columns": list(preprocessing.kinds),
+            "named": True,
+            "flat": preprocessing.outputs == 1,
+        }
+        stored["parameters"]["model"] = deployed.settings["model"]["kind"]
+        stored = files.check_version(path, files.read_json(path)) if path.exists() else stored
+        keys = folder / sharing.TRAINED_ON
+        trained_on = read_tensors(keys)["keys"] if keys.exists() else torch.zeros(0).long()
+        try:
+            self = cls(**stored["parameters"] | {"device": "auto"})
+            self._keep(deployed, trained_on, stored["columns"], stored["named"], stored["flat"])
+        except (KeyError, TypeError) as error:
+            raise files.damaged(path, repr(error)) from error
+        return self
+
+    def _y(self, y: Any) -> Tensor:
+        """Return the targets of new rows as the model has them."""
+        raise NotImplementedError
+
+    def _fit(self, x: Any, targets: pd.DataFrame, classes: list[Any] | None, flat: bool) -> None:
+        """Train. For classes, the target holds each row's place among them."""
+        frame, named = as_frame(x, self)
+        _check_lengths(len(frame), len(targets))
+        if len(frame) < FEWEST_TRAINING_ROWS:
+            raise CardcpError(
+                f"X has {len(frame)} sample(s), and {FEWEST_TRAINING_ROWS} are needed. Add rows."
+            )
+        catalogue = Catalogue()
+        asked = resolution.with_scaling(self._asked(catalogue), catalogue)
+        targets = targets.rename(columns=lambda name: f"{name} (target)" if name in frame else name)
+        data = Frame(
+            frame=pd.concat([frame, targets], axis=1),
+            target=list(targets),
+            categorical=names(None if self.categorical is None else list(self.categorical)),
+            task=self._task,
+            test=0,
+            calibration=0,
+            scaling=asked["data"]["scaling"],
+        )
+        with self._working(frame.size) as fitter:
+            data.setup()
+            settings = resolution.for_training(asked, data, catalogue)
+            sampling_of(settings, catalogue)  # checks its keys
+            model = storage.new_model(
+                settings, replace(data.preprocessing, classes=classes), catalogue
+            )
+            model.fit(data, fitter)
+        deployed = Deployed(model, settings, catalogue)
+        self._keep(deployed, data.train_rows.keys(), list(frame.columns), named, flat)
+
+    def _keep(
+        self, deployed: Deployed, trained_on: Tensor, columns: list[str], named: bool, flat: bool
+    ) -> None:
+        self._deployed, self._trained_on = deployed, trained_on
+        self._columns, self._named, self._flat = columns, named, flat
+        self.n_features_in_ = len(columns)
+        self.__dict__.pop("feature_names_in_", None)
+        if named:
+            self.feature_names_in_ = np.array(columns, object)
+
+    def _asked(self, catalogue: Catalogue) -> Settings:
+        given = {key: plain_number(value) for key, value in (self.settings or {}).items()}
+        kinds: Any = {
+            group: given.pop(group) for group in ("backbone", "sampler") if group in given
+        }
+        settings = catalogue.compose({"model": self.model, **kinds})
+        parts = {part: settings[part] for part in (*TRAINING[1:3], *SAMPLING)}
+        known = [key for key in flatten(parts) if not key.endswith((".kind", ".from", ".sha256"))]
+        for key in given:
+            check_choice("A key of settings", key, [*known, "data.scaling"])
+        epochs = {
+            "model.prior.epochs": self.prior_epochs,
+            "model.diffusion.epochs": self.diffusion_epochs,
+        }
+        given |= {key: plain_number(value) for key, value in epochs.items() if value is not None}
+        seed = plain_number(self.random_state)
+        if not isinstance(seed, int):
+            seed = int(
+                (check_random_state(seed) if seed else np.random.RandomState()).randint(2**31)
+            )
+        return updated(settings, given | {"seed": check_count("random_state", seed, least=0)})
+
+    def _x(self, x: Any) -> Any:
+        """Match columns by name if both they and those of `fit` have names, and else by place."""
+        check_is_fitted(self)
+        preprocessing = self._deployed.model.preprocessing
+        if preprocessing.image:
+            return as_images(x)
+        frame, named = as_frame(x, self)
+        if not len(frame):
+            raise CardcpError("X has no rows. Pass at least one.")
+        if not (named and self._named):
+            if frame.shape[1] != len(self._columns):
+                raise CardcpError(
+                    f"X has {frame.shape[1]} features, but {type(self).__name__} is expecting "
+                    f"{len(self._columns)} features as input. Pass the columns that fit had."
+                )
+            frame = frame.set_axis(self._columns, axis=1)
+        return preprocessing.parse(understood(frame, preprocessing.kinds))
+
+    def _labelled(self, x: Any, y: Any) -> Rows:
+        rows = Rows(self._x(x), self._y(y))
+        _check_lengths(len(rows.x), len(rows.y))
+        return rows
+
+    def _method(self) -> Any:
+        check_is_fitted(self)
+        if self._deployed.method is None:
+            raise CardcpError(
+                f"This {type(self).__name__} is not calibrated. Call calibrate first, on labelled "
+                "rows that it did not train on."
+            )
+        return self._deployed.method
+
+    def _over_rows(
+        self, x: Any, use: Callable[[Any, slice], Any], n_samples: int | None = None
+    ) -> list[Any]:
+        with self._working(LARGE_TABLE * (not isinstance(x, Tensor))) as fitter:
+            return self._deployed.over_rows(x, fitter, use, plain_number(n_samples))
+
+    def _each(self, x: Any, use: Callable[[Any], Tensor], n_samples: int | None = None) -> Any:
+        """Return what `use` makes of the rows' prediction, as an array."""
+        parts = self._over_rows(self._x(x), lambda some, _: use(some), n_samples)
+        return torch.cat(parts).numpy()
+
+    @contextmanager
+    def _working(self, numbers: int = 0) -> Iterator[Fitter]:
+        """Leave torch's threads as they were, and never use more of them."""
+        cores = min(available_cores(), torch.get_num_threads())
+        check_choice("device", self.device, ["auto", "cpu", "gpu"])
+        hardware = Hardware(accelerator=self.device, cores=cores, workers=0)
+        with threads(hardware.threads_for(numbers)):
+            yield Fitter(hardware, progress=_announced if self.verbose else silent)
+
+
+def _calibration_settings(
+    deployed: Deployed, alpha: float, method: str, score: str, options: dict[str, Any]
+) -> Settings:
+    catalogue, task = deployed.catalogue, deployed.model.preprocessing.task
+    settings = catalogue.compose({"method": method, "score": score})
+    homes = {key: f"{group}.{key}" for group in ("method", "score") for key in settings[group]}
+    homes = {key: home for key, home in homes.items() if key != "kind"} | {"empty": "empty"}
+    given = {
+        homes[check_choice("An option", k, homes)]: plain_number(v) for k, v in options.items()
+    }
+    own = {key: deployed.settings[key] for key in ("model", "seed", *SAMPLING)}
+    asked = updated(settings | own, given | {"alpha": check_number("alpha", alpha, below=1)})
+    settings = resolution.for_use(asked, task, catalogue)
+    if idle := [key for key in given if key not in flatten(settings)]:
+        warn(f"This method and score do not use {', '.join(idle)}.")
+    return settings
+
+
+def _check_lengths(x: int, y: int) -> None:
+    if x != y:
+        raise CardcpError(f"X has {x:,} rows, but y has {y:,}. Give one target for each row.")
+
+
+@contextmanager
+def _announced(label: str, total: int | None) -> Iterator[Advance]:
+    print(f"{label}…", file=sys.stderr)
+    yield ignore

@@ -1,0 +1,193 @@
+"""A backbone for images, with where its weights start and how its head meets the classes."""
+
+import hashlib
+import logging
+import pickle
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from cardcp.data.images.base import Collection, from_imagenet
+from cardcp.data.images.view import SMALL, View
+from cardcp.data.preprocessing import Preprocessing
+from cardcp.errors import CardcpError, check_choice, check_count
+from cardcp.networks.images.base import ImageNetwork, Sight
+
+IMAGENET = 1000  # classes
+SHARED_KEYS = ("weights", "sha256", "mode", "head", "size")
+ZOOM = 4  # the most by which small images are enlarged for a pretrained network
+FEWEST_TO_FINETUNE = 2000  # images. With fewer, a new head on frozen features does better
+
+
+class Started(nn.Module):
+    """Gives logits for the data's classes.
+
+    Attributes:
+        weights: `none`, `pretrained` or a file.
+        mode: `scratch`, `finetune` or `frozen`.
+        head: `own` if the weights' head has the data's classes, `imagenet` if it has them among
+            ImageNet's, and else `new`.
+    """
+
+    columns: Tensor
+
+    def __init__(
+        self,
+        cls: Callable[..., ImageNetwork],
+        preprocessing: Preprocessing,
+        *,
+        weights: str,
+        sha256: str | None,
+        mode: str,
+        head: str,
+        size: int,
+        **keys: Any,
+    ) -> None:
+        super().__init__()
+        assert preprocessing.image and preprocessing.classes
+        (channels, side), classes = preprocessing.image, preprocessing.classes
+        self.weights, self.sha256, self.mode, self.head = weights, sha256, mode, head
+        self.network = cls(channels, IMAGENET if head == "imagenet" else len(classes), size, **keys)
+        columns = imagenet_columns(classes) if head == "imagenet" else range(len(classes))
+        self.register_buffer("columns", torch.tensor(columns))
+        intake = self.network.intake
+        if side <= SMALL:  # read whole and as they are. The network enlarges them, if need be
+            self.view = View(channels, min(size, max(side, 8)))
+        else:
+            self.view = View(channels, size, intake.crop, intake.interpolation)
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        return self.network(pixels)[..., self.columns]
+
+    def see(self, pixels: Tensor) -> Sight:
+        sight = self.network.see(pixels)
+        return sight._replace(logits=sight.logits[:, self.columns])
+
+    def load_start(self) -> None:
+        """Put in the starting weights. A new head on them starts at zero, to disturb them least."""
+        if self.weights == "none":
+            return
+        if self.sha256 is not None and file_digest(Path(self.weights)) != self.sha256:
+            raise CardcpError(f"{self.weights} has changed. Train again with overwrite=true.")
+        state, own = _starting_weights(self.network, self.weights), self.network.body.state_dict()
+        for name, value in own.items():
+            in_head = name.startswith(self.network.head_name)
+            if in_head and self.head == "new":
+                is_last = value.ndim and len(value) == len(self.columns)
+                state[name] = torch.zeros_like(value) if is_last else state.get(name, value)
+            elif name.endswith("num_batches_tracked"):
+                state[name] = value
+            elif name not in state or state[name].shape != value.shape:
+                fault = f"has shape {tuple(state[name].shape)}" if name in state else "is missing"
+                raise CardcpError(
+                    f"{self.weights} does not fit this backbone: {name}, of shape "
+                    f"{tuple(value.shape)}, {fault}. Choose the backbone that it was saved from."
+                )
+        self.network.body.load_state_dict({name: state[name] for name in own})
+
+
+def settle(cls: Any, keys: Mapping[str, Any], found: Collection) -> dict[str, Any]:
+    """Return a backbone's keys with none left open."""
+    (channels, side), classes = found.shape, found.classes
+    weights = "none" if keys["mode"] == "scratch" else str(keys["weights"])
+    own = {key: value for key, value in keys.items() if key not in SHARED_KEYS}
+    published = cls.publication(**own)
+    size = published.size if published else min(max(side, 8), SMALL)
+    size = size if keys["size"] is None else check_count("backbone.size", keys["size"], least=8)
+
+    sha256, outputs = None, None
+    if weights == "pretrained":
+        if published is None:
+            raise CardcpError(
+                "This backbone has no pretrained weights. Use backbone=timm, or a file."
+            )
+        outputs = published.outputs
+    elif weights != "none":
+        weights = str(Path(weights).expanduser().absolute())
+        sha256, network = file_digest(Path(weights)), cls(channels, len(classes), size, **own)
+        outputs = len(_starting_weights(network, weights).get(f"{network.head_name}.weight", ()))
+    if outputs == IMAGENET and imagenet_columns(classes):
+        head = "imagenet"
+    else:
+        head = "own" if outputs == len(classes) and sha256 else "new"
+
+    if keys["size"] is None and head == "new" and side <= SMALL:
+        size = min(size, ZOOM * max(side, 24))
+    mode = _mode(keys["mode"], weights != "none", head != "new", len(found.rows.y))
+    settled = dict(zip(SHARED_KEYS, (weights, sha256, mode, head, size), strict=True))
+    return own | (published.keys if published else {}) | settled
+
+
+def imagenet_columns(classes: Sequence[object]) -> list[int]:
+    """Return each class's place in a head of ImageNet's classes, or nothing if one is not there."""
+    if not from_imagenet(classes):
+        return []
+    from timm.data.imagenet_info import ImageNetInfo
+
+    places: dict[object, int] = {name: i for i, name in enumerate(ImageNetInfo().label_names())}
+    return [places[name] for name in classes] if places.keys() >= set(classes) else []
+
+
+def file_digest(path: Path) -> str:
+    if not path.is_file():
+        raise CardcpError(
+            f"There is no file {path}. Set backbone.weights to one, pretrained or none."
+        )
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _mode(asked: str, has_weights: bool, head_fits: bool, images: int) -> str:
+    check_choice("backbone.mode", asked, ["auto", "frozen", "finetune", "scratch"])
+    if asked == "auto":
+        frozen = head_fits or images < FEWEST_TO_FINETUNE
+        return "scratch" if not has_weights else "frozen" if frozen else "finetune"
+    if asked != "scratch" and not has_weights:
+        raise CardcpError(
+            f"backbone.mode={asked} needs weights to start from. Set backbone.weights."
+        )
+    return asked
+
+
+def _starting_weights(network: ImageNetwork, weights: str) -> dict[str, Tensor]:
+    """Return them by the body's own names, whatever wrapper they were saved from."""
+    if weights == "pretrained":
+        return _fetched(network)
+    state = _read(Path(weights))
+    first = next(iter(network.body.state_dict()))
+    prefix = min(
+        (name.removesuffix(first) for name in state if name.endswith(first)), key=len, default=""
+    )
+    return {name.removeprefix(prefix): v for name, v in state.items() if name.startswith(prefix)}
+
+
+def _fetched(network: ImageNetwork) -> dict[str, Tensor]:
+    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)  # it would ask for a login
+    try:
+        return network.pretrained_weights()
+    except Exception as error:  # each hub and each web client has errors of its own
+        reason = " ".join(str(error).split())[:160]
+        raise CardcpError(
+            f"The pretrained weights cannot be fetched ({reason}). Set backbone.weights to a file "
+            "of them, or train from scratch with backbone=cnn."
+        ) from error
+
+
+def _read(path: Path) -> dict[str, Tensor]:
+    try:
+        if path.suffix.lower() == ".safetensors":
+            return safetensors.torch.load_file(path)
+        saved = torch.load(path, map_location="cpu", weights_only=True)
+        wrappers = ("state_dict", "model_state_dict", "model", "net")
+        state = next((saved[key] for key in wrappers if isinstance(saved.get(key), dict)), saved)
+        return {str(name): value for name, value in state.items() if isinstance(value, Tensor)}
+    except (RuntimeError, EOFError, OSError, KeyError, AttributeError, pickle.UnpicklingError,
+            safetensors.SafetensorError) as error:  # fmt: skip
+        raise CardcpError(
+            f"{path} is damaged, or holds more than tensors, which is not safe to load. Save "
+            "model.state_dict() with torch.save or as safetensors."
+        ) from error

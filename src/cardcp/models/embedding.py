@@ -1,0 +1,103 @@
+"""Running a frozen backbone over images once, and keeping what it saw.
+
+A cache file is named by a hash of everything that its content depends on: the weights, the
+preprocessing and the images' bytes. So it is never stale, and any run may use it.
+"""
+
+import hashlib
+from collections.abc import Callable, Iterator
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cardcp import files
+from cardcp.data.disk_rows import DiskRows
+from cardcp.data.images.collections import Images
+from cardcp.models.backbones import Started
+from cardcp.training.fitter import Fitter
+from cardcp.training.hardware import fast_convolutions
+
+KEY = 2  # columns that hold 24 bits each of a hash of the pixels
+PIXELS = 64 * 128**2  # through the network at once, on a CPU; a GPU takes eight times as many
+
+
+class Embedder:
+    def __init__(self, backbone: Started) -> None:
+        self.backbone = backbone
+
+    @cached_property
+    def widths(self) -> list[int]:
+        """Of a row's key, logits, features and details."""
+        view = self.backbone.view
+        blank = torch.zeros(1, view.channels, view.size, view.size, dtype=torch.uint8)
+        return [KEY, *(part.shape[1] for part in self.backbone.eval().see(blank))]
+
+    def __call__(self, images: Images, fitter: Fitter) -> Any:
+        """Return a row for each image: on disk if the fitter has a cache, and else a tensor."""
+        device, home = fitter.hardware.device, next(self.backbone.parameters()).device
+
+        def rows(pixels: Tensor) -> Tensor:
+            with fast_convolutions(device):
+                sight = self.backbone.to(device).eval().see(pixels.to(device, non_blocking=True))
+            return torch.cat([_keys(pixels), *(part.float().cpu() for part in sight)], 1)
+
+        try:
+            return self._cached(images, fitter, rows, sum(self.widths), self.backbone.state_dict())
+        finally:
+            self.backbone.to(home)
+
+    def pixels(self, images: Images, fitter: Fitter) -> Any:
+        """Return each image's bytes as a row, likewise."""
+        width = self.backbone.view.channels * self.backbone.view.size**2
+        return self._cached(images, fitter, lambda pixels: pixels.flatten(1).float(), width, {})
+
+    def _cached(
+        self,
+        images: Images,
+        fitter: Fitter,
+        rows: Callable[[Tensor], Tensor],
+        width: int,
+        weights: dict[str, Tensor],
+    ) -> Any:
+        shape, ranks = (len(images), width), fitter.ranks
+        if not fitter.caches or not len(images):
+            return torch.cat([torch.empty(0, width), *self._pieces(images, fitter, rows)])
+        name = ranks.first(lambda: self._name(images, weights))
+
+        def find() -> DiskRows | None:
+            found = (DiskRows.open(folder / name, shape) for folder in fitter.caches)
+            return next((each for each in found if each is not None), None)
+
+        if (known := ranks.first(find)) is not None:
+            return known
+        file = partial(DiskRows.writing, fitter.caches[0] / name, shape)
+        ranks.write(file, self._pieces(images, fitter, rows))
+        return ranks.first(find)
+
+    def _pieces(
+        self, images: Images, fitter: Fitter, rows: Callable[[Tensor], Tensor]
+    ) -> Iterator[Tensor]:
+        on_gpu = fitter.hardware.device.type == "cuda"
+        size = max(1, min(256, PIXELS * (8 if on_gpu else 1) // self.backbone.network.size**2))
+        starts, view = list(fitter.ranks.mine(range(0, len(images), size))), self.backbone.view
+        pixels = fitter.hardware.loading.map(lambda i: images[i : i + size].pixels(view), starts)
+        with fitter.progress("Features", len(images)) as advance:
+            for piece in fitter.ranks.gathered(map(rows, pixels)):
+                advance(len(piece))
+                yield piece
+
+    def _name(self, images: Images, weights: dict[str, Tensor]) -> str:
+        network = self.backbone.network
+        described = files.FORMAT_VERSION, self.backbone.view, network.size, network.taps, [*weights]
+        digest = hashlib.sha256(repr(described).encode())
+        for values in (images.keys, *weights.values()):
+            digest.update(values.cpu().numpy().tobytes())
+        return f"{digest.hexdigest()[:24]}.npy"
+
+
+def _keys(pixels: Tensor) -> Tensor:
+    """An image's random numbers come from its pixels, which no device or batch can change."""
+    digests = [hashlib.sha256(image.numpy().tobytes()).digest() for image in pixels]
+    return torch.tensor([[int.from_bytes(d[:3]), int.from_bytes(d[3:6])] for d in digests]).float()

@@ -1,0 +1,159 @@
+"""f_φ for images: a backbone, which once frozen looks at each image once."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from cardcp.conformal.temperature import fit_temperature
+from cardcp.data.batches import Batches, Folds
+from cardcp.data.images.base import ImageData
+from cardcp.data.images.collections import Images
+from cardcp.data.images.loading import ImageBatches
+from cardcp.data.preprocessing import Preprocessing
+from cardcp.errors import UnsuitableError
+from cardcp.models.backbones import Started
+from cardcp.models.base import Backbone
+from cardcp.models.embedding import Embedder
+from cardcp.models.predictor import Conditions, Lesson, Predictor
+from cardcp.networks.standardise import Standardise
+from cardcp.prediction import ClassPrediction
+from cardcp.randomness import row_keys
+from cardcp.training.fitter import Fitter
+from cardcp.training.prior import PriorModule
+
+SAMPLE = 4096  # rows that scale the features
+MOST_HELD_OUT = 10_000  # rows that fit the temperature
+
+
+class ImagePrior(Predictor):
+    """`read` turns images into rows of their key, logits, features and details, cached on disk.
+
+    Attributes:
+        shows: What a denoiser gets as x: `details`, `features` or `pixels`.
+        probe: For a frozen backbone whose own head does not fit, the linear head on its features.
+    """
+
+    def __init__(
+        self,
+        preprocessing: Preprocessing,
+        backbone: Backbone,
+        seed: int,
+        keys: Mapping[str, Any],
+        shows: str = "details",
+    ) -> None:
+        super().__init__(preprocessing, seed, keys)
+        if self.recipe.members > 1:
+            raise UnsuitableError("For images f_φ is one network. Leave out model.prior.members.")
+        self.backbone: Started = backbone(preprocessing)
+        self.shows, self.embedder = shows, Embedder(self.backbone)
+        _, _, features, details = self.embedder.widths
+        pixels = self.backbone.view.channels * self.backbone.view.size**2
+        self.inputs = {"details": details, "features": features, "pixels": pixels}[shows]
+        self.scale_features, self.scale_details = Standardise(features), Standardise(details)
+        self.probe = None
+        if self.backbone.mode == "frozen" and self.backbone.head == "new":
+            self.probe = nn.Linear(features, preprocessing.outputs)
+            nn.init.zeros_(self.probe.weight)
+
+    def fit(self, data: ImageData, fitter: Fitter) -> None:
+        fitter.ranks.first_then_rest(self.backbone.load_start)
+        if not data.learns:
+            return
+        (images, y), folds = data.train_rows, self.folds(data)
+        if self.backbone.mode != "frozen":
+            self._train_backbone(data, folds, fitter)
+        rows = self.embedder(images, fitter)
+        _, _, features, details = self._parts(rows[:SAMPLE])
+        self.scale_features.suit(features)
+        self.scale_details.suit(details)
+        if self.probe is not None:
+            scaled = _Mapped(rows, lambda some: self.scale_features(self._parts(some)[2]))
+            batches = Batches(
+                scaled, y, folds, self.recipe.batch_size, int(self.seed), fitter.ranks
+            )
+            fitter.fit(
+                "prior", "Prior", PriorModule(self.probe, batches, self.recipe, int(self.seed))
+            )
+        held_out = folds.unseen(MOST_HELD_OUT)
+        f = self._outputs(rows[held_out])
+        self.temperature.fill_(fit_temperature(lambda t: f / t, y[held_out]))
+
+    def lesson(self, data: ImageData, fitter: Fitter) -> Lesson:
+        images, y = data.train_rows
+        joined = _Mapped(
+            self.read(images, fitter),
+            lambda rows: torch.cat([self._outputs(rows), self._x(rows)], -1),
+        )
+        return Lesson(joined, y, self.folds(data))
+
+    def read(self, x: Images, fitter: Fitter) -> Any:
+        rows = self.embedder(x, fitter)
+        return _Beside(rows, self.embedder.pixels(x, fitter)) if self.shows == "pixels" else rows
+
+    def conditions(self, x: Tensor, seed: int) -> Conditions:
+        key, _, features, _ = self._parts(x)
+        rows = x.to(self.temperature)
+        f = self._outputs(rows)
+        logits = f.float().cpu()
+        prediction = ClassPrediction(
+            logits, row_keys(key, seed), prior_logits=logits, features=features.clone()
+        )
+        return Conditions(prediction, self._x(rows), f)
+
+    def _train_backbone(self, data: ImageData, folds: Folds, fitter: Fitter) -> None:
+        batches = ImageBatches(
+            *data.train_rows,
+            folds,
+            self.recipe.batch_size,
+            int(self.seed),
+            fitter.ranks,
+            view=self.backbone.view,
+            augment=data.augment,
+            loading=fitter.hardware.loading,
+        )
+        fitter.fit(
+            "prior", "Prior", PriorModule(self.backbone, batches, self.recipe, int(self.seed))
+        )
+
+    def _parts(self, rows: Tensor) -> tuple[Tensor, ...]:
+        """Return the key, logits, features and details."""
+        widths = self.embedder.widths
+        return rows[..., : sum(widths)].split(widths, -1)
+
+    @torch.no_grad()
+    def _outputs(self, rows: Tensor) -> Tensor:
+        _, logits, features, _ = self._parts(rows)
+        if self.probe is not None:
+            logits = self.probe(self.scale_features(features))
+        return logits / self.temperature
+
+    def _x(self, rows: Tensor) -> Tensor:
+        _, _, features, details = self._parts(rows)
+        if self.shows == "pixels":
+            return rows[..., -self.inputs :] / 127.5 - 1
+        return self.scale_details(details) if self.shows == "details" else features
+
+
+@dataclass(frozen=True)
+class _Mapped:
+    """Rows that pass through a function as they are read."""
+
+    rows: Any
+    function: Callable[[Tensor], Tensor]
+
+    def __getitem__(self, rows: Tensor | slice) -> Tensor:
+        return self.function(self.rows[rows])
+
+
+@dataclass(frozen=True)
+class _Beside:
+    """Two sets of columns of the same rows."""
+
+    left: Any
+    right: Any
+
+    def __getitem__(self, rows: Tensor | slice) -> Tensor:
+        return torch.cat([self.left[rows], self.right[rows]], -1)

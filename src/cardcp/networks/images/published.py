@@ -1,0 +1,79 @@
+"""Networks with published weights: any of timm's, and ShuffleNet, which timm lacks."""
+
+import difflib
+from typing import Any
+
+import timm
+from torch import Tensor
+from torchvision import models
+
+from cardcp.errors import CardcpError
+from cardcp.networks.images.base import ImageNetwork, Intake, Publication
+
+
+class Timm(ImageNetwork):
+    """It takes the preprocessing that its weights were published with.
+
+    Attributes:
+        name: With the tag of those weights, as in `resnet18.a1_in1k`.
+    """
+
+    def __init__(self, channels: int, outputs: int, size: int, *, name: str) -> None:
+        self.name, self.config = name, published_config(name)
+        self.options: Any = {"img_size": size} if self.config.fixed_input_size else {}
+        body = timm.create_model(name, num_classes=outputs, **self.options)
+        stages = getattr(body, "feature_info", [])
+        names = [stage["module"] for stage in getattr(stages, "info", stages)]
+        taps = names[-3:-1] if len(names) < 8 else [names[len(names) * i // 4] for i in (2, 3)]
+        known, c = dict(body.named_modules()), self.config
+        head = c.classifier if isinstance(c.classifier, str) else c.classifier[0]
+        intake = Intake(c.crop_pct, c.interpolation, c.mean, c.std)
+        super().__init__(body, size, intake, [tap for tap in taps if tap in known], head)
+
+    @classmethod
+    def publication(cls, **keys: Any) -> Publication:
+        config = published_config(keys["name"])
+        name = f"{config.architecture}.{config.tag}" if config.tag else keys["name"]
+        return Publication(config.input_size[-1], config.num_classes, {"name": name})
+
+    def pretrained_weights(self) -> dict[str, Tensor]:
+        return timm.create_model(self.name, pretrained=True, **self.options).state_dict()
+
+    def run(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        maps = self.body.forward_features(x)
+        features = self.body.forward_head(maps, pre_logits=True)
+        return self.body.forward_head(maps), features.flatten(1)
+
+
+class ShuffleNet(ImageNetwork):
+    """torchvision's ShuffleNet V2 1.0×."""
+
+    def __init__(self, channels: int, outputs: int, size: int) -> None:
+        intake = Intake(mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225))
+        body = models.shufflenet_v2_x1_0(num_classes=outputs)
+        super().__init__(body, size, intake, ["stage3", "stage4"])
+
+    @classmethod
+    def publication(cls, **keys: Any) -> Publication:
+        return Publication(224, 1000, {})
+
+    def pretrained_weights(self) -> dict[str, Tensor]:
+        return models.ShuffleNet_V2_X1_0_Weights.IMAGENET1K_V1.get_state_dict(
+            progress=False, check_hash=True, weights_only=True
+        )
+
+
+def published_config(name: Any) -> Any:
+    """Return what timm knows of a model, without fetching anything."""
+    try:
+        config = timm.get_pretrained_cfg(name) if timm.is_model(name) else None
+    except (RuntimeError, AttributeError):
+        config = None
+    if config is None:
+        near = difflib.get_close_matches(str(name), timm.list_pretrained(), n=3, cutoff=0.4)
+        hint = f"Did you mean {' or '.join(near)}? " if near else ""
+        raise CardcpError(
+            f"timm has no model named {name}. {hint}Set backbone.name to one of those that "
+            "timm.list_pretrained() gives."
+        )
+    return config

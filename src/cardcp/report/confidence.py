@@ -1,0 +1,71 @@
+"""How sure the model is of single rows: the CARD paper's table, and the images it doubts most."""
+
+import base64
+import io
+from collections.abc import Callable
+
+import torch
+from PIL import Image
+
+from cardcp.metrics.classification import confidence_table, extreme_classes
+from cardcp.report.findings import Findings
+from cardcp.report.formats import percent
+from cardcp.report.summary import PRIOR, Table
+
+COLUMNS: dict[str, tuple[str, Callable[[float], str]]] = {
+    "accuracy": ("Accuracy", percent),
+    "piw_correct": ("PIW, right", lambda width: f"{100 * width:.2f}"),
+    "piw_incorrect": ("PIW, wrong", lambda width: f"{100 * width:.2f}"),
+    "accuracy_by_piw": ("Accuracy by PIW", percent),
+    "accuracy_rejected": ("Accuracy, sure", percent),
+    "accuracy_not_rejected": ("Accuracy, unsure", percent),
+    "n_not_rejected": ("Unsure rows", "{:,}".format),
+    "pavpu": ("PAvPU", percent),
+}
+
+
+def table(findings: Findings) -> Table:
+    """Return lines for all rows and the best and worst class: the model's, then f_φ's."""
+    result, classes = findings.evaluations[0], findings.preprocessing.classes or []
+    lines = []
+    if "piw" in result.rows:
+        rows = {name: torch.from_numpy(column) for name, column in result.rows.items()}
+        best, worst = extreme_classes(rows)
+        groups = {
+            "All": rows["y"] >= 0,
+            f"Best class: {classes[best]}": rows["y"] == best,
+            f"Worst class: {classes[worst]}": rows["y"] == worst,
+        }
+        sources = {"": findings.model_name or "", "prior_": PRIOR}
+        for label, among in groups.items():
+            for prefix in (prefix for prefix in sources if f"{prefix}piw" in rows):
+                figures = confidence_table(rows, prefix, among)
+                cells = [
+                    "–" if (v := figures[key]) is None else c[1](v) for key, c in COLUMNS.items()
+                ]
+                lines.append(["" if prefix else label, sources[prefix], *cells])
+    return Table(["Rows", "Draws", *(title for title, _ in COLUMNS.values())], lines)
+
+
+def doubtful_images(findings: Findings) -> list[dict[str, object]]:
+    """Return each image with its true class, the prediction, and its set in each calibration."""
+    rows, classes = findings.evaluations[0].rows, findings.preprocessing.classes or []
+    on_same_rows = [each for each in findings.calibrations if "input" not in each.figures]
+    cards: list[dict[str, object]] = []
+    for row, pixels in zip(rows.get("doubtful", ()), rows.get("thumbnails", ()), strict=True):
+        png, sets = io.BytesIO(), []
+        Image.fromarray(pixels.transpose(1, 2, 0)).save(png, "PNG")
+        for result in on_same_rows[:3]:
+            listed = [str(classes[place]) for place in result.rows["members"][row] if place >= 0]
+            more = int(result.rows["size"][row]) - len(listed)
+            words = ", ".join([*listed, *[f"{more} more"] * (more > 0)])
+            sets.append((result.name if len(on_same_rows) > 1 else "Set", f"{{{words}}}"))
+        cards.append(
+            {
+                "png": base64.b64encode(png.getvalue()).decode(),
+                "truth": classes[rows["y"][row]],
+                "label": f"{classes[rows['label'][row]]}, {percent(rows['confidence'][row])}",
+                "sets": sets,
+            }
+        )
+    return cards

@@ -1,0 +1,107 @@
+"""The keys under `trainer`: where work runs, and how it is made quick there."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from cardcp.data.images.loading import Loading
+from cardcp.errors import CardcpError, check_choice, check_count
+from cardcp.ranks import Ranks
+
+MOST_THREADS = 8
+MOST_WORKERS = 16
+LARGE_TABLE = 5_000_000  # numbers. The steps on a smaller one are too small to gain from threads
+
+
+@dataclass(frozen=True, kw_only=True)
+class Hardware:
+    """A key left as None is chosen by the data and the device.
+
+    Attributes:
+        threads: Of each process.
+        workers: Processes that decode images, for each rank.
+        cores: Those that this process may use. Like `ranks`, it is no key.
+    """
+
+    accelerator: str = "auto"
+    devices: Any = 1
+    num_nodes: int = 1
+    precision: Any = None
+    threads: int | None = None
+    workers: int | None = None
+    cores: int = 1
+    ranks: Ranks = field(default_factory=Ranks)
+
+    def __post_init__(self) -> None:
+        check_choice("trainer.accelerator", self.accelerator, ["auto", "cpu", "gpu"])
+        if self.precision is not None:
+            precisions = ["32-true", "32", "bf16-mixed", "16-mixed"]
+            check_choice("trainer.precision", str(self.precision), precisions)
+        if self.threads is not None:
+            check_count("trainer.threads", self.threads)
+        if self.workers is not None:
+            check_count("trainer.workers", self.workers, least=0)
+        if self.devices != "auto":
+            check_count("trainer.devices", self.devices)
+        check_count("trainer.num_nodes", self.num_nodes)
+        if self.accelerator == "gpu" and not torch.cuda.is_available():
+            raise CardcpError(
+                "This trainer needs a GPU, but torch finds no CUDA device. Use trainer=cpu."
+            )
+
+    @property
+    def device(self) -> torch.device:
+        """A scheduler may show each rank only its own GPU."""
+        if self.accelerator == "cpu" or not torch.cuda.is_available():
+            return torch.device("cpu")
+        return torch.device("cuda", self.ranks.local % torch.cuda.device_count())
+
+    @property
+    def loading(self) -> Loading:
+        """On a CPU, decoding would only take cores from the network."""
+        on_gpu = self.device.type == "cuda"
+        usual = min(self.cores - 1, MOST_WORKERS) if on_gpu else 0
+        return Loading(usual if self.workers is None else self.workers, pinned=on_gpu)
+
+    def threads_for(self, numbers: float) -> int:
+        """Return the threads for data of this size."""
+        return self.threads or (min(self.cores, MOST_THREADS) if numbers >= LARGE_TABLE else 1)
+
+    def precision_for(self, images: bool) -> Any:
+        """Only networks that read pixels gain enough from mixed precision to use it unasked."""
+        if self.precision is not None or not images or self.device.type != "cuda":
+            return self.precision or "32-true"
+        return "bf16-mixed" if torch.cuda.is_bf16_supported(False) else "16-mixed"
+
+
+def available_cores() -> int:
+    """Return how many this process may run on, which a scheduler may have limited."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@contextmanager
+def threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+@contextmanager
+def fast_convolutions(device: torch.device) -> Iterator[None]:
+    """Allow TF32 in a backbone. Distances, thresholds and samplers keep full precision."""
+    if device.type != "cuda":
+        yield
+        return
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("high")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(before)
