@@ -2,17 +2,17 @@
 
 import json
 import math
-import resource
+import os
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from cardcp.data.tabular import DataModule
 from cardcp.models.base import Model
 from cardcp.runs.catalogue import Catalogue
 from cardcp.runs.folder import RunFolder
@@ -22,31 +22,65 @@ ROOT = Path(__file__).resolve().parents[1]
 
 
 @dataclass(frozen=True)
+class Cost:
+    """What a command took: seconds of CPU and by the clock, and its peak memory."""
+
+    cpu_seconds: float
+    seconds: float
+    gigabytes: float
+
+    def __str__(self) -> str:
+        clock = f"{self.seconds:.0f} s by the clock"
+        return f"{self.cpu_seconds:.0f} CPU-s, {clock}, {self.gigabytes:.2f} GB"
+
+
+@dataclass(frozen=True)
 class Finished:
     folder: Path
-    cpu_seconds: float
+    cost: Cost
+
+    @property
+    def cpu_seconds(self) -> float:
+        return self.cost.cpu_seconds
 
     @property
     def metrics(self) -> dict[str, Any]:
         return json.loads((self.folder / "metrics.json").read_text())
 
-    def load(self) -> tuple[Model, DataModule]:
+    def load(self) -> tuple[Model, Any]:
         run = RunFolder(self.folder)
         data = Catalogue().build(run.read_config(), "data")
         data.setup()
         return load_model(run.model, Catalogue()), data
 
 
+def command(name: str, *arguments: object) -> Cost:
+    """Run one of the commands as a process of its own. A failure ends the benchmark."""
+    line, start = [sys.executable, str(ROOT / f"{name}.py"), *map(str, arguments)], time.monotonic()
+    with tempfile.TemporaryFile("w+") as output:
+        child = subprocess.Popen(line, stdout=output, stderr=output)
+        _, status, usage = os.wait4(child.pid, 0)
+        child.returncode = status
+        if status:
+            output.seek(0)
+            sys.exit(output.read())
+    return Cost(usage.ru_utime + usage.ru_stime, time.monotonic() - start, usage.ru_maxrss / 2**20)
+
+
 @contextmanager
 def trained(*arguments: str) -> Iterator[Finished]:
-    """Run `train.py` as a process of its own, into a folder that lasts as long as the block."""
+    """Run `train.py` into a folder that lasts as long as the block."""
     with tempfile.TemporaryDirectory() as folder:
-        before = _children_cpu()
-        command = [sys.executable, str(ROOT / "train.py"), f"run={folder}", *arguments]
-        done = subprocess.run(command, capture_output=True, text=True)
-        if done.returncode:
-            sys.exit(done.stderr)
-        yield Finished(Path(folder), _children_cpu() - before)
+        yield Finished(Path(folder), command("train", f"run={folder}", *arguments))
+
+
+def kept(folder: Path, *arguments: str) -> Finished:
+    """Run `train.py` into a folder that stays, with its cost, so that a rerun only reads it."""
+    record = folder.with_suffix(".json")
+    if not record.exists():
+        cost = command("train", f"run={folder}", "overwrite=true", *arguments)
+        record.write_text(json.dumps(asdict(cost)))
+    return Finished(folder, Cost(**json.loads(record.read_text())))
 
 
 class Targets:
@@ -65,8 +99,3 @@ class Targets:
 
     def finish(self) -> None:
         sys.exit(1 if self.missed else 0)
-
-
-def _children_cpu() -> float:
-    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return usage.ru_utime + usage.ru_stime

@@ -2,9 +2,12 @@ import functools
 import http.server
 import threading
 
+import numpy as np
+import pandas as pd
 import pytest
 import torch
 from hypothesis import settings
+from PIL import Image
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("quick")
@@ -40,3 +43,50 @@ def server(tmp_path):
         threading.Thread(target=httpd.serve_forever, args=(0.01,), daemon=True).start()
         yield folder, f"http://127.0.0.1:{httpd.server_port}"
         httpd.shutdown()
+
+
+@pytest.fixture(scope="session")
+def draw_images():
+    """Writes `<folder>/<class>/<i>.png`: noise, in which each class has its own bright colour."""
+
+    def draw(folder, classes=("cat", "dog", "owl"), count=30, side=16, seed=0):
+        random = np.random.default_rng(seed)
+        for place, name in enumerate(classes):
+            (folder / name).mkdir(parents=True)
+            for i in range(count):
+                pixels = random.integers(0, 160, (side, side, 3), np.uint8)
+                pixels[..., place % 3] += 90
+                Image.fromarray(pixels).save(folder / name / f"{i}.png")
+        return folder
+
+    return draw
+
+
+@pytest.fixture(scope="session")
+def houses():
+    """Makes a table with an identifier, gaps, categories, a date and a skewed price."""
+
+    def make(n=300, seed=0):
+        random = np.random.default_rng(seed)
+        area, kind = random.lognormal(4.5, 0.4, n).round(1), random.integers(0, 3, n)
+        return pd.DataFrame(
+            {
+                "id": [f"H{seed}{i:05}" for i in range(n)],
+                "area": area,
+                "age": np.where(random.random(n) < 0.1, np.nan, random.integers(0, 90, n)),
+                "kind": np.array(["flat", "terrace", "villa"])[kind],
+                "town": [f"town {i}" for i in random.integers(0, 40, n)],
+                "garden": random.random(n) < 0.5,
+                "sold": pd.Timestamp("2020-01-01")
+                + pd.to_timedelta(random.integers(0, 900, n), "D"),
+                "price": (area * 1000 * (1 + kind) * random.lognormal(0, 0.15, n)).round(),
+            }
+        )
+
+    return make
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))

@@ -340,7 +340,7 @@ def test_bad_input_is_named(action, message):
         action()
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+@pytest.mark.gpu
 @pytest.mark.parametrize("method", ["cp", "ncp", "classwise"])
 def test_tensors_on_a_gpu_stay_there(method):
     logits, labels, new = (torch.tensor(a, device="cuda") for a in (LOGITS, LABELS, NEW))

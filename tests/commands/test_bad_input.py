@@ -50,7 +50,7 @@ def test_refusals_by_a_real_process(process, run, contents, arguments, phrases):
         ("train model.prior.epochs=0", ["model.prior.epochs is 0"]),
         ("train model.diffusion.batch_size=many", ["model.diffusion.batch_size"]),
         ("train backbone.widths=7", ["backbone.widths is 7", "list"]),
-        ("train trainer.devices=2", ["one device"]),
+        ("train trainer.num_nodes=2", ["the only process", "srun"]),
         ("train score=quantile", ["score=quantile is for regression", "score=auto"]),
         ("train data=diabetes model=prior score=quantile", ["needs a distribution"]),
         ("train run=run seed=1", ["seed is 0 there and 1 here", "overwrite=true"]),

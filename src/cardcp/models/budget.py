@@ -44,8 +44,9 @@ def image_prior(settings: Settings, data: Data) -> dict[str, Any]:
         recipe |= {"lr": 0.003, "epochs": _within(300_000 / rows, 2, 50)}
     elif backbone["mode"] == "finetune":
         # ResNets bear far larger steps than networks without batch norm do.
-        lr = 0.002 if "resne" in backbone.get("name", "resnet") else 0.0002
-        recipe |= {"lr": lr, "epochs": _within(45_000 / rows, 2, 10), "batch_size": 64}
+        lr = 0.0015 if "resne" in backbone.get("name", "resnet") else 0.00015
+        recipe |= {"lr": lr, "epochs": _within(36_000 / rows, 2, 10)}
+        recipe |= {"batch_size": 32} if rows < 20_000 else {}
     elif backbone["kind"] in ("cnn", "lenet5"):
         recipe |= {"lr": 0.005, "epochs": _within(400_000 / rows, 4, 40)}
     else:

@@ -1,0 +1,92 @@
+"""The commands on a CUDA device. `pytest -m gpu` runs all such tests."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+from cardcp import CARDRegressor
+from cardcp.training.prior import PriorModule
+
+pytestmark = pytest.mark.gpu
+ROOT = Path(__file__).resolve().parents[2]
+PETS = ["data=folder", "data.path=pets", "model.prior.epochs=8", "model.diffusion.epochs=2"]
+
+
+def read(path):
+    return json.loads(Path(path).read_text())
+
+
+@pytest.mark.parametrize("model", ["card", "card_paper"])
+@pytest.mark.parametrize("target", ["price", "kind", "[price,area]"])
+def test_a_table_trained_on_a_gpu_predicts_alike_on_a_cpu(call, houses, model, target):
+    houses().to_csv("houses.csv", index=False)
+    keys = ["model.prior.epochs=20", "model.diffusion.epochs=3", "model.diffusion.timesteps=20"]
+    keys += ["data=table", "data.path=houses.csv", f"data.target={target}", f"model={model}"]
+    call("train", *keys, "n_samples=50", "method=ncp", "method.k=30", "trainer=gpu", "run=run").ok()
+    for trainer in ("cpu", "gpu"):
+        call(
+            "predict", "run=run", "input=houses.csv", f"trainer={trainer}", f"output={trainer}.csv"
+        ).ok()
+    pd.testing.assert_frame_equal(pd.read_csv("cpu.csv"), pd.read_csv("gpu.csv"), rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("keys", "dtype"),
+    [
+        ([], torch.bfloat16),
+        (["trainer.precision=16-mixed"], torch.float16),
+        (
+            ["model=card_paper", "model.diffusion.timesteps=9", "model.prior.epochs=30"],
+            torch.bfloat16,
+        ),
+    ],
+)
+def test_images_train_in_mixed_precision(call, draw_images, tmp_path, monkeypatch, keys, dtype):
+    draw_images(tmp_path / "pets", count=60)
+    loss, seen = PriorModule.training_loss, set()
+
+    def watched(self, batch):
+        seen.add(
+            (batch.x.device.type, torch.is_autocast_enabled() and torch.get_autocast_dtype("cuda"))
+        )
+        return loss(self, batch)
+
+    monkeypatch.setattr(PriorModule, "training_loss", watched)
+    call("train", *PETS, *keys, "trainer.workers=2", "run=run").ok()
+    assert seen == {("cuda", dtype)} and torch.get_float32_matmul_precision() == "highest"
+    assert read("run/metrics.json")["prior_accuracy"] > 0.9
+    call("predict", "run=run", "input=pets", "output=gpu.csv").ok()
+    call("predict", "run=run", "input=pets", "output=cpu.csv", "trainer=cpu").ok()
+    on_gpu, on_cpu = (pd.read_csv(f"{name}.csv").iloc[:, 3:] for name in ("gpu", "cpu"))
+    np.testing.assert_allclose(on_gpu, on_cpu, atol=0.02)
+
+
+def test_two_ranks(draw_images, tmp_path):
+    """With one GPU they share it, and Gloo takes NCCL's place."""
+    draw_images(tmp_path / "pets", count=60)
+    meeting = [
+        "--nnodes=1",
+        "--rdzv-backend=c10d",
+        "--rdzv-endpoint=127.0.0.1:0",
+        "--local-addr=127.0.0.1",
+    ]
+    line = [sys.executable, "-m", "torch.distributed.run", *meeting, "--nproc-per-node=2"]
+    subprocess.run(
+        [*line, ROOT / "train.py", *PETS, "trainer=ddp", "run=run"],
+        cwd=tmp_path,
+        check=True,
+        timeout=300,
+    )
+    assert read(tmp_path / "run/metrics.json")["accuracy"] > 0.9
+
+
+def test_an_estimator_takes_tensors_on_the_gpu():
+    x = torch.randn(200, 2, device="cuda")
+    model = CARDRegressor(prior_epochs=50, diffusion_epochs=3, device="gpu").fit(x, x[:, 0])
+    assert np.abs(model.predict(x) - x[:, 0].cpu().numpy()).mean() < 0.2

@@ -1,0 +1,134 @@
+"""Images through the same commands as tables."""
+
+import json
+import shutil
+
+import pandas as pd
+import pytest
+import safetensors.torch
+import timm
+import torch
+import yaml
+
+from cardcp import load
+from cardcp.data.images import collections, scan
+
+PETS = ["data=folder", "data.path=pets", "data.test=0.3", "model.prior.epochs=6"]
+WNIDS = ["n01440764", "n02102040", "n15075141"]
+
+
+def read(path):
+    return json.loads(path.read_text())
+
+
+@pytest.fixture
+def pets(call, draw_images, tmp_path):
+    draw_images(tmp_path / "pets", ["<script>", "=1+1", "owl, grey"], 40)
+    call("train", *PETS, "model.diffusion.epochs=2", "run=run").ok()
+    return tmp_path / "run"
+
+
+@pytest.fixture
+def forbid_decoding(monkeypatch):
+    def forbid():
+        for module in (scan, collections):
+            monkeypatch.setattr(module, "decode", lambda *_: pytest.fail("an image was decoded"))
+
+    return forbid
+
+
+def test_a_folder_is_learned_reported_and_predicted(call, pets, draw_images, tmp_path):
+    figures, page = read(pets / "metrics.json"), (pets / "report.html").read_text()
+    assert min(figures["accuracy"], figures["prior_accuracy"]) > 0.9 and figures["n_test"] == 36
+    assert figures["prior_accuracy_rejected"] > 0.9
+    assert page.count("An image of the class") == 12 and "Worst class" in page
+    assert "<script" not in page and "&lt;script&gt;" in page
+
+    new = draw_images(tmp_path / "new", ["<script>", "=1+1"], 5, side=40, seed=1)
+    shutil.rmtree(tmp_path / "pets")
+    call("predict", "run=run", "input=new", "output=labels.parquet").ok()
+    written = pd.read_parquet(tmp_path / "labels.parquet")
+    assert list(written) == ["path", "label", "set", "p_<script>", "p_=1+1", "p_owl, grey"]
+    assert written.label.tolist() == [path.split("/")[0] for path in written.path]
+    model = load(pets)
+    assert model.predict_proba(new) == pytest.approx(written.iloc[:, 3:].to_numpy(), abs=1e-6)
+    assert model.predict([new / "=1+1/3.png"]).tolist() == ["=1+1"]
+    assert "10 rows of new" in call("evaluate", "run=run", "input=new").ok().out
+
+
+def test_later_commands_decode_no_image(call, pets, forbid_decoding):
+    forbid_decoding()
+    assert "Features" not in call("calibrate", "run=run", "method=ncp", "method.k=8").ok().err
+    call("train", *PETS, "model.prior.from=run", "seed=1", "data.test=0.2").refused("held-out")
+
+
+def test_another_run_takes_the_prior_and_its_cache(call, pets, tmp_path):
+    ran = call("train", *PETS[:3], "model=prior", "model.prior.from=run", "seed=1", "run=b").ok()
+    assert "Prior" not in ran.err and "Features" not in ran.err
+    assert read(tmp_path / "b/metrics.json")["nll"] == read(pets / "metrics.json")["prior_nll"]
+    ran = call("train", *PETS[:3], "model.prior.from=run", "data.split=1", "run=c")
+    ran.refused("of this run's held-out rows")
+    assert not (tmp_path / "c/config.yaml").exists()
+    shutil.rmtree(pets)
+    assert "Features" in call("calibrate", "run=b", "alpha=0.2").ok().err
+
+
+def test_the_cache_is_never_stale(call, pets, tmp_path):
+    before = {path.name for path in pets.glob("cache/*")}
+    cut = next(pets.glob("cache/*"))
+    for path in pets.glob("cache/*"):
+        path.write_bytes(path.read_bytes()[:200])
+    figures = read(pets / "metrics.json")
+    call("evaluate", "run=run").ok()
+    assert read(pets / "metrics.json") == figures and cut.name in before
+    shutil.copy(tmp_path / "pets/=1+1/0.png", tmp_path / "pets/<script>/0.png")
+    call("calibrate", "run=run", "alpha=0.2").refused("rows have changed")
+    call("train", "run=run", "overwrite=true", "model.prior.epochs=1").ok()
+    assert not before & {path.name for path in pets.glob("cache/*")}
+
+
+def test_a_pretrained_model_is_calibrated_without_training_images(call, draw_images, tmp_path):
+    draw_images(tmp_path / "imagenet/val", WNIDS, 14)
+    safetensors.torch.save_file(timm.create_model("test_resnet").state_dict(), "own.safetensors")
+    keys = ["data=imagenet", "data.path=imagenet", "backbone.name=test_resnet", "backbone.size=32"]
+    keys += ["backbone.weights=own.safetensors"]
+    assert "Prior" not in call("calibrate", *keys, "model=prior", "run=run").ok().err
+    figures = read(tmp_path / "run/calibration/cp-raps-0.1/metrics.json")
+    assert (figures["n_calibration"], figures["n_test"]) == (21, 21)
+    ran = call("train", *keys, "model.diffusion.epochs=1", "run=card").ok()
+    assert "Prior" not in ran.err and "Diffusion" in ran.err
+    (tmp_path / "own.safetensors").unlink()
+    call("calibrate", "run=run", "score=lac").ok()
+
+
+@pytest.mark.parametrize("mode", ["frozen", "finetune"])
+def test_a_new_head_on_given_weights(call, draw_images, tmp_path, mode):
+    draw_images(tmp_path / "pets", side=70)
+    theirs = timm.create_model("test_resnet").state_dict()
+    torch.save(theirs, "own.pth")
+    keys = ["backbone.name=test_resnet", "backbone.size=72", "backbone.weights=own.pth"]
+    call("train", *PETS[:3], *keys, f"backbone.mode={mode}", "model=prior", "run=run").ok()
+    ours = safetensors.torch.load_file("run/model/weights.safetensors")
+    kept = [
+        torch.equal(ours[f"prior.backbone.network.body.{k}"], v)
+        for k, v in theirs.items()
+        if "fc." not in k
+    ]
+    assert all(kept) == (mode == "frozen")
+    assert read(tmp_path / "run/metrics.json")["accuracy"] > 0.8
+
+
+def test_the_papers_networks(call, draw_images, tmp_path):
+    draw_images(tmp_path / "pets")
+    short = ["model.diffusion.epochs=1", "model.diffusion.timesteps=3", "model.diffusion.width=8"]
+    call("train", *PETS[:3], "model=card_paper", "model.prior.epochs=1", *short, "run=run").ok()
+    config = yaml.safe_load((tmp_path / "run/config.yaml").read_text())
+    assert (config["backbone"]["kind"], config["sampler"]["kind"]) == ("resnet18", "ancestral")
+    weights = safetensors.torch.load_file("run/model/weights.safetensors")
+    assert weights["denoiser.encoder.0.weight"].shape == (8, 3 * 16 * 16)
+
+
+def test_a_backbone_for_other_data_is_refused(call, draw_images, tmp_path):
+    draw_images(tmp_path / "pets")
+    call("train", *PETS, "backbone=mlp").refused("backbone=mlp is for tables")
+    call("train", "data=digits", "backbone=cnn").refused("backbone=cnn is for images")

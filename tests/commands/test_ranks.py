@@ -1,0 +1,143 @@
+"""Two real ranks, and commands that are killed or run out of disk."""
+
+import errno
+import json
+import os
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pandas as pd
+import psutil
+import pytest
+import safetensors.torch
+import torch
+
+from cardcp.training import callbacks
+
+ROOT = Path(__file__).resolve().parents[2]
+PETS = ["data=folder", "data.path=pets", "model.prior.epochs=4", "model.diffusion.epochs=1"]
+
+
+def results(run):
+    """Return every figure and threshold."""
+    found = {
+        path.relative_to(run): json.loads(path.read_text()) for path in run.rglob("metrics.json")
+    }
+    for path in run.rglob("calibrator.safetensors"):
+        found[path.relative_to(run)] = {
+            k: v.tolist() for k, v in safetensors.torch.load_file(path).items()
+        }
+    return found
+
+
+def as_one_process(call, run, *keys):
+    """Calibrate and evaluate a copy of the run's model again, alone and with no cache."""
+    copy = shutil.copytree(
+        run,
+        run.with_name("copy"),
+        ignore=shutil.ignore_patterns("calibration", "cache", "metrics.json"),
+    )
+    call("calibrate", "-m", "run=copy", "trainer=cpu", "trainer.threads=1", *keys).ok()
+    return results(copy)
+
+
+def test_a_table_on_two_ranks(process, call, tiny, tmp_path, houses):
+    houses(505).to_csv("houses.csv", index=False)
+    keys = ["data=table", "data.path=houses.csv", "data.target=price", "data.test=0.2", *tiny[1:]]
+    ran = process("train", *keys, "trainer=ddp_cpu", "run=run").ok()
+    assert ran.out.count("Report:") == ran.err.count("Prior") == 1
+    figures = results(tmp_path / "run")
+    assert figures[Path("metrics.json")]["n_test"] == 101
+    assert figures == as_one_process(call, tmp_path / "run")
+
+    # Ranks average their gradients, so f_φ is that of one process, but for rounding and weights.
+    call("train", *keys, "trainer=cpu", "run=alone").ok()
+    alone = results(tmp_path / "alone")[Path("metrics.json")]
+    assert figures[Path("metrics.json")]["prior_rmse"] == pytest.approx(
+        alone["prior_rmse"], rel=0.05
+    )
+
+    houses(8293, seed=1).to_csv("new.csv", index=False)  # two pieces, of which one has 101 rows
+    call("calibrate", "run=run", "sampler.steps=1", "overwrite=true").ok()
+    shutil.rmtree(tmp_path / "run/calibration/cp-quantile-0.1")
+    for trainer in ("cpu", "ddp_cpu"):
+        call(
+            "predict",
+            "run=run",
+            "input=new.csv",
+            "keep=id",
+            f"trainer={trainer}",
+            f"output={trainer}.csv",
+        ).ok()
+    assert (tmp_path / "cpu.csv").read_text() == (tmp_path / "ddp_cpu.csv").read_text()
+    assert pd.read_csv("ddp_cpu.csv").id.tolist() == pd.read_csv("new.csv").id.tolist()
+
+
+def test_images_on_two_ranks(call, draw_images, tmp_path):
+    draw_images(tmp_path / "pets", count=125)
+    call("train", *PETS, "data.test=0.7", "trainer=ddp_cpu", "trainer.threads=1", "run=run").ok()
+    figures = results(tmp_path / "run")
+    assert figures[Path("metrics.json")]["n_test"] == 263  # two pieces of features
+    assert figures[Path("metrics.json")]["accuracy"] > 0.9
+    assert figures == as_one_process(call, tmp_path / "run")
+
+
+def test_a_sweep_under_torchrun_with_a_job_that_diverges(tiny, draw_images, tmp_path):
+    draw_images(tmp_path / "pets")
+    (tmp_path / "conf/data").mkdir(parents=True)
+    (tmp_path / "conf/data/pets.yaml").write_text("defaults: [folder, _self_]\npath: pets\n")
+    meeting = [
+        "--nnodes=1",
+        "--rdzv-backend=c10d",
+        "--rdzv-endpoint=127.0.0.1:0",
+        "--local-addr=127.0.0.1",
+    ]
+    line = [sys.executable, "-m", "torch.distributed.run", *meeting, "--nproc-per-node=2"]
+    keys = ["-cd", "conf", "-m", "data=diabetes,pets", *tiny[1:], "model.diffusion.lr=1e30,0.005"]
+    done = subprocess.run(
+        [*line, ROOT / "train.py", *keys, "trainer=ddp_cpu"],
+        cwd=tmp_path,
+        capture_output=True,
+        text=True,
+        timeout=400,
+    )
+    assert done.returncode and done.stdout.count("Report:") == 2, done.stderr
+    assert "Training diverged" in done.stderr
+    assert len(list(tmp_path.glob("runs/*/*/calibration/*/metrics.json"))) == 2
+
+
+def test_kill_9_takes_the_other_rank_along_and_the_rerun_finishes(start, call, tiny, tmp_path):
+    keys = [*tiny[:2], "model.diffusion.epochs=20", "run=run"]
+    child = start("train", *keys, "trainer=ddp_cpu", cwd=tmp_path)
+    while child.poll() is None and not (tmp_path / "run/checkpoints/prior/last.ckpt").exists():
+        time.sleep(0.01)
+    others = psutil.Process(child.pid).children()
+    child.kill()
+    child.communicate(timeout=300)  # the other rank holds the same pipe, so this waits for its end
+    assert len(others) == 1
+    (scrap := tmp_path / "run/checkpoints/.0123456789ab.tmp").write_text("half a checkpoint")
+    err = call("train", *keys).ok().err
+    assert "Prior" not in err and "Diffusion" in err and not scrap.exists()
+
+
+def test_a_full_disk_leaves_the_last_checkpoint(call, tiny, run, tmp_path, monkeypatch):
+    write, written = Path.write_bytes, []
+
+    def fill_up(path, content):
+        written.append(path)
+        if len(written) < 4:
+            return write(path, content)
+        write(path, content[:100])
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(callbacks, "SECONDS_BETWEEN_CHECKPOINTS", 0)
+        patch.setattr(Path, "write_bytes", fill_up)
+        call("train", *tiny, "run=full").refused("No space left on device", "free space")
+    (checkpoint,) = (tmp_path / "full/checkpoints/prior").iterdir()
+    assert torch.load(checkpoint, weights_only=True)["epoch"] == 2
+    call("train", *tiny, "run=full").ok()
+    assert results(tmp_path / "full") == results(run)
