@@ -58,7 +58,7 @@ model:
   prior: {from: null}
   diffusion: {epochs: null, batch_size: null, lr: null, timesteps: null}
 backbone: {widths: null, activation: null, dropout: null, waves: null,
-           name: null, weights: null, mode: null, size: null}
+           name: null, weights: null, mode: null, size: null, mirror: null}
 sampler: {steps: null}
 method: {k: null, bandwidth: null, radius: null, weighting: null, exact: null}
 score: {temperature: null, penalty: null, k_reg: null}

@@ -284,7 +284,7 @@ def test_save_leaves_other_files_alone_and_load_names_what_is_wrong(tmp_path):
     sets.save(tmp_path / "a")
     with pytest.raises(CardcpError, match="holds other files"):
         sets.save(tmp_path)
-    with pytest.raises(CardcpError, match="no calibrator"):
+    with pytest.raises(CardcpError, match="no model or calibrator"):
         load(tmp_path / "b")
     (tmp_path / "a/calibrator.safetensors").write_bytes(b"")
     with pytest.raises(CardcpError, match="damaged"):

@@ -3,12 +3,14 @@
 import json
 import shutil
 
+import numpy as np
 import pandas as pd
 import pytest
 import safetensors.torch
 import timm
 import torch
 import yaml
+from PIL import Image
 
 from cardcp import load
 from cardcp.data.images import collections, scan
@@ -126,6 +128,21 @@ def test_the_papers_networks(call, draw_images, tmp_path):
     assert (config["backbone"]["kind"], config["sampler"]["kind"]) == ("resnet18", "ancestral")
     weights = safetensors.torch.load_file("run/model/weights.safetensors")
     assert weights["denoiser.encoder.0.weight"].shape == (8, 3 * 16 * 16)
+
+
+def test_card_gains_from_what_a_weak_prior_misses(call, tmp_path):
+    random = np.random.default_rng(0)
+    for label in range(2):
+        (tmp_path / f"sides/{label}").mkdir(parents=True)
+        for i in range(450):
+            pixels = random.integers(0, 200, (8, 8), np.uint8)
+            pixels[:, 5:] += 25 * label
+            Image.fromarray(pixels).save(tmp_path / f"sides/{label}/{i}.png")
+    keys = ["data=folder", "data.path=sides", "data.test=0.3", "model.prior.validation=0.5"]
+    call("train", *keys, "model.prior.epochs=1", "model.prior.lr=1e-4", "run=run").ok()
+    figures = read(tmp_path / "run/metrics.json")
+    assert figures["nll"] < 0.9 * figures["prior_nll"]
+    assert figures["accuracy"] > figures["prior_accuracy"]
 
 
 def test_a_backbone_for_other_data_is_refused(call, draw_images, tmp_path):

@@ -18,6 +18,7 @@ from cardcp.progress import silent
 # Four quarters of different brightness show any turn or mirroring.
 GREY = np.kron([[30, 100], [170, 240]], np.ones((16, 16))).astype(np.uint8)
 COLOUR = np.stack([GREY, GREY.T, 255 - GREY], -1)
+LOSSLESS = {"quality": 100, "subsampling": 0}  # nearly
 
 
 def seen(folder, name, size=32):
@@ -57,7 +58,7 @@ def counts(data):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_an_odd_image_looks_as_it_would_in_a_viewer(tmp_path, name, image, expected):
-    image.save(tmp_path / name, **({"quality": 98} if name.lower().endswith("jpg") else {}))
+    image.save(tmp_path / name, **(LOSSLESS if name.lower().endswith("jpg") else {}))
     assert scan.image_names(tmp_path) == [name]
     assert np.abs(seen(tmp_path, name) - expected).mean() < 3
 
@@ -66,7 +67,7 @@ def test_an_odd_image_looks_as_it_would_in_a_viewer(tmp_path, name, image, expec
 def test_a_photo_is_turned_as_its_camera_says(tmp_path, orientation, turns):
     exif = Image.Exif()
     exif[0x0112] = orientation
-    Image.fromarray(np.rot90(COLOUR, turns)).save(tmp_path / "a.jpg", exif=exif, quality=98)
+    Image.fromarray(np.rot90(COLOUR, turns)).save(tmp_path / "a.jpg", exif=exif, **LOSSLESS)
     assert np.abs(seen(tmp_path, "a.jpg") - COLOUR).mean() < 3
 
 

@@ -68,7 +68,7 @@ def test_confidence_table_by_hand():
     sure, torn = torch.tensor([[1.0, 0.0]] * 100), torch.eye(2).repeat(50, 1)
     draws = ClassDraws(torch.stack([sure, sure, torn, torn]).double())
     logits = torch.tensor([[0.9, 0.1]] * 2 + [[0.6, 0.4]] * 2).log()
-    prediction = ClassPrediction(logits, torch.zeros(4), draw=lambda: draws, prior_logits=-logits)
+    prediction = ClassPrediction(logits, torch.arange(4), draw=lambda: draws, prior_logits=-logits)
     figures = classification.summary(classification.by_row(prediction, torch.tensor([0, 0, 0, 1])))
     expected = {
         "accuracy": 0.75,
@@ -81,6 +81,7 @@ def test_confidence_table_by_hand():
         "accuracy_not_rejected": 0.5,
         "n_not_rejected": 2,
         "pavpu": 0.75,
+        "auroc": 5 / 6,
     }
     assert {key: figures[key] for key in expected} == pytest.approx(expected, abs=1e-6)
 

@@ -142,8 +142,8 @@ def test_a_second_opinion_counts_only_if_it_helps():
     f, g, noise = torch.randn(3, 4000, 5, generator=generator)
     for weight in (0.0, 0.7):
         y = torch.multinomial((f + weight * g).softmax(1), 1, generator=generator)[:, 0]
-        assert fit_blend(f, g, y) == pytest.approx((1, weight), abs=0.07 * bool(weight))
-    assert fit_blend(f[:99], g[:99], y[:99]) == (1, 0) and fit_blend(f, noise, y)[1] < 0.05
+        assert fit_blend(f, [g], y) == pytest.approx([1, weight], abs=0.07 * bool(weight))
+    assert fit_blend(f[:99], [g[:99]], y[:99]) == [1, 0] and fit_blend(f, [noise], y)[1] < 0.05
 
 
 def test_plain_draws_follow_the_probabilities_and_piw_is_a_quantile_range():

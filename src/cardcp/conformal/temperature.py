@@ -1,9 +1,10 @@
-"""Temperature scaling, and its like for a blend of two sets of logits."""
+"""Temperature scaling, and its like for a blend of several sets of logits."""
 
 import math
 from collections.abc import Callable, Sequence
 
 from scipy.optimize import minimize, minimize_scalar
+import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
@@ -31,31 +32,31 @@ def fit_temperature(logits_at: Callable[[float], Tensor], labels: Tensor) -> flo
     return math.exp(minimize_scalar(loss, bounds=bounds, options={"xatol": 1e-3}).x)
 
 
-def fit_blend(f: Tensor, g: Tensor, labels: Tensor) -> tuple[float, float]:
-    """Return the weights a and b under which a f + b g makes held-out labels most likely.
+def fit_blend(f: Tensor, others: Sequence[Tensor], labels: Tensor) -> list[float]:
+    """Return the weights of f and of the others under which held-out labels are most likely.
 
-    They are 1 and 0 unless the gain over f alone is more than its standard error, and more than two
+    They are 1, 0, … unless the gain over f alone is more than its standard error, and more than
     free weights would gain by chance.
 
     Args:
         f: Logits that are already temperature-scaled, shape (n, C).
-        g: Other logits, or a correction, shape (n, C).
+        others: Other logits, or corrections, each of shape (n, C).
         labels: Class numbers, shape (n,).
     """
+    parts, alone = torch.stack([f, *others], -1), [1.0, *[0.0] * len(others)]
 
     def losses(weights: Sequence[float]) -> Tensor:
-        logits = float(weights[0]) * f + float(weights[1]) * g
-        return cross_entropy(logits, labels, reduction="none").double()
+        return cross_entropy(parts @ parts.new_tensor(weights), labels, reduction="none").double()
 
     if len(labels) < FEWEST_ROWS_TO_BLEND:
-        return 1.0, 0.0
-    a, b = minimize(
+        return alone
+    best = minimize(
         lambda weights: losses(weights).mean().item(),
-        [0.8, 0.2],
+        [0.6, *[0.2] * len(others)],
         method="Nelder-Mead",
-        bounds=[(0, 1.5), (0, 1.5)],
+        bounds=[(0, 1.5)] * len(alone),
         options={"xatol": 0.005},
-    ).x
-    gains = losses((1, 0)) - losses((a, b))
-    real = gains.sum() > max(gains.std().item() * math.sqrt(len(labels)), 2)
-    return (float(a), float(b)) if real else (1.0, 0.0)
+    ).x.tolist()
+    gains = losses(alone) - losses(best)
+    real = gains.sum() > max(gains.std().item() * math.sqrt(len(labels)), len(alone))
+    return best if real else alone

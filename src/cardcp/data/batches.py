@@ -95,7 +95,8 @@ class Batches:
         return self.count
 
     def __iter__(self) -> Iterator[Batch]:
-        return (self.batch(*step) for step in self.steps())
+        for step in self.steps():  # only now, since Lightning may set the epoch after iter()
+            yield self.batch(*step)
 
     def steps(self) -> list[tuple[Tensor, float]]:
         """Return this rank's rows, shape (K, B), and their weight, for each step of the epoch."""

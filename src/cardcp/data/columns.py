@@ -143,7 +143,7 @@ class Category:
         counts = values.astype(object).value_counts(dropna=False).items()
         found = [(None if pd.isna(level) else str(level), n) for level, n in counts]
         found = sorted(found, key=lambda pair: (-pair[1], pair[0] or ""))[:MOST_LEVELS]
-        hot = found[:ONE_HOT_LEVELS] if robust else found[:-1] or found
+        hot = found[:ONE_HOT_LEVELS] if robust else found[:-1]
         column = cls(name, [level for level, _ in found], [n / len(values) for _, n in hot], [])
         if not robust or len(found) <= ONE_HOT_LEVELS:
             return column

@@ -18,7 +18,7 @@ from cardcp.errors import CardcpError, check_choice, check_count
 from cardcp.networks.images.base import ImageNetwork, Sight
 
 IMAGENET = 1000  # classes
-SHARED_KEYS = ("weights", "sha256", "mode", "head", "size")
+SHARED_KEYS = ("weights", "sha256", "mode", "head", "size", "mirror")
 ZOOM = 4  # the most by which small images are enlarged for a pretrained network
 FEWEST_TO_FINETUNE = 2000  # images. With fewer, a new head on frozen features does better
 
@@ -31,6 +31,7 @@ class Started(nn.Module):
         mode: `scratch`, `finetune` or `frozen`.
         head: `own` if the weights' head has the data's classes, `imagenet` if it has them among
             ImageNet's, and else `new`.
+        mirror: Whether it also looks at the mirror image of those that it did not train on.
     """
 
     columns: Tensor
@@ -45,12 +46,14 @@ class Started(nn.Module):
         mode: str,
         head: str,
         size: int,
+        mirror: bool | None,
         **keys: Any,
     ) -> None:
         super().__init__()
         assert preprocessing.image and preprocessing.classes
         (channels, side), classes = preprocessing.image, preprocessing.classes
         self.weights, self.sha256, self.mode, self.head = weights, sha256, mode, head
+        self.mirror = bool(mirror)
         self.network = cls(channels, IMAGENET if head == "imagenet" else len(classes), size, **keys)
         columns = imagenet_columns(classes) if head == "imagenet" else range(len(classes))
         self.register_buffer("columns", torch.tensor(columns))
@@ -118,7 +121,9 @@ def settle(cls: Any, keys: Mapping[str, Any], found: Collection) -> dict[str, An
     if keys["size"] is None and head == "new" and side <= SMALL:
         size = min(size, ZOOM * max(side, 24))
     mode = _mode(keys["mode"], weights != "none", head != "new", len(found.rows.y))
-    settled = dict(zip(SHARED_KEYS, (weights, sha256, mode, head, size), strict=True))
+    settled = dict(
+        zip(SHARED_KEYS, (weights, sha256, mode, head, size, keys.get("mirror")), strict=True)
+    )
     return own | (published.keys if published else {}) | settled
 
 

@@ -38,7 +38,8 @@ def table_diffusion(settings: Settings, data: Data) -> dict[str, Any]:
 def image_prior(settings: Settings, data: Data) -> dict[str, Any]:
     rows, backbone = max(1, len(data.train_rows.y)), settings["backbone"]
     held_out = min(0.1, max(3000, 10 * data.preprocessing.outputs) / rows)
-    recipe = {"ema": 0.0, "tolerance": 0.03, "members": 1, "weighting": 0.0}
+    tolerance = max(0.03, round(1 / math.sqrt(held_out * rows), 2))  # the loss's own noise
+    recipe = {"ema": 0.0, "tolerance": tolerance, "members": 1, "weighting": 0.0}
     recipe |= {"validation": float(f"{held_out:.2g}"), "batch_size": _image_batch(rows)}
     if backbone["mode"] == "frozen":
         recipe |= {"lr": 0.003, "epochs": _within(300_000 / rows, 2, 50)}

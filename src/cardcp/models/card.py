@@ -16,14 +16,12 @@ from cardcp.errors import check_count
 from cardcp.models import budget
 from cardcp.models.base import Backbone
 from cardcp.models.diffusing import Diffusing, DiffusionRecipe
-from cardcp.models.predictor import Lesson
+from cardcp.models.predictor import MOST_HELD_OUT, Lesson
 from cardcp.networks.class_denoiser import ClassDenoiser
 from cardcp.networks.mixture_denoiser import MixtureDenoiser
 from cardcp.prediction import ClassDraws, ClassPrediction
 from cardcp.randomness import derive_seed
 from cardcp.training.fitter import Fitter
-
-BLENDING_ROWS = 10_000
 
 
 class Card(Diffusing):
@@ -85,8 +83,10 @@ class Card(Diffusing):
 
     @torch.no_grad()
     def _blend(self, lesson: Lesson, folds: Folds) -> None:
-        """Weigh f and g on rows that neither trained on."""
-        rows = lesson.folds.unseen(BLENDING_ROWS)
+        """Weigh f, g and any mirror image on rows that neither network trained on."""
+        rows = lesson.folds.unseen(MOST_HELD_OUT)
         f, x = lesson.rows[rows].tensor_split([self.preprocessing.outputs], 1)
         g = Folds(folds.held_out[:, rows]).average(self.denoiser.opinions(x, f))
-        self.denoiser.blend.copy_(torch.tensor(fit_blend(f, g, lesson.y[rows])))
+        others = [g] if lesson.mirrored is None else [g, lesson.mirrored]
+        weights = fit_blend(f, others, lesson.y[rows])
+        self.denoiser.blend[: len(weights)] = torch.tensor(weights)

@@ -36,35 +36,43 @@ class Embedder:
 
     def __call__(self, images: Images, fitter: Fitter) -> Any:
         """Return a row for each image: on disk if the fitter has a cache, and else a tensor."""
-        device, home = fitter.hardware.device, next(self.backbone.parameters()).device
 
         def rows(pixels: Tensor) -> Tensor:
-            with fast_convolutions(device):
-                sight = self.backbone.to(device).eval().see(pixels.to(device, non_blocking=True))
-            return torch.cat([_keys(pixels), *(part.float().cpu() for part in sight)], 1)
+            return torch.cat([_keys(pixels), *self._see(pixels, fitter)], 1)
 
-        try:
-            return self._cached(images, fitter, rows, sum(self.widths), self.backbone.state_dict())
-        finally:
-            self.backbone.to(home)
+        return self._cached("sight", images, fitter, rows, sum(self.widths))
+
+    def mirrored(self, images: Images, fitter: Fitter) -> Any:
+        """Return the logits and features of each image's mirror image, likewise."""
+
+        def rows(pixels: Tensor) -> Tensor:
+            return torch.cat(self._see(pixels.flip(-1), fitter)[:2], 1)
+
+        return self._cached("mirror", images, fitter, rows, sum(self.widths[1:3]))
 
     def pixels(self, images: Images, fitter: Fitter) -> Any:
         """Return each image's bytes as a row, likewise."""
         width = self.backbone.view.channels * self.backbone.view.size**2
-        return self._cached(images, fitter, lambda pixels: pixels.flatten(1).float(), width, {})
+        return self._cached("pixels", images, fitter, lambda each: each.flatten(1).float(), width)
+
+    def _see(self, pixels: Tensor, fitter: Fitter) -> list[Tensor]:
+        device = fitter.hardware.device
+        with fast_convolutions(device):
+            sight = self.backbone.to(device).eval().see(pixels.to(device, non_blocking=True))
+        return [part.float().cpu() for part in sight]
 
     def _cached(
         self,
+        kind: str,
         images: Images,
         fitter: Fitter,
         rows: Callable[[Tensor], Tensor],
         width: int,
-        weights: dict[str, Tensor],
     ) -> Any:
         shape, ranks = (len(images), width), fitter.ranks
         if not fitter.caches or not len(images):
             return torch.cat([torch.empty(0, width), *self._pieces(images, fitter, rows)])
-        name = ranks.first(lambda: self._name(images, weights))
+        name = ranks.first(lambda: f"{kind}-{self._digest(images)}.npy")
 
         def find() -> DiskRows | None:
             found = (DiskRows.open(folder / name, shape) for folder in fitter.caches)
@@ -83,18 +91,20 @@ class Embedder:
         size = max(1, min(256, PIXELS * (8 if on_gpu else 1) // self.backbone.network.size**2))
         starts, view = list(fitter.ranks.mine(range(0, len(images), size))), self.backbone.view
         pixels = fitter.hardware.loading.map(lambda i: images[i : i + size].pixels(view), starts)
+        home = self.backbone.columns.device
         with fitter.progress("Features", len(images)) as advance:
             for piece in fitter.ranks.gathered(map(rows, pixels)):
                 advance(len(piece))
                 yield piece
+        self.backbone.to(home)
 
-    def _name(self, images: Images, weights: dict[str, Tensor]) -> str:
-        network = self.backbone.network
+    def _digest(self, images: Images) -> str:
+        network, weights = self.backbone.network, self.backbone.state_dict()
         described = files.FORMAT_VERSION, self.backbone.view, network.size, network.taps, [*weights]
         digest = hashlib.sha256(repr(described).encode())
         for values in (images.keys, *weights.values()):
             digest.update(values.cpu().numpy().tobytes())
-        return f"{digest.hexdigest()[:24]}.npy"
+        return digest.hexdigest()[:24]
 
 
 def _keys(pixels: Tensor) -> Tensor:

@@ -16,8 +16,8 @@ from cardcp.data.preprocessing import Preprocessing
 from cardcp.errors import UnsuitableError
 from cardcp.models.backbones import Started
 from cardcp.models.base import Backbone
-from cardcp.models.embedding import Embedder
-from cardcp.models.predictor import Conditions, Lesson, Predictor
+from cardcp.models.embedding import KEY, Embedder
+from cardcp.models.predictor import MOST_HELD_OUT, Conditions, Lesson, Predictor
 from cardcp.networks.standardise import Standardise
 from cardcp.prediction import ClassPrediction
 from cardcp.randomness import row_keys
@@ -25,7 +25,6 @@ from cardcp.training.fitter import Fitter
 from cardcp.training.prior import PriorModule
 
 SAMPLE = 4096  # rows that scale the features
-MOST_HELD_OUT = 10_000  # rows that fit the temperature
 
 
 class ImagePrior(Predictor):
@@ -80,28 +79,38 @@ class ImagePrior(Predictor):
         held_out = folds.unseen(MOST_HELD_OUT)
         f = self._outputs(rows[held_out])
         self.temperature.fill_(fit_temperature(lambda t: f / t, y[held_out]))
+        self._held_out_mirrored(data, fitter)  # so that the cache is whole for runs that share it
 
     def lesson(self, data: ImageData, fitter: Fitter) -> Lesson:
-        images, y = data.train_rows
-        joined = _Mapped(
-            self.read(images, fitter),
-            lambda rows: torch.cat([self._outputs(rows), self._x(rows)], -1),
-        )
-        return Lesson(joined, y, self.folds(data))
+        (images, y), rows = data.train_rows, self.embedder(data.train_rows.x, fitter)
+        if self.shows == "pixels":
+            rows = _Beside(rows, self.embedder.pixels(images, fitter))
+        joined = _Mapped(rows, lambda some: torch.cat([self._outputs(some), self._x(some)], -1))
+        return Lesson(joined, y, self.folds(data), self._held_out_mirrored(data, fitter))
 
     def read(self, x: Images, fitter: Fitter) -> Any:
         rows = self.embedder(x, fitter)
-        return _Beside(rows, self.embedder.pixels(x, fitter)) if self.shows == "pixels" else rows
+        if self.shows == "pixels":
+            return _Beside(rows, self.embedder.pixels(x, fitter))
+        return _Beside(rows, self.embedder.mirrored(x, fitter)) if self._mirrors else rows
 
     def conditions(self, x: Tensor, seed: int) -> Conditions:
-        key, _, features, _ = self._parts(x)
-        rows = x.to(self.temperature)
-        f = self._outputs(rows)
-        logits = f.float().cpu()
-        prediction = ClassPrediction(
-            logits, row_keys(key, seed), prior_logits=logits, features=features.clone()
-        )
-        return Conditions(prediction, self._x(rows), f)
+        """The logits of any mirror image come after the details."""
+        (key, _, features, _), rows = self._parts(x), x.to(self.temperature)
+        f, shown = self._outputs(rows), [self._x(rows)]
+        if self._mirrors:
+            shown.append(self._logits(rows[:, sum(self.embedder.widths) :]))
+        logits, keys = f.cpu(), row_keys(key, seed)
+        prediction = ClassPrediction(logits, keys, prior_logits=logits, features=features.clone())
+        return Conditions(prediction, torch.cat(shown, 1), f)
+
+    @property
+    def _mirrors(self) -> bool:
+        return self.backbone.mirror and self.shows == "details"
+
+    def _held_out_mirrored(self, data: ImageData, fitter: Fitter) -> Tensor | None:
+        images = data.train_rows.x[self.folds(data).unseen(MOST_HELD_OUT)]
+        return self._logits(self.embedder.mirrored(images, fitter)[:]) if self._mirrors else None
 
     def _train_backbone(self, data: ImageData, folds: Folds, fitter: Fitter) -> None:
         batches = ImageBatches(
@@ -123,9 +132,14 @@ class ImagePrior(Predictor):
         widths = self.embedder.widths
         return rows[..., : sum(widths)].split(widths, -1)
 
-    @torch.no_grad()
     def _outputs(self, rows: Tensor) -> Tensor:
-        _, logits, features, _ = self._parts(rows)
+        return self._logits(rows[..., KEY:])
+
+    @torch.no_grad()
+    def _logits(self, seen: Tensor) -> Tensor:
+        """Take columns that start with the backbone's logits and its features."""
+        widths = self.embedder.widths[1:3]
+        logits, features = seen[..., : sum(widths)].split(widths, -1)
         if self.probe is not None:
             logits = self.probe(self.scale_features(features))
         return logits / self.temperature

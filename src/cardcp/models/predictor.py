@@ -15,6 +15,8 @@ from cardcp.prediction import Prediction
 from cardcp.training.fitter import Fitter
 from cardcp.training.recipe import Recipe
 
+MOST_HELD_OUT = 10_000  # rows that fit a temperature or a blend
+
 
 @dataclass(frozen=True, kw_only=True)
 class PriorRecipe(Recipe):
@@ -51,11 +53,13 @@ class Lesson(NamedTuple):
         rows: Indexed by row numbers, it gives f_φ's outputs beside the denoiser's x.
         y: Encoded.
         folds: Which rows f_φ held out.
+        mirrored: f_φ's logits for the mirror images of the first `MOST_HELD_OUT` of those, if any.
     """
 
     rows: Any
     y: Tensor
     folds: Folds
+    mirrored: Tensor | None = None
 
 
 class Conditions(NamedTuple):

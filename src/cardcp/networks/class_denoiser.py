@@ -20,7 +20,8 @@ class ClassDenoiser(Denoiser):
     Attributes:
         corrects: Whether g learns to correct f. That needs an f which errs on the training rows as
             it will on new ones. Otherwise g learns the label by itself, as a second opinion.
-        blend: The weights of f and of g.
+        blend: The weights of f, of g, and of f_φ's logits for an image's mirror image. Those may
+            follow the `inputs` columns of the x that is encoded.
     """
 
     blend: Tensor
@@ -35,12 +36,12 @@ class ClassDenoiser(Denoiser):
         corrects: bool,
     ) -> None:
         super().__init__(schedule)
-        self.corrects = corrects
+        self.inputs, self.corrects = inputs, corrects
         if corrects:
             self.g = MLP(inputs + classes, classes, members, widths=[width, width])
         else:
             self.g = MLP(inputs, classes, members, widths=[width], dropout=0.1)
-        self.register_buffer("blend", torch.tensor([1.0, 0.0]))
+        self.register_buffer("blend", torch.tensor([1.0, 0.0, 0.0]))
         with torch.no_grad():
             self.g.head.weight.zero_()
             self.g.head.bias.zero_()
@@ -54,7 +55,9 @@ class ClassDenoiser(Denoiser):
         return encoding.context.chunk(2, 1)[0]
 
     def encode(self, x: Tensor, f: Tensor) -> Encoding:
+        x, mirrored = x.tensor_split([self.inputs], 1)
         logits = self.blend[0] * f + self.blend[1] * self.opinions(x, f).mean(0)
+        logits = logits + self.blend[2] * mirrored if mirrored.shape[1] else logits
         return Encoding(torch.cat([logits, f.softmax(-1)], 1), f.softmax(-1), torch.ones_like(f))
 
     def forward(self, r_t: Tensor, t: int | Tensor, context: Tensor) -> Tensor:

@@ -36,6 +36,8 @@ def load_data(
         backbone = asked["backbone"]
         bare = catalogue.cls("model", asked["model"]["kind"]) is Prior
         data.learns = not (bare and backbone["mode"] == "frozen" and backbone["head"] != "new")
+        if backbone["mirror"] is None:
+            asked = updated(asked, {"backbone.mirror": data.learns and "flip" in data.augment})
     data.setup()
     shares = {"data.task": data.task, "data.test": data.test, "data.calibration": data.calibration}
     return updated(asked, shares), data
@@ -84,7 +86,7 @@ def _with_image_backbone(
     kind = given["kind"]
     if not _reads_images(catalogue, kind):
         raise UnsuitableError(f"backbone={kind} is for tables. Use backbone=auto.")
-    shared = {"weights": "none", "mode": "auto", "size": None}
+    shared = {"weights": "none", "mode": "auto", "size": None, "mirror": None}
     defaults = shared | catalogue.defaults("backbone", kind)
     keys = {key: usual if given.get(key) is None else given[key] for key, usual in defaults.items()}
     settled = settle(catalogue.cls("backbone", kind), keys, data.collection)

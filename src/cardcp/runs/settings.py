@@ -57,7 +57,8 @@ def digest(values: Mapping[str, Any], length: int) -> str:
 def filled_in(asked: Settings, resolved: Settings) -> list[str]:
     """Return the keys whose values were chosen automatically."""
     before = flatten(asked)
-    return [key for key, value in flatten(resolved).items() if before.get(key) != value]
+    changed = [key for key, value in flatten(resolved).items() if before.get(key) != value]
+    return [key for key in changed if before.get(key) in (None, "auto")]
 
 
 def left_open(settings: Settings, keys: Iterable[str]) -> Settings:

@@ -29,6 +29,14 @@ class PriorModule(Stage[nn.Module]):
     ) -> None:
         super().__init__(network, batches, recipe, seed)
         self.weighting = weighting
+        self._norms = [
+            m for m in network.modules() if isinstance(m, nn.BatchNorm1d | nn.BatchNorm2d)
+        ]
+
+    def on_train_batch_start(self, *_: object) -> None:
+        """Batch norm forgets its start quickly, or a short stage would end with the wrong scales."""
+        for layer in self._norms:
+            layer.momentum = max(0.1, 3 / (3 + self.global_step))
 
     def training_loss(self, batch: Batch) -> Tensor:
         outputs = self.network(batch.x)

@@ -63,7 +63,7 @@ class ImageBatches(Batches):
         self.view, self.augment, self.loading = view, augment, loading
 
     def __iter__(self) -> Iterator[Batch]:
-        return self.loading.map(self._augmented, self.steps())
+        yield from self.loading.map(self._augmented, self.steps())
 
     def batch(self, rows: Tensor, weight: float = 1.0) -> Batch:
         return self._with_pixels(self.x[rows[0]].pixels(self.view), rows, weight)
