@@ -1,30 +1,37 @@
-"""`cardcp-report`: the calibrations of all runs under a folder, in the terminal and as CSV."""
+"""`cardcp-report`: the tables of all runs under a folder, in the terminal and in files."""
 
 import os
 import sys
-from itertools import groupby
 from pathlib import Path
 
-from rich import box
-from rich.table import Table
+from rich import box, table
+from rich.console import JustifyMethod
+from rich.text import Text
 
 from cardcp import files
 from cardcp.cli import terminal
 from cardcp.errors import CardcpError, check_choice
-from cardcp.report.formats import number, percent
-from cardcp.report.sweep import Line, as_csv, gather
+from cardcp.report.sweep_cells import Cell, Table
+from cardcp.report.sweep_csv import as_csv
+from cardcp.report.sweep_latex import as_latex
+from cardcp.report.sweep_page import as_html
+from cardcp.report.sweep_tables import legend, tables
+from cardcp.runs.folder import RunFolder
 from cardcp.runs.survey import survey
 
+FORMATS = {".html": as_html, ".csv": as_csv, ".tex": as_latex}
+WIDTH_OFF_TERMINAL = 200
 HELP = """\
-Gather the calibrations of many runs into one table: the mean over splits and
-seeds, with coverage beside every size.
+Gather many runs into the papers' tables: the mean and sd over splits and seeds,
+with coverage beside every size, and the jobs that failed or are missing.
 
   cardcp-report runs=runs
-  cardcp-report runs=runs/concrete output=concrete.csv
+  cardcp-report runs=runs/concrete output=concrete.tex
 
 Keys:
-  runs=runs                 the folder to search
-  output=<runs>/report.csv  where to write the table"""
+  runs=runs    the folder to search
+  output=FILE  one file to write, ending in .html, .csv or .tex;
+               by default all three, as <runs>/report.*"""
 
 
 def report() -> None:
@@ -39,49 +46,54 @@ def report() -> None:
             if not value:
                 raise CardcpError(f"{key} is empty. Write {key}=<path>.")
             paths[key] = Path(os.path.expanduser(value))  # noqa: PTH111  (it leaves ~nobody as is)
-        show_table(paths.get("runs", Path("runs")), paths.get("output"))
+        show_tables(paths.get("runs", Path("runs")), paths.get("output"))
     except (CardcpError, OSError) as error:
         terminal.complain("Error", error)
         sys.exit(1)
 
 
-def show_table(runs: Path, output: Path | None = None) -> None:
-    output = output or runs / "report.csv"
-    if output.suffix.lower() != ".csv":
-        raise CardcpError(f"output is {output}. Give it the ending .csv.")
-    entries, problems = survey(runs)
-    for problem in problems:
+def show_tables(runs: Path, output: Path | None = None) -> None:
+    outputs, found = _outputs(runs, output), survey(runs)
+    for problem in found.problems:
         terminal.complain("Warning", problem)
-    lines = gather(entries)
-    if not lines:
-        raise CardcpError(f"There are no calibrated runs under {runs}. Set runs= to their parent.")
+    shown = tables(found)
+    if not shown:
+        raise CardcpError(f"There are no runs with figures under {runs}. Set runs= to their parent.")
 
     console = terminal.console()
-    for (data, model, alpha), some in groupby(lines, lambda l: (l.data, l.model, l.alpha)):  # noqa: E741
-        console.print(f"\n{data}, model {model}, target {100 * (1 - alpha):g}%", style="bold")
-        console.print(_table(list(some)))
-    files.write_text(output, as_csv(lines))
-    console.print(f"\nTable: {output}", soft_wrap=True)
+    console = console if console.is_terminal else terminal.console(width=WIDTH_OFF_TERMINAL)
+    for each in shown:
+        console.print()
+        console.print(_text(Cell(each.title, bold=True)))
+        console.print(_drawn(each), *each.notes)
+    console.print("", *legend(found), sep="\n", style="dim")
+    for path in outputs:
+        files.write_text(path, FORMATS[path.suffix.lower()](found))
+    console.print(f"Tables: {' '.join(map(str, outputs))}", soft_wrap=True)
 
 
-def _table(lines: list[Line]) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    table.add_column()
-    by_class = any(line.worst_class_coverage is not None for line in lines)
-    worst = f"worst\n{'class' if by_class else 'decile'}"
-    for title in ("size", "± sd", "coverage", "worst\nslab", worst, "runs", "fell\nback"):
-        table.add_column(title, justify="right")
-    for line in lines:
-        group = line.worst_class_coverage if by_class else line.worst_decile_coverage
-        table.add_row(
-            line.calibration,
-            "–" if line.size is None else number(line.size),
-            "–" if line.size_sd is None else f"{line.size_sd:.2g}",
-            *(
-                "–" if v is None else percent(v)
-                for v in (line.coverage, line.worst_slab_coverage, group)
-            ),
-            str(line.runs),
-            str(line.fell_back or ""),
-        )
-    return table
+def _outputs(runs: Path, output: Path | None) -> list[Path]:
+    if output is None:
+        page = "tables.html" if RunFolder(runs).started else "report.html"  # a run has its own
+        return [runs / page, runs / "report.csv", runs / "report.tex"]
+    if output.suffix.lower() not in FORMATS:
+        raise CardcpError(f"output is {output}. Give it the ending .html, .csv or .tex.")
+    if (run := RunFolder(output.parent)).started and output == run.report:
+        raise CardcpError(f"{output} is that run's own report. Give output= another name.")
+    return [output]
+
+
+def _drawn(content: Table) -> table.Table:
+    drawn = table.Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for i, title in enumerate(content.header):
+        side: JustifyMethod = "left" if i < content.labels else "right"
+        drawn.add_column(_text(Cell(title)), justify=side, overflow="fold")
+    for row in content.rows:
+        drawn.add_row(*map(_text, row))
+    return drawn
+
+
+def _text(cell: Cell) -> Text:
+    """A name may hold rich's markup, or a terminal's control codes."""
+    printable = "".join(c if c.isprintable() else " " for c in cell.text)
+    return Text(printable, style="bold" if cell.bold else "dim" if cell.quiet else "")

@@ -1,29 +1,66 @@
-"""Many runs' calibrations gathered into one table, with coverage beside every size."""
+"""The results of many runs, and their means over splits and seeds."""
 
-import csv
-import io
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass, fields
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import PurePath
 from statistics import fmean, stdev
-from typing import Any
+from typing import Any, NamedTuple
+
+OWN_FILES = ("table", "folder", "logits")
+
+
+class Mean(NamedTuple):
+    """A mean over some runs, and their sample standard deviation."""
+
+    value: float
+    sd: float | None
+    runs: int
 
 
 @dataclass(frozen=True)
 class Entry:
-    """One calibration of one run. Entries that differ only in split and seed share their labels."""
+    """One `metrics.json`. Entries that differ only in split and seed share their labels.
+
+    Attributes:
+        calibration: Its name, or "" if the figures are the model's.
+        input: The file of other rows that a calibration was made on, or "".
+        published: The paper's figures, if it had the same protocol.
+    """
 
     data: str
     model: str
     calibration: str
     figures: Mapping[str, Any]
+    split: int
+    input: str = ""
+    published: Mapping[str, Mean] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Gap:
+    """A job or run that left no figures. Its `state` is `failed`, `missing` or `skipped`."""
+
+    data: str
+    model: str
+    state: str
+    job: str
+    reason: str
+
+
+class Survey(NamedTuple):
+    """All that was found under a folder. `problems` are sentences on files that were left out."""
+
+    calibrations: list[Entry]
+    evaluations: list[Entry]
+    gaps: list[Gap]
+    problems: list[str]
 
 
 @dataclass(frozen=True)
 class Line:
-    """Means over runs, and sample standard deviations. `fell_back` counts runs."""
+    """A calibration's means over runs, and sample standard deviations. `fell_back` counts runs."""
 
     data: str
     model: str
@@ -39,53 +76,82 @@ class Line:
     worst_class_coverage: float | None
     worst_decile_coverage: float | None
     fell_back: int
+    input: str
+    guaranteed: bool
+    splits: frozenset[int]
+
+
+@dataclass(frozen=True)
+class ModelLine:
+    """A model's runs on one data set."""
+
+    data: str
+    model: str
+    entries: Sequence[Entry]
+
+    @property
+    def splits(self) -> frozenset[int]:
+        return frozenset(entry.split for entry in self.entries)
+
+    @property
+    def published(self) -> Mapping[str, Mean]:
+        return self.entries[0].published
+
+    def mean(self, figure: str) -> Mean | None:
+        return _mean(entry.figures.get(figure) for entry in self.entries)
 
 
 def data_label(config: Mapping[str, Any]) -> str:
-    """Return what to call a run's data. Saved logits go by the name of their file."""
+    """Return what to call a run's data. A user's own goes by the name of its file or folder."""
     data = config["data"]
-    if data["kind"] != "logits":
+    if data["kind"] not in OWN_FILES:
         return data["kind"]
-    return PurePath(data["path"]).stem if data["path"] else str(data["name"])
+    return PurePath(data.get("path") or "").stem or str(data.get("name") or data["kind"])
 
 
-def gather(entries: Iterable[Entry]) -> list[Line]:
+def gather(calibrations: Iterable[Entry]) -> list[Line]:
     groups = defaultdict(list)
-    for entry in entries:
+    for e in calibrations:
+        if e.figures["n_test"]:
+            naive_first = not e.calibration.startswith("naive"), e.calibration
+            groups[e.data, e.model, e.input, e.figures["alpha"], naive_first].append(e)
+    return [_line(groups[key]) for key in sorted(groups)]
+
+
+def gather_models(evaluations: Iterable[Entry]) -> list[ModelLine]:
+    groups = defaultdict(list)
+    for entry in evaluations:
         if entry.figures["n_test"]:
-            key = entry.data, entry.model, entry.figures["alpha"], entry.calibration
-            size = entry.figures["size"]
-            groups[key].append({**entry.figures, "size": math.inf if size is None else size})
-    lines = []
-    for key, runs in sorted(groups.items(), key=lambda item: _order(*item[0])):
-        size, coverage = _mean_and_sd(runs, "size"), _mean_and_sd(runs, "coverage")
-        names = ("span", "worst_slab_coverage", "worst_class_coverage", "worst_decile_coverage")
-        span, slab, by_class, decile = (_mean_and_sd(runs, name)[0] for name in names)
-        fell_back = sum(run["fell_back"] for run in runs)
-        lines.append(
-            Line(*key, len(runs), *size, *coverage, span, slab, by_class, decile, fell_back)
-        )
-    return lines
+            groups[entry.data, entry.model].append(entry)
+    return [ModelLine(*key, groups[key]) for key in sorted(groups)]
 
 
-def as_csv(lines: Iterable[Line]) -> str:
-    """Text that a spreadsheet would run as a formula is marked as text, by an apostrophe."""
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(field.name for field in fields(Line))
-    for line in lines:
-        writer.writerow(
-            f"'{cell}" if isinstance(cell, str) and cell.startswith(tuple("=+-@\t\r")) else cell
-            for cell in asdict(line).values()
-        )
-    return text.getvalue()
+def _line(entries: list[Entry]) -> Line:
+    first, runs = entries[0], [entry.figures for entry in entries]
+    means: dict[str, Any] = {}
+    for name in ("span", "worst_slab_coverage", "worst_class_coverage", "worst_decile_coverage"):
+        mean = _mean(run.get(name) for run in runs)
+        means[name] = mean.value if mean else None
+    for name in ("size", "coverage"):  # JSON has null for an infinite size
+        mean = _mean(math.inf if run[name] is None else run[name] for run in runs)
+        means[name], means[f"{name}_sd"] = mean[:2] if mean else (None, None)
+    return Line(
+        data=first.data,
+        model=first.model,
+        alpha=first.figures["alpha"],
+        calibration=first.calibration,
+        runs=len(runs),
+        fell_back=sum(bool(run.get("fell_back")) for run in runs),
+        input=first.input,
+        guaranteed=all(run.get("chance_low") is not None for run in runs),
+        splits=frozenset(entry.split for entry in entries),
+        **means,
+    )
 
 
-def _mean_and_sd(runs: list[dict[str, Any]], name: str) -> tuple[float | None, float | None]:
-    values = [run[name] for run in runs if run.get(name) is not None]
-    mean = fmean(values) if values else None
-    return mean, stdev(values) if len(values) > 1 and mean != math.inf else None
-
-
-def _order(data: str, model: str, alpha: float, calibration: str) -> tuple[Any, ...]:
-    return data, model, alpha, not calibration.startswith("naive"), calibration
+def _mean(values: Iterable[float | None]) -> Mean | None:
+    known = [value for value in values if value is not None]
+    if not known:
+        return None
+    mean = fmean(known)
+    return Mean(mean, stdev(known) if len(known) > 1 and math.isfinite(mean) else None, len(known))

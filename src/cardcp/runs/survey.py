@@ -1,77 +1,121 @@
-"""Finding the calibrations of all runs under a folder, and labelling those that go together."""
+"""Finding the results of all runs under a folder, and the jobs that left none."""
 
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from cardcp import files
 from cardcp.errors import CardcpError
-from cardcp.report.sweep import Entry, data_label
+from cardcp.report.sweep import Entry, Gap, Survey, data_label
+from cardcp.report.sweep_published import published
 from cardcp.runs.folder import RunFolder
-from cardcp.runs.settings import CALIBRATION, SAMPLING, SOURCE, TRAINING, Settings, digest, select
+from cardcp.runs.settings import CALIBRATION, SAMPLING, Settings, select
+from cardcp.runs.sweep_labels import labels
+from cardcp.runs.sweep_records import SWEEPS, Record, latest_records
 
-REPEATS = ("data.split", "seed", "data.path")  # runs that differ only in these are averaged
+UNFINISHED = {
+    "waiting": "It has not started.",
+    "running": "It is still running, or was killed.",
+    "stopped": "It was stopped. Run the same command again.",
+}
 
 
-def survey(parent: Path) -> tuple[list[Entry], list[str]]:
-    """Return the entries, and a sentence for each run that could not be counted."""
-    found: list[tuple[RunFolder, Settings]] = []
-    problems = []
-    for run in _runs_under(parent):
+def survey(parent: Path) -> Survey:
+    folders = list(_folders_under(parent))
+    configs, problems = _read_configs([RunFolder(f) for f in folders if RunFolder(f).started])
+    records, unreadable = _read_records(parent, folders)
+    found = Survey([], [], [_gap(r) for r in records if r.state != "done"], problems + unreadable)
+    explained = {(r.data, r.model, r.split) for r in records if r.state != "done"}
+    counted: set[tuple[Any, ...]] = set()  # a copy of a run is no further run
+    for (run, config), label in zip(configs.items(), labels(list(configs.values())), strict=True):
+        data, model, split = data_label(config), config["model"]["kind"], config["data"]["split"]
+        if not (run.path / "metrics.json").exists() and (data, model, split) not in explained:
+            found.gaps.append(Gap(data, model, "missing", f"run={run.path}", "It has not finished."))
         try:
-            found.append((run, run.read_config()))
+            entries = [*_evaluations(run, config, *label), *_calibrations(run, config, *label)]
         except CardcpError as error:
-            problems.append(str(error))
-
-    variants: dict[tuple[str, str], set[str]] = {}
-    for _, config in found:
-        variants.setdefault(_labels(config), set()).add(_variant(config))
-    entries: list[Entry] = []
-    for run, config in found:
-        data, model = _labels(config)
-        model += f" {_variant(config)}" if len(variants[data, model]) > 1 else ""
-        try:
-            own = {
-                (e.calibration, e.figures["alpha"]): e for e in _entries(run, config, data, model)
-            }
-        except CardcpError as error:
-            problems.append(str(error))
+            found.problems.append(str(error))
             continue
-        entries += own.values()
-        if not own:
-            problems.append(f"{run.path} has no calibration, so it is left out.")
-    return entries, problems
+        for e in entries:
+            key = e.data, e.model, e.calibration, e.input, e.figures.get("alpha"), e.split
+            if (*key, config["seed"]) not in counted:
+                counted.add((*key, config["seed"]))
+                (found.calibrations if e.calibration else found.evaluations).append(e)
+    return found
 
 
-def _runs_under(folder: Path) -> Iterator[RunFolder]:
-    if RunFolder(folder).started:
-        yield RunFolder(folder)
-        return
-    for child in sorted(folder.glob("[!.]*")):
-        if child.is_dir() and not child.is_symlink():
-            yield from _runs_under(child)
+def _folders_under(folder: Path) -> Iterator[Path]:
+    """Yield a folder and all below it, but nothing inside a run."""
+    yield folder
+    if not RunFolder(folder).started:
+        for child in sorted(folder.glob("[!.]*")):
+            if child.is_dir() and not child.is_symlink():
+                yield from _folders_under(child)
 
 
-def _entries(run: RunFolder, config: Settings, data: str, model: str) -> Iterator[Entry]:
+def _read_configs(runs: list[RunFolder]) -> tuple[dict[RunFolder, Settings], list[str]]:
+    configs, problems = {}, []
+    for run in runs:
+        try:
+            configs[run] = run.read_config()
+        except CardcpError as error:
+            problems.append(str(error))
+    return configs, problems
+
+
+def _read_records(parent: Path, folders: list[Path]) -> tuple[list[Record], list[str]]:
+    """The folder of one data set has the records of its jobs beside it, not in it."""
+    above = parent.absolute()
+    records = [record for record in latest_records(above.parent)[0] if record.data == above.name]
+    problems: list[str] = []
+    for folder in folders:
+        if (folder / SWEEPS).is_dir():
+            more, unreadable = latest_records(folder)
+            records, problems = records + more, problems + unreadable
+    return records, problems
+
+
+def _gap(record: Record) -> Gap:
+    state = "missing" if record.state in UNFINISHED else record.state
+    reason = UNFINISHED.get(record.state, record.reason)
+    return Gap(record.data, record.model, state, record.job, reason)
+
+
+def _evaluations(run: RunFolder, config: Settings, data: str, model: str) -> Iterator[Entry]:
+    """Those with another sampler or on other rows are compared only with their like."""
+    split = config["data"]["split"]
+    for path in run.path.glob("metrics.json"):
+        figures = _read(path, "n_test")
+        paper = published(config, figures["n_test"])
+        yield Entry(data, model, "", figures, split, published=paper)
+    for path in sorted(run.path.glob("evaluation/[!.]*/metrics.json")):
+        yield Entry(f"{data}, {path.parent.name}", model, "", _read(path, "n_test"), split)
+
+
+def _calibrations(run: RunFolder, config: Settings, data: str, model: str) -> Iterator[Entry]:
     for path in sorted(run.path.glob("calibration/[!.]*/metrics.json")):
-        figures, asked = files.read_json(path), files.read_json(path.with_name("calibrator.json"))
-        method, score = figures["method"], figures["score"]
-        usual = select(config, SAMPLING) | {"method.kind": method, "score.kind": score}
-        usual |= {"alpha": figures["alpha"], "empty": "never", "method.exact": True}
-        unusual = [
-            f"{key.removeprefix('method.').removeprefix('score.')}={value}"
-            for key, value in select(asked, (*CALIBRATION, *SAMPLING)).items()
-            if value is not None and value != usual.get(key)
-        ]
-        name = method if method == "naive" else f"{method}-{score}"  # naive ignores the score
-        yield Entry(data, model, " ".join([name, *unusual]), figures)
+        figures = _read(path, "method", "score", "alpha", "coverage", "size", "n_test")
+        asked = _read(path.with_name("calibrator.json"), *CALIBRATION, *SAMPLING)
+        name = _calibration_name(config, asked, figures)
+        yield Entry(data, model, name, figures, config["data"]["split"], asked.get("input") or "")
 
 
-def _labels(config: Settings) -> tuple[str, str]:
-    model, backbone = config["model"]["kind"], config["backbone"]["kind"]
-    usual = "backbone.kind" in config["automatic"] or backbone == "auto"
-    return data_label(config), model if usual else f"{model} {backbone}"
+def _calibration_name(config: Settings, asked: Settings, figures: dict[str, Any]) -> str:
+    method, score = figures["method"], figures["score"]
+    usual = select(config, SAMPLING) | {"method.kind": method, "score.kind": score}
+    usual |= {"alpha": figures["alpha"], "empty": "never", "method.exact": True}
+    unusual = [
+        f"{key.removeprefix('method.').removeprefix('score.')}={value}"
+        for key, value in select(asked, (*CALIBRATION, *SAMPLING)).items()
+        if value is not None and value != usual.get(key)
+    ]
+    name = method if method == "naive" else f"{method}-{score}"  # naive ignores the score
+    return " ".join([name, *unusual])
 
 
-def _variant(config: Settings) -> str:
-    settings = select(config, (*TRAINING, *SAMPLING), [*SOURCE, *REPEATS])
-    return digest(settings | {"fingerprint": config["fingerprint"]}, 6)
+def _read(path: Path, *needed: str) -> dict[str, Any]:
+    content = files.read_json(path)
+    for key in needed:
+        if key not in content:
+            raise files.damaged(path, f"it has no {key}")
+    return content
