@@ -10,6 +10,7 @@ defaults:
   - trainer: auto
   - logger: csv
   - experiment: null
+  - override hydra/sweeper: cardcp
   - override hydra/job_logging: disabled
   - override hydra/hydra_logging: disabled
 

@@ -1,0 +1,4 @@
+# Hydra's grid, with a record of each job.
+_target_: hydra_plugins.cardcp_sweeper.Sweeper
+max_batch_size: null
+params: null
