@@ -1,72 +1,61 @@
-"""Running the jobs of one command, so that a job's failure does not stop the others."""
+"""One start of a command: its jobs, and at the end the verdict on all of them."""
 
-import gc
-import sys
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import partial
+from dataclasses import replace
+from pathlib import Path
 
 from hydra.core.hydra_config import HydraConfig
-from hydra.types import RunMode
 from omegaconf import DictConfig
 
 from cardcp.cli import terminal
 from cardcp.cli.config import catalogue, read_job
-from cardcp.errors import CardcpError
+from cardcp.cli.report import show_tables
+from cardcp.cli.tally import Tally
+from cardcp.cli.task import Task, is_first_rank
+from cardcp.runs.sweep_records import Record
 
 
 class Launch:
-    """One start of `train`, `calibrate` or `evaluate`.
+    """Hydra's task function. One of Hydra's launchers may call a copy of it in another process.
 
     Attributes:
-        failed: Whether any job has failed, and said why.
-        experiments: The folders in which an experiment's jobs have put their runs.
+        sweep: The folder of its records, if it is a sweep.
+        planned: The jobs of the sweep.
+        workers: How many jobs Hydra's launcher runs at once on this machine.
     """
 
     def __init__(self, command: str) -> None:
         self.command, self.id = command, uuid.uuid4().hex[:12]
+        self.sweep: Path | None = None
+        self.planned: list[Task] = []
+        self.workers = 1
         self.failed = False
-        self.experiments: set[str] = set()
 
-    def job(self, config: DictConfig) -> None:
-        job = HydraConfig.get()
-        in_sweep = job.mode == RunMode.MULTIRUN
+    def __call__(self, config: DictConfig) -> None:
+        task = self.task(config, HydraConfig.get().job.get("num", 0))
+        self.failed |= not replace(task, workers=self.workers).run()
+
+    def task(self, config: DictConfig, number: int) -> Task:
+        """Return the job that Hydra's own config now describes."""
+        job, (settings, named) = HydraConfig.get(), read_job(config)
+        record = Record.of(self.command, settings, number, " ".join(job.overrides.task))
         in_experiment = job.runtime.choices.get("experiment") is not None
+        return Task(
+            self.command, settings, named, self.id, catalogue(), record, self.sweep, in_experiment
+        )
+
+    def conclude(self) -> bool:
+        """Show an experiment's tables and what a sweep left undone. Return whether all is well."""
+        if self.sweep is None or not is_first_rank():
+            return not self.failed
+        tally = Tally(self.planned)
+        records = tally.close()
+        done = [t for t, r in zip(self.planned, records, strict=True) if r.state == "done"]
         try:
-            settings, named = read_job(config)
-            # Only now, so that --help and mistyped names do not wait for torch.
-            with _spared_from_collection():
-                from cardcp.runs.commands import execute
-                from cardcp.runs.job import Request
-
-            bar = partial(terminal.bar, transient=in_experiment)
-            request = Request(
-                settings, named, self.id, in_sweep, catalogue(), bar, explain=terminal.explain
-            )
-            with terminal.plain_warnings():
-                outcome = execute(self.command, request)
-        except (CardcpError, OSError) as error:
-            self.failed = True
-            terminal.complain(
-                f"Error in {' '.join(job.overrides.task)}" if in_sweep else "Error", error
-            )
-            return
-        if outcome is None:
-            return
-        if in_experiment:
-            self.experiments.add(settings["run"] or settings["runs"])
-        (terminal.show_briefly if in_experiment else terminal.show)(outcome)
-
-
-@contextmanager
-def _spared_from_collection() -> Iterator[None]:
-    """Imports make a million objects that live for good. Scanning them again takes seconds."""
-    first_job = "torch" not in sys.modules
-    gc.disable()
-    try:
-        yield
-    finally:
-        if first_job:
-            gc.freeze()
-        gc.enable()
+            for runs in {t.settings["run"] or t.settings["runs"] for t in done if t.in_experiment}:
+                show_tables(Path(runs))
+        finally:
+            tally.list_undone(records)
+        if not done and not any(record.state == "failed" for record in records):
+            terminal.complain("Error", "Every job was skipped. Choose what goes together.")
+        return bool(done) and not any(record.state == "failed" for record in records)

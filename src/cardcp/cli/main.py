@@ -3,26 +3,23 @@
 import os
 import signal
 import sys
-from pathlib import Path
-from typing import NoReturn
+from collections.abc import Iterator
+from contextlib import contextmanager
+from tempfile import TemporaryDirectory
 
 import hydra
 from hydra.errors import HydraException
-from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
 from cardcp.cli import terminal
-from cardcp.cli.arguments import prepare_arguments
+from cardcp.cli.arguments import key_of, prepare_arguments
 from cardcp.cli.config import explain
 from cardcp.cli.help import help_text
 from cardcp.cli.launch import Launch
-from cardcp.cli.report import show_table
+from cardcp.cli.signals import Stopped, stop_on
+from cardcp.cli.task import is_first_rank
 from cardcp.errors import CardcpError
 from cardcp.runs.catalogue import CONF
-
-
-class Stopped(BaseException):
-    """A signal asked us to stop. Lightning would swallow its own, and exit with 0 on SIGTERM."""
 
 
 def train() -> None:
@@ -47,21 +44,14 @@ def _main(command: str) -> None:
         print(help_text(command))
         return
 
-    launch = Launch(command)
-
-    @hydra.main(str(CONF), "config", version_base="1.3")
-    def run_jobs(config: DictConfig) -> None:
-        launch.job(config)
-
     os.environ["HYDRA_FULL_ERROR"] = "1"  # raise errors for us to word, instead of printing them
-    signal.signal(signal.SIGTERM, lambda *_: _stop(signal.SIGTERM))
-    signal.signal(signal.SIGINT, lambda *_: _stop(signal.SIGINT))
+    stop_on(signal.SIGTERM, signal.SIGINT)
+    launch = Launch(command)
     try:
-        sys.argv[1:] = prepare_arguments(sys.argv[1:])
-        run_jobs()
-        for runs in sorted(launch.experiments):
-            show_table(Path(runs))
-        if launch.failed:
+        with _own_sweep_folder(prepare_arguments(_as_sweep(sys.argv[1:]))) as arguments:
+            sys.argv[1:] = arguments
+            hydra.main(str(CONF), "config", version_base="1.3")(launch)()
+        if not launch.conclude():
             sys.exit(1)
     except (HydraException, OmegaConfBaseException) as error:
         terminal.complain("Error", explain(error, sys.argv[1:]))
@@ -71,8 +61,22 @@ def _main(command: str) -> None:
         sys.exit(1)
     except Stopped as stopped:
         terminal.complain("Stopped", "run the same command again to go on from here.")
-        sys.exit(128 + stopped.args[0])
+        sys.exit(stopped.status)
 
 
-def _stop(number: int) -> NoReturn:
-    raise Stopped(number)
+def _as_sweep(arguments: list[str]) -> list[str]:
+    """Hydra ignores a launcher without -m, and would then train on a cluster's login node."""
+    modes = {"-m", "--multirun", "-r", "--run", "-c", "--cfg", "-i", "--info"}
+    keys = set(map(key_of, arguments))
+    return ["-m", *arguments] if "hydra/launcher" in keys and not keys & modes else arguments
+
+
+@contextmanager
+def _own_sweep_folder(arguments: list[str]) -> Iterator[list[str]]:
+    """torchrun and srun start the whole command in every rank. Only the first leaves a folder."""
+    at = next((i for i, a in enumerate(arguments) if "=" in a and a[0] != "-"), None)
+    if is_first_rank() or at is None:
+        yield arguments
+        return
+    with TemporaryDirectory() as scratch:
+        yield [*arguments[:at], f"hydra.sweep.dir='{scratch}'", *arguments[at:]]

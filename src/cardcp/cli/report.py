@@ -58,7 +58,9 @@ def show_tables(runs: Path, output: Path | None = None) -> None:
         terminal.complain("Warning", problem)
     shown = tables(found)
     if not shown:
-        raise CardcpError(f"There are no runs with figures under {runs}. Set runs= to their parent.")
+        raise CardcpError(
+            f"There are no runs with figures under {runs}. Set runs= to their parent."
+        )
 
     console = terminal.console()
     console = console if console.is_terminal else terminal.console(width=WIDTH_OFF_TERMINAL)

@@ -16,5 +16,8 @@ def as_html(survey: Survey) -> str:
     )
     unfinished = sum(gap.state != "skipped" for gap in survey.gaps)
     return environment.get_template("sweep_page.html").render(
-        tables=tables(survey), legend=legend(survey), unfinished=unfinished, problems=survey.problems
+        tables=tables(survey),
+        legend=legend(survey),
+        unfinished=unfinished,
+        problems=survey.problems,
     )

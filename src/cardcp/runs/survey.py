@@ -28,9 +28,15 @@ def survey(parent: Path) -> Survey:
     explained = {(r.data, r.model, r.split) for r in records if r.state != "done"}
     counted: set[tuple[Any, ...]] = set()  # a copy of a run is no further run
     for (run, config), label in zip(configs.items(), labels(list(configs.values())), strict=True):
-        data, model, split = data_label(config), config["model"]["kind"], config["data"]["split"]
+        data, model, split = (
+            data_label(config),
+            config["model"]["kind"],
+            str(config["data"]["split"]),
+        )
         if not (run.path / "metrics.json").exists() and (data, model, split) not in explained:
-            found.gaps.append(Gap(data, model, "missing", f"run={run.path}", "It has not finished."))
+            found.gaps.append(
+                Gap(data, model, "missing", f"run={run.path}", "It has not finished.")
+            )
         try:
             entries = [*_evaluations(run, config, *label), *_calibrations(run, config, *label)]
         except CardcpError as error:

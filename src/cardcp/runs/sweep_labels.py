@@ -13,7 +13,9 @@ Variant = dict[str, Any]
 
 def labels(configs: Sequence[Settings]) -> list[tuple[str, str]]:
     """Return each run's data label and model label. Models on one data label can be compared."""
-    data = _told_apart(configs, [data_label(c) for c in configs], [""] * len(configs), _data_variant)
+    data = _told_apart(
+        configs, [data_label(c) for c in configs], [""] * len(configs), _data_variant
+    )
     models = _told_apart(configs, [_model_label(c) for c in configs], data, _model_variant)
     return list(zip(data, models, strict=True))
 

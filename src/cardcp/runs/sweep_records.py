@@ -36,7 +36,7 @@ class Record:
     job: str
     data: str
     model: str
-    split: int
+    split: str
     state: State = "waiting"
     reason: str = ""
     time: float = 0.0
@@ -45,7 +45,8 @@ class Record:
     def of(cls, command: str, settings: Settings, number: int, job: str) -> Self:
         data = settings["data"]
         model = "logits" if data["kind"] == "logits" else settings["model"]["kind"]
-        return cls(number, _key(command, settings), job, data_label(settings), model, data["split"])
+        key, split = _key(command, settings), str(data["split"])
+        return cls(number, key, job, data_label(settings), model, split)
 
     @classmethod
     def read(cls, path: Path) -> Self:

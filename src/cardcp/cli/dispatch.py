@@ -1,0 +1,82 @@
+"""From a sweep's grid to its launcher, by way of a record of every job.
+
+Hydra's own launchers lose the rest of a sweep when one job's process dies, and cannot keep the jobs
+of one model together. So `local` and `slurm` are ours: they take finished `Task`s, not overrides.
+"""
+
+import json
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, cast
+
+import hydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.plugins import Plugins
+from hydra.core.utils import JobReturn
+from hydra.plugins.launcher import Launcher
+from hydra.types import HydraContext, TaskFunction
+from omegaconf import DictConfig, OmegaConf, open_dict
+
+from cardcp.cli import terminal
+from cardcp.cli.launch import Launch
+from cardcp.cli.task import Task, reason_for
+
+
+class Dispatcher(Launcher):
+    """Plans a batch of jobs, and hands it to the launcher that the user chose."""
+
+    def setup(
+        self, *, hydra_context: HydraContext, task_function: TaskFunction, config: DictConfig
+    ) -> None:
+        assert isinstance(task_function, Launch)
+        self.start, self.context, self.config = task_function, hydra_context, config
+
+    def launch(
+        self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int
+    ) -> list[JobReturn]:
+        self.start.sweep = sweep = Path(self.config.hydra.sweep.dir).absolute()
+        jobs = [self._plan(each, i) for i, each in enumerate(job_overrides, initial_job_idx)]
+        by_launcher = defaultdict(list)  # a swept trainer.devices asks for different resources
+        for task, keys in jobs:
+            by_launcher[json.dumps(keys)].append(task)
+        launchers = [
+            (_own_launcher(json.loads(keys)), tasks) for keys, tasks in by_launcher.items()
+        ]
+        for task, _ in jobs:
+            task.record.write(sweep, "waiting")
+
+        if all(launcher for launcher, _ in launchers):
+            for launcher, tasks in launchers:
+                launcher.run(tasks)
+        else:
+            self._launch_by_hydra(job_overrides, initial_job_idx)
+        self.start.planned += [task for task, _ in jobs]
+        return []
+
+    def _plan(self, overrides: Sequence[str], number: int) -> tuple[Task, dict[str, Any]]:
+        """Return a job, and the keys of its launcher."""
+        config = self.context.config_loader.load_sweep_config(self.config, list(overrides))
+        keys = cast(dict[str, Any], OmegaConf.to_container(config.hydra.launcher, resolve=True))
+        HydraConfig.instance().set_config(config)
+        with open_dict(config):
+            del config["hydra"]
+        return self.start.task(config, number), keys
+
+    def _launch_by_hydra(self, job_overrides: Sequence[Sequence[str]], first: int) -> None:
+        if jobs := self.config.hydra.launcher.get("n_jobs"):
+            from joblib import effective_n_jobs
+
+            self.start.workers = min(effective_n_jobs(jobs), len(job_overrides))
+        launcher = Plugins.instance().instantiate_launcher(self.context, self.start, self.config)
+        try:
+            for result in launcher.launch(job_overrides, initial_job_idx=first):
+                _ = result.return_value  # raises what went wrong outside a task
+        except Exception as error:  # the records tell which jobs it cost
+            terminal.complain("Error in the launcher", reason_for(error))
+
+
+def _own_launcher(keys: dict[str, Any]) -> Any:
+    """Return `local` or `slurm`, or None for one of Hydra's."""
+    target = keys.pop("_target_")
+    return hydra.utils.get_class(target)(**keys) if target.startswith("cardcp.") else None

@@ -1,0 +1,136 @@
+"""One job, as plain data that any process on any machine can do."""
+
+import gc
+import os
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from cardcp.cli import terminal
+from cardcp.errors import CardcpError, UnsuitableError
+from cardcp.progress import silent
+from cardcp.runs.catalogue import Catalogue
+from cardcp.runs.settings import SOURCE, TRAINING, Settings, digest, select
+from cardcp.runs.sweep_records import Record, State, clear_failures
+
+LONGEST_REASON = 600
+
+
+@dataclass(frozen=True)
+class Task:
+    """A `Request` to be, which needs neither Hydra nor, until it runs, torch.
+
+    Attributes:
+        sweep: The folder of its sweep, if it is in one.
+        in_experiment: Whether its figures are left to the tables at the end.
+    """
+
+    command: str
+    settings: Settings
+    named: list[str]
+    launch: str
+    catalogue: Catalogue
+    record: Record
+    sweep: Path | None
+    in_experiment: bool
+    workers: int = 1
+
+    @property
+    def run_key(self) -> str:
+        """The same for tasks that work in one run folder, and so cannot work at the same time."""
+        return self.settings["run"] or digest(
+            select(self.settings, (*TRAINING, "runs"), SOURCE), 16
+        )
+
+    @property
+    def ranks(self) -> int:
+        counts = [self.settings["trainer"][key] for key in ("devices", "num_nodes")]
+        devices, nodes = (n if isinstance(n, int) and n > 0 else 1 for n in counts)
+        return devices * nodes
+
+    def run(self, *, quiet: bool = False) -> bool:
+        """Do the job, and record how it ended. Return False if this process has a fault to own.
+
+        Args:
+            quiet: Show no bars, results or bad input, since another process reads the record.
+        """
+        self.note("running")
+        try:
+            self._execute(quiet)
+        except Exception as error:
+            if self.sweep is None and not isinstance(error, CardcpError | OSError):
+                raise
+            return self._account_for(error, quiet)
+        except BaseException:
+            self.note("stopped")
+            raise
+        self.note("done")
+        if is_first_rank():
+            clear_failures(Path(self.settings["runs"]), self.record.key)
+        return True
+
+    def note(self, state: State, reason: str = "") -> None:
+        if self.sweep is not None and is_first_rank():
+            with suppress(OSError):  # on a full disk, the job then counts as vanished
+                self.record.write(self.sweep, state, reason)
+
+    def _execute(self, quiet: bool) -> None:
+        # Only now, so that --help and mistyped names do not wait for torch.
+        with _spared_from_collection():
+            from cardcp.runs.commands import execute
+            from cardcp.runs.job import Request
+
+        bar = silent if quiet else partial(terminal.bar, transient=self.in_experiment)
+        in_sweep = self.sweep is not None
+        request = Request(
+            self.settings, self.named, self.launch, in_sweep, self.catalogue, bar, self.workers
+        )
+        with terminal.plain_warnings():
+            outcome = execute(self.command, request)
+        if outcome is not None and not quiet:
+            (terminal.show_briefly if self.in_experiment else terminal.show)(outcome)
+
+    def _account_for(self, error: Exception, quiet: bool) -> bool:
+        if self.sweep is not None and isinstance(error, UnsuitableError):
+            self.note("skipped", reason_for(error))
+            return True
+        self.note("failed", reason_for(error))
+        if not isinstance(error, CardcpError | OSError):
+            traceback.print_exception(error)
+        elif self.ranks > 1 and _rank("LOCAL_RANK", "SLURM_LOCALID") > 0:
+            return True  # its machine's first rank says so, and is killed if we fail before it has
+        elif not quiet:
+            terminal.complain(f"Error in {self.record.job}" if self.sweep else "Error", error)
+        return False
+
+
+def reason_for(error: BaseException) -> str:
+    text = str(error) if isinstance(error, CardcpError) else f"{type(error).__name__}: {error}"
+    return " ".join(text.split())[:LONGEST_REASON]
+
+
+def is_first_rank() -> bool:
+    """False in all but one of the processes that torchrun or srun started."""
+    return _rank("RANK", "SLURM_PROCID") == 0
+
+
+def _rank(*variables: str) -> int:
+    values = (os.environ.get(name, "") for name in variables)
+    return next((int(value) for value in values if value.isdigit()), 0)
+
+
+@contextmanager
+def _spared_from_collection() -> Iterator[None]:
+    """Imports make a million objects that live for good. Scanning them again takes seconds."""
+    first_job = "torch" not in sys.modules
+    gc.disable()
+    try:
+        yield
+    finally:
+        if first_job:
+            gc.freeze()
+        gc.enable()
