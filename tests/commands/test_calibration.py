@@ -137,7 +137,7 @@ def test_the_regression_experiment_and_a_report_that_keeps_unlike_runs_apart(cal
 
 
 @pytest.mark.parametrize(
-    ("argument", "phrase"), [("runs=no", "no calibrated runs"), ("run=a", "mean runs")]
+    ("argument", "phrase"), [("runs=no", "no runs with figures"), ("run=a", "mean runs")]
 )
 def test_report_refusals(tmp_path, argument, phrase):
     done = report(argument, cwd=tmp_path)

@@ -32,7 +32,7 @@ class Launch:
         self.failed = False
 
     def __call__(self, config: DictConfig) -> None:
-        task = self.task(config, HydraConfig.get().job.get("num", 0))
+        task = self.task(config, HydraConfig.get().job.num if self.sweep else 0)
         self.failed |= not replace(task, workers=self.workers).run()
 
     def task(self, config: DictConfig, number: int) -> Task:

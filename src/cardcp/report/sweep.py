@@ -98,7 +98,11 @@ class ModelLine:
         return self.entries[0].published
 
     def mean(self, figure: str) -> Mean | None:
-        return _mean(entry.figures.get(figure) for entry in self.entries)
+        """`model=prior` is f_φ alone, and has some figures only under that name."""
+        mean = _mean(entry.figures.get(figure) for entry in self.entries)
+        if mean is None and self.model.partition(" ")[0] == "prior":
+            return _mean(entry.figures.get(f"prior_{figure}") for entry in self.entries)
+        return mean
 
 
 def data_label(config: Mapping[str, Any]) -> str:

@@ -39,7 +39,7 @@ CONFIDENCE = {
     "accuracy_by_piw": ("Accuracy by PIW, %", PERCENT),
     "accuracy_rejected": ("Accuracy where the t-test rejects, %", PERCENT),
     "accuracy_not_rejected": ("Accuracy where it does not, %", PERCENT),
-    "n_not_rejected": ("Rows where it does not", Style(decimals=0)),
+    "n_not_rejected": ("Rows where it does not", Style(decimals=1)),
 }
 
 
@@ -101,7 +101,7 @@ def _ours(
         if column not in means:
             return ABSENT if column.model in lines else _gap_cell(column.model, gaps)
         mean = means[column]
-        text = figure.style.ours(mean) + (f" ({mean.runs})" if mean.runs < runs else "")
+        text = _our_cell(mean, figure.style, runs).text
         if column not in whole:
             return Cell(text + PARTIAL)
         return Cell(text, bold=len(whole) > 1 and figure.loss(mean.value) == best)
@@ -126,13 +126,19 @@ def _confidence_table(data: str, lines: list[ModelLine]) -> Table:
     header, columns = [""], [[Cell(title) for title, _ in CONFIDENCE.values()] + [Cell("Runs")]]
     styles = {key: style for key, (_, style) in CONFIDENCE.items()}
     for line in lines:
-        ours = [Cell(s.ours(m)) if (m := line.mean(key)) else ABSENT for key, s in styles.items()]
+        ours = [_our_cell(line.mean(key), s, len(line.entries)) for key, s in styles.items()]
         header.append(line.model)
         columns.append([*ours, Cell(str(len(line.entries)))])
     if paper := next((line.published for line in lines if line.published), None):
         header.append("paper")
         columns.append([*(_published_cell(paper.get(key), s) for key, s in styles.items()), BLANK])
     return Table(f"{data}: confidence in each answer", header, list(zip(*columns, strict=True)))
+
+
+def _our_cell(mean: Mean | None, style: Style, runs: int) -> Cell:
+    if mean is None:
+        return ABSENT
+    return Cell(style.ours(mean) + (f" ({mean.runs})" if mean.runs < runs else ""))
 
 
 def _published_cell(mean: Mean | None, style: Style) -> Cell:

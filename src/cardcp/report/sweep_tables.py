@@ -10,7 +10,8 @@ from cardcp.report.sweep_models import model_tables
 
 LEGEND = (
     "Mean ± sd over splits and seeds, with the number of runs in brackets where it is lower. The "
-    "best is in bold; for sizes, the best of the methods that guarantee coverage."
+    "best is in bold; for sizes, the best of the methods that guarantee coverage. For numbers, "
+    "f_φ is judged beyond its RMSE as a Gaussian of one width."
 )
 PAPER_LEGEND = (
     "The paper is Han, Zheng and Zhou (2022). Its figures are shown only beside runs with its "

@@ -18,7 +18,7 @@ SWEEPS = ".sweeps"
 LAUNCH_ONLY = ("trainer", "logger", "runs", "overwrite")  # how a job is done, not what it is
 
 State = Literal["waiting", "running", "stopped", "done", "skipped", "failed"]
-ENDED = ("done", "skipped", "failed")
+ENDED: tuple[State, ...] = ("done", "skipped", "failed")
 
 
 @dataclass(frozen=True)
