@@ -102,6 +102,20 @@ def test_a_later_success_clears_a_failure(call, tmp_path, requests, monkeypatch,
     assert "seed=1" in gap.job and "ZeroDivisionError" in gap.reason
 
 
+def test_a_success_on_other_hardware_hides_no_failure_of_the_same_sweep(call, monkeypatch):
+    def execute(command, request):
+        if request.settings["trainer"]["kind"] == "gpu":
+            raise RuntimeError("no device")
+
+    monkeypatch.setattr(commands, "execute", execute)
+    assert call("train", "-m", *QUICK, "trainer=gpu,cpu").code == 1
+
+
+def test_splits_past_a_sets_count_are_skipped_with_one_reason(call):
+    ran = call("train", "-m", *QUICK[1:], "data=yacht", "data.split=range(20,28)")
+    assert ran.err.count("out of range") == 1 and "and 3 more" in ran.err
+
+
 def test_local_workers_survive_a_killed_job_and_give_the_figures_of_one_process(
     call, faulty, tmp_path, monkeypatch
 ):

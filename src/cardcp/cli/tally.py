@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from cardcp.cli import terminal
 from cardcp.cli.task import Task
+from cardcp.report.sweep import by_cause
 from cardcp.runs.sweep_records import ENDED, Record
 
 VANISHED = {
@@ -13,7 +14,7 @@ VANISHED = {
     "running": "It vanished: it was killed, perhaps for lack of memory or time.",
     "stopped": "It was stopped or cancelled before its end.",
 }
-MOST_NAMED = 10  # jobs that were skipped for one reason
+MOST_NAMED = 5  # jobs that were skipped for one reason
 
 
 class Tally:
@@ -46,15 +47,12 @@ class Tally:
         return records
 
     def list_undone(self, records: Sequence[Record]) -> None:
-        names = defaultdict(list)
-        for record in records:
-            if record.state != "done":
-                names[record.state, record.reason].append(self.name(record))
-        for (state, reason), some in sorted(names.items(), reverse=True):  # failures come last
+        undone = by_cause((r.state, r.reason, self.name(r)) for r in records if r.state != "done")
+        for state, reason, some in sorted(undone, key=lambda group: group[0] == "failed"):
             shown = some if state == "failed" else some[:MOST_NAMED]
             more = [f"and {len(some) - len(shown)} more"] if len(shown) < len(some) else []
             terminal.complain(state.capitalize(), "\n  ".join([reason, *shown, *more]))
-        if names:
+        if undone:
             counts = Counter(record.state for record in records)
             said = ", ".join(f"{counts[state]} {state}" for state in ENDED if counts[state])
             again = " The same command does only what is missing." if counts["failed"] else ""

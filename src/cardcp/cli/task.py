@@ -70,7 +70,7 @@ class Task:
             raise
         self.note("done")
         if is_first_rank():
-            clear_failures(Path(self.settings["runs"]), self.record.key)
+            clear_failures(Path(self.settings["runs"]), self.record.key, self.sweep)
         return True
 
     def note(self, state: State, reason: str = "") -> None:

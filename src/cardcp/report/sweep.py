@@ -1,6 +1,7 @@
 """The results of many runs, and their means over splits and seeds."""
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -111,6 +112,18 @@ def data_label(config: Mapping[str, Any]) -> str:
     if data["kind"] not in OWN_FILES:
         return data["kind"]
     return PurePath(data.get("path") or "").stem or str(data.get("name") or data["kind"])
+
+
+def by_cause(jobs: Iterable[tuple[str, str, str]]) -> list[tuple[str, str, list[str]]]:
+    """Group jobs, given as (state, reason, name), so that a reason is told once.
+
+    Skips that differ only in a first number, as splits past a set's count do, share a reason.
+    """
+    groups: dict[tuple[str, str], tuple[str, str, list[str]]] = {}
+    for state, reason, name in jobs:
+        cause = re.sub(r"\d+", "", reason, count=1) if state == "skipped" else reason
+        groups.setdefault((state, cause), (state, reason, []))[2].append(name)
+    return sorted(groups.values(), key=lambda group: group[0])
 
 
 def gather(calibrations: Iterable[Entry]) -> list[Line]:

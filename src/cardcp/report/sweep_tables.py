@@ -1,10 +1,9 @@
 """All the tables of a sweep, in order: models, calibrations, and what left no figures."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
-from cardcp.report.sweep import Gap, Line, Mean, Survey, gather, gather_models
+from cardcp.report.sweep import Gap, Line, Mean, Survey, by_cause, gather, gather_models
 from cardcp.report.sweep_cells import ABSENT, PARTIAL, Cell, Style, Table, partial_note
 from cardcp.report.sweep_models import model_tables
 
@@ -69,14 +68,13 @@ def _cell(style: Style, value: float | None, sd: float | None = None) -> Cell:
 
 
 def _gap_tables(gaps: Sequence[Gap]) -> Iterator[Table]:
-    """A table for each state, in which a reason that many jobs share is given once."""
-    jobs: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
-    for gap in gaps:
-        jobs[gap.state][gap.reason].append(gap.job)
-    for state, by_reason in sorted(jobs.items()):
-        rows = [
-            [Cell(job), Cell("The same." if i else reason, quiet=True)]
-            for reason, some in by_reason.items()
-            for i, job in enumerate(some)
-        ]
-        yield Table(f"{state.capitalize()}: {len(rows)}", ["job", "why"], rows, labels=2)
+    """A table for each state. Jobs that were skipped alike take one row."""
+    groups = by_cause((gap.state, gap.reason, gap.job) for gap in gaps)
+    for state, some in groupby(groups, lambda group: group[0]):
+        rows = []
+        for _, reason, jobs in some:
+            if state == "skipped" and len(jobs) > 1:
+                jobs = [f"{jobs[0]}, and {len(jobs) - 1} more"]
+            rows += [[Cell(j), Cell("The same." if i else reason)] for i, j in enumerate(jobs)]
+        count = sum(gap.state == state for gap in gaps)
+        yield Table(f"{state.capitalize()}: {count}", ["job", "why"], rows, labels=2)

@@ -67,12 +67,12 @@ class Record:
         return self.read(self.path(sweep))
 
 
-def clear_failures(runs: Path, key: str) -> None:
-    """A job has succeeded, in a sweep or alone, so its earlier failures no longer count."""
+def clear_failures(runs: Path, key: str, own_sweep: Path | None) -> None:
+    """A job has succeeded, in a sweep or alone, so its failures in other sweeps no longer count."""
     for path in runs.glob(f"{SWEEPS}/*/jobs/*-{key}.json"):
         with suppress(CardcpError, OSError):  # another's sweep must not fail this job
             record = Record.read(path)
-            if record.state != "done":
+            if record.state != "done" and path.parents[1].absolute() != own_sweep:
                 record.write(path.parents[1], "done")
 
 
