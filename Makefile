@@ -28,6 +28,18 @@ peers:  ## The other libraries that benchmarks.speed times, in an environment of
 	.venv-peers/bin/pip install --quiet --editable . mapie==1.6.0 crepes==0.9.1
 	.venv-peers/bin/pip install --quiet --no-deps torchcp==1.2.1
 
+.PHONY: slurm-start slurm-stop test-slurm
+SLURM_DIR ?= /tmp/cardcp-slurm
+
+slurm-start:  ## A one-node SLURM on loopback, for tests. Needs root, slurm-wlm and munge.
+	slurm/one-node.sh start "$(SLURM_DIR)"
+
+slurm-stop:
+	slurm/one-node.sh stop "$(SLURM_DIR)"
+
+test-slurm: install  ## Between slurm-start and slurm-stop.
+	CARDCP_TEST_SLURM="$(SLURM_DIR)/slurm.conf" $(BIN)/pytest tests/slurm
+
 install: .venv/.installed
 
 .venv/.installed: pyproject.toml
