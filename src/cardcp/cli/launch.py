@@ -12,6 +12,7 @@ from cardcp.cli.config import catalogue, read_job
 from cardcp.cli.report import show_tables
 from cardcp.cli.tally import Tally
 from cardcp.cli.task import Task, is_first_rank
+from cardcp.errors import CardcpError
 from cardcp.runs.sweep_records import Record
 
 
@@ -32,8 +33,13 @@ class Launch:
         self.failed = False
 
     def __call__(self, config: DictConfig) -> None:
-        task = self.task(config, HydraConfig.get().job.num if self.sweep else 0)
-        self.failed |= not replace(task, workers=self.workers).run()
+        try:
+            task = self.task(config, HydraConfig.get().job.num if self.sweep else 0)
+        except CardcpError as error:  # Hydra would add a line of its own
+            terminal.complain("Error", error)
+            self.failed = True
+        else:
+            self.failed |= not replace(task, workers=self.workers).run()
 
     def task(self, config: DictConfig, number: int) -> Task:
         """Return the job that Hydra's own config now describes."""
@@ -56,6 +62,7 @@ class Launch:
                 show_tables(Path(runs))
         finally:
             tally.list_undone(records)
-        if not done and not any(record.state == "failed" for record in records):
+        states = {record.state for record in records}
+        if states == {"skipped"}:
             terminal.complain("Error", "Every job was skipped. Choose what goes together.")
-        return bool(done) and not any(record.state == "failed" for record in records)
+        return bool(done) and "failed" not in states
