@@ -181,6 +181,7 @@ def test_slurm_is_asked_for_a_task_for_each_gpu(call, tmp_path, monkeypatch):
     options = "nodes=2 ntasks-per-node=4 gpus-per-node=4 array=0-1%2 partition=a requeue time=240"
     assert {f"#SBATCH --{option}" for option in options.split()} < set(script)
 
+    call("train", asked[0], "trainer=ddp").refused("Set trainer.devices")
     call("train", *asked, "+hydra.launcher.colour=red").refused("not submitted", "colour")
     (tmp_path / "bin/sbatch").write_text("#!/bin/sh\necho invalid partition >&2; exit 1\n")
     assert "not submitted: invalid partition" in call("train", *asked).err

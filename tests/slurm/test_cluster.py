@@ -16,7 +16,7 @@ SCRIPT = Path(__file__).resolve().parents[2] / "slurm/train.sbatch"
 TINY = ["data=diabetes", "model.prior.epochs=10", "model.diffusion.epochs=3"]
 LONG = ["data=diabetes", "model.prior.epochs=10", "model.diffusion.epochs=1500", "trainer=cpu"]
 
-TWO_RANKS = ["trainer=ddp_cpu", "trainer.devices=2"]
+TWO_RANKS = ["trainer=ddp_cpu"]
 PATIENCE = 900  # seconds
 
 

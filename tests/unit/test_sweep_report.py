@@ -136,6 +136,8 @@ def test_only_a_guaranteed_size_is_best_and_other_rows_are_kept_apart(add, tmp_p
     calibrate(run, "cp", 0.5, input="next.csv")
     (run / "evaluation/next").mkdir(parents=True)
     (run / "evaluation/next/metrics.json").write_text('{"rmse": 5, "n_test": 9}')
+    shutil.copytree(run / "calibration/ncp0", run / "evaluation/next/calibration/ncp0")
+    assert shown(tmp_path, "yacht, next, model card")[1][0] == "ncp-quantile"
     assert shown(tmp_path, "calibrated on next.csv")[1][:3] == ["cp-quantile", "0.5000", "90.0"]
     ordinary = next(t for t in tables(survey(tmp_path)) if t.title.endswith("90%"))
     sizes = [(row[0].text, *row[1][:2]) for row in ordinary.rows]

@@ -32,7 +32,7 @@ class LocalLauncher:
 
     def run(self, tasks: Sequence[Task]) -> None:
         groups, cores, tally = deque(by_run(tasks)), cpu_count(), Tally(tasks)
-        fitting = max(1, cores // max(task.ranks for task in tasks))
+        fitting = max(1, cores // max(task.ranks or cores for task in tasks))
         count = min(self.n_jobs or fitting, len(groups))
         with ExitStack() as stack:
             idle = [Worker(_taken_from(groups), count, cores) for _ in range(count)]

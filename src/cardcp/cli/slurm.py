@@ -32,6 +32,8 @@ class SlurmLauncher:
                 "This machine has no sbatch. Run the command on a cluster's login node, or use "
                 "hydra/launcher=local."
             )
+        if keys["tasks_per_node"] == "auto":
+            raise CardcpError("SLURM must be told how many GPUs a node needs. Set trainer.devices.")
         for key in ("timeout_min", "nodes", "tasks_per_node"):
             check_count(f"hydra.launcher.{key}", keys[key])
         self.requeues = check_count("hydra.launcher.max_num_timeout", max_num_timeout, least=0)

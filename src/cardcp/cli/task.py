@@ -6,7 +6,7 @@ import sys
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -47,10 +47,12 @@ class Task:
         )
 
     @property
-    def ranks(self) -> int:
-        counts = [self.settings["trainer"][key] for key in ("devices", "num_nodes")]
-        devices, nodes = (n if isinstance(n, int) and n > 0 else 1 for n in counts)
-        return devices * nodes
+    def ranks(self) -> int | None:
+        """How many processes it takes, or None if it takes every device that there is."""
+        devices, nodes = (self.settings["trainer"][key] for key in ("devices", "num_nodes"))
+        return (
+            max(1, devices * nodes) if isinstance(devices, int) and isinstance(nodes, int) else None
+        )
 
     def run(self, *, quiet: bool = False) -> bool:
         """Do the job, and record how it ended. Return False if this process has a fault to own.
@@ -89,6 +91,7 @@ class Task:
         request = Request(
             self.settings, self.named, self.launch, in_sweep, self.catalogue, bar, self.workers
         )
+        request = request if quiet else replace(request, explain=terminal.explain)
         with terminal.plain_warnings():
             outcome = execute(self.command, request)
         if outcome is not None and not quiet:
@@ -101,7 +104,7 @@ class Task:
         self.note("failed", reason_for(error))
         if not isinstance(error, CardcpError | OSError):
             traceback.print_exception(error)
-        elif self.ranks > 1 and _rank("LOCAL_RANK", "SLURM_LOCALID") > 0:
+        elif self.ranks != 1 and _rank("LOCAL_RANK", "SLURM_LOCALID") > 0:
             return True  # its machine's first rank says so, and is killed if we fail before it has
         elif not quiet:
             terminal.complain(f"Error in {self.record.job}" if self.sweep else "Error", error)

@@ -1,6 +1,7 @@
 """Finding the results of all runs under a folder, and the jobs that left none."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from cardcp.runs.settings import CALIBRATION, SAMPLING, Settings, select
 from cardcp.runs.sweep_labels import labels
 from cardcp.runs.sweep_records import SWEEPS, Record, latest_records
 
+CALIBRATION_FIGURES = ("method", "score", "alpha", "coverage", "size", "n_test")
 UNFINISHED = {
     "waiting": "It has not started.",
     "running": "It is still running, or was killed.",
@@ -100,10 +102,15 @@ def _evaluations(run: RunFolder, config: Settings, data: str, model: str) -> Ite
 
 def _calibrations(run: RunFolder, config: Settings, data: str, model: str) -> Iterator[Entry]:
     for path in sorted(run.path.glob("calibration/[!.]*/metrics.json")):
-        figures = _read(path, "method", "score", "alpha", "coverage", "size", "n_test")
+        figures = _read(path, *CALIBRATION_FIGURES)
         asked = _read(path.with_name("calibrator.json"), *CALIBRATION, *SAMPLING)
         name = _calibration_name(config, asked, figures)
-        yield Entry(data, model, name, figures, config["data"]["split"], asked.get("input") or "")
+        split, rows = config["data"]["split"], asked.get("input") or ""
+        yield (entry := Entry(data, model, name, figures, split, rows))
+        for other in sorted(run.path.glob("evaluation/[!.]*")):
+            if (check := other / path.relative_to(run.path)).exists():
+                label, figures = f"{data}, {other.name}", _read(check, *CALIBRATION_FIGURES)
+                yield replace(entry, data=label, figures=figures)
 
 
 def _calibration_name(config: Settings, asked: Settings, figures: dict[str, Any]) -> str:
