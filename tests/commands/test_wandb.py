@@ -117,6 +117,9 @@ def test_a_resumed_job_continues_its_run_and_an_overwritten_one_does_not(
     assert stopped.info.run_group == resumed.info.run_group
     call("train", *asked, "overwrite=true").ok()
     assert logged(tmp_path)[-1].info.run_id != resumed.info.run_id
+    call("train", *asked, "overwrite=true", "logger.project=other").ok()
+    call("train", *asked).ok()  # its last run is of a model that is gone
+    assert len({run.info.run_id for run in logged(tmp_path)}) == 4
 
 
 @pytest.mark.parametrize(("login", "phrase"), [(False, "no wandb login"), (True, "no route")])

@@ -50,6 +50,9 @@ class WandbTracker(Tracker):
 
     def curves(self, stage: str) -> Logger:
         self._needs_curves = False
+        for path in self.run.glob("logs/wandb-*.json"):  # what is finished was of an older model
+            if files.read_json(path).get("finished"):
+                files.remove(path)
         return WandbCurves(self.run / "logs", stage, self._run())
 
     def finish(self, findings: Findings) -> None:
