@@ -108,6 +108,14 @@ def test_unlike_runs_are_told_apart_by_what_differs(add, tmp_path):
     assert len(shown(tmp_path, "RMSE")[1:]) == 3
 
 
+def test_scaling_and_a_shared_prior_part_no_rows(add, tmp_path):
+    for split in (0, 1):
+        shared = {"model.prior.from": f"runs/{split}", "model.prior.sha256": str(split)}
+        add({"data.split": split, "data.scaling": "robust"} | shared, rmse=1.0)
+        add({"data.split": split, "data.scaling": "plain", "model.kind": "card_paper"}, rmse=2.0)
+    assert shown(tmp_path, "RMSE")[1] == ["yacht", "2", "*1.000 ± 0.000*", "2.000 ± 0.000"]
+
+
 def test_failed_and_missing_runs_are_shown_and_win_nothing(add, tmp_path):
     for split in (0, 1):
         add({"data.split": split}, rmse=2.0, prior_rmse=3.0)

@@ -8,6 +8,7 @@ from cardcp.report.sweep import data_label
 from cardcp.runs.settings import SAMPLING, SOURCE, Settings, digest, select
 
 MOST_KEYS = 3  # in a label
+RECIPE = ("data.scaling", "data.augment")  # how a model trains, not what it is judged on
 Variant = dict[str, Any]
 
 
@@ -27,12 +28,13 @@ def _model_label(config: Settings) -> str:
 
 
 def _data_variant(config: Settings) -> Variant:
-    variant = select(config, ["data"], [*SOURCE, "data.split", "data.path"])
+    variant = select(config, ["data"], [*SOURCE, *RECIPE, "data.split", "data.path"])
     return variant | {"fingerprint": config["fingerprint"]}
 
 
 def _model_variant(config: Settings) -> Variant:
-    variant = select(config, ("model", "backbone", *SAMPLING))
+    variant = select(config, ("model", "backbone", *SAMPLING), ["model.prior.sha256"])
+    variant |= {key: value for key, value in select(config, ["data"]).items() if key in RECIPE}
     if variant.get("model.prior.from"):  # another run for each split
         variant["model.prior.from"] = "a run"
     return variant
