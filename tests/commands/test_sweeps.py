@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from cardcp.cli import local, slurm
+from cardcp.cli import local, signals, slurm
 from cardcp.runs import commands
 from cardcp.runs.survey import survey
 
@@ -158,6 +158,19 @@ def test_no_worker_outlives_its_command(start, faulty, tmp_path, number):
     assert [gap.state for gap in survey(tmp_path / "runs").gaps] == ["missing", "missing"]
     if number == signal.SIGINT:
         assert child.returncode == 130 and "Stopped" in err and "Traceback" not in err
+
+
+def test_a_signal_stops_the_sweep_even_if_the_clean_up_fails(call, tmp_path, monkeypatch):
+    def execute(command, request):
+        try:
+            signals._stop(signal.SIGINT, None)
+        finally:
+            raise RuntimeError("half set up")
+
+    monkeypatch.setattr(commands, "execute", execute)
+    ran = call("train", "-m", *QUICK, "seed=0,1")
+    assert ran.code == 130 and "Traceback" not in ran.err
+    assert states(tmp_path) == ["stopped", "waiting"]
 
 
 def test_other_ranks_record_nothing(call, requests, tmp_path, monkeypatch):

@@ -2,7 +2,11 @@
 
 import signal
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import FrameType
+
+_received: list[int] = []
 
 
 class Stopped(BaseException):
@@ -19,7 +23,20 @@ def stop_on(*numbers: int) -> None:
         signal.signal(number, _stop)
 
 
+@contextmanager
+def heeding_signals() -> Iterator[None]:
+    """End in `Stopped` after a signal, even if a library swallowed it or failed while unwinding."""
+    try:
+        yield
+    finally:
+        if _received:
+            number = _received[0]
+            _received.clear()
+            raise Stopped(number)
+
+
 def _stop(number: int, frame: FrameType | None) -> None:
+    _received.append(number)
     # SLURM and torchrun may send SIGTERM twice. Only a second Ctrl-C cuts the clean-up short.
     if number == signal.SIGINT or not isinstance(sys.exception(), Stopped):
         raise Stopped(number)

@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 
 from cardcp.cli import terminal
+from cardcp.cli.signals import heeding_signals
 from cardcp.errors import CardcpError, UnsuitableError
 from cardcp.progress import silent
 from cardcp.runs.catalogue import Catalogue
@@ -62,7 +63,8 @@ class Task:
         """
         self.note("running")
         try:
-            self._execute(quiet)
+            with heeding_signals():
+                self._execute(quiet)
         except Exception as error:
             if self.sweep is None and not isinstance(error, CardcpError | OSError):
                 raise
