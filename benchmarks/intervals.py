@@ -16,7 +16,7 @@ from statistics import fmean
 
 import numpy as np
 
-from benchmarks.harness import ROOT, Finished, Targets
+from benchmarks.harness import ROOT, Cost, Finished, Targets
 from cardcp.report.sweep import Line, gather
 from cardcp.runs.survey import survey
 
@@ -61,7 +61,7 @@ def print_deciles(data: str, calibration: str) -> None:
 
 def best_constant_length(data: str) -> float:
     """The shortest interval that holds 90% of the training targets."""
-    rows = Finished(min((RUNS / "card" / data).iterdir()), 0).load()[1].train_rows
+    rows = Finished(min((RUNS / "card" / data).iterdir()), Cost(0, 0, 0)).load()[1].train_rows
     y = np.sort(rows.y[:, 0].numpy())
     inside = math.ceil(0.9 * len(y)) - 1
     return float((y[inside:] - y[: len(y) - inside]).min())

@@ -94,7 +94,7 @@ def test_classes_come_back_as_given(houses, tmp_path):
     model = CARDClassifier(**SHORT).fit(train.drop(columns="kind"), train.kind)
     sets = model.calibrate(held_out, held_out.kind).predict_set(new)
     assert model.classes_.tolist() == ["flat", "terrace", "villa"]
-    assert 0.85 < model.covers(new, new.kind).mean() and sets.sum(1).mean() < 2
+    assert model.covers(new, new.kind).mean() > 0.85 and sets.sum(1).mean() < 2
     draws, table = model.sample(new[:20], 500), model.confidence(new)
     assert draws.mean(1) == pytest.approx(model.predict_proba(new[:20]), abs=0.1)
     assert table.index.equals(new.index) and (table.label == model.predict(new)).all()

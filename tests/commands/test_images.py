@@ -145,6 +145,12 @@ def test_card_gains_from_what_a_weak_prior_misses(call, tmp_path):
     assert figures["accuracy"] > figures["prior_accuracy"]
 
 
+def test_the_experiment_ends_in_the_confidence_table(call, draw_images, tmp_path):
+    draw_images(tmp_path / "pets")
+    out = call("train", "experiment=card_images", *PETS, "model.diffusion.epochs=1").ok().out
+    assert all(words in out for words in ("Accuracy by PIW", "Worst class", "f_φ's draws"))
+
+
 def test_a_backbone_for_other_data_is_refused(call, draw_images, tmp_path):
     draw_images(tmp_path / "pets")
     call("train", *PETS, "backbone=mlp").refused("backbone=mlp is for tables")

@@ -60,7 +60,8 @@ def test_load_in_a_new_process_agrees_with_predict(process, run, tmp_path):
     assert "60 rows to predictions.csv" in process("predict", "run=run", *keys).ok().out
     code = (
         "import cardcp, numpy, pandas; m, x = cardcp.load('run'), pandas.read_csv('new.csv');"
-        "numpy.save('a', numpy.c_[m.predict(x), m.predict_interval(x), m.predict_quantiles(x, [.25, .5])])"
+        "q = m.predict_quantiles(x, [0.25, 0.5]);"
+        "numpy.save('a', numpy.c_[m.predict(x), m.predict_interval(x), q])"
     )
     subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
     written = pd.read_csv(tmp_path / "predictions.csv")

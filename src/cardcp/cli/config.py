@@ -47,7 +47,7 @@ def explain(error: Exception, arguments: list[str]) -> CardcpError:
     """Reword an error that Hydra raised while it composed the config."""
     text = str(error)
     if isinstance(error, MissingConfigException) and error.options and error.missing_cfg_file:
-        group, _, name = error.missing_cfg_file.partition("/")
+        group, _, name = error.missing_cfg_file.rpartition("/")
         return CardcpError(f"There is no {group} named {name}. {suggestion(name, error.options)}")
     if unknown := re.match(r"Could not override '([^']+)'", text):
         with hydra.initialize_config_dir(str(CONF), version_base="1.3"):

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Callable, Sequence
 
-from scipy.optimize import minimize, minimize_scalar
 import torch
+from scipy.optimize import minimize, minimize_scalar
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 

@@ -75,6 +75,10 @@ def summary(rows: Mapping[str, Tensor]) -> dict[str, float | None]:
         if f"{prefix}piw" in rows:
             table = confidence_table(rows, prefix)
             figures |= {prefix + name: value for name, value in table.items() if name != "accuracy"}
+    for name, place in zip(("best", "worst"), extreme_classes(rows), strict=True):
+        for prefix in (prefix for prefix in ("", "prior_") if f"{prefix}piw" in rows):
+            table = confidence_table(rows, prefix, rows["y"] == place)
+            figures |= {f"{prefix}{name}_class_{key}": value for key, value in table.items()}
     return figures | {"n_test": len(rows["y"])}
 
 

@@ -41,6 +41,11 @@ CONFIDENCE = {
     "accuracy_not_rejected": ("Accuracy where it does not, %", PERCENT),
     "n_not_rejected": ("Rows where it does not", Style(decimals=1)),
 }
+CONFIDENCE |= {
+    f"{end}_class_{key}": (f"{end.capitalize()} class: {title}", style)
+    for end in ("best", "worst")
+    for key, (title, style) in list(CONFIDENCE.items())[:-1]
+}
 
 
 class Column(NamedTuple):
@@ -123,12 +128,16 @@ def _theirs(figure: Figure, columns: list[Column], lines: dict[str, ModelLine]) 
 
 
 def _confidence_table(data: str, lines: list[ModelLine]) -> Table:
-    header, columns = [""], [[Cell(title) for title, _ in CONFIDENCE.values()] + [Cell("Runs")]]
-    styles = {key: style for key, (_, style) in CONFIDENCE.items()}
+    keys = [key for key in CONFIDENCE if "_class_" not in key or any(c.mean(key) for c in lines)]
+    header, columns = [""], [[Cell(CONFIDENCE[key][0]) for key in keys] + [Cell("Runs")]]
+    styles = {key: CONFIDENCE[key][1] for key in keys}
     for line in lines:
-        ours = [_our_cell(line.mean(key), s, len(line.entries)) for key, s in styles.items()]
-        header.append(line.model)
-        columns.append([*ours, Cell(str(len(line.entries)))])
+        for title, prefix in (("f_φ's draws", "prior_"), (line.model, "")):
+            if line.mean(f"{prefix}accuracy_by_piw"):
+                runs = len(line.entries)
+                ours = [_our_cell(line.mean(prefix + key), s, runs) for key, s in styles.items()]
+                header.append(title)
+                columns.append([*ours, Cell(str(runs))])
     if paper := next((line.published for line in lines if line.published), None):
         header.append("paper")
         columns.append([*(_published_cell(paper.get(key), s) for key, s in styles.items()), BLANK])

@@ -34,7 +34,7 @@ class PriorModule(Stage[nn.Module]):
         ]
 
     def on_train_batch_start(self, *_: object) -> None:
-        """Batch norm forgets its start quickly, or a short stage would end with the wrong scales."""
+        """Batch norm forgets its start quickly, or a short stage would end with wrong scales."""
         for layer in self._norms:
             layer.momentum = max(0.1, 3 / (3 + self.global_step))
 
