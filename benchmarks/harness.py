@@ -92,6 +92,7 @@ class Targets:
     def check(
         self, name: str, value: float, low: float = -math.inf, high: float = math.inf
     ) -> None:
+        value, low, high = float(value), float(low), float(high)
         met = low <= value <= high
         self.missed += not met
         bounds = [f"≥ {low:g}"] * (low > -math.inf) + [f"≤ {high:g}"] * (high < math.inf)

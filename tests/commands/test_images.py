@@ -110,6 +110,8 @@ def test_a_new_head_on_given_weights(call, draw_images, tmp_path, mode):
     torch.save(theirs, "own.pth")
     keys = ["backbone.name=test_resnet", "backbone.size=72", "backbone.weights=own.pth"]
     call("train", *PETS[:3], *keys, f"backbone.mode={mode}", "model=prior", "run=run").ok()
+    again = call("train", *PETS[:3], *keys, f"backbone.mode={mode}", "model=prior", "run=run")
+    assert "already trained" in again.ok().out
     ours = safetensors.torch.load_file("run/model/weights.safetensors")
     kept = [
         torch.equal(ours[f"prior.backbone.network.body.{k}"], v)
@@ -118,6 +120,14 @@ def test_a_new_head_on_given_weights(call, draw_images, tmp_path, mode):
     ]
     assert all(kept) == (mode == "frozen")
     assert read(tmp_path / "run/metrics.json")["accuracy"] > 0.8
+
+
+def test_weights_that_fit_never_calibrate_on_the_training_part(call, draw_images, tmp_path):
+    draw_images(tmp_path / "pets/training_set"), draw_images(tmp_path / "pets/test_set")
+    torch.save(timm.create_model("test_resnet", num_classes=3).state_dict(), "own.pth")
+    keys = ["backbone.name=test_resnet", "backbone.size=32", "backbone.weights=own.pth"]
+    err = call("train", *PETS[:2], *keys, "model.diffusion.epochs=1").ok().err
+    assert "90 train, 45 calibrate, 45 test" in err and "90 held-out images" in err
 
 
 def test_the_papers_networks(call, draw_images, tmp_path):

@@ -123,6 +123,7 @@ def test_a_model_in_use_is_checked_and_recalibrated(call, run, houses, tmp_path)
     call("predict", "run=run", "input=new.csv").refused("several calibrations")
     keys = printed.split("cardcp-predict ")[1].split()[:2]
     call("predict", *keys, "input=new.csv").ok()
+    assert "no test of it" in call("evaluate", *keys, "input=this year.csv").ok().err
     call("evaluate", *keys, "input=next.parquet").ok()
     (checked,) = run.glob("evaluation/next-*/calibration/*/metrics.json")
     assert 0.82 < read(checked)["coverage"] < 0.97 and read(checked)["n_calibration"] == 200
@@ -224,6 +225,31 @@ def test_several_targets_and_a_prior_from_another_run(call, houses, tmp_path):
     ]
 
 
+def test_a_changed_group_column_is_other_data(call, houses):
+    houses().to_csv("houses.csv", index=False)
+    call("train", *TABLE[:3], "model=prior", "data.target=price", "data.group=town", "run=run").ok()
+    houses().assign(town=lambda f: f.town.shift(1, fill_value="x")).to_csv(
+        "houses.csv", index=False
+    )
+    call("calibrate", "run=run", "alpha=0.2").refused("rows have changed")
+
+
+def test_python_reads_a_frame_as_the_training_file_was_read(call, houses):
+    frame = houses().fillna(-999).assign(code=lambda f: "0" + f.town.str[5:].str.zfill(3))
+    frame.to_csv("houses.csv", index=False, date_format="%d/%m/%Y")
+    call("train", *TABLE, "data.target=garden", "data.missing=[-999]", "run=run").ok()
+    call("predict", "run=run", "input=houses.csv").ok()
+    model, frame, written = load("run"), pd.read_csv("houses.csv"), pd.read_csv("predictions.csv")
+    assert frame.code.dtype == int  # pandas has dropped the zeros
+    np.testing.assert_allclose(model.predict_proba(frame), written[["p_False", "p_True"]])
+    row = frame[frame.sold.str.match("0[1-5]/0[6-9]")][:1]
+    np.testing.assert_allclose(model.predict_proba(row)[:, 1], written.p_True[row.index])
+    assert model.score(frame, frame.garden) == (written.label == frame.garden).mean()
+    call("evaluate", "run=run", "input=houses.csv").ok()
+    frame.to_csv("copy.csv")
+    call("predict", "run=run", "input=copy.csv", "output=houses.csv").refused("training data")
+
+
 def test_logits_are_predicted_without_labels(call):
     random = np.random.default_rng(0)
     logits = 3 * random.normal(size=(400, 3))
@@ -233,4 +259,7 @@ def test_logits_are_predicted_without_labels(call):
     call("predict", "run=run", "input=new.npz").ok()
     sets = [sorted(json.loads(each)) for each in pd.read_csv("predictions.csv")["set"]]
     assert sets == [row.nonzero()[0].tolist() for row in load("run").predict_set(logits[:9])]
+    np.savez("new.npz", logits=logits[:9, ::-1], classes=[2, 1, 0])
+    call("predict", "run=run", "input=new.npz", "output=turned.csv").ok()
+    pd.testing.assert_frame_equal(pd.read_csv("turned.csv"), pd.read_csv("predictions.csv"))
     assert "400 rows of scores.npz" in call("evaluate", "run=run", "input=scores.npz").ok().out

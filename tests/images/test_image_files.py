@@ -111,6 +111,9 @@ def test_faults_of_layout_are_named(tmp_path, draw_images):
     (tmp_path / "a/yak/1.HEIC").write_text("")
     with pytest.raises(CardcpError, match="as JPEG or PNG"):
         folder_data(tmp_path / "a")
+    (tmp_path / "a/yak/1.HEIC").rename(tmp_path / "a/yak" / os.fsdecode(b"caf\xe9.png"))
+    with pytest.raises(CardcpError, match="not UTF-8"):
+        folder_data(tmp_path / "a")
     draw_images(tmp_path / "b/train"), draw_images(tmp_path / "b/test", ["cat", "owl"])
     with pytest.raises(CardcpError, match="test lacks dog"):
         folder_data(tmp_path / "b")

@@ -28,7 +28,7 @@ TEXT_KEYS: tuple[str, ...] = (
     "data.group",
     "data.time",
 )
-TEXT_KEYS += ("data.separator", "data.decimal")
+TEXT_KEYS += ("data.separator", "data.decimal", "data.sheet")
 
 
 def prepare_arguments(arguments: list[str]) -> list[str]:
@@ -56,6 +56,7 @@ def protect(argument: str, sweeping: bool) -> str:
         not equals
         or key not in TEXT_KEYS
         or value == "null"
+        or (key == "data.sheet" and value.isdecimal())
         or re.fullmatch(r"""(['"]).*\1""", value)
     ):
         return argument

@@ -77,12 +77,16 @@ class ClassOutputs:
         count = max(2, columns)
         if classes is None:
             return cls(_guess_classes(outputs, labels, count), columns, probabilities)
-        names = _as_labels(classes, None).tolist()
+        names = cls.names(classes)
         if len(set(names)) != count or len(names) != count:
             raise CardcpError(
                 f"classes must name {count} different classes, in the columns' order."
             )
         return cls(names, columns, probabilities)
+
+    @staticmethod
+    def names(classes: Any) -> list[Any]:
+        return _as_labels(classes, None).tolist()
 
     def logits(self, values: Any) -> Tensor:
         """Return logits, shape (n, C), in single precision. Nothing is ever softmaxed twice.

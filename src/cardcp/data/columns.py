@@ -157,7 +157,7 @@ class Category:
     def parse(self, values: pd.Series) -> NDArray[np.float64]:
         """An unseen level comes after all the others."""
         given = values.astype("category").cat
-        places = [self._places.get(level, len(self.levels)) for level in [*given.categories, None]]
+        places = [self._place(level) for level in [*given.categories, None]]
         return np.array(places, float)[given.codes.to_numpy()]
 
     def encode(self, places: Tensor) -> Tensor:
@@ -184,11 +184,15 @@ class Category:
         effects = sums / (counts + (within / between).clamp(min=0.1))
         return effects.index_fill(0, torch.tensor(size - 1), 0)
 
+    def _place(self, level: str | None) -> int:
+        return self._places.get(level, self._places.get(_unpadded(level), len(self.levels)))
+
     @cached_property
     def _places(self) -> dict[str | None, int]:
-        """A file of one row cannot show that its NA is a gap and no word."""
+        """Codes lose their leading zeros in spreadsheets. One row cannot show NA to be a gap."""
         places = {level: place for place, level in enumerate(self.levels)}
-        return {"NA": places.get(None, len(places))} | places
+        aliases = {_unpadded(level): place for level, place in reversed(places.items())}
+        return {"NA": places.get(None, len(places))} | aliases | places
 
     @cached_property
     def _table(self) -> Tensor:
@@ -209,3 +213,7 @@ def as_numbers(values: pd.Series) -> NDArray[np.float64]:
     if values.dtype.kind == "M":
         values = (values - pd.Timestamp(0).as_unit("s")) / pd.Timedelta(days=1).as_unit("s")
     return values.to_numpy(np.float64, copy=True)
+
+
+def _unpadded(level: str | None) -> str | None:
+    return level.lstrip("0") or "0" if level and level.isdigit() else level

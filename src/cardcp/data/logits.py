@@ -59,6 +59,12 @@ def layout_of(source: Mapping[str, Any]) -> ClassOutputs:
 def as_rows(arrays: Mapping[str, Any], source: Mapping[str, Any]) -> Tensor:
     """Return the logits beside any features, if they are laid out as the `source` was."""
     logits = layout_of(source).logits(arrays["logits"])
+    theirs = ClassOutputs.names(arrays["classes"]) if "classes" in arrays else source["classes"]
+    if len(theirs) != len(source["classes"]) or set(theirs) != set(source["classes"]):
+        raise CardcpError(
+            "This file's classes are not the run's. Give it the same model's outputs."
+        )
+    logits = logits[:, [theirs.index(name) for name in source["classes"]]]
     if not source["features"]:
         return logits
     features = as_features(arrays.get("features"), len(logits), source["features"])

@@ -55,7 +55,7 @@ class NewRows(Data):
     def _table(self, path: Path) -> Rows:
         preprocessing, classes = self.preprocessing, self.preprocessing.classes
         targets = [column.name for column in preprocessing.targets]
-        kind = "category" if classes and isinstance(classes[0], str) else "number"
+        kind = "category" if classes and isinstance(classes[0], str | bool) else "number"
         kinds = preprocessing.kinds | dict.fromkeys(targets, kind)
         pieces = [frame for frame, _ in _stream(path, preprocessing, self.dialect, kinds, [])]
         frame = labelled(pd.concat(pieces, ignore_index=True), targets)

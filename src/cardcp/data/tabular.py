@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -72,8 +72,12 @@ class DataModule(Data):
                 f"The columns make {self.preprocessing.inputs:,} inputs, and at most "
                 f"{MOST_INPUTS:,} are allowed. Leave some out with data.ignore."
             )
-        rows = Rows(self.preprocessing.parse(frame), y)
-        self.fingerprint = _fingerprint(frame[inputs], y, classes)
+        self.preprocessing = replace(self.preprocessing, source=asdict(reading.dialect))
+        rows, splitting = (
+            Rows(self.preprocessing.parse(frame), y),
+            names(self.group) + names(self.time),
+        )
+        self.fingerprint = _fingerprint(frame[[*dict.fromkeys(inputs + splitting)]], y, classes)
         self.task = self.preprocessing.task
         self.divide(rows, parts)
         self.describe(reading)

@@ -34,6 +34,8 @@ def find_classes(targets: pd.DataFrame, task: str) -> list[Label] | None:
             f"{name} has {len(levels):,} different values, and a table may have at most "
             f"{MOST_CLASSES:,} classes. Merge rare ones, or for numbers set data.task=regression."
         )
+    if set(levels) == {"false", "true"}:  # the reader's words for all their spellings
+        return [False, True]
     return sorted(int(v) if isinstance(v, float) and v.is_integer() else v for v in levels)
 
 
@@ -42,7 +44,11 @@ def as_y(targets: pd.DataFrame, classes: Sequence[Label] | None) -> Tensor:
     if not classes:
         return torch.from_numpy(targets.to_numpy(np.float64, copy=True))
     labels = targets.iloc[:, 0].astype(object)
-    places = labels.map({label: place for place, label in enumerate(classes)})
+    known: dict[Label, int] = {label: place for place, label in enumerate(classes)}
+    known |= {
+        str(label).lower(): place for label, place in known.items() if isinstance(label, bool)
+    }
+    places = labels.map(known.get)
     if places.isna().any():
         raise CardcpError(
             f"{targets.columns[0]} holds {labels[places.isna()].iloc[0]!r}, which is not one of "

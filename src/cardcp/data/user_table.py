@@ -1,6 +1,6 @@
 """`data=table`: a user's own CSV, TSV, Excel or Parquet file."""
 
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -40,7 +40,6 @@ class UserTable(DataModule):
         return reading
 
     def describe(self, reading: tables.Reading) -> None:
-        self.preprocessing = replace(self.preprocessing, source=asdict(reading.dialect))
         classes, targets = self.preprocessing.classes, names(self.target)
         task = f"classification into {len(classes)} classes" if classes else "regression"
         other = "regression" if classes else "classification"

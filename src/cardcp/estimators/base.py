@@ -22,7 +22,7 @@ from cardcp.data.splits import FEWEST_TRAINING_ROWS
 from cardcp.data.tabular import names
 from cardcp.errors import CardcpError, check_choice, check_count, check_number, warn
 from cardcp.estimators.conformal import plain_number
-from cardcp.estimators.inputs import Frame, as_frame, as_images, understood
+from cardcp.estimators.inputs import Frame, as_frame, as_images, parsed
 from cardcp.prediction import Task
 from cardcp.progress import Advance, ignore, silent
 from cardcp.runs import passes, resolution, sharing, storage
@@ -117,9 +117,7 @@ class CardEstimator(BaseEstimator):  # type: ignore[misc]
         if folder.is_file() or there - own or (there and ESTIMATOR not in there):
             raise CardcpError(f"{folder} holds other files. Save to a new or empty folder.")
         parameters = self.get_params() | {"random_state": deployed.settings["seed"]}
-        parameters["categorical"] = (
-            self.categorical if self.categorical is None else [*self.categorical]
-        )
+        parameters["categorical"] = None if self.categorical is None else self._categorical
         parameters["settings"] = self.settings and {
             k: plain_number(v) for k, v in self.settings.items()
         }
@@ -165,6 +163,11 @@ class CardEstimator(BaseEstimator):  # type: ignore[misc]
             raise files.damaged(path, repr(error)) from error
         return self
 
+    @property
+    def _categorical(self) -> list[str]:
+        given = self.categorical
+        return names(given if given is None or isinstance(given, str) else list(given))
+
     def _y(self, y: Any) -> Tensor:
         """Return the targets of new rows as the model has them."""
         raise NotImplementedError
@@ -183,7 +186,7 @@ class CardEstimator(BaseEstimator):  # type: ignore[misc]
         data = Frame(
             frame=pd.concat([frame, targets], axis=1),
             target=list(targets),
-            categorical=names(None if self.categorical is None else list(self.categorical)),
+            categorical=self._categorical,
             task=self._task,
             test=0,
             calibration=0,
@@ -248,7 +251,7 @@ class CardEstimator(BaseEstimator):  # type: ignore[misc]
                     f"{len(self._columns)} features as input. Pass the columns that fit had."
                 )
             frame = frame.set_axis(self._columns, axis=1)
-        return preprocessing.parse(understood(frame, preprocessing.kinds))
+        return parsed(frame, preprocessing)
 
     def _labelled(self, x: Any, y: Any) -> Rows:
         rows = Rows(self._x(x), self._y(y))

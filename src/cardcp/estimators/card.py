@@ -30,7 +30,7 @@ Array = NDArray[Any]
 class CARDRegressor(RegressorMixin, CardEstimator):  # type: ignore[misc]
     """Learns the whole distribution p(y | x). `CardEstimator` describes the arguments.
 
-    Results have an axis d if the y of `fit` had one.
+    Results have an axis d if the y of `fit` had one, and intervals if it had several columns.
     """
 
     _task = "regression"
@@ -165,10 +165,7 @@ class CARDClassifier(ClassifierMixin, CardEstimator):  # type: ignore[misc]
         return pd.DataFrame(columns, index=X.index if isinstance(X, pd.DataFrame) else None)
 
     def _y(self, y: Any) -> Tensor:
-        classes, labels = self._deployed.model.preprocessing.classes or [], _labels(y)
-        if isinstance(classes[0], str) and labels.dtype.kind == "b":  # as a file's are read
-            labels = np.where(labels, "true", "false")
-        return as_y(pd.DataFrame({"y": labels}), classes)
+        return as_y(pd.DataFrame({"y": _labels(y)}), self._deployed.model.preprocessing.classes)
 
 
 def restored(folder: Path, calibration: str | None, catalogue: Catalogue) -> CardEstimator:

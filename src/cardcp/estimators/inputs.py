@@ -15,6 +15,7 @@ from cardcp import tables
 from cardcp.data.images import scan
 from cardcp.data.images.collections import Images
 from cardcp.data.new_rows import images_at
+from cardcp.data.preprocessing import Preprocessing
 from cardcp.data.tabular import DataModule
 from cardcp.errors import CardcpError
 from cardcp.progress import silent
@@ -57,11 +58,16 @@ def as_frame(x: Any, estimator: Any) -> tuple[pd.DataFrame, bool]:
     return frame.set_axis([f"x{j}" for j in range(frame.shape[1])], axis=1), False
 
 
-def understood(frame: pd.DataFrame, kinds: dict[str, Any]) -> pd.DataFrame:
-    """Return the columns of `kinds`, as those kinds. No other column can cause an error."""
-    others = {str(name): "identifier" for name in frame.columns if name not in kinds}
-    wanted = frame[list(kinds)] if frame.columns.is_unique and kinds.keys() <= set(frame) else None
-    return tables.interpret(*((frame, others | kinds) if wanted is None else (wanted, kinds))).frame
+def parsed(frame: pd.DataFrame, preprocessing: Preprocessing) -> Tensor:
+    """Return raw rows, read as the training data was. No other column can cause an error."""
+    kinds = preprocessing.kinds
+    if frame.columns.is_unique and kinds.keys() <= set(frame):
+        frame = frame[list(kinds)]
+    others: dict[str, Any] = {
+        str(name): "identifier" for name in frame.columns if name not in kinds
+    }
+    reading = tables.interpret(frame, others | kinds, tables.Dialect(**preprocessing.source))
+    return preprocessing.parse(reading.frame)
 
 
 def as_images(x: Any) -> Images:

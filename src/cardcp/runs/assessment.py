@@ -13,6 +13,7 @@ from cardcp.conformal.methods import Method
 from cardcp.conformal.threshold import rank
 from cardcp.data.images.view import View
 from cardcp.diffusion.sampling import Sampling
+from cardcp.errors import warn
 from cardcp.metrics import classification, coverage, regression
 from cardcp.models.base import Model
 from cardcp.runs import passes, storage
@@ -49,6 +50,8 @@ def check_calibrations(job: Job, model: Model, stored: Sequence[Path], evaluatio
     """Judge stored calibrations on the job's rows, each with the sampler that it was made with."""
     for folder in stored:
         method, description = load_calibrator(folder, job.catalogue)
+        if description.get("rows") == job.data.fingerprint:
+            warn(f"{folder.name} was calibrated on these very rows, so they are no test of it.")
         sampling, judge = sampling_of(description, job.catalogue), {"": _judge_of(method)}
         rows = _judge_test_rows(job, model, sampling, judge)[""]
         count = files.read_json(folder / "metrics.json")["n_calibration"]
@@ -109,6 +112,7 @@ def _save_evaluation(job: Job, folder: Path, rows: Columns) -> None:
 def _save_calibration(job: Job, folder: Path, method: Method, rows: Columns) -> None:
     """Record the sampler too, and for someone else's logits, what `load` needs to read them."""
     description = {key: job.settings[key] for key in (*CALIBRATION, *SAMPLING)} | _origin(job)
+    description["rows"] = job.data.fingerprint
     if job.settings["model"]["kind"] == "logits":
         description["inputs"] = job.data.preprocessing.source
     figures = _calibration_figures(job, method, description, len(job.data.calibration_rows.y), rows)

@@ -125,6 +125,11 @@ class RunFolder:
         return differences(config, settings) or other_rows
 
     def check_trained(self) -> None:
+        if self.trained and not self.started:
+            raise CardcpError(
+                f"{self.path} holds a model but no run's config.yaml, as when Python saved it. "
+                "Only cardcp-predict and cardcp.load open such a folder."
+            )
         if not self.started:
             raise CardcpError(
                 f"There is no run in {self.path}. Train it first, or name a trained run's folder."

@@ -42,6 +42,9 @@ def predict(request: Request, hardware: Hardware) -> Written | None:
     settings, ranks = request.settings, hardware.ranks
     source, output = _files(request)
     run = locate(request, hardware)
+    trained_on = run.read_config()["data"]["path"] if run.started else None
+    if trained_on and output.exists() and Path(trained_on).exists() and output.samefile(trained_on):
+        raise CardcpError(f"{output} is this run's training data. Set output= to another file.")
     deployed = Deployed.open(run.path, settings["calibration"], request.catalogue)
     method, levels = deployed.method, _levels(settings["quantiles"], deployed)
     if method is None:

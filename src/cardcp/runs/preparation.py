@@ -28,7 +28,8 @@ def prepare(request: Request, hardware: Hardware, *, retraining: bool = False) -
         asked = asked | {key: request.settings[key] for key in ("model", "backbone")}
 
     shared = sharing.with_source_settings(asked, named)
-    settled, data = resolution.load_data(shared, named, catalogue, request.progress)
+    own = named if shared is asked else []  # a backbone that is taken over is settled already
+    settled, data = resolution.load_data(shared, own, catalogue, request.progress)
     settings = resolution.for_training(settled, data, catalogue)
     automatic = keys.filled_in(asked, settings)
     return _checked(Job(request, settings, automatic, data, RunFolder.of(settings), hardware))

@@ -35,7 +35,8 @@ def load_data(
         asked = _with_image_backbone(asked, named, catalogue, data)
         backbone = asked["backbone"]
         bare = catalogue.cls("model", asked["model"]["kind"]) is Prior
-        data.learns = not (bare and backbone["mode"] == "frozen" and backbone["head"] != "new")
+        data.comes_trained = backbone["head"] != "new"
+        data.learns = not (bare and backbone["mode"] == "frozen" and data.comes_trained)
         if backbone["mirror"] is None:
             asked = updated(asked, {"backbone.mirror": data.learns and "flip" in data.augment})
     data.setup()
@@ -78,7 +79,7 @@ def _with_image_backbone(
     model, given = catalogue.cls("model", asked["model"]["kind"]), asked["backbone"]
     if not model.reads_images:
         raise UnsuitableError(f"model={asked['model']['kind']} is for tables. Use model=card.")
-    if given.get("head") and "backbone.weights" not in named:  # a run settled it
+    if given.get("head") and not any(key.startswith("backbone.") for key in named):  # by a run
         return asked
     if given["kind"] == "auto":
         usual = {"kind": "timm"} if given.get("name") else model.image_backbone(data.collection)

@@ -55,7 +55,10 @@ def with_source_settings(asked: Settings, named: Sequence[str]) -> Settings:
     ours = flatten(asked) | {"backbone": asked["backbone"]["kind"]}
     theirs |= {"backbone": config["backbone"]["kind"], "model.prior.from": prior["from"]}
     for key in named:
-        if key in theirs and key != "backbone.weights" and ours[key] not in (theirs[key], "auto"):
+        if key not in theirs or key == "backbone.weights":
+            continue
+        untagged = str(theirs[key]).partition(".")[0] if key == "backbone.name" else "auto"
+        if ours[key] not in (theirs[key], untagged):
             raise CardcpError(
                 f"{key} is {ours[key]}, but the f_φ in {source.path} has {theirs[key]}. "
                 "Leave out that key, or model.prior.from."

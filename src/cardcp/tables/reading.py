@@ -48,7 +48,7 @@ def read_table(path: Path, dialect: Dialect, kinds: Mapping[str, Kind]) -> Readi
         forced = {names[place]: kinds[name] for name, place in _places(kinds, names).items()}
         columns = _gather(source, names, forced)
         index = names[0] if source.dialect.header and not source.header[0] else None
-        reading = _understand(columns, forced, source.dialect, index)
+        reading = _understand(columns, forced, source.dialect, Dialect(), index)
     return replace(reading, summary=", ".join([*source.facts, *_footer(source)]))
 
 
@@ -81,20 +81,27 @@ def stream_table(
             yield _frame(inputs, len(piece.lines)), _frame(kept, len(piece.lines))
 
 
-def interpret(frame: pd.DataFrame, kinds: Mapping[str, Kind]) -> Reading:
-    """Understand a data frame as `read_table` would a file, but trust its dtypes."""
+def interpret(
+    frame: pd.DataFrame, kinds: Mapping[str, Kind], trained: Dialect | None = None
+) -> Reading:
+    """Understand a data frame as `read_table` would a file, but trust its dtypes.
+
+    `trained` is as for `stream_table`.
+    """
+    trained = trained or Dialect()
     piece_rows(frame.shape[1])
     names = column_names([str(name) for name in frame.columns])
     forced = {names[place]: kinds[name] for name, place in _places(kinds, names).items()}
-    if set(forced.values()) <= {"number"} and (reading := _of_plain_numbers(frame, names)):
+    only_numbers = set(forced.values()) <= {"number"} and not trained.missing
+    if only_numbers and (reading := _of_plain_numbers(frame, names)):
         return reading
     lines, columns = np.arange(1, len(frame) + 1), {}
     for name, (_, series) in zip(names, frame.items(), strict=True):
-        columns[name] = cells_of(name, values_of(series), lines, "row")
+        columns[name] = blanked(cells_of(name, values_of(series), lines, "row"), trained.missing)
         if kind := _kind_of_dtype(series.dtype):
             forced.setdefault(name, kind)
     try:
-        reading = _understand(columns, forced, Dialect(), None)
+        reading = _understand(columns, forced, Dialect(), trained, None)
     except CardcpError as error:
         raise CardcpError(
             f"In the data frame, {error} From Python, convert or drop the column."
@@ -125,7 +132,11 @@ def _cells(source: Source, piece: Piece, place: int, name: str, kind: Kind | Non
 
 
 def _understand(
-    columns: dict[str, Cells], forced: Mapping[str, Kind], dialect: Dialect, index: str | None
+    columns: dict[str, Cells],
+    forced: Mapping[str, Kind],
+    dialect: Dialect,
+    trained: Dialect,
+    index: str | None,
 ) -> Reading:
     """Convert whole columns, taking each out of `columns` to free its memory."""
     kinds = {
@@ -133,7 +144,7 @@ def _understand(
         for name, cells in columns.items()
     }
     clues = {name: clues_of(columns[name], kind) for name, kind in kinds.items()}
-    settled, dialect = settle(kinds, clues, dialect, Dialect())
+    settled, dialect = settle(kinds, clues, dialect, trained)
     arrays = {name: column.convert(columns.pop(name)) for name, column in settled.items()}
     notes = {name: column.note(arrays[name]) for name, column in settled.items()}
     rows = max(map(len, arrays.values()), default=0)

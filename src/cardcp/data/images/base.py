@@ -12,7 +12,7 @@ from cardcp.data.base import Data, Rows, fingerprint
 from cardcp.data.columns import Number
 from cardcp.data.preprocessing import Preprocessing
 from cardcp.data.splits import FEWEST_TRAINING_ROWS, Numbers, Shares
-from cardcp.errors import CardcpError, UnsuitableError, check_choice
+from cardcp.errors import CardcpError, UnsuitableError, check_choice, warn
 
 MOST_CALIBRATION = 5000  # images taken from training by default, unless the classes are many
 
@@ -44,6 +44,7 @@ class ImageData(Data):
     """
 
     augment: Sequence[str] = ("move", "flip")
+    comes_trained = False  # whether the backbone's head has learned these classes already
 
     @abstractmethod
     def collect(self) -> Collection:
@@ -64,7 +65,10 @@ class ImageData(Data):
     def setup(self, stage: str = "fit") -> None:
         found = self.collection
         self.divide(found.rows, self._parts(found))
-        self.task, self.fingerprint = "classification", fingerprint(found.rows, names=found.classes)
+        self.task, self.fingerprint = (
+            "classification",
+            fingerprint(found.rows, names=[found.classes, len(found.train)]),
+        )
         self.preprocessing = Preprocessing([], [Number("label")], [*found.classes], found.shape)
         if self.learns and len(self.train_rows.y) < FEWEST_TRAINING_ROWS:
             raise CardcpError(
@@ -76,17 +80,24 @@ class ImageData(Data):
     def _parts(self, found: Collection) -> list[Numbers]:
         if found.test is None:
             return self._shared_out(found.train, len(found.classes))
-        if found.validation is not None:
-            self.test, self.calibration = None, None if self.calibration != 0 else 0
-            calibration = found.validation[: 0 if self.calibration == 0 else None]
-            return [self._shuffled(found.train), calibration, self._shuffled(found.test)]
-        # A model that comes trained may have seen the training part, so only the other is safe.
-        if not self.learns or from_imagenet(found.classes):
-            return [self._shuffled(found.train), *self._shared_out(found.test, 0, learns=False)[1:]]
-        self.test = 0
-        train, calibration, _ = self._shared_out(found.train, len(found.classes))
+        train, test = self._shuffled(found.train), self._shuffled(found.test)
+        if found.validation is None and (
+            self.comes_trained or not self.learns or from_imagenet(found.classes)
+        ):
+            # It may have seen the training part, so only the other is safe.
+            return [train, *self._shared_out(found.test, 0, learns=False)[1:]]
+        if self.test is not None:
+            warn("These images have a test part of their own, so data.test is not used.")
+        if found.validation is None:
+            self.test = 0
+            train, calibration, _ = self._shared_out(found.train, len(found.classes))
+        else:
+            if self.calibration:
+                warn("These images' validation part calibrates, so data.calibration is not used.")
+            self.calibration = 0 if self.calibration == 0 else None
+            calibration = found.validation[: self.calibration]
         self.test = None
-        return [train, calibration, self._shuffled(found.test)]
+        return [train, calibration, test]
 
     def _shared_out(self, rows: Numbers, classes: int, learns: bool = True) -> list[Numbers]:
         learns = learns and self.learns

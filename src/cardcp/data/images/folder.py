@@ -1,5 +1,6 @@
 """`data=folder` and ImageNet: a subfolder of images for each class."""
 
+import re
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,12 +13,16 @@ from cardcp.data.base import Rows
 from cardcp.data.download import data_folders
 from cardcp.data.images import scan
 from cardcp.data.images.base import Collection, ImageData
+from cardcp.data.tabular import names
 from cardcp.errors import CardcpError, warn
 from cardcp.progress import Progress
 
 MOST_CLASSES = 25_000
-PARTS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
-PARTS |= {"val": "val", "valid": "val", "validation": "val"}
+PART = re.compile(
+    r"(?:\w+[_ -])?(?:(?P<train>train(?:ing)?)|(?P<val>val(?:id(?:ation)?)?)"
+    r"|(?P<test>test(?:ing)?|eval|holdout))(?:[_ -]?(?:set|data|images))?",
+    re.IGNORECASE,
+)
 
 Listing = dict[str, list[str]]
 """For each class, the paths of its images."""
@@ -38,7 +43,7 @@ class Folder(ImageData):
     def collect(self) -> Collection:
         folder = self._folder()
         places = _parts(folder) or {"train": ""}
-        wanted = None if self.classes is None else [str(name) for name in self.classes]
+        wanted = None if self.classes is None else names(self.classes)
         parts = {part: list_classes(folder, place, wanted) for part, place in places.items()}
         classes = _same_classes(folder, places, parts)
         rows = labelled_images(folder, list(parts.values()), classes, self.progress)
@@ -55,10 +60,21 @@ class Folder(ImageData):
         super().setup(stage)
         counts = [len(rows.y) for rows in (self.train_rows, self.calibration_rows, self.test_rows)]
         classes = self.collection.classes
+        self._warn_of_copies()
         self.understood = [
             ("Classes", f"{len(classes):,}: {', '.join(classes[:6])}{', …' * (len(classes) > 6)}"),
             ("Images", "{:,} train, {:,} calibrate, {:,} test".format(*counts)),
         ]
+
+    def _warn_of_copies(self) -> None:
+        held_out = [self.calibration_rows.x, self.test_rows.x]
+        trained = self.train_rows.x.keys
+        copies = [name for x in held_out for name in x[torch.isin(x.keys, trained)].names.tolist()]
+        if copies:
+            warn(
+                f"{len(copies):,} held-out images, such as {copies[0]}, are copies of training "
+                "images. Unless new images will be too, the figures and the sets are too good."
+            )
 
     def _folder(self) -> Path:
         if self.path is None and self.name is None:
@@ -111,14 +127,19 @@ def labelled_images(
             "remove that subfolder."
         )
     y = np.repeat([places[name] for name, _ in pairs], [len(images) for _, images in pairs])
-    names = [name for _, images in pairs for name in images]
-    return Rows(scan.checked(folder, names, progress), torch.from_numpy(y))
+    paths = [path for _, images in pairs for path in images]
+    return Rows(scan.checked(folder, paths, progress), torch.from_numpy(y))
 
 
 def _parts(folder: Path) -> dict[str, str]:
     """A folder named like a part is one if it holds folders. Otherwise it is a class."""
-    named = [name for name in scan.subfolders(folder) if name.lower() in PARTS]
-    return {PARTS[name.lower()]: name for name in named if scan.subfolders(folder / name)}
+    parts, found = {}, scan.subfolders(folder)
+    for name in sorted(found, key=len, reverse=True):  # of two for one part, the plainer name wins
+        if (match := PART.fullmatch(name)) and scan.subfolders(folder / name):
+            parts[str(match.lastgroup)] = name
+    if parts and (others := [name for name in found if name not in parts.values()]):
+        warn(f"{folder / others[0]} is not a part named train, val or test, and is not read.")
+    return dict(sorted(parts.items()))
 
 
 def _same_classes(folder: Path, places: dict[str, str], parts: dict[str, Listing]) -> list[str]:

@@ -60,6 +60,9 @@ def image_names(folder: Path, within: str = "", deep: bool = True) -> list[str]:
 
 def checked(folder: Path, names: Sequence[str], progress: Progress) -> ImageFiles:
     """Return the images, or name those that are corrupt or too large."""
+    for name in (name for name in names if not name.isascii()):
+        if name != name.encode(errors="replace").decode():
+            raise CardcpError(f"The name {str(folder / name)!a} is not UTF-8. Rename it.")
     stamps = np.fromiter((_stamp(folder, name) for name in names), np.int64, len(names))
     index = _index_path(folder, names)
     facts = _recalled(index, stamps)
