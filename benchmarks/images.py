@@ -7,6 +7,7 @@ The run stays in `runs/benchmarks`. Remove it there to measure again.
 """
 
 import sys
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ import numpy as np
 import torch
 
 from benchmarks.harness import Finished, Targets, kept
-from cardcp import ConformalClassifier
+from cardcp import CardcpWarning, ConformalClassifier
 from cardcp.diffusion.samplers import ProbabilityFlow
 from cardcp.diffusion.sampling import Sampling
 from cardcp.report import confidence
@@ -32,6 +33,7 @@ ALPHA, SPLITS = 0.04, 10
 
 
 def main() -> None:
+    warnings.simplefilter("ignore", CardcpWarning)  # the table says how often NCP fell back
     name, *more = sys.argv[1:] or ["fashion_mnist"]
     keys, accuracy, minutes = PROTOCOLS[name]
     run, targets = kept(Path("runs/benchmarks", name), f"data={name}", *keys, *more), Targets()

@@ -78,7 +78,7 @@ def test_a_table_on_two_ranks(process, call, tiny, tmp_path, houses):
 
 def test_images_on_two_ranks(call, draw_images, tmp_path):
     draw_images(tmp_path / "pets", count=125)
-    call("train", *PETS, "data.test=0.7", "trainer=ddp_cpu", "trainer.threads=1", "run=run").ok()
+    call("train", *PETS, "data.test=0.701", "trainer=ddp_cpu", "trainer.threads=1", "run=run").ok()
     figures = results(tmp_path / "run")
     assert figures[Path("metrics.json")]["n_test"] == 263  # two pieces of features
     assert figures[Path("metrics.json")]["accuracy"] > 0.9

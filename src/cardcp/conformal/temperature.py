@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 import torch
 from scipy.optimize import minimize, minimize_scalar
 from torch import Tensor
-from torch.nn.functional import cross_entropy
 
 FEWEST_ROWS_TO_BLEND = 200
 
@@ -21,12 +20,10 @@ def fit_temperature(logits_at: Callable[[float], Tensor], labels: Tensor) -> flo
         logits_at: Returns the logits at a temperature, shape (n, C).
         labels: Class numbers, shape (n,).
     """
-    doubt, labels = 1 / (len(labels) + 2), labels[:, None]
-    rivals = logits_at(1.0).scatter(1, labels, -math.inf).argmax(1, keepdim=True)
+    losses = _doubting(logits_at(1.0), labels)
 
     def loss(log_temperature: float) -> float:
-        log_p = logits_at(math.exp(log_temperature)).log_softmax(1)
-        return -log_p.gather(1, labels).lerp(log_p.gather(1, rivals), doubt).mean().item()
+        return losses(logits_at(math.exp(log_temperature))).mean().item()
 
     bounds = (math.log(0.01), math.log(100))
     return math.exp(minimize_scalar(loss, bounds=bounds, options={"xatol": 1e-3}).x)
@@ -45,8 +42,10 @@ def fit_blend(f: Tensor, others: Sequence[Tensor], labels: Tensor) -> list[float
     """
     parts, alone = torch.stack([f, *others], -1), [1.0, *[0.0] * len(others)]
 
+    of_logits = _doubting(f, labels)
+
     def losses(weights: Sequence[float]) -> Tensor:
-        return cross_entropy(parts @ parts.new_tensor(weights), labels, reduction="none").double()
+        return of_logits(parts @ parts.new_tensor(weights)).double()
 
     if len(labels) < FEWEST_ROWS_TO_BLEND:
         return alone
@@ -60,3 +59,15 @@ def fit_blend(f: Tensor, others: Sequence[Tensor], labels: Tensor) -> list[float
     gains = losses(alone) - losses(best)
     real = gains.sum() > max(gains.std().item() * math.sqrt(len(labels)), len(alone))
     return best if real else alone
+
+
+def _doubting(logits: Tensor, labels: Tensor) -> Callable[[Tensor], Tensor]:
+    """Return a function for each row's NLL, with some weight on its runner-up under `logits`."""
+    doubt, labels = 1 / (len(labels) + 2), labels[:, None]
+    rivals = logits.scatter(1, labels, -math.inf).argmax(1, keepdim=True)
+
+    def losses(candidate: Tensor) -> Tensor:
+        log_p = candidate.log_softmax(1)
+        return -log_p.gather(1, labels).lerp(log_p.gather(1, rivals), doubt)[:, 0]
+
+    return losses
