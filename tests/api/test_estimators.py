@@ -171,7 +171,7 @@ def test_saving_replaces_only_an_earlier_save(regressor, parts, tmp_path):
 )
 def test_every_stored_format_still_opens(folder):
     expected = json.loads((folder / "expected.json").read_text())
-    model, x = load(folder), expected.pop("x")
+    model, x = load(folder).set_params(device="cpu"), expected.pop("x")
     x = pd.DataFrame(x) if isinstance(x, dict) else [folder / name for name in x]
     for method, values in expected.items():
         np.testing.assert_allclose(getattr(model, method)(x), values, rtol=1e-4)

@@ -130,6 +130,15 @@ def test_weights_that_fit_never_calibrate_on_the_training_part(call, draw_images
     assert "90 train, 45 calibrate, 45 test" in err and "90 held-out images" in err
 
 
+def test_workers_change_nothing(call, draw_images, tmp_path):
+    draw_images(tmp_path / "pets", side=70, count=12)
+    keys = [*PETS[:2], "backbone=cnn", "backbone.size=68", "backbone.width=2", "model=prior"]
+    for workers in (0, 2):
+        more = ["model.prior.epochs=2", "model.prior.batch_size=8", "trainer=cpu"]
+        call("train", *keys, *more, f"trainer.workers={workers}", f"run={workers}").ok()
+    assert read(tmp_path / "0/metrics.json") == read(tmp_path / "2/metrics.json")
+
+
 def test_the_papers_networks(call, draw_images, tmp_path):
     draw_images(tmp_path / "pets")
     short = ["model.diffusion.epochs=1", "model.diffusion.timesteps=3", "model.diffusion.width=8"]

@@ -15,7 +15,11 @@ import pytest
 import safetensors.torch
 import torch
 
+from cardcp.data.batches import Batches, Folds
+from cardcp.ranks import Ranks
 from cardcp.training import callbacks
+from cardcp.training.diffusion import DiffusionModule
+from cardcp.training.recipe import Recipe
 
 ROOT = Path(__file__).resolve().parents[2]
 PETS = ["data=folder", "data.path=pets", "model.prior.epochs=4", "model.diffusion.epochs=1"]
@@ -79,10 +83,27 @@ def test_a_table_on_two_ranks(process, call, tiny, tmp_path, houses):
 def test_images_on_two_ranks(call, draw_images, tmp_path):
     draw_images(tmp_path / "pets", count=125)
     call("train", *PETS, "data.test=0.701", "trainer=ddp_cpu", "trainer.threads=1", "run=run").ok()
+    call(
+        "calibrate", "-m", "run=run", "method=ncp", "method.k=9", "alpha=0.2,0.3", "trainer=ddp_cpu"
+    ).ok()
     figures = results(tmp_path / "run")
     assert figures[Path("metrics.json")]["n_test"] == 263  # two pieces of features
     assert figures[Path("metrics.json")]["accuracy"] > 0.9
-    assert figures == as_one_process(call, tmp_path / "run")
+    as_one_process(call, tmp_path / "run", "method=ncp", "method.k=9", "alpha=0.2,0.3")
+    call("calibrate", "run=copy", "trainer=cpu", "trainer.threads=1").ok()
+    assert figures == results(tmp_path / "copy") and len(figures) == 7
+
+
+def test_ranks_draw_different_noise():
+    def noise(rank):
+        rows, recipe = torch.arange(8), Recipe(epochs=2, lr=1, batch_size=8)
+        batches = Batches(rows, rows, Folds.single(8, 0, 0), 8, 0, Ranks(rank, 2))
+        stage = DiffusionModule(torch.nn.Linear(1, 1), batches, recipe, 0, 1)
+        with torch.random.fork_rng([]):
+            stage.on_train_epoch_start()
+        return torch.randn(3, generator=stage.generator).tolist()
+
+    assert noise(0) == noise(0) != noise(1)
 
 
 def test_a_sweep_under_torchrun_with_a_job_that_diverges(tiny, draw_images, tmp_path):

@@ -77,7 +77,7 @@ class Stage(LightningModule, ABC, Generic[Network]):
         self._buffer_pairs = list(zip(self.average.buffers(), self.network.buffers(), strict=True))
 
     def on_train_epoch_start(self) -> None:
-        seed = derive_seed(self.seed, self.key, self.current_epoch, self.global_rank)
+        seed = derive_seed(self.seed, self.key, self.current_epoch, self.batches.ranks.rank)
         self.generator = torch.Generator(self.device).manual_seed(seed)
         _default_generator(self.device).manual_seed(seed + 1)  # for dropout
         self._losses: list[Tensor] = []

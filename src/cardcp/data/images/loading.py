@@ -1,5 +1,6 @@
 """Batches of pixels, made by worker processes where a GPU would otherwise wait for them."""
 
+import signal
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -35,6 +36,7 @@ class Loading:
                 batch_size=None,
                 collate_fn=work,
                 num_workers=workers,
+                worker_init_fn=_leave_ctrl_c_to_the_command,
                 pin_memory=self.pinned,
                 generator=torch.Generator(),  # or it would draw from the global one
             )
@@ -77,3 +79,7 @@ class ImageBatches(Batches):
 
     def _with_pixels(self, pixels: Tensor, rows: Tensor, weight: float) -> Batch:
         return Batch(pixels[None], self.y[rows], self.folds.held_out.gather(1, rows), weight)
+
+
+def _leave_ctrl_c_to_the_command(worker: int) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
