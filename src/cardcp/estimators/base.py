@@ -12,30 +12,26 @@ import numpy as np
 import pandas as pd
 import torch
 from sklearn.base import BaseEstimator
-from sklearn.utils import Tags, check_random_state
+from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
-from cardcp import files
 from cardcp.data.base import Rows
 from cardcp.data.splits import FEWEST_TRAINING_ROWS
-from cardcp.data.tabular import names
-from cardcp.errors import CardcpError, check_choice, check_count, check_number, warn
+from cardcp.errors import CardcpError, check_choice, warn
+from cardcp.estimators.arguments import calibration_settings, plain_arguments, training_settings
 from cardcp.estimators.conformal import plain_number
+from cardcp.estimators.fitted import Fitted
 from cardcp.estimators.inputs import Frame, as_frame, as_images, parsed
 from cardcp.prediction import Task
 from cardcp.progress import Advance, ignore, silent
 from cardcp.runs import passes, resolution, sharing, storage
-from cardcp.runs.calibrators import save_calibrator
 from cardcp.runs.catalogue import Catalogue
 from cardcp.runs.deployed import Deployed
 from cardcp.runs.job import calibrator_of, sampling_of
-from cardcp.runs.settings import CALIBRATION, SAMPLING, TRAINING, Settings, flatten, updated
-from cardcp.runs.tensors import read_tensors, write_tensors
+from cardcp.runs.settings import CALIBRATION, SAMPLING
 from cardcp.training.fitter import Fitter
 from cardcp.training.hardware import LARGE_TABLE, Hardware, available_cores, threads
-
-ESTIMATOR = "estimator.json"
 
 
 class CardEstimator(BaseEstimator):  # type: ignore[misc]
@@ -53,8 +49,7 @@ class CardEstimator(BaseEstimator):  # type: ignore[misc]
     """
 
     _task: ClassVar[Task]
-    _deployed: Deployed
-    _trained_on: Tensor
+    _fitted: Fitted
 
     def __init__(
         self,
@@ -87,10 +82,10 @@ class CardEstimator(BaseEstimator):  # type: ignore[misc]
         The `options` are `empty` and the keys of the method and the score, such as `k`.
         """
         rows, deployed = self._labelled(X, y), self._deployed
-        settings = _calibration_settings(deployed, plain_number(alpha), method, score, options)
+        settings = calibration_settings(deployed, alpha, method, score, options)
         calibrator = calibrator_of(settings, deployed.catalogue)
         calibrator.check_fits(self._task, deployed.model.gives_distribution)
-        if known := int(sharing.known_rows(self._trained_on, rows).sum()):
+        if known := int(sharing.known_rows(self._fitted.trained_on, rows).sum()):
             warn(f"The model trained on {known:,} of these rows, so nothing is guaranteed.")
         with self._working() as fitter:
             model = deployed.model.to(fitter.hardware.device)
@@ -99,7 +94,7 @@ class CardEstimator(BaseEstimator):  # type: ignore[misc]
         if calibrator.fell_back:
             warn(f"NCP fell back to plain CP, because {calibrator.fell_back}.")
         description = {key: settings[key] for key in (*CALIBRATION, *SAMPLING)}
-        self._deployed = deployed.calibrated(calibrator, description)
+        self._fitted = replace(self._fitted, deployed=deployed.calibrated(calibrator, description))
         return self
 
     def covers(self, X: Any, y: Any) -> Any:
@@ -111,28 +106,7 @@ class CardEstimator(BaseEstimator):  # type: ignore[misc]
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write the model and its calibration to a new folder, or over an earlier save."""
         check_is_fitted(self)
-        folder, deployed = Path(folder).expanduser().resolve(), self._deployed
-        own = {ESTIMATOR, sharing.TRAINED_ON, "model", "calibration"}
-        there = {path.name for path in folder.glob("*")} - {".DS_Store"}
-        if folder.is_file() or there - own or (there and ESTIMATOR not in there):
-            raise CardcpError(f"{folder} holds other files. Save to a new or empty folder.")
-        parameters = self.get_params() | {"random_state": deployed.settings["seed"]}
-        parameters["categorical"] = None if self.categorical is None else self._categorical
-        parameters["settings"] = self.settings and {
-            k: plain_number(v) for k, v in self.settings.items()
-        }
-        content = {
-            "format_version": files.FORMAT_VERSION,
-            "parameters": {key: plain_number(value) for key, value in parameters.items()},
-            **{key: getattr(self, f"_{key}") for key in ("columns", "named", "flat")},
-        }
-        with files.atomic(folder) as scratch:
-            files.write_json(scratch / ESTIMATOR, content)
-            write_tensors(scratch / sharing.TRAINED_ON, {"keys": self._trained_on})
-            storage.save_model(scratch / "model", deployed.model, deployed.settings)
-            if deployed.method and (asked := deployed.calibration):
-                name = f"{asked['method']['kind']}-{asked['score']['kind']}-{asked['alpha']}"
-                save_calibrator(scratch / "calibration" / name, deployed.method, asked)
+        self._fitted.save(Path(folder).expanduser().resolve(), plain_arguments(self.get_params()))
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -140,33 +114,11 @@ class CardEstimator(BaseEstimator):  # type: ignore[misc]
         return tags
 
     def __sklearn_is_fitted__(self) -> bool:
-        return hasattr(self, "_deployed")
-
-    @classmethod
-    def _restored(cls, deployed: Deployed, folder: Path) -> Self:
-        """Return what `save` or a command stored."""
-        preprocessing, path = deployed.model.preprocessing, folder / ESTIMATOR
-        stored: dict[str, Any] = {
-            "parameters": {"random_state": deployed.settings["seed"]},
-            "columns": list(preprocessing.kinds),
-            "named": True,
-            "flat": preprocessing.outputs == 1,
-        }
-        stored["parameters"]["model"] = deployed.settings["model"]["kind"]
-        stored = files.check_version(path, files.read_json(path)) if path.exists() else stored
-        keys = folder / sharing.TRAINED_ON
-        trained_on = read_tensors(keys)["keys"] if keys.exists() else torch.zeros(0).long()
-        try:
-            self = cls(**stored["parameters"] | {"device": "auto"})
-            self._keep(deployed, trained_on, stored["columns"], stored["named"], stored["flat"])
-        except (KeyError, TypeError) as error:
-            raise files.damaged(path, repr(error)) from error
-        return self
+        return hasattr(self, "_fitted")
 
     @property
-    def _categorical(self) -> list[str]:
-        given = self.categorical
-        return names(given if given is None or isinstance(given, str) else list(given))
+    def _deployed(self) -> Deployed:
+        return self._fitted.deployed
 
     def _y(self, y: Any) -> Tensor:
         """Return the targets of new rows as the model has them."""
@@ -180,13 +132,13 @@ class CardEstimator(BaseEstimator):  # type: ignore[misc]
             raise CardcpError(
                 f"X has {len(frame)} sample(s), and {FEWEST_TRAINING_ROWS} are needed. Add rows."
             )
-        catalogue = Catalogue()
-        asked = resolution.with_scaling(self._asked(catalogue), catalogue)
+        catalogue, arguments = Catalogue(), plain_arguments(self.get_params())
+        asked = training_settings(arguments, catalogue)
         targets = targets.rename(columns=lambda name: f"{name} (target)" if name in frame else name)
         data = Frame(
             frame=pd.concat([frame, targets], axis=1),
             target=list(targets),
-            categorical=self._categorical,
+            categorical=arguments["categorical"] or (),
             task=self._task,
             test=0,
             calibration=0,
@@ -201,39 +153,14 @@ class CardEstimator(BaseEstimator):  # type: ignore[misc]
             )
             model.fit(data, fitter)
         deployed = Deployed(model, settings, catalogue)
-        self._keep(deployed, data.train_rows.keys(), list(frame.columns), named, flat)
+        self._keep(Fitted(deployed, data.train_rows.keys(), list(frame.columns), named, flat))
 
-    def _keep(
-        self, deployed: Deployed, trained_on: Tensor, columns: list[str], named: bool, flat: bool
-    ) -> None:
-        self._deployed, self._trained_on = deployed, trained_on
-        self._columns, self._named, self._flat = columns, named, flat
-        self.n_features_in_ = len(columns)
+    def _keep(self, fitted: Fitted) -> Self:
+        self._fitted, self.n_features_in_ = fitted, len(fitted.columns)
         self.__dict__.pop("feature_names_in_", None)
-        if named:
-            self.feature_names_in_ = np.array(columns, object)
-
-    def _asked(self, catalogue: Catalogue) -> Settings:
-        given = {key: plain_number(value) for key, value in (self.settings or {}).items()}
-        kinds: Any = {
-            group: given.pop(group) for group in ("backbone", "sampler") if group in given
-        }
-        settings = catalogue.compose({"model": self.model, **kinds})
-        parts = {part: settings[part] for part in (*TRAINING[1:3], *SAMPLING)}
-        known = [key for key in flatten(parts) if not key.endswith((".kind", ".from", ".sha256"))]
-        for key in given:
-            check_choice("A key of settings", key, [*known, "data.scaling"])
-        epochs = {
-            "model.prior.epochs": self.prior_epochs,
-            "model.diffusion.epochs": self.diffusion_epochs,
-        }
-        given |= {key: plain_number(value) for key, value in epochs.items() if value is not None}
-        seed = plain_number(self.random_state)
-        if not isinstance(seed, int):
-            seed = int(
-                (check_random_state(seed) if seed else np.random.RandomState()).randint(2**31)
-            )
-        return updated(settings, given | {"seed": check_count("random_state", seed, least=0)})
+        if fitted.named:
+            self.feature_names_in_ = np.array(fitted.columns, object)
+        return self
 
     def _x(self, x: Any) -> Any:
         """Match columns by name if both they and those of `fit` have names, and else by place."""
@@ -244,13 +171,13 @@ class CardEstimator(BaseEstimator):  # type: ignore[misc]
         frame, named = as_frame(x, self)
         if not len(frame):
             raise CardcpError("X has no rows. Pass at least one.")
-        if not (named and self._named):
-            if frame.shape[1] != len(self._columns):
+        if not (named and self._fitted.named):
+            if frame.shape[1] != len(self._fitted.columns):
                 raise CardcpError(
                     f"X has {frame.shape[1]} features, but {type(self).__name__} is expecting "
-                    f"{len(self._columns)} features as input. Pass the columns that fit had."
+                    f"{len(self._fitted.columns)} features as input. Pass the columns that fit had."
                 )
-            frame = frame.set_axis(self._columns, axis=1)
+            frame = frame.set_axis(self._fitted.columns, axis=1)
         return parsed(frame, preprocessing)
 
     def _labelled(self, x: Any, y: Any) -> Rows:
@@ -286,24 +213,6 @@ class CardEstimator(BaseEstimator):  # type: ignore[misc]
         hardware = Hardware(accelerator=self.device, cores=cores, workers=0)
         with threads(hardware.threads_for(numbers)):
             yield Fitter(hardware, progress=_announced if self.verbose else silent)
-
-
-def _calibration_settings(
-    deployed: Deployed, alpha: float, method: str, score: str, options: dict[str, Any]
-) -> Settings:
-    catalogue, task = deployed.catalogue, deployed.model.preprocessing.task
-    settings = catalogue.compose({"method": method, "score": score})
-    homes = {key: f"{group}.{key}" for group in ("method", "score") for key in settings[group]}
-    homes = {key: home for key, home in homes.items() if key != "kind"} | {"empty": "empty"}
-    given = {
-        homes[check_choice("An option", k, homes)]: plain_number(v) for k, v in options.items()
-    }
-    own = {key: deployed.settings[key] for key in ("model", "seed", *SAMPLING)}
-    asked = updated(settings | own, given | {"alpha": check_number("alpha", alpha, below=1)})
-    settings = resolution.for_use(asked, task, catalogue)
-    if idle := [key for key in given if key not in flatten(settings)]:
-        warn(f"This method and score do not use {', '.join(idle)}.")
-    return settings
 
 
 def _check_lengths(x: int, y: int) -> None:

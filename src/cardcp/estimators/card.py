@@ -18,6 +18,7 @@ from cardcp.conformal.regions import Intervals
 from cardcp.data.targets import as_y
 from cardcp.errors import CardcpError
 from cardcp.estimators.base import CardEstimator
+from cardcp.estimators.fitted import Fitted
 from cardcp.estimators.inputs import plain
 from cardcp.metrics.classification import piw, t_test
 from cardcp.prediction import ClassDraws, ClassPrediction, Distribution, NumberPrediction
@@ -104,7 +105,7 @@ class CARDRegressor(RegressorMixin, CardEstimator):  # type: ignore[misc]
         return torch.tensor(values).view(len(values), -1)
 
     def _shaped(self, values: Array) -> Array:
-        return values[..., 0] if self._flat else values
+        return values[..., 0] if self._fitted.flat else values
 
 
 class CARDClassifier(ClassifierMixin, CardEstimator):  # type: ignore[misc]
@@ -172,7 +173,8 @@ def restored(folder: Path, calibration: str | None, catalogue: Catalogue) -> Car
     """Return the estimator for what `save` or a command stored."""
     deployed = Deployed.open(folder, calibration, catalogue)
     face = CARDClassifier if deployed.model.preprocessing.classes else CARDRegressor
-    return face._restored(deployed, folder)
+    fitted, arguments = Fitted.open(deployed, folder)
+    return face(**arguments)._keep(fitted)
 
 
 def _numbers(y: Any) -> Array:

@@ -1,13 +1,9 @@
 """A backbone for images, with where its weights start and how its head meets the classes."""
 
-import hashlib
-import logging
-import pickle
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import torch
 from torch import Tensor, nn
 
@@ -15,6 +11,7 @@ from cardcp.data.images.base import Collection, from_imagenet
 from cardcp.data.images.view import SMALL, View
 from cardcp.data.preprocessing import Preprocessing
 from cardcp.errors import CardcpError, check_choice, check_count
+from cardcp.models.weights import file_digest, starting_weights
 from cardcp.networks.images.base import ImageNetwork, Sight
 
 IMAGENET = 1000  # classes
@@ -76,7 +73,7 @@ class Started(nn.Module):
             return
         if self.sha256 is not None and file_digest(Path(self.weights)) != self.sha256:
             raise CardcpError(f"{self.weights} has changed. Train again with overwrite=true.")
-        state, own = _starting_weights(self.network, self.weights), self.network.body.state_dict()
+        state, own = starting_weights(self.network, self.weights), self.network.body.state_dict()
         for name, value in own.items():
             in_head = name.startswith(self.network.head_name)
             if in_head and self.head == "new":
@@ -112,7 +109,7 @@ def settle(cls: Any, keys: Mapping[str, Any], found: Collection) -> dict[str, An
     elif weights != "none":
         weights = str(Path(weights).expanduser().absolute())
         sha256, network = file_digest(Path(weights)), cls(channels, len(classes), size, **own)
-        outputs = len(_starting_weights(network, weights).get(f"{network.head_name}.weight", ()))
+        outputs = len(starting_weights(network, weights).get(f"{network.head_name}.weight", ()))
     if outputs == IMAGENET and imagenet_columns(classes):
         head = "imagenet"
     else:
@@ -137,15 +134,6 @@ def imagenet_columns(classes: Sequence[object]) -> list[int]:
     return [places[name] for name in classes] if places.keys() >= set(classes) else []
 
 
-def file_digest(path: Path) -> str:
-    if not path.is_file():
-        raise CardcpError(
-            f"There is no file {path}. Set backbone.weights to one, pretrained or none."
-        )
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
 def _mode(asked: str, has_weights: bool, head_fits: bool, images: int) -> str:
     check_choice("backbone.mode", asked, ["auto", "frozen", "finetune", "scratch"])
     if asked == "auto":
@@ -156,43 +144,3 @@ def _mode(asked: str, has_weights: bool, head_fits: bool, images: int) -> str:
             f"backbone.mode={asked} needs weights to start from. Set backbone.weights."
         )
     return asked
-
-
-def _starting_weights(network: ImageNetwork, weights: str) -> dict[str, Tensor]:
-    """Return them by the body's own names, whatever wrapper they were saved from."""
-    if weights == "pretrained":
-        return _fetched(network)
-    state = _read(Path(weights))
-    first = next(iter(network.body.state_dict()))
-    prefix = min(
-        (name.removesuffix(first) for name in state if name.endswith(first)), key=len, default=""
-    )
-    return {name.removeprefix(prefix): v for name, v in state.items() if name.startswith(prefix)}
-
-
-def _fetched(network: ImageNetwork) -> dict[str, Tensor]:
-    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)  # it would ask for a login
-    try:
-        return network.pretrained_weights()
-    except Exception as error:  # each hub and each web client has errors of its own
-        reason = " ".join(str(error).split())[:160]
-        raise CardcpError(
-            f"The pretrained weights cannot be fetched ({reason}). Set backbone.weights to a file "
-            "of them, or train from scratch with backbone=cnn."
-        ) from error
-
-
-def _read(path: Path) -> dict[str, Tensor]:
-    try:
-        if path.suffix.lower() == ".safetensors":
-            return safetensors.torch.load_file(path)
-        saved = torch.load(path, map_location="cpu", weights_only=True)
-        wrappers = ("state_dict", "model_state_dict", "model", "net")
-        state = next((saved[key] for key in wrappers if isinstance(saved.get(key), dict)), saved)
-        return {str(name): value for name, value in state.items() if isinstance(value, Tensor)}
-    except (RuntimeError, EOFError, OSError, KeyError, AttributeError, pickle.UnpicklingError,
-            safetensors.SafetensorError) as error:  # fmt: skip
-        raise CardcpError(
-            f"{path} is damaged, or holds more than tensors, which is not safe to load. Save "
-            "model.state_dict() with torch.save or as safetensors."
-        ) from error

@@ -5,7 +5,6 @@ import io
 import warnings
 from collections.abc import Iterable
 
-import jinja2
 import matplotlib
 import yaml
 
@@ -14,20 +13,15 @@ from cardcp.report.calibration_plots import calibration_plots
 from cardcp.report.canvas import STYLE, Plot
 from cardcp.report.findings import Findings, Result
 from cardcp.report.model_plots import model_plots
+from cardcp.report.templates import fill
 
 KEPT = 32
 _recent: dict[str, list[dict[str, str]]] = {}
 
 
 def render(findings: Findings) -> str:
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("cardcp.report", "."),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    return environment.get_template("page.html").render(
+    return fill(
+        "page.html",
         title=findings.title,
         figures=findings.evaluations[0].figures,
         table=summary.comparison(findings),

@@ -10,8 +10,8 @@ from torch import Tensor
 from cardcp import files
 from cardcp.data.base import Data, Rows
 from cardcp.errors import CardcpError
-from cardcp.models.backbones import file_digest
 from cardcp.models.base import Model
+from cardcp.models.weights import file_digest
 from cardcp.runs import storage
 from cardcp.runs.folder import RunFolder
 from cardcp.runs.settings import Settings, flatten, updated

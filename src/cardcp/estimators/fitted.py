@@ -1,0 +1,73 @@
+"""All that a fitted estimator knows, and its folder: a run's model and calibration, and no more."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from cardcp import files
+from cardcp.errors import CardcpError
+from cardcp.runs import storage
+from cardcp.runs.calibrators import save_calibrator
+from cardcp.runs.deployed import Deployed
+from cardcp.runs.sharing import TRAINED_ON
+from cardcp.runs.tensors import read_tensors, write_tensors
+
+ESTIMATOR = "estimator.json"
+
+
+@dataclass(frozen=True)
+class Fitted:
+    """A model, and the form of the arrays that it was given.
+
+    Attributes:
+        trained_on: A hash of each training row.
+        columns: Of the X of `fit`, with any that are no inputs.
+        named: Whether they came with these names.
+        flat: Whether y had the shape (n,).
+    """
+
+    deployed: Deployed
+    trained_on: Tensor
+    columns: list[str]
+    named: bool
+    flat: bool
+
+    @classmethod
+    def open(cls, deployed: Deployed, folder: Path) -> tuple[Self, dict[str, Any]]:
+        """Return it with the estimator's arguments. A command's run has only the seed and model."""
+        path, keys, settings = folder / ESTIMATOR, folder / TRAINED_ON, deployed.settings
+        trained_on = read_tensors(keys)["keys"] if keys.exists() else torch.zeros(0).long()
+        if not path.exists():
+            known = deployed.model.preprocessing
+            arguments = {"random_state": settings["seed"], "model": settings["model"]["kind"]}
+            return cls(deployed, trained_on, [*known.kinds], True, known.outputs == 1), arguments
+        stored = files.check_version(path, files.read_json(path))
+        try:
+            form = stored["columns"], stored["named"], stored["flat"]
+            return cls(deployed, trained_on, *form), stored["parameters"] | {"device": "auto"}
+        except (KeyError, TypeError) as error:
+            raise files.damaged(path, repr(error)) from error
+
+    def save(self, folder: Path, arguments: Mapping[str, Any]) -> None:
+        deployed, there = self.deployed, {path.name for path in folder.glob("*")} - {".DS_Store"}
+        is_ours = ESTIMATOR in there and there <= {ESTIMATOR, TRAINED_ON, "model", "calibration"}
+        if folder.is_file() or (there and not is_ours):
+            raise CardcpError(f"{folder} holds other files. Save to a new or empty folder.")
+        content = {
+            "format_version": files.FORMAT_VERSION,
+            "parameters": {**arguments, "random_state": deployed.settings["seed"]},
+            "columns": self.columns,
+            "named": self.named,
+            "flat": self.flat,
+        }
+        with files.atomic(folder) as scratch:
+            files.write_json(scratch / ESTIMATOR, content)
+            write_tensors(scratch / TRAINED_ON, {"keys": self.trained_on})
+            storage.save_model(scratch / "model", deployed.model, deployed.settings)
+            if deployed.method and (asked := deployed.calibration):
+                name = f"{asked['method']['kind']}-{asked['score']['kind']}-{asked['alpha']}"
+                save_calibrator(scratch / "calibration" / name, deployed.method, asked)
