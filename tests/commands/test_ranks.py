@@ -9,6 +9,7 @@ import sys
 import time
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import psutil
 import pytest
@@ -37,6 +38,18 @@ def results(run):
     return found
 
 
+def assert_same(ours, theirs):
+    """Two processes may round a matrix product differently in its last bit."""
+    assert ours.keys() == theirs.keys()
+    for path, figures in ours.items():
+        assert figures.keys() == theirs[path].keys()
+        for key, value in figures.items():
+            if isinstance(value, float | list):
+                np.testing.assert_allclose(theirs[path][key], value, 1e-6, 1e-6, err_msg=key)
+            else:
+                assert theirs[path][key] == value, key
+
+
 def as_one_process(call, run, *keys):
     """Calibrate and evaluate a copy of the run's model again, alone and with no cache."""
     copy = shutil.copytree(
@@ -55,7 +68,7 @@ def test_a_table_on_two_ranks(process, call, tiny, tmp_path, houses):
     assert ran.out.count("Report:") == ran.err.count("Prior") == 1
     figures = results(tmp_path / "run")
     assert figures[Path("metrics.json")]["n_test"] == 101
-    assert figures == as_one_process(call, tmp_path / "run")
+    assert_same(figures, as_one_process(call, tmp_path / "run"))
 
     # Ranks average their gradients, so f_φ is that of one process, but for rounding and weights.
     call("train", *keys, "trainer=cpu", "run=alone").ok()
@@ -91,7 +104,8 @@ def test_images_on_two_ranks(call, draw_images, tmp_path):
     assert figures[Path("metrics.json")]["accuracy"] > 0.9
     as_one_process(call, tmp_path / "run", "method=ncp", "method.k=9", "alpha=0.2,0.3")
     call("calibrate", "run=copy", "trainer=cpu", "trainer.threads=1").ok()
-    assert figures == results(tmp_path / "copy") and len(figures) == 7
+    assert_same(figures, results(tmp_path / "copy"))
+    assert len(figures) == 7
 
 
 def test_ranks_draw_different_noise():
