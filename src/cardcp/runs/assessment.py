@@ -83,16 +83,20 @@ def _judge_test_rows(
     if not len(y):
         return {name: {} for name in judges}
 
-    def judged(prediction: Any, rows: slice) -> dict[str, Columns]:
-        return {name: judge(prediction, y[rows]) for name, judge in judges.items()}
+    def judged(prediction: Any, rows: slice) -> tuple[slice, dict[str, Columns]]:
+        return rows, {name: judge(prediction, y[rows]) for name, judge in judges.items()}
 
-    parts = list(passes.over_rows(model, x, sampling, job.fitter(), "Evaluation", judged))
+    # Pieces are copied into place. Kept apart, they would pin the heap that their draws had used.
+    found: dict[str, Columns] = {name: {} for name in judges}
+    for rows, piece in passes.over_rows(model, x, sampling, job.fitter(), "Evaluation", judged):
+        for name, columns in piece.items():
+            for key, values in columns.items():
+                if key not in found[name]:
+                    found[name][key] = values.new_empty(len(y), *values.shape[1:])
+                found[name][key][rows] = values
     features = job.data.preprocessing.features
     plotted = {"x": x[:, 0]} if [column.kind for column in features] == ["number"] else {}
-    return {
-        name: {key: torch.cat([part[name][key] for part in parts]) for key in columns} | plotted
-        for name, columns in parts[0].items()
-    }
+    return {name: columns | plotted for name, columns in found.items()}
 
 
 def _save_evaluation(job: Job, folder: Path, rows: Columns) -> None:

@@ -14,7 +14,7 @@ from cardcp.prediction import Prediction, joined
 from cardcp.training.fitter import Fitter
 
 MOST_ROWS = 1024
-MOST_DRAWN = 2**22  # numbers, over all the rows of a piece
+MOST_DRAWN = 2**20  # numbers, over all the rows of a piece
 
 T = TypeVar("T")
 
