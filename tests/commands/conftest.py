@@ -100,3 +100,11 @@ def contents():
         return {str(path.relative_to(folder)): path.read_bytes() for path in paths}
 
     return read
+
+
+@pytest.fixture(scope="session")
+def torchrun():
+    """The start of a command line that trains on two ranks, which meet on loopback."""
+    meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    ranks = ["--nnodes=1", "--nproc-per-node=2"]
+    return [sys.executable, "-m", "torch.distributed.run", *meeting, *ranks, ROOT / "train.py"]

@@ -2,7 +2,6 @@
 
 import json
 import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +13,6 @@ from cardcp import CARDRegressor
 from cardcp.training.prior import PriorModule
 
 pytestmark = pytest.mark.gpu
-ROOT = Path(__file__).resolve().parents[2]
 PETS = ["data=folder", "data.path=pets", "model.prior.epochs=8", "model.diffusion.epochs=2"]
 
 
@@ -67,18 +65,11 @@ def test_images_train_in_mixed_precision(call, draw_images, tmp_path, monkeypatc
     np.testing.assert_allclose(on_gpu, on_cpu, atol=0.02)
 
 
-def test_two_ranks(draw_images, tmp_path):
+def test_two_ranks(torchrun, draw_images, tmp_path):
     """With one GPU they share it, and Gloo takes NCCL's place."""
     draw_images(tmp_path / "pets", count=60)
-    meeting = [
-        "--nnodes=1",
-        "--rdzv-backend=c10d",
-        "--rdzv-endpoint=127.0.0.1:0",
-        "--local-addr=127.0.0.1",
-    ]
-    line = [sys.executable, "-m", "torch.distributed.run", *meeting, "--nproc-per-node=2"]
     subprocess.run(
-        [*line, ROOT / "train.py", *PETS, "trainer=ddp", "run=run"],
+        [*torchrun, *PETS, "trainer=ddp", "run=run"],
         cwd=tmp_path,
         check=True,
         timeout=300,

@@ -5,7 +5,6 @@ import json
 import os
 import shutil
 import subprocess
-import sys
 import time
 from pathlib import Path
 
@@ -22,7 +21,6 @@ from cardcp.training import callbacks
 from cardcp.training.diffusion import DiffusionModule
 from cardcp.training.recipe import Recipe
 
-ROOT = Path(__file__).resolve().parents[2]
 PETS = ["data=folder", "data.path=pets", "model.prior.epochs=4", "model.diffusion.epochs=1"]
 
 
@@ -120,20 +118,13 @@ def test_ranks_draw_different_noise():
     assert noise(0) == noise(0) != noise(1)
 
 
-def test_a_sweep_under_torchrun_with_a_job_that_diverges(tiny, draw_images, tmp_path):
+def test_a_sweep_under_torchrun_with_a_job_that_diverges(torchrun, tiny, draw_images, tmp_path):
     draw_images(tmp_path / "pets")
     (tmp_path / "conf/data").mkdir(parents=True)
     (tmp_path / "conf/data/pets.yaml").write_text("defaults: [folder, _self_]\npath: pets\n")
-    meeting = [
-        "--nnodes=1",
-        "--rdzv-backend=c10d",
-        "--rdzv-endpoint=127.0.0.1:0",
-        "--local-addr=127.0.0.1",
-    ]
-    line = [sys.executable, "-m", "torch.distributed.run", *meeting, "--nproc-per-node=2"]
     keys = ["-cd", "conf", "-m", "data=diabetes,pets", *tiny[1:], "model.diffusion.lr=1e30,0.005"]
     done = subprocess.run(
-        [*line, ROOT / "train.py", *keys, "trainer=ddp_cpu"],
+        [*torchrun, *keys, "trainer=ddp_cpu"],
         cwd=tmp_path,
         capture_output=True,
         text=True,
