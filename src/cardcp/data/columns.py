@@ -220,6 +220,16 @@ Column = Number | Date | Category
 KINDS: dict[str, type[Column]] = {"number": Number, "date": Date, "category": Category}
 
 
+def fit_column(name: str, values: pd.Series, outcomes: Tensor, robust: bool) -> Column:
+    """Fit the encoder that suits the dtype of a column's training rows."""
+    if isinstance(values.dtype, pd.CategoricalDtype):
+        return Category.fit(name, values, outcomes, robust)
+    numbers = torch.from_numpy(as_numbers(values))
+    return (
+        Date.fit(name, numbers) if values.dtype.kind == "M" else Number.fit(name, numbers, robust)
+    )
+
+
 def as_numbers(values: pd.Series) -> NDArray[np.float64]:
     """Return numbers as they are, and dates as days since 1970."""
     if values.dtype.kind == "M":

@@ -11,7 +11,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from cardcp.data.columns import KINDS, Category, Column, Date, Number, as_numbers
+from cardcp.data.columns import KINDS, Category, Column, Number, fit_column
 from cardcp.distributions.units import Units
 from cardcp.prediction import Task
 
@@ -54,7 +54,7 @@ class Preprocessing:
             targets = [Number.fit(name, y[:, j], robust) for j, name in enumerate(names)]
             targets = [t.with_bounds(y[:, j]) if robust else t for j, t in enumerate(targets)]
         outcomes = cls([], targets, classes)._outcomes(y)
-        features = [_fit_column(str(n), values, outcomes, robust) for n, values in inputs.items()]
+        features = [fit_column(str(n), values, outcomes, robust) for n, values in inputs.items()]
         return cls(features, targets, classes)
 
     @classmethod
@@ -120,15 +120,6 @@ class Preprocessing:
         common = y.bincount(minlength=self.outputs).argsort(descending=True, stable=True)
         hot = (y[:, None] == common[: min(self.outputs - 1, MOST_OUTCOMES)]).double()
         return (hot - hot.mean(0)) / hot.std(0).clamp(min=1e-6)
-
-
-def _fit_column(name: str, values: pd.Series, outcomes: Tensor, robust: bool) -> Column:
-    if isinstance(values.dtype, pd.CategoricalDtype):
-        return Category.fit(name, values, outcomes, robust)
-    numbers = torch.from_numpy(as_numbers(values))
-    return (
-        Date.fit(name, numbers) if values.dtype.kind == "M" else Number.fit(name, numbers, robust)
-    )
 
 
 def _or(value: float | None, otherwise: float) -> float:

@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.loggers import Logger
-from lightning.pytorch.strategies import DDPStrategy
 
 from cardcp.data.images.loading import ImageBatches
 from cardcp.files import damaged
@@ -20,7 +19,7 @@ from cardcp.progress import Progress, silent
 from cardcp.ranks import Ranks
 from cardcp.training.callbacks import ReportProgress, SaveLast
 from cardcp.training.hardware import Hardware
-from cardcp.training.plugins import AtomicCheckpoints, GivenRanks
+from cardcp.training.plugins import placement
 from cardcp.training.stage import Stage
 
 
@@ -71,14 +70,10 @@ class Fitter:
         stage.network.cpu().eval().load_state_dict(self.ranks.first(stage.best.cpu().state_dict))
 
     def _trainer(self, name: str, stage: Stage[Any], callbacks: list[Callback]) -> Trainer:
-        device, ranks = self.hardware.device, self.ranks
-        ddp = DDPStrategy(process_group=ranks.gradients, broadcast_buffers=False)
+        placed = placement(self.hardware)
+        callbacks = [*placed.pop("callbacks", ()), *callbacks]
         return Trainer(
-            accelerator=device.type,
-            devices=[device.index] if device.type == "cuda" else 1,
-            num_nodes=ranks.size,
-            strategy=ddp if ranks.size > 1 else "auto",
-            plugins=[GivenRanks(ranks), AtomicCheckpoints()],
+            **placed,
             use_distributed_sampler=False,
             precision=self.hardware.precision_for(isinstance(stage.batches, ImageBatches)),
             max_epochs=stage.recipe.epochs,

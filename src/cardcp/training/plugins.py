@@ -7,9 +7,24 @@ from typing import Any
 import torch
 from lightning.fabric.plugins.environments.lightning import LightningEnvironment
 from lightning.pytorch.plugins import TorchCheckpointIO
+from lightning.pytorch.strategies import DDPStrategy
 
 from cardcp.files import atomic
 from cardcp.ranks import Ranks
+from cardcp.training.hardware import Hardware
+
+
+def placement(hardware: Hardware) -> dict[str, Any]:
+    """Return the arguments that put a Trainer on this process's device, among its ranks."""
+    device, ranks = hardware.device, hardware.ranks
+    ddp = DDPStrategy(process_group=ranks.gradients, broadcast_buffers=False)
+    return {
+        "accelerator": device.type,
+        "devices": [device.index] if device.type == "cuda" else 1,
+        "num_nodes": ranks.size,
+        "strategy": ddp if ranks.size > 1 else "auto",
+        "plugins": [GivenRanks(ranks), AtomicCheckpoints()],
+    }
 
 
 class GivenRanks(LightningEnvironment):
