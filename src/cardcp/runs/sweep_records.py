@@ -16,6 +16,9 @@ from cardcp.runs.settings import SOURCE, Settings, digest, select
 
 SWEEPS = ".sweeps"
 LAUNCH_ONLY = ("trainer", "logger", "runs", "overwrite")  # how a job is done, not what it is
+# Any later setting enters a job's key only when it is set, so that older records keep their keys.
+ALWAYS_IN_KEY = {"data", "model", "backbone", "sampler", "method", "score", "seed", "run", "input"}
+ALWAYS_IN_KEY |= {"output", "calibration", "quantiles", "keep", "alpha", "empty", "n_samples"}
 
 State = Literal["waiting", "running", "stopped", "done", "skipped", "failed"]
 ENDED: tuple[State, ...] = ("done", "skipped", "failed")
@@ -91,5 +94,14 @@ def latest_records(runs: Path) -> tuple[list[Record], list[str]]:
 
 
 def _key(command: str, settings: Settings) -> str:
-    asked = select(settings, settings.keys() - LAUNCH_ONLY, SOURCE)
+    parts = {key for key, value in settings.items() if key in ALWAYS_IN_KEY or _is_set(value)}
+    asked = select(settings, parts.difference(LAUNCH_ONLY), SOURCE)
     return digest(asked | {"command": "train" if command == "calibrate" else command}, 12)
+
+
+def _is_set(value: object) -> bool:
+    """A group at its default choice is set only if the user has added to it."""
+    if isinstance(value, dict):
+        defaults = [("kind", kind) for kind in ("auto", "default", "none")]
+        return any(_is_set(each) for key, each in value.items() if (key, each) not in defaults)
+    return value is not False and value not in (None, "", [])
