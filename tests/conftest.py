@@ -1,6 +1,10 @@
 import functools
 import http.server
+import shutil
+import sys
+import tempfile
 import threading
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -12,6 +16,9 @@ from PIL import Image
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("quick")
 torch.set_num_threads(1)  # the tests themselves run in parallel
+
+REQUIRED_PROGRAMS = ("make", "git")  # with Python, all that the README asks for
+BARE_PATH = pytest.StashKey[str]()
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -86,7 +93,31 @@ def houses():
     return make
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "needs(*programs): sees the whole PATH, or is skipped")
+    folder = Path(tempfile.mkdtemp())
+    config.add_cleanup(functools.partial(shutil.rmtree, folder))
+    for program in filter(None, map(shutil.which, REQUIRED_PROGRAMS)):
+        (folder / Path(program).name).symlink_to(program)
+    for name in ("python", "python3"):  # a link would lose the virtual environment
+        (folder / name).write_text(f'#!/bin/sh\nexec "{sys.executable}" "$@"\n')
+        (folder / name).chmod(0o755)
+    config.stash[BARE_PATH] = str(folder)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """Hide every optional program from a test and its fixtures, unless it is marked `needs`."""
+    with pytest.MonkeyPatch.context() as patch:
+        if not item.get_closest_marker("needs"):
+            patch.setenv("PATH", item.config.stash[BARE_PATH])
+        return (yield)
+
+
 def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+        for program in (each for mark in item.iter_markers("needs") for each in mark.args):
+            if not shutil.which(program):
+                item.add_marker(pytest.mark.skip(reason=f"needs {program}"))

@@ -57,6 +57,7 @@ def plan(call, monkeypatch, command, arguments):
     with monkeypatch.context() as patch:
         patch.setattr("cardcp.cli.task.Task._execute", lambda *_: None)
         patch.setattr("cardcp.cli.launch.show_tables", lambda *_: None)
+        patch.setattr("cardcp.cli.slurm.which", lambda program: program)
         for launcher in ("local.LocalLauncher", "slurm.SlurmLauncher"):
             patch.setattr(f"cardcp.cli.{launcher}.run", lambda _, jobs: [job.run() for job in jobs])
         in_turn = "experiment=" in "".join(arguments) and "launcher=" not in "".join(arguments)

@@ -19,6 +19,8 @@ LONG = ["data=diabetes", "model.prior.epochs=10", "model.diffusion.epochs=1500",
 TWO_RANKS = ["trainer=ddp_cpu"]
 PATIENCE = 900  # seconds
 
+pytestmark = pytest.mark.needs("sbatch", "srun")
+
 
 @pytest.fixture(autouse=True)
 def cluster(tmp_path, monkeypatch):

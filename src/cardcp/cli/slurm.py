@@ -1,12 +1,12 @@
 """`hydra/launcher=slurm`: a sweep as a job array, with an element for each model."""
 
-import shutil
 import signal
 import subprocess
 import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
+from shutil import which
 from typing import Any
 
 import submitit
@@ -27,7 +27,7 @@ class SlurmLauncher:
     """Takes the keys of submitit's SLURM executor, by the names that Hydra's own plugin uses."""
 
     def __init__(self, max_num_timeout: int, signal_delay_s: int, **keys: Any) -> None:
-        if not shutil.which("sbatch"):
+        if not which("sbatch"):
             raise CardcpError(
                 "This machine has no sbatch. Run the command on a cluster's login node, or use "
                 "hydra/launcher=local."
