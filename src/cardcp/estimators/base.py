@@ -22,7 +22,7 @@ from cardcp.errors import CardcpError, check_choice, warn
 from cardcp.estimators.arguments import calibration_settings, plain_arguments, training_settings
 from cardcp.estimators.conformal import plain_number
 from cardcp.estimators.fitted import Fitted
-from cardcp.estimators.inputs import Frame, as_frame, as_images, parsed
+from cardcp.estimators.inputs import Frame, Schema, as_images
 from cardcp.prediction import Task
 from cardcp.progress import Advance, ignore, silent
 from cardcp.runs import passes, resolution, sharing, storage
@@ -41,7 +41,7 @@ class CardEstimator(BaseEstimator):  # type: ignore[misc]
         random_state: With a row's own values, it decides that row's draws and its interval or set.
         model: `card`, `prior`, `card_paper`, `ensemble`, `mc_dropout`, `pbp` or `gcds`.
         prior_epochs: By default they follow the number of rows, as do `diffusion_epochs`.
-        categorical: Columns whose numbers are only labels. An array's are named x0, x1, ….
+        categorical: Columns whose numbers are only labels. An array's are 0, 1, … or x0, x1, ….
         settings: Any other keys of the commands under `model`, `backbone` and `sampler`, and
             `n_samples`, as in `{"model.prior.lr": 0.01, "sampler": "ancestral"}`.
         device: `auto`, `cpu` or `gpu`.
@@ -120,13 +120,10 @@ class CardEstimator(BaseEstimator):  # type: ignore[misc]
     def _deployed(self) -> Deployed:
         return self._fitted.deployed
 
-    def _y(self, y: Any) -> Tensor:
-        """Return the targets of new rows as the model has them."""
-        raise NotImplementedError
-
-    def _fit(self, x: Any, targets: pd.DataFrame, classes: list[Any] | None, flat: bool) -> None:
-        """Train. For classes, the target holds each row's place among them."""
-        frame, named = as_frame(x, self)
+    def _fit(self, x: Any, y: Any, values: Any, classes: list[Any] | None) -> None:
+        """Train on `values`, which are y as numbers, or each label's place among the classes."""
+        schema, frame = Schema.fit(x, y, self)
+        targets = schema.targets(values)
         _check_lengths(len(frame), len(targets))
         if len(frame) < FEWEST_TRAINING_ROWS:
             raise CardcpError(
@@ -134,11 +131,10 @@ class CardEstimator(BaseEstimator):  # type: ignore[misc]
             )
         catalogue, arguments = Catalogue(), plain_arguments(self.get_params())
         asked = training_settings(arguments, catalogue)
-        targets = targets.rename(columns=lambda name: f"{name} (target)" if name in frame else name)
         data = Frame(
             frame=pd.concat([frame, targets], axis=1),
             target=list(targets),
-            categorical=arguments["categorical"] or (),
+            categorical=schema.categorical(arguments["categorical"]),
             task=self._task,
             test=0,
             calibration=0,
@@ -153,35 +149,24 @@ class CardEstimator(BaseEstimator):  # type: ignore[misc]
             )
             model.fit(data, fitter)
         deployed = Deployed(model, settings, catalogue)
-        self._keep(Fitted(deployed, data.train_rows.keys(), list(frame.columns), named, flat))
+        self._keep(Fitted(deployed, data.train_rows.keys(), schema))
 
     def _keep(self, fitted: Fitted) -> Self:
-        self._fitted, self.n_features_in_ = fitted, len(fitted.columns)
+        self._fitted, self.n_features_in_ = fitted, len(fitted.schema.columns)
         self.__dict__.pop("feature_names_in_", None)
-        if fitted.named:
-            self.feature_names_in_ = np.array(fitted.columns, object)
+        if fitted.schema.named:
+            self.feature_names_in_ = np.array(fitted.schema.columns, object)
         return self
 
     def _x(self, x: Any) -> Any:
-        """Match columns by name if both they and those of `fit` have names, and else by place."""
         check_is_fitted(self)
         preprocessing = self._deployed.model.preprocessing
         if preprocessing.image:
             return as_images(x)
-        frame, named = as_frame(x, self)
-        if not len(frame):
-            raise CardcpError("X has no rows. Pass at least one.")
-        if not (named and self._fitted.named):
-            if frame.shape[1] != len(self._fitted.columns):
-                raise CardcpError(
-                    f"X has {frame.shape[1]} features, but {type(self).__name__} is expecting "
-                    f"{len(self._fitted.columns)} features as input. Pass the columns that fit had."
-                )
-            frame = frame.set_axis(self._fitted.columns, axis=1)
-        return parsed(frame, preprocessing)
+        return self._fitted.schema.x(x, preprocessing, self)
 
     def _labelled(self, x: Any, y: Any) -> Rows:
-        rows = Rows(self._x(x), self._y(y))
+        rows = Rows(self._x(x), self._fitted.schema.y(y, self._deployed.model.preprocessing))
         _check_lengths(len(rows.x), len(rows.y))
         return rows
 

@@ -9,17 +9,16 @@ import pandas as pd
 import torch
 from numpy.typing import NDArray
 from sklearn.base import ClassifierMixin, RegressorMixin
-from sklearn.utils import Tags, check_array, column_or_1d
+from sklearn.utils import Tags
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from cardcp.conformal.regions import Intervals
-from cardcp.data.targets import as_y
 from cardcp.errors import CardcpError
 from cardcp.estimators.base import CardEstimator
 from cardcp.estimators.fitted import Fitted
-from cardcp.estimators.inputs import plain
+from cardcp.estimators.inputs import as_labels, as_numbers
 from cardcp.metrics.classification import piw, t_test
 from cardcp.prediction import ClassDraws, ClassPrediction, Distribution, NumberPrediction
 from cardcp.runs.catalogue import Catalogue
@@ -38,9 +37,7 @@ class CARDRegressor(RegressorMixin, CardEstimator):  # type: ignore[misc]
 
     def fit(self, X: Any, y: Any) -> Self:
         """Train on all the rows. `y` has shape (n,) or (n, d)."""
-        values = _numbers(y)
-        targets = pd.DataFrame(values.reshape(len(values), -1))
-        self._fit(X, targets.set_axis(_names(y, targets.shape[1]), axis=1), None, values.ndim == 1)
+        self._fit(X, y, as_numbers(y), None)
         return self
 
     def predict(self, X: Any) -> Array:
@@ -96,16 +93,8 @@ class CARDRegressor(RegressorMixin, CardEstimator):  # type: ignore[misc]
         tags.target_tags.multi_output = True
         return tags
 
-    def _y(self, y: Any) -> Tensor:
-        wanted = [target.name for target in self._deployed.model.preprocessing.targets]
-        by_name = isinstance(y, pd.DataFrame) and set(y.columns) == set(wanted)
-        values = _numbers(y[wanted] if by_name else y)
-        if values.size != len(values) * len(wanted):
-            raise CardcpError(f"y has shape {values.shape}. Give it {len(wanted)} column(s).")
-        return torch.tensor(values).view(len(values), -1)
-
     def _shaped(self, values: Array) -> Array:
-        return values[..., 0] if self._fitted.flat else values
+        return values[..., 0] if self._fitted.schema.flat else values
 
 
 class CARDClassifier(ClassifierMixin, CardEstimator):  # type: ignore[misc]
@@ -115,12 +104,12 @@ class CARDClassifier(ClassifierMixin, CardEstimator):  # type: ignore[misc]
 
     def fit(self, X: Any, y: Any) -> Self:
         """Train on all the rows. The labels, shape (n,), come back as they are given."""
-        labels = _labels(y)
+        labels = as_labels(y)
         check_classification_targets(labels)
         classes, places = np.unique(labels, return_inverse=True)
         if len(classes) == 1:
             raise CardcpError(f"y has only one class, {classes[0]}. Add rows of another.")
-        self._fit(X, pd.DataFrame({_names(y, 1)[0]: places}), classes.tolist(), True)
+        self._fit(X, y, places, classes.tolist())
         return self
 
     @property
@@ -165,9 +154,6 @@ class CARDClassifier(ClassifierMixin, CardEstimator):  # type: ignore[misc]
         columns |= {"piw": width, "p_value": p_value, "rejected": p_value < significance}
         return pd.DataFrame(columns, index=X.index if isinstance(X, pd.DataFrame) else None)
 
-    def _y(self, y: Any) -> Tensor:
-        return as_y(pd.DataFrame({"y": _labels(y)}), self._deployed.model.preprocessing.classes)
-
 
 def restored(folder: Path, calibration: str | None, catalogue: Catalogue) -> CardEstimator:
     """Return the estimator for what `save` or a command stored."""
@@ -175,31 +161,6 @@ def restored(folder: Path, calibration: str | None, catalogue: Catalogue) -> Car
     face = CARDClassifier if deployed.model.preprocessing.classes else CARDRegressor
     fitted, arguments = Fitted.open(deployed, folder)
     return face(**arguments)._keep(fitted)
-
-
-def _numbers(y: Any) -> Array:
-    _check_given(y)
-    return check_array(plain(y), dtype=np.float64, ensure_2d=False, input_name="y")
-
-
-def _labels(y: Any) -> Array:
-    _check_given(y)
-    labels = column_or_1d(plain(y), warn=True)
-    if pd.isna(labels).any() or (labels.dtype.kind == "f" and np.isinf(labels).any()):
-        raise CardcpError("Input y contains NaN or infinity. Remove the rows that lack a label.")
-    return np.array(labels.tolist()) if labels.dtype.kind == "O" else labels
-
-
-def _check_given(y: Any) -> None:
-    if y is None:
-        raise CardcpError("This estimator requires y to be passed, but the target y is None.")
-
-
-def _names(y: Any, count: int) -> list[str]:
-    given = list(y.columns) if isinstance(y, pd.DataFrame) else [getattr(y, "name", None)]
-    if len(set(given)) == count and all(isinstance(name, str) and name.strip() for name in given):
-        return [" ".join(str(name).split()) for name in given]
-    return ["y"] if count == 1 else [f"y{j}" for j in range(count)]
 
 
 def _at_least_two(n_samples: Any) -> Any:

@@ -1,7 +1,7 @@
 """All that a fitted estimator knows, and its folder: a run's model and calibration, and no more."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Self
 
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from cardcp import files
 from cardcp.errors import CardcpError
+from cardcp.estimators.inputs import Schema
 from cardcp.runs import storage
 from cardcp.runs.calibrators import save_calibrator
 from cardcp.runs.deployed import Deployed
@@ -25,30 +26,25 @@ class Fitted:
 
     Attributes:
         trained_on: A hash of each training row.
-        columns: Of the X of `fit`, with any that are no inputs.
-        named: Whether they came with these names.
-        flat: Whether y had the shape (n,).
     """
 
     deployed: Deployed
     trained_on: Tensor
-    columns: list[str]
-    named: bool
-    flat: bool
+    schema: Schema
 
     @classmethod
     def open(cls, deployed: Deployed, folder: Path) -> tuple[Self, dict[str, Any]]:
         """Return it with the estimator's arguments. A command's run has only the seed and model."""
         path, keys, settings = folder / ESTIMATOR, folder / TRAINED_ON, deployed.settings
         trained_on = read_tensors(keys)["keys"] if keys.exists() else torch.zeros(0).long()
+        known = deployed.model.preprocessing
         if not path.exists():
-            known = deployed.model.preprocessing
             arguments = {"random_state": settings["seed"], "model": settings["model"]["kind"]}
-            return cls(deployed, trained_on, [*known.kinds], True, known.outputs == 1), arguments
+            return cls(deployed, trained_on, Schema.restored(None, known)), arguments
         stored = files.check_version(path, files.read_json(path))
         try:
-            form = stored["columns"], stored["named"], stored["flat"]
-            return cls(deployed, trained_on, *form), stored["parameters"] | {"device": "auto"}
+            schema = Schema.restored(stored, known)
+            return cls(deployed, trained_on, schema), stored["parameters"] | {"device": "auto"}
         except (KeyError, TypeError) as error:
             raise files.damaged(path, repr(error)) from error
 
@@ -60,9 +56,7 @@ class Fitted:
         content = {
             "format_version": files.FORMAT_VERSION,
             "parameters": {**arguments, "random_state": deployed.settings["seed"]},
-            "columns": self.columns,
-            "named": self.named,
-            "flat": self.flat,
+            **asdict(self.schema),
         }
         with files.atomic(folder) as scratch:
             files.write_json(scratch / ESTIMATOR, content)

@@ -1,24 +1,30 @@
 """From what Python programs pass, to the rows that a model reads."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
-from sklearn.utils import check_array
+import torch
+from numpy.typing import NDArray
+from sklearn.utils import check_array, column_or_1d
 from torch import Tensor
 
 from cardcp import tables
+from cardcp.conformal.limits import check_size
 from cardcp.data.images import scan
 from cardcp.data.images.collections import Images
+from cardcp.data.names import as_row, find, is_default, labels_of, listed, match, plain
 from cardcp.data.new_rows import images_at
 from cardcp.data.preprocessing import Preprocessing
 from cardcp.data.tabular import DataModule
+from cardcp.data.targets import as_y
 from cardcp.errors import CardcpError
 from cardcp.progress import silent
+from cardcp.tables.source import column_names
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -31,43 +37,125 @@ class Frame(DataModule):
         return self.frame
 
 
-def plain(values: Any) -> Any:
-    """Return a tensor as an array, and another library's data frame as one of pandas."""
-    if isinstance(values, Tensor):
-        return values.detach().cpu().numpy()
-    return values.to_pandas() if hasattr(values, "to_pandas") else values
+@dataclass(frozen=True)
+class Schema:
+    """The form of the X and y of `fit`, against which every later X and y is matched.
+
+    Attributes:
+        columns: X's names, with any that are no inputs. An array's are x0, x1, ….
+        named: Whether X had names of text, which scikit-learn calls feature names.
+        flat: Whether y had the shape (n,).
+        x_labels: X's column labels, whatever their type, as text. None for an array.
+        y_labels: Likewise for y.
+    """
+
+    columns: list[str]
+    named: bool
+    flat: bool
+    x_labels: list[str] | None
+    y_labels: list[str] | None
+
+    @classmethod
+    def fit(cls, x: Any, y: Any, estimator: Any) -> tuple[Self, pd.DataFrame]:
+        """Return it, and X under the names by which the model knows its columns."""
+        frame, labels = _as_frame(x, estimator)
+        named, y = _has_text_labels(frame), plain(y)
+        numbered = [f"x{j}" for j in range(frame.shape[1])]
+        columns = labels if labels and (named or not is_default(labels)) else numbered
+        y_labels = labels_of(y.to_frame() if isinstance(y, pd.Series) else y)
+        schema = cls(columns, named, np.asarray(y).ndim == 1, labels, y_labels)
+        return schema, frame.set_axis(column_names(columns), axis=1)
+
+    @classmethod
+    def restored(cls, stored: Mapping[str, Any] | None, preprocessing: Preprocessing) -> Self:
+        """Undo `dataclasses.asdict`. Format 1 has no labels, and a command's run stores nothing."""
+        if stored is None:
+            flat = preprocessing.outputs == 1
+            stored = {"columns": [*preprocessing.kinds], "named": True, "flat": flat}
+        columns, named = stored["columns"], stored["named"]
+        targets = [target.name.removesuffix(" (target)") for target in preprocessing.targets]
+        x_labels = stored.get("x_labels", columns if named else None)
+        return cls(columns, named, stored["flat"], x_labels, stored.get("y_labels", targets))
+
+    def categorical(self, declared: Sequence[str] | None) -> list[str]:
+        """Return the model's names for columns that are given by label, or else by position."""
+        names, chosen = column_names(self.columns), []
+        numbers = [str(place) for place in range(len(names))]
+        for label in declared or ():
+            places = find(label, self.columns) or find(label, names)
+            if not places and not self.named:
+                places = find(label.removeprefix("x"), numbers)
+            if not places and not find(label, self.y_labels or ["y"]):
+                raise CardcpError(
+                    f"categorical names {label!r}, but X has no such column. "
+                    f"Choose from {listed(self.columns)}."
+                )
+            chosen += [names[place] for place in places]
+        return chosen
+
+    def targets(self, values: NDArray[Any]) -> pd.DataFrame:
+        """Return y, of shape (n,) or (n, d), under names that no input has."""
+        frame = pd.DataFrame(values.reshape(len(values), -1))
+        names = ["y"] if frame.shape[1] == 1 else [f"y{j}" for j in frame]
+        if (own := self.y_labels) and not is_default(own) and all(map(str.strip, own)):
+            names = column_names([" ".join(label.split()) for label in own])
+        taken = set(column_names(self.columns))
+        for place in range(len(names)):
+            while names[place] in taken:
+                names[place] += " (target)"
+            taken.add(names[place])
+        return frame.set_axis(names, axis=1)
+
+    def x(self, x: Any, preprocessing: Preprocessing, estimator: Any) -> Tensor:
+        """Return raw rows, read as the training data was. No other column can cause an error."""
+        frame, labels = _as_frame(as_row(x) if isinstance(x, pd.Series) else x, estimator)
+        if not len(frame):
+            raise CardcpError("X has no rows. Pass at least one.")
+        names, kinds = column_names(self.columns), preprocessing.kinds
+        used = [place for place, name in enumerate(names) if name in kinds]
+        places = None
+        if self.x_labels and labels != self.x_labels:
+            wanted = [self.x_labels[place] for place in used]
+            places = match("X", labels, wanted, strict=self.named and _has_text_labels(frame))
+            places = list(range(len(used))) if labels == wanted else places
+        if places is None and frame.shape[1] != len(names):
+            raise CardcpError(
+                f"X has {frame.shape[1]} features, but {type(estimator).__name__} is expecting "
+                f"{len(names)} features as input. Pass the columns that fit had."
+            )
+        frame = frame.iloc[:, places or used].set_axis([names[place] for place in used], axis=1)
+        reading = tables.interpret(frame, kinds, tables.Dialect(**preprocessing.source))
+        return preprocessing.parse(reading.frame)
+
+    def y(self, y: Any, preprocessing: Preprocessing) -> Tensor:
+        """Return the targets of new rows: shape (n, d), or each label's place, shape (n,)."""
+        y, width = plain(y), len(preprocessing.targets)
+        if isinstance(y, pd.Series) and width > 1:
+            y = as_row(y)
+        if places := match("y", labels_of(y), self.y_labels):
+            y = y.iloc[:, places[0]] if width == 1 else y.iloc[:, places]
+        if preprocessing.classes:
+            return as_y(pd.DataFrame({"y": as_labels(y)}), preprocessing.classes)
+        values = as_numbers(y)
+        if values.size != len(values) * width:
+            raise CardcpError(f"y has shape {values.shape}. Give it {width} column(s).")
+        return torch.from_numpy(values).view(len(values), -1)
 
 
-def as_frame(x: Any, estimator: Any) -> tuple[pd.DataFrame, bool]:
-    """Return the rows, and whether their columns came with names. If not, they are x0, x1, …."""
-    x = plain(x)
-    if isinstance(x, pd.DataFrame):
-        if any(isinstance(name, str) for name in x.columns):
-            return x.rename(columns=str).reset_index(drop=True), True
-        frame = x.reset_index(drop=True)
-    elif _has_words(x):
-        words = np.array(x, object)
-        if words.ndim != 2:
-            raise CardcpError(f"X has shape {words.shape}. Reshape your data to (rows, columns).")
-        frame = pd.DataFrame(words).infer_objects()
-    else:
-        numbers = check_array(
-            x, dtype=np.float64, ensure_all_finite="allow-nan", estimator=estimator
-        )
-        frame = pd.DataFrame(numbers)
-    return frame.set_axis([f"x{j}" for j in range(frame.shape[1])], axis=1), False
+def as_numbers(y: Any) -> NDArray[np.float64]:
+    """Return a regression's y as a new array, shape (n,) or (n, d)."""
+    checked = check_array(_given(y), dtype=np.float64, ensure_2d=False, input_name="y")
+    values = np.array(checked, order="C")
+    check_size("y", torch.from_numpy(values))
+    return values
 
 
-def parsed(frame: pd.DataFrame, preprocessing: Preprocessing) -> Tensor:
-    """Return raw rows, read as the training data was. No other column can cause an error."""
-    kinds = preprocessing.kinds
-    if frame.columns.is_unique and kinds.keys() <= set(frame):
-        frame = frame[list(kinds)]
-    others: dict[str, Any] = {
-        str(name): "identifier" for name in frame.columns if name not in kinds
-    }
-    reading = tables.interpret(frame, others | kinds, tables.Dialect(**preprocessing.source))
-    return preprocessing.parse(reading.frame)
+def as_labels(y: Any) -> NDArray[Any]:
+    """Return a classification's y, shape (n,)."""
+    labels: NDArray[Any] = column_or_1d(_given(y), warn=True)
+    if pd.isna(labels).any() or (labels.dtype.kind == "f" and np.isinf(labels).any()):
+        raise CardcpError("Input y contains NaN or infinity. Remove the rows that lack a label.")
+    return np.array(labels.tolist()) if labels.dtype.kind == "O" else labels
 
 
 def as_images(x: Any) -> Images:
@@ -79,6 +167,31 @@ def as_images(x: Any) -> Images:
     paths = [Path(each).expanduser().absolute() for each in x]
     folder = Path(os.path.commonpath([path.parent for path in paths]))
     return scan.checked(folder, [str(path.relative_to(folder)) for path in paths], silent)
+
+
+def _given(y: Any) -> Any:
+    if y is None:
+        raise CardcpError("This estimator requires y to be passed, but the target y is None.")
+    return plain(y)
+
+
+def _as_frame(x: Any, estimator: Any) -> tuple[pd.DataFrame, list[str] | None]:
+    """Return the rows, and the labels that their columns came with."""
+    x = plain(x)
+    if isinstance(x, pd.DataFrame):
+        return x.reset_index(drop=True), labels_of(x)
+    if _has_words(x):
+        words = np.array(x, object)
+        if words.ndim != 2:
+            raise CardcpError(f"X has shape {words.shape}. Reshape your data to (rows, columns).")
+        return pd.DataFrame(words).infer_objects(), None
+    dtypes = [np.float64, np.int64, np.uint64]  # a float would merge long codes
+    numbers = check_array(x, dtype=dtypes, ensure_all_finite="allow-nan", estimator=estimator)
+    return pd.DataFrame(numbers), None
+
+
+def _has_text_labels(frame: pd.DataFrame) -> bool:
+    return any(isinstance(label, str) for label in frame.columns)
 
 
 def _has_words(x: Any) -> bool:

@@ -1,0 +1,115 @@
+"""Frames, dicts and rows passed from Python, whose columns are matched by name to those of fit."""
+
+import unicodedata
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy.sparse import issparse
+from torch import Tensor
+
+from cardcp.errors import CardcpError, warn
+
+
+def plain(values: Any) -> Any:
+    """Return whatever has column labels as a pandas frame, and masked cells as NaN."""
+    if isinstance(values, Tensor):
+        return values.detach().cpu().numpy()
+    if isinstance(values, Mapping) and not issparse(values):
+        is_row = not any(map(pd.api.types.is_list_like, values.values()))
+        return pd.DataFrame([dict(values)] if is_row else dict(values))
+    if isinstance(values, np.ndarray) and values.dtype.names:
+        return pd.DataFrame(np.atleast_1d(values))
+    if isinstance(values, list | tuple) and values:
+        if all(isinstance(row, Mapping | pd.Series) for row in values):
+            return pd.DataFrame([dict(row) for row in values])
+        if any(np.ma.isMaskedArray(row) for row in values):
+            values = np.ma.stack(values)
+    if np.ma.is_masked(values) and isinstance(values, np.ndarray):
+        return np.ma.filled(values.astype(float if values.dtype.kind == "f" else object), np.nan)
+    return values.to_pandas() if hasattr(values, "to_pandas") else values
+
+
+def as_row(series: "pd.Series[Any]") -> pd.DataFrame:
+    return pd.DataFrame([series.tolist()], columns=series.index)
+
+
+def text_of(label: Any) -> str:
+    """Return a label of any type as the text that is stored for it."""
+    if isinstance(label, tuple):
+        label = tuple(part.item() if isinstance(part, np.generic) else part for part in label)
+    return str(label)
+
+
+def labels_of(values: Any) -> list[str] | None:
+    """Return a data frame's column labels, or None for an array."""
+    return [*map(text_of, values.columns)] if isinstance(values, pd.DataFrame) else None
+
+
+def is_default(labels: Sequence[str]) -> bool:
+    """Whether these are 0, 1, 2, …, as pandas labels the columns of an array."""
+    return all(label == str(place) for place, label in enumerate(labels))
+
+
+def find(label: str, labels: Sequence[str]) -> list[int]:
+    """Return the places of a label. Spacing counts only if some label matches exactly."""
+    return _find_each([label], labels)[0]
+
+
+def match(
+    argument: str,
+    given: Sequence[str] | None,
+    wanted: Sequence[str] | None,
+    *,
+    strict: bool = False,
+) -> list[int] | None:
+    """Return the place among `given` of each `wanted` label, or None to go by position.
+
+    Position decides only if there are no names to compare: a side is an array, has pandas' default
+    labels, or is the only column. Wholly different names go by position with a warning, unless
+    `strict`. Names that match in part are refused.
+    """
+    if given is None or wanted is None or list(given) == list(wanted):
+        return None
+    found = _find_each(wanted, given)
+    if all(found):
+        places = [each[0] for each in found]
+        if len(set(places)) < sum(map(len, found)):
+            raise CardcpError(
+                f"{argument} has several columns of one name, so they cannot be matched by name. "
+                f"Rename them, or pass exactly these: {listed(wanted)}."
+            )
+        return places
+    unnamed = is_default(given) or (is_default(wanted) and not any(found))
+    if not strict and (unnamed or len(given) == len(wanted) == 1):
+        return None
+    if strict or (any(found) and not is_default(wanted)) or len(given) != len(wanted):
+        absent = [label for label, each in zip(wanted, found, strict=True) if not each]
+        raise CardcpError(
+            f"{argument} has no column {listed(absent)}. Its columns are {listed(given)}. "
+            "Rename them, or pass an array to match by position."
+        )
+    warn(
+        f"{argument} has the columns {listed(given)} in place of {listed(wanted)}, so they are "
+        "matched by position. Rename them, or pass an array."
+    )
+    return None
+
+
+def listed(labels: Sequence[Any]) -> str:
+    shown = [repr(label) for label in labels]
+    return ", ".join(shown if len(shown) <= 8 else [*shown[:4], "…", *shown[-3:]])
+
+
+def _find_each(wanted: Sequence[str], given: Sequence[str]) -> list[list[int]]:
+    exact, loose = defaultdict(list), defaultdict(list)
+    for place, label in enumerate(given):
+        exact[label].append(place)
+        loose[_unspaced(label)].append(place)
+    return [exact[label] or loose[_unspaced(label)] for label in wanted]
+
+
+def _unspaced(label: str) -> str:
+    return " ".join(unicodedata.normalize("NFC", label).strip("\ufeff\u200b").split())
