@@ -18,6 +18,7 @@ seed: 0
 runs: runs        # the parent of all run folders
 run: null         # one run's folder; derived from the settings if null
 overwrite: false
+objective: null   # the metric that a job returns to a tuner: validation_crps, or _nll for classes
 
 input: null       # new rows: labelled for calibrate and evaluate, or not for predict
 output: null      # what predict writes: predictions.csv

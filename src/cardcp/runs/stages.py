@@ -34,6 +34,7 @@ class Outcome:
     report: Path
     reused_model: bool = False
     calibration: str | None = None  # the one that `calibrate` made
+    objective: float | None = None  # for a tuner
 
 
 def train(request: Request, hardware: Hardware) -> Outcome | None:
