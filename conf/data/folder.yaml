@@ -3,4 +3,4 @@ _target_: cardcp.data.images.folder.Folder
 test: null
 calibration: null
 augment: [move, flip]  # leave out flip where left and right matter, as in writing
-classes: null          # read only these
+classes: null          # read only these; their order is that of a trained head's outputs

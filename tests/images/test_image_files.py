@@ -22,7 +22,8 @@ LOSSLESS = {"quality": 100, "subsampling": 0}  # nearly
 
 
 def seen(folder, name, size=32):
-    pixels = scan.checked(folder, [name], silent).pixels(View(3, size))
+    images = scan.checked(folder, [name], silent)
+    pixels = images.pixels(View(3, size, ranges=images.ranges()))
     return pixels[0].permute(1, 2, 0).numpy().astype(int)
 
 

@@ -12,7 +12,8 @@ from cardcp import tables
 from cardcp.data import logits
 from cardcp.data.base import Data, Rows, fingerprint
 from cardcp.data.images import scan
-from cardcp.data.images.folder import labelled_images, list_classes
+from cardcp.data.images.folder import check_unseen, labelled_images, list_classes
+from cardcp.data.images.imagenet import from_imagenet
 from cardcp.data.preprocessing import Preprocessing
 from cardcp.data.splits import Shares
 from cardcp.data.tabular import labelled
@@ -38,8 +39,10 @@ class NewRows(Data):
     def setup(self, stage: str = "fit") -> None:
         path, preprocessing = Path(str(self.path)), self.preprocessing
         if preprocessing.image:
-            classes = list_classes(_folder(path))
-            rows = labelled_images(path, [classes], preprocessing.classes or (), self.progress)
+            classes = preprocessing.classes or ()
+            rows = labelled_images(path, [list_classes(_folder(path))], classes, self.progress)
+            if preprocessing.source.get("pretrained_head", from_imagenet(classes)):
+                check_unseen(rows.x)
         elif preprocessing.features:
             rows = self._table(path)
         else:

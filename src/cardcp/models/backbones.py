@@ -1,18 +1,22 @@
 """A backbone for images, with where its weights start and how its head meets the classes."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from cardcp.data.images.base import Collection, from_imagenet
+from cardcp.data.images.base import Collection
+from cardcp.data.images.imagenet import from_imagenet
 from cardcp.data.images.view import SMALL, View
 from cardcp.data.preprocessing import Preprocessing
-from cardcp.errors import CardcpError, check_count
-from cardcp.models.weights import file_digest, starting_weights
-from cardcp.networks.images.base import ImageNetwork, Sight
+from cardcp.errors import CardcpError, check_count, warn
+from cardcp.models.weights import file_digest, saved_weights, starting_weights
+from cardcp.networks.images.base import BackboneOutput, ImageNetwork
+from cardcp.networks.images.custom import Custom
 from cardcp.words import check_word
 
 IMAGENET = 1000  # classes
@@ -29,15 +33,17 @@ class Started(nn.Module):
         mode: `scratch`, `finetune` or `frozen`.
         head: `own` if the weights' head has the data's classes, `imagenet` if it has them among
             ImageNet's, and else `new`.
-        mirror: Whether it also looks at the mirror image of those that it did not train on.
+        mirror: Whether it also reads held-out and new images mirrored.
+        columns: Each class's place among the head's outputs.
     """
 
     columns: Tensor
 
     def __init__(
         self,
-        cls: Callable[..., ImageNetwork],
+        cls: Callable[..., nn.Module],
         preprocessing: Preprocessing,
+        /,
         *,
         weights: str,
         sha256: str | None,
@@ -52,21 +58,30 @@ class Started(nn.Module):
         (channels, side), classes = preprocessing.image, preprocessing.classes
         self.weights, self.sha256, self.mode, self.head = weights, sha256, mode, head
         self.mirror = bool(mirror)
-        self.network = cls(channels, IMAGENET if head == "imagenet" else len(classes), size, **keys)
+        outputs = IMAGENET if head == "imagenet" else len(classes)
+        self.network = _network_class(cls)(channels, outputs, size, **keys)
+        source, config = preprocessing.source, self.network.input_config  # format 1 has no source
         columns = imagenet_columns(classes) if head == "imagenet" else range(len(classes))
+        if sha256 and head != "new" and len(order := source.get("head_order") or ()) == outputs:
+            columns = [order.index(name) for name in classes]
         self.register_buffer("columns", torch.tensor(columns))
-        intake = self.network.intake
+        view = partial(
+            View,
+            crop_mode=config.crop_mode if source.get("crop_mode") else "center",
+            fill=[round(255 * mean) for mean in config.mean],
+            ranges=source.get("ranges"),
+        )
         if side <= SMALL:  # read whole and as they are. The network enlarges them, if need be
-            self.view = View(channels, min(size, max(side, 8)))
+            self.view = view(channels, min(size, max(side, 8)))
         else:
-            self.view = View(channels, size, intake.crop, intake.interpolation)
+            self.view = view(channels, size, config.crop, config.interpolation)
 
     def forward(self, pixels: Tensor) -> Tensor:
         return self.network(pixels)[..., self.columns]
 
-    def see(self, pixels: Tensor) -> Sight:
-        sight = self.network.see(pixels)
-        return sight._replace(logits=sight.logits[:, self.columns])
+    def forward_features(self, pixels: Tensor) -> BackboneOutput:
+        output = self.network.forward_features(pixels)
+        return output._replace(logits=output.logits[:, self.columns])
 
     def load_start(self) -> None:
         """Put in the starting weights. A new head on them starts at zero, to disturb them least."""
@@ -75,28 +90,28 @@ class Started(nn.Module):
         if self.sha256 is not None and file_digest(Path(self.weights)) != self.sha256:
             raise CardcpError(f"{self.weights} has changed. Train again with overwrite=true.")
         state, own = starting_weights(self.network, self.weights), self.network.body.state_dict()
+        for name in self.network.mismatches(state, head=self.head != "new"):
+            fault = f"has shape {tuple(state[name].shape)}" if name in state else "is missing"
+            raise CardcpError(
+                f"{self.weights} does not fit this backbone: {name}, of shape "
+                f"{tuple(own[name].shape)}, {fault}. Choose the backbone that it was saved from."
+            )
         for name, value in own.items():
-            in_head = name.startswith(self.network.head_name)
-            if in_head and self.head == "new":
+            if self.head == "new" and self.network.in_head(name):
                 is_last = value.ndim and len(value) == len(self.columns)
                 state[name] = torch.zeros_like(value) if is_last else state.get(name, value)
             elif name.endswith("num_batches_tracked"):
                 state[name] = value
-            elif name not in state or state[name].shape != value.shape:
-                fault = f"has shape {tuple(state[name].shape)}" if name in state else "is missing"
-                raise CardcpError(
-                    f"{self.weights} does not fit this backbone: {name}, of shape "
-                    f"{tuple(value.shape)}, {fault}. Choose the backbone that it was saved from."
-                )
         self.network.body.load_state_dict({name: state[name] for name in own})
 
 
 def settle(cls: Any, keys: Mapping[str, Any], found: Collection) -> dict[str, Any]:
-    """Return a backbone's keys with none left open."""
+    """Return a backbone's keys with none left open. `cls` makes an `ImageNetwork` or any module."""
     (channels, side), classes = found.shape, found.classes
     weights = "none" if keys["mode"] == "scratch" else str(keys["weights"])
     own = {key: value for key, value in keys.items() if key not in SHARED_KEYS}
-    published = cls.publication(**own)
+    published = cls.pretrained_info(**own) if _network_class(cls) is cls else None
+    build = partial(_network_class(cls), channels, len(classes), **own)
     size = published.size if published else min(max(side, 8), SMALL)
     size = size if keys["size"] is None else check_count("backbone.size", keys["size"], least=8)
 
@@ -109,7 +124,7 @@ def settle(cls: Any, keys: Mapping[str, Any], found: Collection) -> dict[str, An
         outputs = published.outputs
     elif weights != "none":
         weights = str(Path(weights).expanduser().absolute())
-        sha256, network = file_digest(Path(weights)), cls(channels, len(classes), size, **own)
+        sha256, network = file_digest(Path(weights)), build(size)
         outputs = len(starting_weights(network, weights).get(f"{network.head_name}.weight", ()))
     if outputs == IMAGENET and imagenet_columns(classes):
         head = "imagenet"
@@ -118,11 +133,13 @@ def settle(cls: Any, keys: Mapping[str, Any], found: Collection) -> dict[str, An
 
     if keys["size"] is None and head == "new" and side <= SMALL:
         size = min(size, ZOOM * max(side, 24))
+    elif keys["size"] is None and head != "new" and sha256:
+        size = _trained_size(build, network, Path(weights), side)
     mode = _mode(keys["mode"], weights != "none", head != "new", len(found.rows.y))
-    settled = dict(
+    resolved = dict(
         zip(SHARED_KEYS, (weights, sha256, mode, head, size, keys.get("mirror")), strict=True)
     )
-    return own | (published.keys if published else {}) | settled
+    return own | (published.keys if published else {}) | resolved
 
 
 def imagenet_columns(classes: Sequence[object]) -> list[int]:
@@ -133,6 +150,28 @@ def imagenet_columns(classes: Sequence[object]) -> list[int]:
 
     places: dict[object, int] = {name: i for i, name in enumerate(ImageNetInfo().label_names())}
     return [places[name] for name in classes] if places.keys() >= set(classes) else []
+
+
+def _network_class(cls: Any) -> Any:
+    return cls if isinstance(cls, type) and issubclass(cls, ImageNetwork) else partial(Custom, cls)
+
+
+def _trained_size(
+    build: Callable[[int], ImageNetwork], network: ImageNetwork, path: Path, side: int
+) -> int:
+    """Return the network's size, or the images' own if the file's shapes fit only that."""
+    saved = saved_weights(network, path)
+    if not (resized := [name for name in network.mismatches(saved) if name in saved]):
+        return network.size
+    with suppress(CardcpError, RuntimeError, AssertionError):  # not every size can be built
+        if side <= 2 * network.size and not build(side).mismatches(saved):
+            return side
+    if not network.mismatches(network.converted(saved)):
+        warn(
+            f"{path} was trained on another image size than {network.size}, so {resized[0]} is "
+            "resized. Its head works best with backbone.size set to the size that it trained on."
+        )
+    return network.size
 
 
 def _mode(asked: str, has_weights: bool, head_fits: bool, images: int) -> str:

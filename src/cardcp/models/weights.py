@@ -1,5 +1,6 @@
 """A backbone's starting weights: published ones, or those in a user's file. No code is run."""
 
+import argparse
 import hashlib
 import logging
 import pickle
@@ -23,10 +24,16 @@ def file_digest(path: Path) -> str:
 
 
 def starting_weights(network: ImageNetwork, weights: str) -> dict[str, Tensor]:
-    """Return them by the body's own names, whatever wrapper they were saved from."""
+    """Return them by the body's own names and, where they can be converted, in its shapes."""
     if weights == "pretrained":
         return _fetched(network)
-    state = _read(Path(weights))
+    state = saved_weights(network, Path(weights))
+    return network.converted(state) if network.mismatches(state) else state
+
+
+def saved_weights(network: ImageNetwork, path: Path) -> dict[str, Tensor]:
+    """Return a file's weights without the prefix of any wrapper that they were saved from."""
+    state = _read(path)
     first = next(iter(network.body.state_dict()))
     prefix = min(
         (name.removesuffix(first) for name in state if name.endswith(first)), key=len, default=""
@@ -50,7 +57,8 @@ def _read(path: Path) -> dict[str, Tensor]:
     try:
         if path.suffix.lower() == ".safetensors":
             return safetensors.torch.load_file(path)
-        saved = torch.load(path, map_location="cpu", weights_only=True)
+        with torch.serialization.safe_globals([argparse.Namespace]):  # timm saves its arguments
+            saved = torch.load(path, map_location="cpu", weights_only=True)
         wrappers = ("state_dict", "model_state_dict", "model", "net")
         state = next((saved[key] for key in wrappers if isinstance(saved.get(key), dict)), saved)
         return {str(name): value for name, value in state.items() if isinstance(value, Tensor)}

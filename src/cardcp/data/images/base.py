@@ -1,6 +1,5 @@
 """The base of every set of images: which of them train, calibrate and test."""
 
-import re
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,9 +9,12 @@ import numpy as np
 
 from cardcp.data.base import Data, Rows, fingerprint
 from cardcp.data.columns import Number
+from cardcp.data.images.imagenet import from_imagenet
 from cardcp.data.preprocessing import Preprocessing
 from cardcp.data.splits import FEWEST_TRAINING_ROWS, Numbers, Shares
 from cardcp.errors import CardcpError, UnsuitableError, check_choice, warn
+
+__all__ = ["Collection", "ImageData", "from_imagenet"]
 
 MOST_CALIBRATION = 5000  # images taken from training by default, unless the classes are many
 
@@ -25,6 +27,7 @@ class Collection:
         shape: The images' channels, and the usual length of their shorter side.
         test: None if it has no standard test part.
         validation: A third part, if it has one.
+        head_order: The classes in the order that the user gave, which is that of a trained head.
     """
 
     rows: Rows
@@ -33,6 +36,7 @@ class Collection:
     train: Numbers
     test: Numbers | None = None
     validation: Numbers | None = None
+    head_order: list[str] | None = None
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -69,7 +73,14 @@ class ImageData(Data):
             "classification",
             fingerprint(found.rows, names=[found.classes, len(found.train)]),
         )
-        self.preprocessing = Preprocessing([], [Number("label")], [*found.classes], found.shape)
+        source = {
+            "ranges": (self.train_rows if len(self.train_rows.y) else found.rows).x.ranges(),
+            "crop_mode": "published",
+            "head_order": found.head_order,
+            "pretrained_head": self.comes_trained,
+        }
+        label = [Number("label")]
+        self.preprocessing = Preprocessing([], label, [*found.classes], found.shape, source)
         if self.learns and len(self.train_rows.y) < FEWEST_TRAINING_ROWS:
             raise CardcpError(
                 f"There are {len(self.train_rows.y)} training images, and this model needs "
@@ -111,8 +122,3 @@ class ImageData(Data):
 
     def _shuffled(self, rows: Numbers) -> Numbers:
         return np.random.default_rng(self.split).permutation(rows)
-
-
-def from_imagenet(classes: Sequence[object]) -> bool:
-    """Whether every class is named by a WordNet id."""
-    return all(re.fullmatch(r"n\d{8}", str(name)) for name in classes)

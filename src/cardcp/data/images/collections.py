@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 
-from cardcp.data.images.decoding import FAULTS, decode
+from cardcp.data.images.decoding import FAULTS, Decoded, decode
+from cardcp.data.images.intensity import NOMINAL, Ranges, check_ranges, fit_ranges
 from cardcp.data.images.view import View
 from cardcp.errors import CardcpError
 
@@ -33,11 +34,18 @@ class Images(ABC):
     def __getitem__(self, rows: Any) -> Self: ...
 
     @abstractmethod
-    def open(self, row: int, least: int) -> Image.Image:
+    def open(self, row: int, least: int) -> Decoded:
         """Return one image, which is of use if no side is shorter than `least`."""
 
+    def ranges(self) -> Ranges:
+        """Return the intensity range of each pixel type among them."""
+        return {"8-bit": list(NOMINAL["8-bit"])}
+
+    def check(self, ranges: Ranges) -> None:  # noqa: B027
+        """Warn of any that do not fit a model's ranges."""
+
     def pixels(self, view: View, u: Tensor | None = None) -> Tensor:
-        """Return bytes of shape (n, C, S, S), cropped at random if uniform numbers are given."""
+        """Return shape (n, C, S, S), cropped at random if uniform numbers are given."""
         numbers = [None] * len(self) if u is None else u.tolist()
         return torch.stack(
             [view.of(self.open(row, 2 * view.size), each) for row, each in enumerate(numbers)]
@@ -59,12 +67,12 @@ class ImageArray(Images):
     def __getitem__(self, rows: Any) -> Self:
         return type(self)(self.array[rows], self.keys[rows])
 
-    def open(self, row: int, least: int) -> Image.Image:
+    def open(self, row: int, least: int) -> Decoded:
         return Image.fromarray(self.array[row].expand(3, -1, -1).permute(1, 2, 0).numpy())
 
     def pixels(self, view: View, u: Tensor | None = None) -> Tensor:
         as_stored = self.array.shape[1:3] == (view.channels, view.size) and view.crop == 1
-        return self.array if as_stored and u is None else super().pixels(view, u)
+        return self.array.to(view.dtype) if as_stored and u is None else super().pixels(view, u)
 
 
 @dataclass(frozen=True)
@@ -74,18 +82,27 @@ class ImageFiles(Images):
     Attributes:
         names: Their paths from the folder.
         sides: The length of each one's shorter side.
+        extremes: Each one's pixel type, and its least and greatest value, shape (n, 3).
     """
 
     folder: Path
     names: NDArray[Any]
     keys: Tensor
     sides: Tensor
+    extremes: NDArray[np.float64]
 
     def __getitem__(self, rows: Any) -> Self:
         places = rows.numpy() if isinstance(rows, Tensor) else rows
-        return type(self)(self.folder, self.names[places], self.keys[rows], self.sides[rows])
+        names, extremes = self.names[places], self.extremes[places]
+        return type(self)(self.folder, names, self.keys[rows], self.sides[rows], extremes)
 
-    def open(self, row: int, least: int) -> Image.Image:
+    def ranges(self) -> Ranges:
+        return fit_ranges(self.extremes)
+
+    def check(self, ranges: Ranges) -> None:
+        check_ranges(ranges, self.extremes, self.names)
+
+    def open(self, row: int, least: int) -> Decoded:
         path = self.folder / self.names[row]
         try:
             with path.open("rb") as file:

@@ -1,10 +1,12 @@
-"""From a file to upright 8-bit pixels, as a viewer would show them."""
+"""From a file to upright pixels: 8 bits as a viewer would show them, and deeper ones as stored."""
 
 import struct
-from typing import IO
+import sys
+from typing import IO, Any
 
 import numpy as np
-from PIL import Image, ImageOps
+from numpy.typing import NDArray
+from PIL import Image, ImageFile, ImageOps
 
 ENDINGS = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp"}
 ENDINGS |= {".ppm", ".pgm", ".avif"}
@@ -12,29 +14,52 @@ UNREADABLE = {".heic", ".heif", ".dcm", ".dng", ".cr2", ".nef", ".arw", ".psd", 
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF")
 MOST_PIXELS = 120_000_000
 FAULTS = (OSError, ValueError, SyntaxError, EOFError, struct.error, Image.DecompressionBombError)
+# Pillow keeps only the high byte of 16-bit colour. Told the other byte order, it keeps the low one.
+SWAPPED = {"RGB;16B": "RGB;16L", "RGB;16L": "RGB;16B"}
+SWAPPED["RGB;16N"] = "RGB;16B" if sys.byteorder == "little" else "RGB;16L"
+
+Decoded = Image.Image | NDArray[Any]
+"""An 8-bit RGB image, or a deeper one's stored values, shape (H, W, 1 or 3)."""
 
 
-def decode(file: IO[bytes], least: int) -> tuple[Image.Image, int]:
-    """Return the image in RGB, and the length of its shorter side in the file.
+def decode(file: IO[bytes], least: int) -> tuple[Decoded, int]:
+    """Return the image, and the length of its shorter side in the file.
 
     A JPEG may come back smaller, which is much quicker, but with no side under `least`.
     """
-    Image.init()
-    image = Image.open(file, formats=[name for name in FORMATS if name in Image.OPEN])
+    image = _open(file)
     width, height = image.size
     if width * height > MOST_PIXELS:
         raise ValueError(f"it has {width:,} × {height:,} pixels, and the limit is {MOST_PIXELS:,}")
     image.draft(None, (least, least))
-    return _as_rgb(ImageOps.exif_transpose(image)), min(width, height)
+    return _pixels(image, file), min(width, height)
 
 
-def _as_rgb(image: Image.Image) -> Image.Image:
-    if image.mode[0] in "IF":  # Pillow would cut these off at 255
-        values = np.nan_to_num(np.asarray(image, np.float32))
-        top = values.max()
-        sixteen = image.mode.startswith("I;16") or top > 255
-        white = 65535 if sixteen else 1 if image.mode == "F" and top <= 1 else 255
-        image = Image.fromarray((values * (255 / white)).round().clip(0, 255).astype(np.uint8))
+def _open(file: IO[bytes]) -> ImageFile.ImageFile:
+    Image.init()
+    return Image.open(file, formats=[name for name in FORMATS if name in Image.OPEN])
+
+
+def _pixels(stored: ImageFile.ImageFile, file: IO[bytes]) -> Decoded:
+    low_byte_tiles = _low_byte_tiles(stored)
+    image = ImageOps.exif_transpose(stored)
+    if image.mode[0] in "IF":
+        return np.asarray(image)[..., None]
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    elif low_byte_tiles:
+        again = _open(file)
+        again.tile = low_byte_tiles
+        return np.asarray(image).astype(np.uint16) << 8 | np.asarray(ImageOps.exif_transpose(again))
     return image.convert("RGB")
+
+
+def _low_byte_tiles(image: ImageFile.ImageFile) -> list[Any]:
+    """Return how to decode the low bytes of 16-bit colour, or nothing for any other image."""
+    tiles = []
+    for tile in image.tile:
+        mode, *rest = tile[3] if isinstance(tile[3], tuple) else [tile[3]]
+        if mode not in SWAPPED:
+            return []
+        tiles.append(tile._replace(args=(SWAPPED[mode], *rest)))
+    return tiles

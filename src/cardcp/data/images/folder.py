@@ -1,9 +1,10 @@
-"""`data=folder` and ImageNet: a subfolder of images for each class."""
+"""`data=folder` and ImageNet: a subfolder of images for each class, or ImageNet's flat val/."""
 
 import re
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -11,8 +12,9 @@ import torch
 
 from cardcp.data.base import Rows
 from cardcp.data.download import data_folders
-from cardcp.data.images import scan
+from cardcp.data.images import imagenet, scan
 from cardcp.data.images.base import Collection, ImageData
+from cardcp.data.images.collections import ImageFiles
 from cardcp.data.tabular import names
 from cardcp.errors import CardcpError, warn
 from cardcp.progress import Progress
@@ -34,16 +36,17 @@ class Folder(ImageData):
 
     Attributes:
         name: The folder under `data.root` to read, if `data.path` is not set.
-        classes: If given, only these are read.
+        classes: If given, only these are read. Their order is that of a trained head's outputs.
     """
 
     name: str | None = None
     classes: Sequence[str] | None = None
 
     def collect(self) -> Collection:
-        folder = self._folder()
-        places = _parts(folder) or {"train": ""}
-        wanted = None if self.classes is None else names(self.classes)
+        folder, places = self._layout
+        wanted = (
+            None if self.classes is None else list(dict.fromkeys(map(_nfc, names(self.classes))))
+        )
         parts = {part: list_classes(folder, place, wanted) for part, place in places.items()}
         classes = _same_classes(folder, places, parts)
         rows = labelled_images(folder, list(parts.values()), classes, self.progress)
@@ -54,12 +57,15 @@ class Folder(ImageData):
             train = numbers.popitem()[1]
         test = numbers.pop("test") if "test" in numbers else numbers.pop("val", None)
         shape = [3, int(rows.x.sides.median())]
-        return Collection(rows, classes, shape, train, test, numbers.get("val"))
+        return Collection(rows, classes, shape, train, test, numbers.get("val"), wanted)
 
     def setup(self, stage: str = "fit") -> None:
         super().setup(stage)
         counts = [len(rows.y) for rows in (self.train_rows, self.calibration_rows, self.test_rows)]
         classes = self.collection.classes
+        if self.comes_trained:
+            for rows in (self.calibration_rows, self.test_rows):
+                check_unseen(rows.x, in_parts=any(self._layout[1].values()))
         self._warn_of_copies()
         self.understood = [
             ("Classes", f"{len(classes):,}: {', '.join(classes[:6])}{', …' * (len(classes) > 6)}"),
@@ -76,7 +82,9 @@ class Folder(ImageData):
                 "images. Unless new images will be too, the figures and the sets are too good."
             )
 
-    def _folder(self) -> Path:
+    @cached_property
+    def _layout(self) -> tuple[Path, dict[str, str]]:
+        """The folder that holds the parts, and each part's place in it."""
         if self.path is None and self.name is None:
             raise CardcpError(
                 "data=folder needs data.path: a folder with a subfolder for each class."
@@ -87,18 +95,21 @@ class Folder(ImageData):
                 f"{folder} is not a folder, and these images are not downloaded. Put them there, "
                 "with a subfolder for each class in train/ and val/, or set data.path."
             )
-        return folder
+        folder = imagenet.unnested(folder)
+        return folder, _parts(folder) or {"train": ""}
 
 
 def list_classes(folder: Path, place: str = "", wanted: Sequence[str] | None = None) -> Listing:
     """List the classes in one part of a folder. None may be empty."""
-    # A Mac stores accents apart from their letters.
-    found = {unicodedata.normalize("NFC", name): name for name in scan.subfolders(folder / place)}
-    if lacking := sorted(set(wanted or ()) - set(found)):
+    found = {_nfc(name): name for name in scan.subfolders(folder / place)}
+    flat = {} if found else _flat_listing(folder, place)
+    if lacking := sorted(set(wanted or ()) - set(found or flat)):
         raise CardcpError(
             f"{folder / place} lacks {len(lacking)} of the classes in data.classes, such as "
             f"{lacking[0]}. Add them, or set data.classes=null to read those that are there."
         )
+    if flat:
+        return {name: flat[name] for name in sorted(wanted or flat)}
     if not 0 < len(wanted or found) <= MOST_CLASSES:
         raise CardcpError(
             f"{folder / place} has {len(found):,} subfolders. Put each class's images in a "
@@ -131,14 +142,67 @@ def labelled_images(
     return Rows(scan.checked(folder, paths, progress), torch.from_numpy(y))
 
 
+def check_unseen(images: ImageFiles, in_parts: bool = False) -> None:
+    """Refuse to calibrate or test a pretrained head on a training part, which it may have seen.
+
+    Their folder is itself the part, unless they lie `in_parts` of it.
+    """
+    paths = images.names.tolist()
+    places = {path.partition("/")[0] if in_parts else "" for path in paths}
+    named = list(filter(imagenet.TRAINING_NAME.fullmatch, paths))
+    for folder in (images.folder / place for place in sorted(places)):
+        parts = {_part(folder.absolute().name), _part(folder.resolve().name)}
+        if "train" in parts or (parts == {None} and 0 < len(named) == len(paths)):
+            raise CardcpError(
+                f"{folder} holds training images, which the backbone's pretrained head may have "
+                "seen, so they cannot calibrate or test it. Give it labelled images that it has "
+                f"not seen, in a folder named val or test. {imagenet.LABELS_REMEDY}"
+            )
+    if named:
+        warn(
+            f"{len(named):,} held-out images, such as {named[0]}, are named like ImageNet's "
+            "training images. If the pretrained head has seen them, its results are too good."
+        )
+
+
+def _flat_listing(folder: Path, place: str) -> Listing:
+    """List ImageNet's validation images by their labels. Other loose images give nothing."""
+    paths = scan.image_names(folder, place, deep=False)
+    labels = imagenet.validation_labels(folder / place) if paths else {}
+    listing: Listing = {}
+    for path in paths:
+        listing.setdefault(labels.get(Path(path).stem, ""), []).append(path)
+    unlabelled = listing.pop("", [])
+    if unlabelled and (listing or imagenet.VALIDATION_PREFIX in unlabelled[0]):
+        raise CardcpError(
+            f"There are no labels for {len(unlabelled):,} of the images in {folder / place}, such "
+            f"as {Path(unlabelled[0]).name}. {imagenet.LABELS_REMEDY}"
+        )
+    return listing
+
+
+def _nfc(name: str) -> str:
+    """A Mac stores accents apart from their letters."""
+    return unicodedata.normalize("NFC", name)
+
+
+def _part(name: str) -> str | None:
+    return match.lastgroup if (match := PART.fullmatch(name)) else None
+
+
 def _parts(folder: Path) -> dict[str, str]:
-    """A folder named like a part is one if it holds folders. Otherwise it is a class."""
-    parts, found = {}, scan.subfolders(folder)
-    for name in sorted(found, key=len, reverse=True):  # of two for one part, the plainer name wins
-        if (match := PART.fullmatch(name)) and scan.subfolders(folder / name):
-            parts[str(match.lastgroup)] = name
+    """A folder named like a part is one if its images have classes. Otherwise it is a class."""
+    found = [name for name in scan.subfolders(folder) if "devkit" not in name]
+    named = sorted(filter(_part, found), key=len, reverse=True)  # of two, the plainer name wins
+    parts = {str(_part(name)): name for name in named if scan.subfolders(folder / name)}
+    for name in reversed(named):
+        if _part(name) == "val" and "val" not in parts and _flat_listing(folder, name):
+            parts["val"] = name
     if parts and (others := [name for name in found if name not in parts.values()]):
-        warn(f"{folder / others[0]} is not a part named train, val or test, and is not read.")
+        warn(
+            f"{folder / others[0]} is not a part named train, val or test with a subfolder for "
+            "each class, and is not read."
+        )
     return dict(sorted(parts.items()))
 
 

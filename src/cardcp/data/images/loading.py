@@ -3,6 +3,7 @@
 import signal
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -26,7 +27,7 @@ class Loading:
     pinned: bool = False
 
     def map(self, work: Callable[[Any], T], items: Sequence[Any]) -> Iterator[T]:
-        """Like the built-in, but ahead of time."""
+        """Like the built-in, but ahead of time. Workers that are spawned must unpickle `work`."""
         workers = min(self.workers, len(items) - 1)
         if workers < 1:
             return map(work, items)
@@ -65,20 +66,26 @@ class ImageBatches(Batches):
         self.view, self.augment, self.loading = view, augment, loading
 
     def __iter__(self) -> Iterator[Batch]:
-        yield from self.loading.map(self._augmented, self.steps())
+        steps, seed = self.steps(), derive_seed(self.seed, self.epoch)
+        work = partial(_augmented, self.x, self.view, tuple(self.augment), seed)
+        batches = self.loading.map(work, [rows[0].numpy() for rows, _ in steps])
+        for pixels, step in zip(batches, steps, strict=True):
+            yield self._with_pixels(pixels, *step)
 
     def batch(self, rows: Tensor, weight: float = 1.0) -> Batch:
         return self._with_pixels(self.x[rows[0]].pixels(self.view), rows, weight)
 
-    def _augmented(self, step: tuple[Tensor, float]) -> Batch:
-        rows, moved, small = step[0][0], "move" in self.augment, self.view.size <= SMALL
-        u = RowRandom(rows + derive_seed(self.seed, self.epoch), "augment").uniform(RANDOM_NUMBERS)
-        pixels = self.x[rows].pixels(self.view, u if moved and not small else None)
-        pixels = shifted(pixels, u) if moved and small else pixels
-        return self._with_pixels(flipped(pixels, u) if "flip" in self.augment else pixels, *step)
-
     def _with_pixels(self, pixels: Tensor, rows: Tensor, weight: float) -> Batch:
         return Batch(pixels[None], self.y[rows], self.folds.held_out.gather(1, rows), weight)
+
+
+def _augmented(x: Images, view: View, augment: Sequence[str], seed: int, numbers: Any) -> Tensor:
+    """Row numbers come as an array, since every tensor sent to a worker holds a file open."""
+    rows, moved, small = torch.tensor(numbers), "move" in augment, view.size <= SMALL
+    u = RowRandom(rows + seed, "augment").uniform(RANDOM_NUMBERS)
+    pixels = x[rows].pixels(view, u if moved and not small else None)
+    pixels = shifted(pixels, u) if moved and small else pixels
+    return flipped(pixels, u) if "flip" in augment else pixels
 
 
 def _leave_ctrl_c_to_the_command(worker: int) -> None:

@@ -23,6 +23,7 @@ from PIL import Image, UnidentifiedImageError
 from cardcp import files
 from cardcp.data.images.collections import ImageFiles, content_key
 from cardcp.data.images.decoding import ENDINGS, FAULTS, UNREADABLE, decode
+from cardcp.data.images.intensity import extremes
 from cardcp.errors import CardcpError
 from cardcp.progress import Progress
 
@@ -30,6 +31,7 @@ MOST_BYTES = 2**30
 NAMED = 5  # faulty files in a message
 STRIDE = 1024  # files between two looks at how it goes
 STRAYS = ("__MACOSX", "@eaDir", "$RECYCLE.BIN")
+RECORD = np.dtype([("key", np.int64), ("side", np.int64), ("extremes", np.float64, 3)])
 
 
 def subfolders(folder: Path) -> list[str]:
@@ -65,15 +67,16 @@ def checked(folder: Path, names: Sequence[str], progress: Progress) -> ImageFile
             raise CardcpError(f"The name {str(folder / name)!a} is not UTF-8. Rename it.")
     stamps = np.fromiter((_stamp(folder, name) for name in names), np.int64, len(names))
     index = _index_path(folder, names)
-    facts = _recalled(index, stamps)
-    if len(new := np.flatnonzero(facts[:, 1] == 0)):
+    records = _cached_records(index, stamps)
+    if len(new := np.flatnonzero(records["side"] == 0)):
         try:
-            _examine(folder, names, new, facts, progress)
+            _examine(folder, names, new, records, progress)
         finally:
             with suppress(OSError), files.atomic(index) as scratch, scratch.open("wb") as file:
-                np.savez(file, stamps=stamps, facts=facts)
-    keys, sides = torch.from_numpy(facts).T
-    return ImageFiles(folder, np.array(names, np.dtypes.StringDType()), keys, sides)
+                np.savez(file, stamps=stamps, records=records)
+    keys, sides = (torch.from_numpy(records[field].copy()) for field in ("key", "side"))
+    paths = np.array(names, np.dtypes.StringDType())
+    return ImageFiles(folder, paths, keys, sides, records["extremes"])
 
 
 def _entries(folder: Path) -> Iterator[os.DirEntry[str]]:
@@ -91,37 +94,39 @@ def _stamp(folder: Path, name: str) -> int:
 def _index_path(folder: Path, names: Sequence[str]) -> Path:
     """One index for each folder, and each part of it that is listed alone."""
     key = content_key(ascii((folder.resolve(), os.path.commonpath(names or [""]))).encode())
-    return (
-        platformdirs.user_cache_path("cardcp") / f"images-{files.FORMAT_VERSION}" / f"{key:x}.npz"
-    )
+    return platformdirs.user_cache_path("cardcp") / "images-2" / f"{key:x}.npz"
 
 
-def _recalled(index: Path, stamps: NDArray[np.int64]) -> NDArray[np.int64]:
-    """Return each file's key and shorter side, shape (n, 2). The side is 0 if it is not known."""
-    facts = np.zeros((len(stamps), 2), np.int64)
+def _cached_records(index: Path, stamps: NDArray[np.int64]) -> NDArray[Any]:
+    """Return a `RECORD` for each file. Its side is 0 if the file is not known."""
+    records = np.zeros(len(stamps), RECORD)
     with (
         suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile),
         np.load(index) as old,
     ):
         _, here, there = np.intersect1d(stamps, old["stamps"], return_indices=True)
-        facts[here] = old["facts"][there]
-    return facts
+        records[here] = old["records"][there]
+    return records
 
 
 def _examine(
-    folder: Path, names: Sequence[str], rows: NDArray[Any], facts: NDArray[Any], progress: Progress
+    folder: Path,
+    names: Sequence[str],
+    rows: NDArray[Any],
+    records: NDArray[Any],
+    progress: Progress,
 ) -> None:
     faults: list[str] = []
     with progress("Checking", len(rows)) as advance, warnings.catch_warnings():
         warnings.filterwarnings("ignore", module=r"PIL\.")
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:
             for some in np.array_split(rows, 1 + len(rows) // STRIDE):
-                found = pool.map(_facts, [folder / names[row] for row in some])
+                found = pool.map(_record, [folder / names[row] for row in some])
                 for row, each in zip(some, found, strict=True):
                     if isinstance(each, str):
                         faults.append(f"\n  {folder / names[row]}: {each}")
                     else:
-                        facts[row] = each
+                        records[row] = each
                 advance(len(some))
                 if len(faults) > NAMED:
                     break
@@ -132,15 +137,16 @@ def _examine(
         )
 
 
-def _facts(path: Path) -> tuple[int, int] | str:
-    """Return a file's key and shorter side, or what is wrong with it."""
+def _record(path: Path) -> tuple[Any, ...] | str:
+    """Return a file's `RECORD`, or what is wrong with it."""
     try:
         if path.stat().st_size > MOST_BYTES:
             return "it is larger than the limit of 1 GB"
         content = path.read_bytes()
-        return content_key(content), decode(io.BytesIO(content), 1)[1]
+        image, side = decode(io.BytesIO(content), 1)
+        return content_key(content), side, extremes(image)
     except UnidentifiedImageError:
-        return "it is empty, damaged, or no image"
+        return "it is empty, damaged, no image, or of a pixel type that Pillow does not read"
     except Image.DecompressionBombError:
         return "it has far more pixels than the limit"
     except FAULTS as error:

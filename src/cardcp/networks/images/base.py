@@ -1,6 +1,6 @@
 """What every network for images does around its body: preprocessing, and reading out features."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -8,34 +8,35 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import adaptive_avg_pool2d, interpolate
 
-WIDEST_DETAILS = 2048  # beyond this, a feature map is averaged whole and not by quarters
+WIDEST_INTERMEDIATE = 2048  # beyond this, a feature map is averaged whole and not by quarters
 
 
-class Sight(NamedTuple):
-    """What a network makes of n images.
+class BackboneOutput(NamedTuple):
+    """A network's outputs for n images.
 
     Attributes:
         logits: Shape (n, C).
         features: Φ(x), which the head reads, shape (n, any).
-        details: Averages of two earlier feature maps, which the head does not see, shape (n, any).
+        intermediate: Averages of two earlier feature maps, shape (n, any).
     """
 
     logits: Tensor
     features: Tensor
-    details: Tensor
+    intermediate: Tensor
 
 
 @dataclass(frozen=True)
-class Intake:
-    """How a body wants its images: the share of the shorter side, the filter, and the scaling."""
+class InputConfig:
+    """A body's preprocessing: timm's `crop_pct`, `interpolation`, `mean`, `std` and `crop_mode`."""
 
     crop: float = 0.875
     interpolation: str = "bilinear"
     mean: Sequence[float] = (0.5,)
     std: Sequence[float] = (0.5,)
+    crop_mode: str = "center"
 
 
-class Publication(NamedTuple):
+class PretrainedInfo(NamedTuple):
     """The image size and classes of published weights, and keys that will always mean these."""
 
     size: int
@@ -44,31 +45,37 @@ class Publication(NamedTuple):
 
 
 class ImageNetwork(nn.Module):
-    """Built as `cls(channels, outputs, size, **its own keys)`. It reads bytes of any one size.
+    """Built as `cls(channels, outputs, size, **its own keys)`. It reads pixels from 0 to 255.
 
-    A subclass hands over a body. Unless it overrides `run`, the body's children run in order, and
-    the last is the head.
+    A subclass hands over a body. Unless it overrides `logits_and_features`, the body's children
+    run in order, and the last is the head.
 
     Attributes:
-        taps: The names of the modules whose outputs give the details.
+        feature_layers: The names of the modules whose outputs give the intermediate features.
         head_name: That of the last linear layer.
     """
 
     mean: Tensor
     std: Tensor
+    memory_format = torch.channels_last
 
     def __init__(
-        self, body: Any, size: int, intake: Intake, taps: Sequence[str], head_name: str = "fc"
+        self,
+        body: Any,
+        size: int,
+        input_config: InputConfig,
+        feature_layers: Sequence[str],
+        head_name: str = "fc",
     ) -> None:
         super().__init__()
-        self.body, self.size, self.intake = body, size, intake
-        self.taps, self.head_name = taps, head_name
-        self.register_buffer("mean", 255 * torch.tensor(intake.mean).view(-1, 1, 1))
-        self.register_buffer("std", 255 * torch.tensor(intake.std).view(-1, 1, 1))
-        self.body.to(memory_format=torch.channels_last)
+        self.body, self.size, self.input_config = body, size, input_config
+        self.feature_layers, self.head_name = feature_layers, head_name
+        self.register_buffer("mean", 255 * torch.tensor(input_config.mean).view(-1, 1, 1))
+        self.register_buffer("std", 255 * torch.tensor(input_config.std).view(-1, 1, 1))
+        self.body.to(memory_format=self.memory_format)
 
     @classmethod
-    def publication(cls, **keys: Any) -> Publication | None:
+    def pretrained_info(cls, **keys: Any) -> PretrainedInfo | None:
         """Return what is known of its `pretrained_weights`, if it has any."""
         return None
 
@@ -76,7 +83,23 @@ class ImageNetwork(nn.Module):
         """Fetch the body's published weights."""
         raise NotImplementedError
 
-    def run(self, x: Tensor) -> tuple[Tensor, Tensor]:
+    def converted(self, state: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Return a file's weights as this body needs them, if they can be made to fit."""
+        return state
+
+    def in_head(self, name: str) -> bool:
+        return name.startswith(self.head_name)
+
+    def mismatches(self, state: Mapping[str, Tensor], head: bool = False) -> list[str]:
+        """Return the names of the body's weights that are missing or have another shape."""
+        return [
+            name
+            for name, value in self.body.state_dict().items()
+            if (head or not self.in_head(name)) and not name.endswith("num_batches_tracked")
+            if name not in state or state[name].shape != value.shape
+        ]
+
+    def logits_and_features(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Return the logits and the features of scaled images."""
         *layers, head = self.body.children()
         for layer in layers:
@@ -86,29 +109,33 @@ class ImageNetwork(nn.Module):
 
     def forward(self, pixels: Tensor) -> Tensor:
         """Return logits, shape (K, B, C), for pixels of shape (K, B, channels, S, S)."""
-        return self.run(self._scaled(pixels.flatten(0, 1)))[0].unflatten(0, pixels.shape[:2])
+        return self.logits_and_features(self._scaled(pixels.flatten(0, 1)))[0].unflatten(
+            0, pixels.shape[:2]
+        )
 
     @torch.no_grad()
-    def see(self, pixels: Tensor) -> Sight:
+    def forward_features(self, pixels: Tensor) -> BackboneOutput:
         maps: list[Tensor] = []
         hooks = [
             self.body.get_submodule(name).register_forward_hook(
                 lambda _, __, output: maps.append(_quarters(output))
             )
-            for name in self.taps
+            for name in self.feature_layers
         ]
         try:
-            logits, features = self.run(self._scaled(pixels))
+            logits, features = self.logits_and_features(self._scaled(pixels))
         finally:
             for hook in hooks:
                 hook.remove()
-        if sum(each[0].numel() for each in maps) > WIDEST_DETAILS:
+        if sum(each[0].numel() for each in maps) > WIDEST_INTERMEDIATE:
             maps = [each.mean(2) for each in maps]
-        return Sight(logits, features, torch.cat([m.flatten(1) for m in maps or [features]], 1))
+        return BackboneOutput(
+            logits, features, torch.cat([m.flatten(1) for m in maps or [features]], 1)
+        )
 
     def _scaled(self, pixels: Tensor) -> Tensor:
         """Three means turn a grey image into a colour one."""
-        x = ((pixels - self.mean) / self.std).contiguous(memory_format=torch.channels_last)
+        x = ((pixels - self.mean) / self.std).contiguous(memory_format=self.memory_format)
         return x if x.shape[-1] == self.size else interpolate(x, self.size, mode="bilinear")
 
 

@@ -1,6 +1,7 @@
 """Networks with published weights: any of timm's, and ShuffleNet, which timm lacks."""
 
 import difflib
+from contextlib import suppress
 from typing import Any
 
 import timm
@@ -8,7 +9,7 @@ from torch import Tensor
 from torchvision import models
 
 from cardcp.errors import CardcpError
-from cardcp.networks.images.base import ImageNetwork, Intake, Publication
+from cardcp.networks.images.base import ImageNetwork, InputConfig, PretrainedInfo
 
 
 class Timm(ImageNetwork):
@@ -24,22 +25,44 @@ class Timm(ImageNetwork):
         body = timm.create_model(name, num_classes=outputs, **self.options)
         stages = getattr(body, "feature_info", [])
         names = [stage["module"] for stage in getattr(stages, "info", stages)]
-        taps = names[-3:-1] if len(names) < 8 else [names[len(names) * i // 4] for i in (2, 3)]
+        feature_layers = (
+            names[-3:-1] if len(names) < 8 else [names[len(names) * i // 4] for i in (2, 3)]
+        )
         known, c = dict(body.named_modules()), self.config
         head = c.classifier if isinstance(c.classifier, str) else c.classifier[0]
-        intake = Intake(c.crop_pct, c.interpolation, c.mean, c.std)
-        super().__init__(body, size, intake, [tap for tap in taps if tap in known], head)
+        input_config = InputConfig(
+            c.crop_pct, c.interpolation, c.mean, c.std, c.crop_mode or "center"
+        )
+        super().__init__(
+            body, size, input_config, [tap for tap in feature_layers if tap in known], head
+        )
 
     @classmethod
-    def publication(cls, **keys: Any) -> Publication:
+    def pretrained_info(cls, **keys: Any) -> PretrainedInfo:
         config = published_config(keys["name"])
         name = f"{config.architecture}.{config.tag}" if config.tag else keys["name"]
-        return Publication(config.input_size[-1], config.num_classes, {"name": name})
+        return PretrainedInfo(config.input_size[-1], config.num_classes, {"name": name})
 
     def pretrained_weights(self) -> dict[str, Tensor]:
         return timm.create_model(self.name, pretrained=True, **self.options).state_dict()
 
-    def run(self, x: Tensor) -> tuple[Tensor, Tensor]:
+    def converted(self, state: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Apply timm's checkpoint filter, which renames weights and resizes position embeddings."""
+        head = state.get(f"{self.head_name}.weight")
+        # A head that is not under its usual name is either renamed by the filter, or absent.
+        for outputs in (self.config.num_classes, 0) if head is None else (len(head),):
+            source = {"state_dict": state, "num_classes": outputs, "label_offset": 0}
+            with suppress(RuntimeError, LookupError, ValueError, AssertionError):
+                return timm.create_model(
+                    self.name,
+                    True,
+                    pretrained_cfg_overlay=source,
+                    num_classes=outputs,
+                    **self.options,
+                ).state_dict()
+        return state
+
+    def logits_and_features(self, x: Tensor) -> tuple[Tensor, Tensor]:
         maps = self.body.forward_features(x)
         features = self.body.forward_head(maps, pre_logits=True)
         return self.body.forward_head(maps), features.flatten(1)
@@ -49,13 +72,13 @@ class ShuffleNet(ImageNetwork):
     """torchvision's ShuffleNet V2 1.0×."""
 
     def __init__(self, channels: int, outputs: int, size: int) -> None:
-        intake = Intake(mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225))
+        input_config = InputConfig(mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225))
         body = models.shufflenet_v2_x1_0(num_classes=outputs)
-        super().__init__(body, size, intake, ["stage3", "stage4"])
+        super().__init__(body, size, input_config, ["stage3", "stage4"])
 
     @classmethod
-    def publication(cls, **keys: Any) -> Publication:
-        return Publication(224, 1000, {})
+    def pretrained_info(cls, **keys: Any) -> PretrainedInfo:
+        return PretrainedInfo(224, 1000, {})
 
     def pretrained_weights(self) -> dict[str, Tensor]:
         return models.ShuffleNet_V2_X1_0_Weights.IMAGENET1K_V1.get_state_dict(

@@ -5,16 +5,16 @@ from collections import OrderedDict
 from torch import nn
 
 from cardcp.errors import CardcpError, check_choice, check_count
-from cardcp.networks.images.base import ImageNetwork, Intake
+from cardcp.networks.images.base import ImageNetwork, InputConfig
 
-CIFAR = Intake(mean=(0.4914, 0.4822, 0.4465), std=(0.2023, 0.1994, 0.2010))
+CIFAR = InputConfig(mean=(0.4914, 0.4822, 0.4465), std=(0.2023, 0.1994, 0.2010))
 
 
 class LeNet5(ImageNetwork):
     """As in the CARD paper: with batch norm, ReLU and average pooling."""
 
     def __init__(self, channels: int, outputs: int, size: int) -> None:
-        super().__init__(lenet5(channels, outputs, size), size, Intake(), ["second"])
+        super().__init__(lenet5(channels, outputs, size), size, InputConfig(), ["second"])
 
 
 class CNN(ImageNetwork):
@@ -36,7 +36,7 @@ class CNN(ImageNetwork):
             ),
             fc=nn.Linear(8 * w, outputs),
         )
-        super().__init__(nn.Sequential(body), size, Intake(), ["third", "fourth"])
+        super().__init__(nn.Sequential(body), size, InputConfig(), ["third", "fourth"])
 
 
 class ResNet(ImageNetwork):
