@@ -1,7 +1,7 @@
 """The processes that share a job. All run the same code, and agree through these methods.
 
-With one process every method is a plain call. With several, what fails on one is raised on all,
-so that none is left waiting for another.
+With one process every method is a plain call. With several, bad input or a fault of the disk on
+one is raised on all, so that the first can tidy up. Any other error ends the job at once.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -12,6 +12,8 @@ from itertools import islice
 from typing import Any, TypeVar
 
 from torch import distributed
+
+from cardcp.errors import CardcpError
 
 T = TypeVar("T")
 
@@ -39,7 +41,7 @@ class Ranks:
         results: list[Any] = [None] * self.size
         try:
             own = work()
-        except Exception as error:
+        except (CardcpError, OSError) as error:
             distributed.all_gather_object(results, error)
             raise
         distributed.all_gather_object(results, own)

@@ -4,6 +4,7 @@ import errno
 import json
 import os
 import shutil
+import signal
 import subprocess
 import time
 from pathlib import Path
@@ -16,12 +17,57 @@ import safetensors.torch
 import torch
 
 from cardcp.data.batches import Batches, Folds
+from cardcp.errors import CardcpError
 from cardcp.ranks import Ranks
+from cardcp.runs import rendezvous
 from cardcp.training import callbacks
 from cardcp.training.diffusion import DiffusionModule
 from cardcp.training.recipe import Recipe
 
 PETS = ["data=folder", "data.path=pets", "model.prior.epochs=4", "model.diffusion.epochs=1"]
+
+FAULTY = """
+import os, pathlib, signal, time
+from dataclasses import dataclass
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from cardcp.data.bundled import Bundled
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class Faulty(Bundled):
+    fault: str = "none"
+
+    def read(self):
+        register_optimizer_step_post_hook(self.after_step)
+        return super().read()
+
+    def after_step(self, *_):
+        rank = torch.distributed.get_rank()
+        handler = signal.getsignal(signal.SIGTERM)
+        seen = f"{os.getpid()} {torch.get_num_threads()} {type(handler).__name__}"
+        pathlib.Path(f"{rank}.tmp").write_text(seen)
+        os.replace(f"{rank}.tmp", f"{rank}.seen")
+        if rank == 1 and self.fault in ("raises", "hangs"):
+            raise KeyError("not ours")
+        if rank == 1 and self.fault == "memory":
+            bytearray(2**60)
+        if self.fault == "hangs":  # as in a collective of NCCL, which no signal interrupts
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+            time.sleep(1000)
+"""
+
+
+@pytest.fixture
+def faulty(tmp_path, monkeypatch):
+    """Arguments for two ranks, whose first step goes wrong as `data.fault` says."""
+    (tmp_path / "mine/data").mkdir(parents=True)
+    (tmp_path / "mine/data/faulty.yaml").write_text(
+        "{_target_: faulty_steps.Faulty, source: diabetes, target: progression, fault: none}"
+    )
+    (tmp_path / "faulty_steps.py").write_text(FAULTY)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    return ["-cd", str(tmp_path / "mine"), "data=faulty", "model=prior", "trainer=ddp_cpu"]
 
 
 def results(run):
@@ -143,10 +189,65 @@ def test_kill_9_takes_the_other_rank_along_and_the_rerun_finishes(start, call, t
     others = psutil.Process(child.pid).children()
     child.kill()
     child.communicate(timeout=300)  # the other rank holds the same pipe, so this waits for its end
-    assert len(others) == 1
+    assert len(others) >= 2
     (scrap := tmp_path / "run/checkpoints/.0123456789ab.tmp").write_text("half a checkpoint")
     err = call("train", *keys).ok().err
     assert "Prior" not in err and "Diffusion" in err and not scrap.exists()
+
+
+@pytest.mark.parametrize(
+    ("whom", "number", "code", "cause"),
+    [
+        ("command", signal.SIGTERM, 143, "Stopped"),
+        ("1", signal.SIGINT, 130, "Stopped"),
+        ("0", signal.SIGKILL, 1, "Error: Rank 0 was ended by SIGKILL"),
+    ],
+)
+def test_a_signal_to_any_process_ends_them_all(
+    start, faulty, tmp_path, monkeypatch, whom, number, code, cause
+):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    child = start("train", *faulty, "model.prior.epochs=99999", "trainer.threads=1", cwd=tmp_path)
+    try:
+        while child.poll() is None and len(list(tmp_path.glob("*.seen"))) < 2:
+            time.sleep(0.05)
+        seen = {path.stem: path.read_text().split() for path in tmp_path.glob("*.seen")}
+        os.kill(child.pid if whom == "command" else int(seen[whom][0]), number)
+        err = child.communicate(timeout=120)[1]  # until the ranks have closed the pipe too
+    finally:
+        child.kill()
+    assert child.returncode == code and cause in err and "Traceback" not in err, err
+    # Lightning has changed neither the threads nor the handler.
+    assert [each[1:] for each in seen.values()] == 2 * [["1", "function"]]
+
+
+def test_an_error_on_one_rank_ends_a_rank_that_hangs(process, faulty):
+    ran = process("train", *faulty, "data.fault=hangs")
+    assert ran.code == 1 and "in after_step" in ran.err
+    assert ran.err.splitlines()[-1] == "Error: Rank 1 failed with KeyError: 'not ours'"
+
+
+def test_under_torchrun_a_sweep_goes_on_after_one_rank_fails(torchrun, faulty, tmp_path):
+    line = [*torchrun, "-m", *faulty, "model.prior.epochs=3", "data.fault=raises,memory,none"]
+    done = subprocess.run(line, cwd=tmp_path, capture_output=True, text=True, timeout=400)
+    assert done.returncode and done.stdout.count("Report:") == 1, done.stderr
+    assert "Failed: Rank 1 failed with KeyError: 'not ours'" in done.stderr
+    assert "Failed: There is not enough memory" in done.stderr
+
+
+def test_sruns_variables_on_several_nodes(monkeypatch):
+    step = {"NUM_TASKS": "4", "NUM_NODES": "2", "NODELIST": "gpu[07-08]", "ID": "0"}
+    task = {"JOB_ID": "12", "PROCID": "3", "LOCALID": "1", "NTASKS": "4", "TASK_PID": os.getpid()}
+    for name, value in ({f"STEP_{k}": v for k, v in step.items()} | task).items():
+        monkeypatch.setenv(f"SLURM_{name}", str(value))
+    world = rendezvous.srun_world()
+    assert world == rendezvous.World(3, 4, 1, 1, "gpu07", 15012, one_node=False)
+
+    monkeypatch.delenv("GLOO_SOCKET_IFNAME", raising=False)
+    monkeypatch.setattr("socket.gethostbyname", lambda _: "127.0.1.1")
+    monkeypatch.setattr("torch.distributed.init_process_group", pytest.fail)
+    with pytest.raises(CardcpError, match="Set GLOO_SOCKET_IFNAME"):
+        rendezvous.join(world)
 
 
 def test_a_full_disk_leaves_the_last_checkpoint(call, tiny, run, tmp_path, monkeypatch):

@@ -53,7 +53,7 @@ def faulty(tmp_path, monkeypatch):
 def requests(monkeypatch):
     """Collects what jobs ask for, in place of doing it."""
     asked = []
-    monkeypatch.setattr(commands, "execute", lambda command, request: asked.append(request))
+    monkeypatch.setattr(commands, "execute", lambda _, request, __: asked.append(request))
     return asked
 
 
@@ -96,7 +96,7 @@ def test_a_skip_is_no_failure_unless_it_is_all_there_is(call):
 def test_a_later_success_clears_a_failure(call, tmp_path, requests, monkeypatch, again):
     with monkeypatch.context() as patch:
         patch.setattr(commands, "execute", lambda *_: 1 / 0)
-        assert call("train", "-m", *QUICK, "seed=0,1", "trainer=gpu").code == 1
+        assert call("train", "-m", *QUICK, "seed=0,1", "trainer=cpu").code == 1
     assert [gap.state for gap in survey(tmp_path / "runs").gaps] == ["failed", "failed"]
     call("train", *again, *QUICK, "seed=0").ok()
     (gap,) = survey(tmp_path / "runs").gaps
@@ -104,12 +104,12 @@ def test_a_later_success_clears_a_failure(call, tmp_path, requests, monkeypatch,
 
 
 def test_a_success_on_other_hardware_hides_no_failure_of_the_same_sweep(call, monkeypatch):
-    def execute(command, request):
-        if request.settings["trainer"]["kind"] == "gpu":
+    def execute(command, request, hardware):
+        if request.settings["trainer"]["kind"] == "auto":
             raise RuntimeError("no device")
 
     monkeypatch.setattr(commands, "execute", execute)
-    assert call("train", "-m", *QUICK, "trainer=gpu,cpu").code == 1
+    assert call("train", "-m", *QUICK, "trainer=auto,cpu").code == 1
 
 
 def test_splits_past_a_sets_count_are_skipped_with_one_reason(call):
@@ -162,7 +162,7 @@ def test_no_worker_outlives_its_command(start, faulty, tmp_path, number):
 
 
 def test_a_signal_stops_the_sweep_even_if_the_clean_up_fails(call, tmp_path, monkeypatch):
-    def execute(command, request):
+    def execute(command, request, hardware):
         try:
             signals._stop(signal.SIGINT, None)
         finally:
@@ -207,10 +207,9 @@ def test_a_bad_number_of_workers(call):
     call("train", "hydra/launcher=local", "hydra.launcher.n_jobs=0").refused("n_jobs is 0")
 
 
-def test_a_rank_that_runs_out_of_memory_says_so_itself(call, tiny, monkeypatch):
-    monkeypatch.setenv("LOCAL_RANK", "1")
+def test_a_lack_of_memory_is_told_plainly(call, tiny, monkeypatch):
     monkeypatch.setattr("cardcp.runs.commands.execute", lambda *_: bytearray(2**60))
-    call("train", *tiny, "trainer=ddp_cpu").refused("not enough memory")
+    call("train", *tiny).refused("not enough memory")
 
 
 def test_splits_and_seeds_reach_every_job_and_any_key_that_refers_to_them(call, monkeypatch):

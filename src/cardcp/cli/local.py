@@ -119,6 +119,6 @@ def _work(task: Task) -> None:
     try:
         task.run(quiet=True)
     except Stopped as stopped:
-        os._exit(stopped.status)  # the pool would keep the process
+        os._exit(int(stopped.args[0]))  # the pool would keep the process
     finally:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)

@@ -16,7 +16,7 @@ from cardcp.cli.arguments import key_of, prepare_arguments
 from cardcp.cli.config import explain
 from cardcp.cli.help import help_text
 from cardcp.cli.launch import Launch
-from cardcp.cli.signals import Stopped, stop_on
+from cardcp.cli.signals import Stopped, heeding_signals, stop_on
 from cardcp.cli.task import is_first_rank
 from cardcp.errors import CardcpError
 from cardcp.runs.catalogue import CONF
@@ -48,7 +48,8 @@ def _main(command: str) -> None:
     stop_on(signal.SIGTERM, signal.SIGINT)
     launch = Launch(command)
     try:
-        with _own_sweep_folder(prepare_arguments(_as_sweep(sys.argv[1:]))) as arguments:
+        arguments = prepare_arguments(_as_sweep(sys.argv[1:]))
+        with heeding_signals(), _own_sweep_folder(arguments) as arguments:
             sys.argv[1:] = arguments
             hydra.main(str(CONF), "config", version_base="1.3")(launch)()
         if not launch.conclude():
@@ -59,9 +60,9 @@ def _main(command: str) -> None:
     except (CardcpError, OSError) as error:
         terminal.complain("Error", error)
         sys.exit(1)
-    except Stopped as stopped:
+    except Stopped:
         terminal.complain("Stopped", "run the same command again to go on from here.")
-        sys.exit(stopped.status)
+        raise
 
 
 def _as_sweep(arguments: list[str]) -> list[str]:

@@ -40,6 +40,8 @@ class SlurmLauncher:
         check_count("hydra.launcher.signal_delay_s", signal_delay_s)
         # SLURM may signal a minute early, and a job that is signalled as it starts does nothing.
         keys["signal_delay_s"] = min(signal_delay_s, 15 * keys["timeout_min"])
+        if cpus := keys.get("cpus_per_task"):  # in SLURM 22.05 and 23.02, srun does not inherit it
+            keys["srun_args"] = [f"--cpus-per-task={cpus}", *(keys.get("srun_args") or [])]
         self.keys = {
             k if k in GENERAL else f"slurm_{k}": v for k, v in keys.items() if v is not None
         }
@@ -75,10 +77,7 @@ class Element(submitit.helpers.Checkpointable):
     def __call__(self, tasks: list[Task]) -> None:
         terminal.tolerate_any_encoding()
         stop_on(signal.SIGTERM)  # submitit would ignore it, and hold the node until it is killed
-        try:
-            succeeded = [task.run() for task in tasks]
-        except Stopped as stopped:
-            sys.exit(stopped.status)
+        succeeded = [task.run() for task in tasks]
         if not all(succeeded):
             sys.exit(1)  # or SLURM would show it as completed
 

@@ -3,22 +3,28 @@
 import gc
 import os
 import re
+import signal
 import sys
 import traceback
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from cardcp.cli import terminal
-from cardcp.cli.signals import heeding_signals
-from cardcp.cli.slips import check_for_slips
+from cardcp.cli.signals import heeding_signals, stop_on
+from cardcp.cli.validation import check_arguments
 from cardcp.errors import CardcpError, LackOfMemoryError, UnsuitableError
 from cardcp.progress import silent
 from cardcp.runs.catalogue import Catalogue
 from cardcp.runs.settings import SOURCE, TRAINING, Settings, digest, select
 from cardcp.runs.sweep_records import Record, State, clear_failures
+
+if TYPE_CHECKING:
+    from cardcp.training.hardware import Hardware
 
 LONGEST_REASON = 600
 OUT_OF_MEMORY = "out of memory|can't allocate memory|bad_alloc"
@@ -66,7 +72,7 @@ class Task:
         """
         self.note("running")
         try:
-            with heeding_signals(), _minding_memory():
+            with heeding_signals():
                 self._execute(quiet)
         except Exception as error:
             if self.sweep is None and not isinstance(error, CardcpError | OSError):
@@ -86,20 +92,32 @@ class Task:
                 self.record.write(self.sweep, state, reason)
 
     def _execute(self, quiet: bool) -> None:
-        check_for_slips(self.command, self.settings, self.named)
+        check_arguments(self.command, self.settings, self.named)
         # Only now, so that --help and mistyped names do not wait for torch.
         with _spared_from_collection():
-            from cardcp.runs.commands import execute
-            from cardcp.runs.job import Request
+            from cardcp.runs.processes import on_ranks
+            from cardcp.training.hardware import KEYS, Hardware
 
-        bar = silent if quiet else partial(terminal.bar, transient=self.in_experiment)
-        in_sweep = self.sweep is not None
-        request = Request(
-            self.settings, self.named, self.launch, in_sweep, self.catalogue, bar, self.workers
-        )
-        request = request if quiet else replace(request, explain=terminal.explain)
-        with terminal.plain_warnings():
-            outcome = execute(self.command, request)
+        keys = {key: value for key, value in self.settings["trainer"].items() if key in KEYS}
+        return on_ranks(Hardware(**keys), self.workers, partial(self._work, quiet))
+
+    def _work(self, quiet: bool, hardware: "Hardware") -> None:
+        """Do one rank's part, which is in a process of its own if there are several."""
+        if hardware.ranks.size > 1:
+            stop_on(signal.SIGTERM, signal.SIGINT)
+            terminal.tolerate_any_encoding()
+        with heeding_signals(), _minding_memory():
+            with _spared_from_collection():
+                from cardcp.runs.commands import execute
+                from cardcp.runs.job import Request, keep_quiet
+
+            quiet = quiet or hardware.ranks.rank > 0
+            bar = silent if quiet else partial(terminal.bar, transient=self.in_experiment)
+            asked = self.settings, self.named, self.launch, self.sweep is not None, self.catalogue
+            request = Request(*asked, bar, explain=keep_quiet if quiet else terminal.explain)
+            hushed = warnings.catch_warnings(action="ignore")
+            with hushed if hardware.ranks.rank else terminal.plain_warnings():
+                outcome = execute(self.command, request, hardware)
         if outcome is not None and not quiet:
             (terminal.show_briefly if self.in_experiment else terminal.show)(outcome)
 
@@ -108,10 +126,9 @@ class Task:
             self.note("skipped", reason_for(error))
             return True
         self.note("failed", reason_for(error))
-        is_own = isinstance(error, LackOfMemoryError)  # the other ranks know nothing of it
         if not isinstance(error, CardcpError | OSError):
             traceback.print_exception(error)
-        elif not is_own and self.ranks != 1 and _rank("LOCAL_RANK", "SLURM_LOCALID") > 0:
+        elif self.ranks != 1 and _rank("LOCAL_RANK", "SLURM_LOCALID") > 0:
             return True  # its machine's first rank says so, and is killed if we fail before it has
         elif not quiet:
             terminal.complain(f"Error in {self.record.job}" if self.sweep else "Error", error)
@@ -150,11 +167,11 @@ def _minding_memory() -> Iterator[None]:
 @contextmanager
 def _spared_from_collection() -> Iterator[None]:
     """Imports make a million objects that live for good. Scanning them again takes seconds."""
-    first_job = "torch" not in sys.modules
+    modules = len(sys.modules)
     gc.disable()
     try:
         yield
     finally:
-        if first_job:
+        if len(sys.modules) > modules:
             gc.freeze()
         gc.enable()

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from lightning.fabric.plugins.environments.lightning import LightningEnvironment
+from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.strategies import DDPStrategy
 
@@ -24,7 +25,15 @@ def placement(hardware: Hardware) -> dict[str, Any]:
         "num_nodes": ranks.size,
         "strategy": ddp if ranks.size > 1 else "auto",
         "plugins": [GivenRanks(ranks), AtomicCheckpoints()],
+        "callbacks": [NoSignalHandlers()] if ranks.size > 1 else [],
     }
+
+
+class NoSignalHandlers(Callback):
+    """Lightning's SIGTERM handler starts a broadcast that the other ranks may never join."""
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        trainer._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
 
 
 class GivenRanks(LightningEnvironment):

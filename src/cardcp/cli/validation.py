@@ -8,7 +8,7 @@ from cardcp.runs.settings import Settings, flatten
 from cardcp.words import WORDS, check_word
 
 
-def check_for_slips(command: str, settings: Settings, named: list[str]) -> None:
+def check_arguments(command: str, settings: Settings, named: list[str]) -> None:
     given = {k: v for k, v in flatten(settings).items() if k in named and v is not None}
     for key in sorted(given.keys() & WORDS.keys()):
         check_word(key, given[key])
