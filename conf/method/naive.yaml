@@ -1,2 +1,2 @@
-# The model's own word, with no guarantee.
+# The model's own probabilities or quantiles, with no guarantee.
 _target_: cardcp.conformal.methods.Naive

@@ -1,1 +1,1 @@
-# The model chooses: raps for classes, quantile for numbers, residual for a point predictor.
+# The model chooses: raps for classification, quantile for regression, residual for a point predictor.

@@ -11,7 +11,7 @@ from benchmarks.coverage import combinations, draw_rows, measure
 from cardcp.conformal.class_scores import APS, RAPS
 from cardcp.conformal.methods import Classwise, Naive, SplitCP
 from cardcp.conformal.ncp import NCP
-from cardcp.conformal.neighbourhoods import Neighbourhoods, Reference
+from cardcp.conformal.neighbourhoods import Neighbourhoods, Reference, grid_of
 from cardcp.conformal.number_scores import Residual
 from cardcp.prediction import ClassPrediction, NumberPrediction
 
@@ -37,11 +37,11 @@ def test_with_2000_rows_coverage_is_tight(variant, score):
 @pytest.mark.parametrize(
     ("kind", "settings"), [(SplitCP, {}), (Classwise, {}), (NCP, {}), (NCP, {"exact": False})]
 )
-def test_nothing_is_tuned_on_the_rows_that_set_the_level(kind, settings):
+def test_nothing_is_tuned_on_the_calibration_split(kind, settings):
     prediction, y = draw_rows("classification", 1200, seeded())
     method = kind(RAPS(alpha=0.1), **settings)
     method.calibrate(prediction, y)
-    level_rows = SplitCP(RAPS(alpha=0.1))._part(
+    level_rows = SplitCP(RAPS(alpha=0.1))._split(
         prediction, torch.arange(1200) * 0, 1200 - method.n_level
     )[1][0]
     is_level = torch.isin(prediction.keys, level_rows.keys)
@@ -85,7 +85,9 @@ def test_a_score_is_under_the_local_threshold_exactly_if_its_level_is(neighbours
 
 def test_weights_by_hand_and_no_row_is_its_own_neighbour():
     features, scores = torch.tensor([[0.0], [1.0], [3.0], [9.0]]), torch.arange(4.0).double()
-    ((_, near),) = Reference(features, scores).candidates(features, own=torch.arange(4))
+    ((_, near),) = Reference(features, scores, grid_of(features)).candidates(
+        features, torch.arange(4)
+    )
     above_one = torch.full((4,), 1.5)
     assert near.exponential(2, 2.0).level(above_one)[0].item() == pytest.approx(
         1 / (1 + math.exp(-1))

@@ -1,10 +1,15 @@
-"""The methods and scores by name, for callers that have no config folder."""
+"""The methods and scores by name, and building a method from names, classes or objects."""
+
+from collections.abc import Mapping
+from dataclasses import MISSING, asdict, fields
+from typing import Any
 
 from cardcp.conformal.class_scores import APS, LAC, RAPS, SAPS
-from cardcp.conformal.methods import Classwise, Method, Naive, SplitCP
+from cardcp.conformal.methods import Classwise, Method, Naive, SplitCP, own_keys
 from cardcp.conformal.ncp import NCP
 from cardcp.conformal.number_scores import Density, Quantile, Residual
 from cardcp.conformal.scores import Score
+from cardcp.errors import CardcpError, check_choice, warn
 
 METHODS: dict[str, type[Method]] = {
     "cp": SplitCP,
@@ -21,3 +26,110 @@ SCORES: dict[str, type[Score]] = {
     "quantile": Quantile,
     "density": Density,
 }
+_DEFAULTS = {"alpha": 0.1, "empty": "never", "seed": 0}
+
+
+def build_method(
+    method: str | Method | type[Method],
+    score: str | Score | type[Score],
+    *,
+    alpha: float = 0.1,
+    empty: str = "never",
+    seed: int = 0,
+    options: Mapping[str, Any] | None = None,
+    automatic: str,
+) -> Method:
+    """Return a new method that has yet to see any rows. The objects given are left as they are.
+
+    Where an object and an argument both give a value, the one that is not the default holds. If
+    they differ and neither is the default, that is refused.
+
+    Args:
+        method: A name, a subclass of `Method`, or an instance with or without its score.
+        score: Likewise, or `auto`.
+        alpha: The miscoverage level.
+        empty: What becomes of sets that would be empty.
+        seed: The method's.
+        options: Values for fields of the method or the score, such as `k`. None is no value.
+        automatic: The score that `auto` names, unless the method holds one.
+    """
+    if isinstance(method, Method) and method.score is not None:
+        if score not in ("auto", automatic, method.score):
+            raise CardcpError("The method holds a score, and score names another. Give only one.")
+        score = method.score
+    score = automatic if score == "auto" else score
+    kinds = _class("method", method, Method, METHODS), _class("score", score, Score, SCORES)
+    options = {key: value for key, value in (options or {}).items() if value is not None}
+    given = options | {"alpha": alpha, "empty": empty, "seed": seed}
+    built = _new(kinds[0], method, given, score=_new(kinds[1], score, given))
+
+    used = _keys(*kinds)
+    if idle := [key for key in options if key not in used]:
+        for key in idle:
+            check_choice(
+                "An option", key, sorted(used | _keys(*METHODS.values(), *SCORES.values()))
+            )
+        names = f"method={name_of(built)} with score={name_of(built.score)}"
+        warn(f"{names} does not use {', '.join(idle)}.")
+    if isinstance(score, Score) and score.alpha != alpha:
+        warn(
+            f"alpha is {alpha} and the score's is {score.alpha}, so {built.score.alpha} is used, "
+            "as it is not the default. Give both the same."
+        )
+    assert isinstance(built, Method)
+    return built
+
+
+def name_of(part: Method | Score) -> str:
+    """Return the kind under which it is stored. A user's class is never imported by this name."""
+    ours, own = {**METHODS, **SCORES}, type(part).__name__
+    names = (name for name, cls in ours.items() if cls is type(part))
+    return next(names, f"own_{own}" if own in ours else own)
+
+
+def describe(method: Method) -> dict[str, dict[str, Any]]:
+    """Return the settings of the groups `method` and `score`. Call it before `calibrate`."""
+    return {
+        "method": {"kind": name_of(method), **own_keys(method)},
+        "score": {"kind": name_of(method.score), **asdict(method.score)},
+    }
+
+
+def _class(group: str, given: Any, base: type, named: Mapping[str, type]) -> type:
+    if isinstance(given, str):
+        return named[check_choice(group, given, named)]
+    cls = given if isinstance(given, type) else type(given)
+    if not issubclass(cls, base):
+        raise CardcpError(
+            f"{group} is {given!r}. Give one of {', '.join(named)}, or a subclass of "
+            f"cardcp.{base.__name__} or an instance of one."
+        )
+    return cls
+
+
+def _keys(*classes: type) -> set[str]:
+    return {each.name for cls in classes for each in fields(cls) if each.init} - {"score"}
+
+
+def _new(cls: type, source: Any, given: Mapping[str, Any], **keys: Any) -> Any:
+    """Make a `cls` from the `given` values, and from those of `source` if it is an instance."""
+    for each in fields(cls):
+        if not each.init or (name := each.name) in keys:
+            continue
+        values = [getattr(source, name)] if isinstance(source, cls) else []
+        values += [given[name]] if name in given else []
+        default = _DEFAULTS.get(name, each.default)
+        chosen = [value for value in values if default is MISSING or value != default] or values
+        if len(chosen) > 1 and chosen[0] != chosen[1]:
+            raise CardcpError(
+                f"{name} is {chosen[1]!r}, but this {cls.__name__} has {chosen[0]!r}. Give one."
+            )
+        if chosen:
+            keys[name] = chosen[0]
+    try:
+        return cls(**keys)
+    except TypeError as error:
+        raise CardcpError(
+            f"{cls.__name__} cannot be made: {error}. It must be a dataclass, with a value for "
+            "each field."
+        ) from error

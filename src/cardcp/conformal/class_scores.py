@@ -1,4 +1,4 @@
-"""Scores for classes. Each is a formula of a row's sorted probabilities and of one u ~ U(0, 1)."""
+"""Classification scores. Each is a formula of a row's sorted probabilities and one u ~ U(0, 1)."""
 
 import math
 from abc import abstractmethod
@@ -102,7 +102,7 @@ class ClassScore(Score):
         return min(candidates, key=total_size)
 
     def _rankings(self, prediction: ClassPrediction) -> Iterator[tuple[slice, Ranking]]:
-        assert self.temperature is not None, "tuned() comes first"
+        assert self.temperature is not None, "Method.calibrate must call tune_score first"
         return rankings(prediction.logits, prediction.keys, self.temperature)
 
     def _scores(self, p: Tensor, u: Tensor) -> Tensor:

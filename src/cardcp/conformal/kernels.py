@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from cardcp.conformal.neighbourhoods import Candidates, Neighbourhoods, Reference
+from cardcp.conformal.neighbourhoods import Candidates, Neighbourhoods, Reference, grid_of
 from cardcp.conformal.threshold import threshold
 
 MOST_TRIAL_ROWS = 4000  # reference rows on which kernels are tried
@@ -55,7 +55,8 @@ class Trial:
         count = min(MOST_TRIAL_ROWS, max(1, MOST_TRIAL_DISTANCES // len(scores)))
         order = torch.randperm(len(scores), generator=torch.Generator().manual_seed(seed))
         self.rows = order[:count].to(scores.device)
-        parts = Reference(features, scores).candidates(features[self.rows], self.rows)
+        reference = Reference(features, scores, grid_of(features))
+        parts = reference.candidates(features[self.rows], self.rows)
         squared = torch.cat([part.squared for _, part in parts])
         self.candidates = Candidates(squared, scores.expand(len(squared), -1))
         self.scores, self.alpha = scores[self.rows], alpha
@@ -81,14 +82,14 @@ class Trial:
         """Return the kernel with the smallest regions, and whether they are smaller than CP's.
 
         Args:
-            given: What the user has settled.
+            given: What the user has fixed.
             mean_size: Of the regions of `rows`, given a threshold for each.
         """
         results = []
         for kernel, candidates in self.options(given):
             near = kernel.weigh(candidates)
             levels = near.level(self.scores)
-            # If many rows score above all their neighbours, the level rows may make it infinite.
+            # If many rows score above all their neighbours, the threshold may turn out infinite.
             risky = bool((levels == 1).double().mean() > self.alpha / 2)
             size = mean_size(near.threshold(threshold(levels, self.alpha)))
             results.append((risky, size, kernel))

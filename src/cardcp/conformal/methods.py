@@ -1,4 +1,4 @@
-"""From scores on calibration rows to regions for new rows: the base, and the plain methods."""
+"""From calibration scores to regions for new rows: `Method`, and those with plain thresholds."""
 
 from abc import ABC, abstractmethod
 from dataclasses import asdict, dataclass, field, fields
@@ -24,16 +24,28 @@ Labelled = tuple[Any, Tensor]
 
 @dataclass
 class Method(ABC):
-    """A subclass's own fields are the keys under `method`. Calibration sets those left as None.
+    """Turns the scores of calibration rows into a region for each new row.
+
+    A subclass is a `@dataclass(kw_only=True)`, whose own fields are the keys under `method`. It
+    writes two functions, and keeps what it learns in `state` or in its fields, which are saved:
+
+        def calibrate(self, prediction, y):
+            prediction, y = self.tune_score(prediction, y)
+            self.state = {"q": self.threshold(self.score(prediction, y))}
+
+        def predict(self, prediction):
+            return self.score.region(prediction, self.state["q"].expand(len(prediction)))
 
     Attributes:
+        score: V(x, y), which also holds alpha. If left out, it is supplied at calibration.
+        seed: For whatever is drawn at random. Likewise.
         state: The tensors that calibration learned.
-        n_level: How many rows set the level. Nothing was tuned on them.
+        n_level: The size of the calibration split, on which nothing was tuned.
         fell_back: Why plain split CP was used instead, if it was.
         grouped: Whether the calibration rows come in groups, and new rows from other groups.
     """
 
-    score: Score
+    score: Score = None  # type: ignore[assignment]
     seed: int = 0
     state: dict[str, Tensor] = field(default_factory=dict, init=False)
     n_level: int = field(default=0, init=False)
@@ -68,18 +80,29 @@ class Method(ABC):
 
     def fitted(self) -> dict[str, Any]:
         """Return all but the tensors of a calibrated method, as plain values."""
-        shared = {each.name for each in fields(Method)}
-        own = {
-            each.name: getattr(self, each.name) for each in fields(self) if each.name not in shared
-        }
         summary = {"seed": self.seed, "n_level": self.n_level, "fell_back": self.fell_back}
-        return {"method": own, "score": asdict(self.score), **summary}
+        return {"method": own_keys(self), "score": asdict(self.score), **summary}
 
-    def _part(self, prediction: Prediction, y: Tensor, wanted: int) -> tuple[Labelled, Labelled]:
-        """Set some rows aside at random, and tune the score on them if it wants.
+    def tune_score(self, prediction: Prediction, y: Tensor) -> Labelled:
+        """Tune `score` on a quarter of the rows, if it needs tuning, and return the other rows."""
+        wanted = min(len(y) // 4, MOST_TUNING_ROWS) if self.score.wants_tuning(prediction) else 0
+        return self._split(prediction, y, wanted)[1]
+
+    def threshold(self, scores: Tensor) -> Tensor:
+        """Return the ⌈(n + 1)(1 - alpha)⌉-th smallest of n scores, or warn and return infinity."""
+        alpha = self.score.alpha
+        if len(scores) < rows_needed(alpha):
+            warn(
+                f"alpha={alpha} needs at least {rows_needed(alpha)} calibration rows, and there "
+                f"are {len(scores)}, so every value of y is kept. Add rows, or raise alpha."
+            )
+        return threshold(scores, alpha)
+
+    def _split(self, prediction: Prediction, y: Tensor, wanted: int) -> tuple[Labelled, Labelled]:
+        """Set some rows aside at random, and tune the score on them if it needs tuning.
 
         Returns:
-            Those rows, and the others, which are left enough for a finite level if they can be.
+            Those rows, and the calibration split, which keeps enough for a finite threshold.
         """
         aside = max(0, min(wanted, len(y) - rows_needed(self.score.alpha)))
         generator = torch.Generator().manual_seed(derive_seed(self.seed, "calibration"))
@@ -90,19 +113,11 @@ class Method(ABC):
         self.n_level = len(y) - aside
         return (prediction[first], y[first]), (prediction[rest], y[rest])
 
-    def _level_rows(self, prediction: Prediction, y: Tensor) -> Labelled:
-        """Spend a quarter of the rows on the score, if it wants tuning, and return the others."""
-        wanted = min(len(y) // 4, MOST_TUNING_ROWS) if self.score.wants_tuning(prediction) else 0
-        return self._part(prediction, y, wanted)[1]
 
-    def _threshold(self, scores: Tensor) -> Tensor:
-        alpha = self.score.alpha
-        if len(scores) < rows_needed(alpha):
-            warn(
-                f"alpha={alpha} needs at least {rows_needed(alpha)} calibration rows, and there "
-                f"are {len(scores)}, so every value of y is kept. Add rows, or raise alpha."
-            )
-        return threshold(scores, alpha)
+def own_keys(method: Method) -> dict[str, Any]:
+    """Return the fields that a subclass adds, which are the keys under `method`."""
+    shared = {each.name for each in fields(Method)}
+    return {f.name: getattr(method, f.name) for f in fields(method) if f.name not in shared}
 
 
 @dataclass
@@ -110,8 +125,8 @@ class SplitCP(Method):
     """One threshold for all rows. It covers an exchangeable row with probability ≥ 1 - alpha."""
 
     def calibrate(self, prediction: Prediction, y: Tensor) -> None:
-        level = self._level_rows(prediction, y)
-        self.state = {"threshold": self._threshold(self.score(*level))}
+        prediction, y = self.tune_score(prediction, y)
+        self.state = {"threshold": self.threshold(self.score(prediction, y))}
 
     def predict(self, prediction: Prediction) -> Region:
         value = self.state["threshold"].to(prediction.keys.device)
@@ -129,9 +144,9 @@ class Classwise(Method):
 
     def calibrate(self, prediction: Prediction, y: Tensor) -> None:
         assert isinstance(prediction, ClassPrediction)
-        alpha, (level, y) = self.score.alpha, self._level_rows(prediction, y)
+        alpha, (split, y) = self.score.alpha, self.tune_score(prediction, y)
         counts = y.bincount(minlength=prediction.logits.shape[1])
-        by_class = self.score(level, y)[y.argsort()].split(counts.tolist())
+        by_class = self.score(split, y)[y.argsort()].split(counts.tolist())
         self.state = {"thresholds": torch.stack([threshold(scores, alpha) for scores in by_class])}
         if short := int((counts < rows_needed(alpha)).sum()):
             warn(
@@ -146,7 +161,7 @@ class Classwise(Method):
 
 @dataclass
 class Naive(Method):
-    """The model's word, with no calibration and no guarantee, whatever the score.
+    """The model's own probabilities or quantiles: no calibration, no guarantee and no score.
 
     It takes classes until their mass reaches 1 - alpha, or the model's own central interval.
     """

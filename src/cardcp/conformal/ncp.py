@@ -5,7 +5,7 @@ searches for the quantile's level. That search is split CP on
 
     u(x, y) = Σ_j p_j(x) · 1[V_j < V(x, y)],
 
-so if other rows than the reference rows set the level, the guarantee is exactly that of split CP.
+so with reference rows that are not in the calibration split, the guarantee is that of split CP.
 """
 
 from collections.abc import Iterator
@@ -15,8 +15,9 @@ import torch
 from torch import Tensor
 
 from cardcp.conformal.kernels import Kernel, Trial
+from cardcp.conformal.limits import check_size
 from cardcp.conformal.methods import Labelled, SplitCP
-from cardcp.conformal.neighbourhoods import Neighbourhoods, Reference
+from cardcp.conformal.neighbourhoods import Neighbourhoods, Reference, grid_of
 from cardcp.conformal.regions import Region
 from cardcp.conformal.threshold import FEWEST_ROWS_TO_TUNE
 from cardcp.errors import CardcpError, check_count, check_number, warn
@@ -24,20 +25,20 @@ from cardcp.prediction import Prediction
 from cardcp.randomness import derive_seed
 from cardcp.words import check_word
 
-FEWEST_ROWS = 1000  # below this, parting the rows costs more than neighbourhoods gain
+FEWEST_ROWS = 1000  # below this, splitting the rows costs more than neighbourhoods gain
 
 
 @dataclass
 class NCP(SplitCP):
-    """Half the rows are the reference, on which all is tuned, and the other half set the level.
+    """Half the rows are the reference, on which all is tuned, and half the calibration split.
 
     Attributes:
         k: How many neighbours get weight, with `exponential` weighting.
         bandwidth: λ_L, by which those weights fall with distance.
         radius: Of the `ball`.
         weighting: `exponential` or `ball`. The keys above imply it, and else it is tuned too.
-        exact: False gives the paper's form, in which the same rows are the reference and set the
-            level, each leaving itself out. It has no finite-sample guarantee.
+        exact: False gives the paper's form, in which the calibration split is also the
+            reference, each row leaving itself out. It has no finite-sample guarantee.
     """
 
     k: int | None = None
@@ -84,8 +85,8 @@ class NCP(SplitCP):
 
         tunes = n >= FEWEST_ROWS_TO_TUNE and not self.kernel.is_complete
         spare = n // 3 if tunes or self.score.wants_tuning(prediction) else 0
-        aside, level = self._part(prediction, y, n // 2 if self.exact else spare)
-        reference = aside if self.exact else level
+        aside, split = self._split(prediction, y, n // 2 if self.exact else spare)
+        reference = aside if self.exact else split
         if len(reference[1]) < 2:
             self.fell_back = "there are too few rows to have neighbours"
         elif tunes and len(aside[1]) >= 2:
@@ -94,15 +95,15 @@ class NCP(SplitCP):
             self._choose_kernel(reference, tune=False)
 
         if self.fell_back:
-            self.state = {"threshold": self._threshold(self.score(*level))}
+            self.state = {"threshold": self.threshold(self.score(*split))}
             return
         _, features, scores = self._by_score(reference)
-        self.state = {"features": features, "scores": scores}
+        self.state = {"features": features, "scores": scores, "grid": grid_of(features)}
         own = None if self.exact else torch.arange(len(scores), device=scores.device)
         if self.exact:
-            features, scores = self._features(level[0]), self.score(*level)
+            features, scores = self._features(split[0]), self.score(*split)
         levels = [near.level(scores[rows]) for rows, near in self._neighbourhoods(features, own)]
-        self.state["level"] = self._threshold(torch.cat(levels))
+        self.state["level"] = self.threshold(torch.cat(levels))
         if self.state["level"] == 1:
             warn(
                 "NCP's neighbourhoods are too small for this alpha, so every value of y is kept. "
@@ -138,7 +139,9 @@ class NCP(SplitCP):
 
     def _features(self, prediction: Prediction) -> Tensor:
         given = prediction.features
-        return self.score.fallback_features(prediction) if given is None else given
+        features = self.score.fallback_features(prediction) if given is None else given
+        check_size("A feature of NCP" if given is not None else "A prediction", features)
+        return features
 
     def _by_score(self, rows: Labelled) -> tuple[Tensor, Tensor, Tensor]:
         """Return the order of rising scores, and the features and the scores in that order."""
@@ -148,6 +151,7 @@ class NCP(SplitCP):
     def _neighbourhoods(
         self, features: Tensor, own: Tensor | None = None
     ) -> Iterator[tuple[slice, Neighbourhoods]]:
-        stored = (self.state[key].to(features.device) for key in ("features", "scores"))
-        for rows, candidates in Reference(*stored).candidates(features, own):
+        stored = {key: value.to(features.device) for key, value in self.state.items()}
+        reference = Reference(stored["features"], stored["scores"], stored.get("grid"))
+        for rows, candidates in reference.candidates(features, own):
             yield rows, self.kernel.weigh(candidates)

@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 CELLS = 2**23  # distances held at once
-WIDEST_IN_DOUBLE = 512  # wider features are compared in single precision, for speed
+LONGEST = 2**25  # a row's norm in grid steps: float64 holds every squared distance exactly
+WIDEST_IN_DOUBLE = 512  # without a grid, wider features are compared in single precision
 
 
 @dataclass(frozen=True)
@@ -64,21 +65,44 @@ class Neighbourhoods:
         return pad(self.scores, (0, 1), value=math.inf).gather(1, passed)[:, 0]
 
 
-class Reference:
-    """The rows from which neighbours are taken, in order of score."""
+def grid_of(features: Tensor) -> Tensor:
+    """Return a grid for reference features of shape (r, D): its centre, then its step, (D + 1,).
 
-    def __init__(self, features: Tensor, scores: Tensor) -> None:
-        """Take Φ, shape (r, D), and the rising scores, shape (r,)."""
-        self.scores, wide = scores, features.shape[1] > WIDEST_IN_DOUBLE
-        features = features.float() if wide else features.double()
-        self.centre = features.mean(0)  # distances lose less to rounding about the centre
-        self.centred = features - self.centre
+    It reaches well beyond the rows, but not beyond a few wild ones. The step is a power of two.
+    """
+    centre = features.median(0).values.double()
+    spread = (features - centre).abs().amax(1)
+    spread = spread[spread > 0] if spread.any() else spread + 1
+    reach = min(4 * spread.max().item(), 64 * spread.quantile(0.99).item())
+    power = math.ceil(math.log2(max(reach, 1e-100) * math.sqrt(len(centre)) / LONGEST))
+    return pad(centre, (0, 1), value=2.0**power)
+
+
+class Reference:
+    """The rows from which neighbours are taken, in order of score.
+
+    A matrix product rounds differently for each size of batch, which would decide ties between
+    neighbours. So features are rounded to whole steps of a grid, on which the product is exact.
+    Ties are then broken by a fixed order that is unrelated to the scores.
+    """
+
+    def __init__(self, features: Tensor, scores: Tensor, grid: Tensor | None = None) -> None:
+        """Take Φ, shape (r, D), the rising scores, shape (r,), and `grid_of` Φ.
+
+        Format 1's calibrators have no grid, and are measured as they were.
+        """
+        self.scores, self.step = scores, None if grid is None else grid[-1].item()
+        single = grid is None and features.shape[1] > WIDEST_IN_DOUBLE
+        if grid is None:
+            self.centre = (features.float() if single else features.double()).mean(0)
+        else:
+            self.centre = grid[:-1]
+        self.centred = self._centred(features)
         norms = self.centred.square().sum(1)
-        # Duplicates are set apart, in an order unrelated to their scores, so that rounding, which
-        # varies with the batch, never chooses among them.
         order = torch.randperm(len(scores), generator=torch.Generator().manual_seed(0)).to(norms)
-        step = 1e-4 / len(scores) if wide else 1e-13
-        self.norms = norms + step * order * (norms + norms.median())
+        if grid is None:
+            order = (1e-4 / len(scores) if single else 1e-13) * order * (norms + norms.median())
+        self.norms = norms + order
 
     def candidates(
         self, features: Tensor, own: Tensor | None = None
@@ -92,9 +116,18 @@ class Reference:
         size = max(1, CELLS // len(self.scores))
         for start in range(0, max(1, len(features)), size):
             rows = slice(start, start + size)
-            centred = features[rows].to(self.centre) - self.centre
+            centred = self._centred(features[rows])
             squared = torch.addmm(self.norms, centred, self.centred.T, alpha=-2)
             squared += centred.square().sum(1, keepdim=True)
+            if self.step is not None:
+                squared *= self.step**2
             if own is not None:
                 squared.scatter_(1, own[rows, None], math.inf)
             yield rows, Candidates(squared, self.scores.expand(len(squared), -1))
+
+    def _centred(self, features: Tensor) -> Tensor:
+        centred = features.to(self.centre) - self.centre
+        if self.step is None:
+            return centred
+        edge = int(LONGEST / math.sqrt(len(self.centre)))
+        return centred.div_(self.step).round_().clamp_(-edge, edge)

@@ -1,4 +1,4 @@
-"""Scores for numbers. With several targets, each is measured in units of its typical error."""
+"""Scores for regression. With several targets, each is measured in units of its typical error."""
 
 import math
 from abc import abstractmethod
@@ -19,7 +19,7 @@ FEWEST_ROWS_FOR_UNITS = 40
 
 @dataclass(frozen=True, kw_only=True)
 class NumberScore(Score):
-    """Settles the `units`, relative to the first target's, from the model or from tuning rows."""
+    """Sets the `units`, relative to the first target's, from the model or from tuning rows."""
 
     units: Sequence[float] | None = None
     task: ClassVar[Task] = "regression"
@@ -39,6 +39,7 @@ class NumberScore(Score):
         return replace(self, units=self.units or (scale / scale[0]).tolist())
 
     def _units(self, prediction: NumberPrediction) -> Tensor:
+        assert self.units is not None, "Method.calibrate must call tune_score first"
         return prediction.mean.new_tensor(self.units)
 
 

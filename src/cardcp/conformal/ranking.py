@@ -1,7 +1,7 @@
 """Classes in order of probability, with ties broken by a seeded key per row and class.
 
 Only the probabilities are sorted, never their indices, which is many times faster. Which class
-has which rank is then settled by comparisons, and by keys only in rows that have ties.
+has which rank is then decided by comparisons, and by keys only in rows that have ties.
 """
 
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""What calibration gives for each of n rows: a set of classes, or a region of numbers."""
+"""What calibration gives for each of n rows: a prediction set, or a region of y."""
 
 import math
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ PROBES = 100  # points a row that measure a union of balls
 
 
 class Region(Protocol):
-    """The values of y that are kept. A region of numbers also has a `hull`, the box around it."""
+    """The values of y that are kept. In regression it also has a `hull`, the box around it."""
 
     @property
     def size(self) -> Tensor:

@@ -5,7 +5,7 @@ from fractions import Fraction
 
 from torch import Tensor
 
-FEWEST_ROWS_TO_TUNE = 200  # with fewer calibration rows, all of them set the level
+FEWEST_ROWS_TO_TUNE = 200  # with fewer calibration rows, none are spent on tuning
 
 
 def rank(n: int, alpha: float) -> int:

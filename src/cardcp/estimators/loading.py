@@ -18,6 +18,7 @@ def load(
     model_class: type | None = None,
     backbone_class: type | None = None,
     score_class: type | None = None,
+    method_class: type | None = None,
 ) -> Any:
     """Return the estimator or the calibrator that a folder holds. No stored code is run.
 
@@ -25,9 +26,10 @@ def load(
         folder: What `save` wrote, or a run folder.
         calibration: The name of one of a run's calibrations, if it has several.
         model_class: That of the run's model, if it is not one of cardcp's. Nothing that a file
-            names is imported. `backbone_class` and `score_class` are its like.
+            names is imported. Likewise `backbone_class`, `score_class` and `method_class`.
     """
     given = {"model": model_class, "backbone": backbone_class, "score": score_class}
+    given["method"] = method_class
     catalogue = Catalogue(supplied={group: cls for group, cls in given.items() if cls})
     folder = Path(folder).expanduser()
     chosen = folder if (folder / DESCRIPTION).exists() else only_calibration(folder, calibration)

@@ -1,6 +1,7 @@
 """A calibrator on disk: `calibrator.json` and `calibrator.safetensors`. It needs no Lightning."""
 
 from collections.abc import Mapping
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,12 @@ DESCRIPTION, TENSORS = "calibrator.json", "calibrator.safetensors"
 
 def save_calibrator(folder: Path, method: Method, description: Mapping[str, Any]) -> None:
     """Write a calibrated method. The `description` holds its method's and score's kinds."""
+    kept = {each.name for each in fields(method)} | vars(replace(method)).keys()
+    if lost := sorted(vars(method).keys() - kept):
+        raise CardcpError(
+            f"{type(method).__name__} keeps {', '.join(lost)} where it would not be saved. Keep "
+            "tensors in self.state, and other values in the dataclass's fields."
+        )
     write_tensors(folder / TENSORS, method.state)
     content = {"format_version": files.FORMAT_VERSION, **description, "fitted": method.fitted()}
     files.write_json(folder / DESCRIPTION, content)
@@ -27,7 +34,12 @@ def load_calibrator(folder: Path, catalogue: Catalogue) -> tuple[Method, dict[st
     try:
         fitted = description["fitted"]
         kind, score = (catalogue.cls(g, description[g]["kind"]) for g in ("method", "score"))
-        method = kind(score(**fitted["score"]), fitted["seed"], **fitted["method"])
+        learned = {each.name for each in fields(kind) if not each.init}
+        keys = {key: value for key, value in fitted["method"].items() if key not in learned}
+        method = kind(score(**fitted["score"]), fitted["seed"], **keys)
+        vars(method).update(
+            {key: fitted["method"][key] for key in fitted["method"].keys() & learned}
+        )
         method.n_level, method.fell_back = fitted["n_level"], fitted["fell_back"]
     except (KeyError, TypeError) as error:
         raise files.damaged(path, repr(error)) from error
