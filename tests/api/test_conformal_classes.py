@@ -312,7 +312,8 @@ def calibrated(*features, **settings):
     ("action", "message"),
     [
         (lambda: calibrated().calibrate(spoilt(LOGITS, np.nan), LABELS), "NaN.*row 7"),
-        (lambda: calibrated().predict_set(spoilt(NEW, -np.inf)), "infinite.*row 7"),
+        (lambda: calibrated().predict_set(spoilt(NEW, np.inf)), "infinite.*row 7"),
+        (lambda: calibrated().predict_set(spoilt(NEW, -np.inf)), "rules out every class"),
         (lambda: calibrated().calibrate(LOGITS, LABELS[1:]), "labels has 1,999 rows"),
         (lambda: calibrated(LOGITS[1:]), "features has 1,999 rows"),
         (lambda: calibrated().calibrate(LOGITS, spoilt(LABELS, 5)), "neither column numbers"),

@@ -84,6 +84,29 @@ def test_bad_logits_files(call, tmp_path, arrays, phrase):
     assert not (tmp_path / "runs").exists()
 
 
+def test_labels_must_fit_a_files_columns_unless_it_declares_them(call, tmp_path):
+    arrays = save_logits(tmp_path / "right.npz", n=400)
+    turned = arrays | {"logits": arrays["logits"][:, [1, 2, 3, 0]]}
+    save_logits(tmp_path / "turned.npz", **turned)
+    call("calibrate", "data=logits", "data.path=turned.npz").refused("seems to be 1, 2, 3, 0")
+    call("calibrate", "data=logits", "data.path=right.npz", "run=right").ok()
+    assert "another order" in call("evaluate", "run=right", "input=turned.npz").ok().err
+    save_logits(tmp_path / "turned.npz", **turned, classes=np.array([1, 2, 3, 0]))
+    assert "another order" not in call("calibrate", "data=logits", "data.path=turned.npz").ok().err
+
+
+def test_a_file_may_mask_classes(call, tmp_path):
+    arrays, found = save_logits(tmp_path / "scores.npz", n=900), []
+    masks = (np.arange(900) % 3 == 0)[:, None] & (arrays["labels"][:, None] != np.arange(4))
+    for name, mask in (("usual", -30), ("huge", -1e9), ("infinite", -np.inf)):
+        logits = np.where(masks, mask, arrays["logits"])
+        save_logits(tmp_path / "scores.npz", n=900, logits=logits)
+        call("calibrate", "data=logits", "data.path=scores.npz", "score=lac", f"run={name}").ok()
+        size = read(tmp_path / name / "calibration/cp-lac-0.1/metrics.json")["size"]
+        found.append([size, load(tmp_path / name).predict_set(logits).sum()])
+    assert found[0] == found[1] == found[2]
+
+
 def test_a_cut_off_or_unnamed_logits_file(call, tmp_path):
     save_logits(tmp_path / "scores.npz")
     (tmp_path / "scores.npz").write_bytes((tmp_path / "scores.npz").read_bytes()[:5000])

@@ -10,14 +10,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cardcp.data.arrays import ClassOutputs, as_features, as_matrix
+from cardcp.conformal.limits import check_size
+from cardcp.data.arrays import LARGEST_LOGIT, ClassOutputs, as_features, as_labels, as_matrix
 from cardcp.data.base import Data, Rows, fingerprint
 from cardcp.data.columns import Number
 from cardcp.data.download import data_folders
 from cardcp.data.number_files import DAMAGE, REMEDY
 from cardcp.data.preprocessing import Preprocessing
 from cardcp.data.splits import Shares
-from cardcp.errors import CardcpError
+from cardcp.errors import CardcpError, warn
 
 LAYOUT = "an .npz with the arrays logits and labels, and optionally features and classes"
 
@@ -34,12 +35,13 @@ class Logits(Data):
 
     def setup(self, stage: str = "fit") -> None:
         arrays = read_arrays(self._path(), labelled=True)
-        logits = arrays["logits"] = as_matrix("logits", arrays["logits"])  # one copy is enough
+        logits = arrays["logits"] = as_matrix("logits", arrays["logits"], masks=True)  # one copy
         outputs = ClassOutputs.fit(logits, arrays["labels"], arrays.get("classes"))
         features = as_matrix("features", arrays["features"]).shape[1] if "features" in arrays else 0
         source = asdict(outputs) | {"task": "classification", "features": features}
         self.preprocessing = Preprocessing([], [Number("label")], outputs.classes, source=source)
-        rows = Rows(as_rows(arrays, source), outputs.encode(arrays["labels"], len(logits)))
+        y = outputs.encode(arrays.pop("labels"), len(logits))
+        rows = Rows(as_rows(arrays, source), y)
         self.fingerprint, self.task, self.learns = fingerprint(rows), "classification", False
         order = np.random.default_rng(self.split).permutation(len(logits))
         self.divide(rows, Shares(self.test, self.calibration, self.split, False).at_random(order))
@@ -53,13 +55,17 @@ class Logits(Data):
 
 
 def layout_of(source: Mapping[str, Any]) -> ClassOutputs:
-    return ClassOutputs(source["classes"], source["columns"], source["probabilities"])
+    return ClassOutputs.restored(source)
 
 
 def as_rows(arrays: Mapping[str, Any], source: Mapping[str, Any]) -> Tensor:
-    """Return the logits beside any features, if they are laid out as the `source` was."""
-    logits = layout_of(source).logits(arrays["logits"])
-    theirs = ClassOutputs.names(arrays["classes"]) if "classes" in arrays else source["classes"]
+    """Return the logits beside any features, if they are laid out as the `source` was.
+
+    Masks stay as they are, for the model to fill. Any labels are checked against the columns.
+    """
+    layout = layout_of(source)
+    logits = layout.unfilled(arrays["logits"])
+    theirs = as_labels(arrays["classes"]).tolist() if "classes" in arrays else source["classes"]
     if len(theirs) != len(source["classes"]) or set(theirs) != set(source["classes"]):
         raise CardcpError(
             "This file's classes are not the run's. Give it the same model's outputs."
@@ -67,10 +73,13 @@ def as_rows(arrays: Mapping[str, Any], source: Mapping[str, Any]) -> Tensor:
     if theirs != source["classes"]:
         places = {name: place for place, name in enumerate(theirs)}
         logits = logits[:, [places[name] for name in source["classes"]]]
+    if "labels" in arrays and (misfit := layout.misfit(logits, arrays["labels"])):
+        warn(f"{misfit} Save classes in the .npz, with each column's label in order.")
     if not source["features"]:
         return logits
     features = as_features(arrays.get("features"), len(logits), source["features"])
     assert features is not None
+    check_size("features", features, LARGEST_LOGIT)
     return torch.cat([logits, features.float()], 1)
 
 

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, asdict, dataclass, field, fields
+from dataclasses import KW_ONLY, asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,32 +11,44 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from cardcp import files
-from cardcp.conformal.builtin import METHODS, SCORES
+from cardcp.conformal.builtin import METHODS, SCORES, build_method, describe
+from cardcp.conformal.limits import check_size
 from cardcp.conformal.methods import Method
-from cardcp.conformal.regions import Boxes, LabelSets
-from cardcp.data.arrays import ClassOutputs, as_features, as_matrix
+from cardcp.conformal.regions import Boxes, LabelSets, Region
+from cardcp.conformal.scores import Score
+from cardcp.data.arrays import ClassOutputs, as_features, as_matrix, by_name, named
+from cardcp.data.names import labels_of
 from cardcp.errors import CardcpError, check_choice, check_count, warn
 from cardcp.prediction import ClassPrediction, NumberPrediction, Prediction, Task
 from cardcp.randomness import row_keys
 from cardcp.runs.calibrators import DESCRIPTION, TENSORS, save_calibrator
 
-OPTIONAL = ("penalty", "k_reg", "k", "bandwidth", "radius", "weighting")
+LARGEST_NUMBER = 1e300  # residuals are only added, never squared
+SHARED = ("method", "score", "alpha", "empty", "random_state", "classes")  # the rest are options
 
 
 class _Conformal:
-    """What both faces share: building a method from their arguments, and keeping it."""
+    """What both classes share: building a method from their arguments, and keeping it."""
 
-    method: str
-    score: str
-    random_state: int
     _calibrated: Method | None = None
     _inputs: dict[str, Any]
 
     @property
     def fitted_(self) -> dict[str, Any]:
-        """What calibration chose: the `method`'s and the `score`'s settings, `n_level`, the rows
-        that set the level, and `fell_back`, the reason if NCP gave way to plain CP."""
+        """What calibration chose: the `method`'s and the `score`'s settings, `n_level`, the size
+        of the calibration split, and `fell_back`, the reason if NCP gave way to plain CP."""
         return self._method().fitted()
+
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        """Return the constructor's arguments, as scikit-learn's estimators do."""
+        return {each.name: getattr(self, each.name) for each in fields(self)}  # type: ignore[arg-type]
+
+    def set_params(self, **params: Any) -> Self:
+        """Change arguments, for the next `calibrate`."""
+        for name in params:
+            check_choice("A parameter", name, self.get_params())
+        vars(self).update(params)
+        return self
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write the calibrator to a new folder, or over an earlier save. `load` opens it."""
@@ -49,49 +61,69 @@ class _Conformal:
     @classmethod
     def _restored(cls, method: Method, description: dict[str, Any]) -> Self:
         """Return the calibrator that `save` or a run of `data=logits` stored."""
-        asked = description["method"] | description["score"] | {"alpha": method.score.alpha}
-        asked |= {group: description[group]["kind"] for group in ("method", "score")}
-        asked |= {"empty": method.score.empty, "random_state": method.seed}
+        score = method.score
+        asked = {"alpha": score.alpha, "empty": score.empty, "random_state": method.seed}
         asked["classes"] = description["inputs"].get("classes")
+        for group, part, ours in (("method", method, METHODS), ("score", score, SCORES)):
+            kind, keys = description[group]["kind"], description[group]
+            if kind in ours:
+                asked = keys | asked | {group: kind}
+            else:
+                known = keys | (
+                    {"alpha": score.alpha, "empty": score.empty} if part is score else {}
+                )
+                own = {f.name: known[f.name] for f in fields(part) if f.init and f.name in known}
+                asked[group] = type(part)(**own)
         names = {field.name for field in fields(cls)}  # type: ignore[arg-type]
         self = cls(**{name: value for name, value in asked.items() if name in names})
         self._calibrated, self._inputs = method, description["inputs"]
         self._description = {group: description[group] for group in ("method", "score")}
         return self
 
+    def _new_method(self, task: Task) -> Method:
+        given = {name: plain_number(value) for name, value in self.get_params().items()}
+        defaults = type(self)().get_params()
+        changed = [name for name in given if name not in SHARED and given[name] != defaults[name]]
+        method = build_method(
+            given["method"],
+            given["score"],
+            alpha=given["alpha"],
+            empty=given.get("empty", "never"),
+            seed=check_count("random_state", given["random_state"], least=0),
+            options={name: given[name] for name in changed},
+            automatic="raps" if task == "classification" else "residual",
+        )
+        method.check_fits(task, has_distribution=False)
+        return method
+
     def _calibrate(
-        self, task: Task, prediction: Prediction, y: Tensor, inputs: dict[str, Any]
+        self,
+        method: Method,
+        prediction: Prediction,
+        y: Tensor,
+        features: Any,
+        schema: dict[str, Any],
     ) -> None:
         """A failure leaves any earlier calibration as it was."""
-        given = {key: plain_number(value) for key, value in vars(self).items()}
-        automatic = "raps" if task == "classification" else "residual"
-        score = automatic if self.score == "auto" else check_choice("score", self.score, SCORES)
-        kind = METHODS[check_choice("method", self.method, METHODS)]
-        keys = {
-            group: {
-                f.name: given[f.name] for f in fields(cls) if f.name in given.keys() - {"score"}
-            }
-            for group, cls in (("method", kind), ("score", SCORES[score]))
-        }
-        method = kind(SCORES[score](**keys["score"]), self._seed, **keys["method"])
-        method.check_fits(task, has_distribution=False)
-        used = keys["method"].keys() | keys["score"].keys()
-        if idle := [name for name in OPTIONAL if given.get(name) is not None and name not in used]:
-            warn(f"method={self.method} with score={score} does not use {', '.join(idle)}.")
+        description, features, width = describe(method), named(features), 0
+        if features is not None:
+            matrix = as_matrix("features", features, len(y)).to(y.device)
+            prediction, width = replace(prediction, features=matrix), matrix.shape[1]
         method.calibrate(prediction, y)
         if method.fell_back:
             warn(f"NCP fell back to plain CP, because {method.fell_back}.")
-
-        width = 0 if prediction.features is None else prediction.features.shape[1]
-        self._calibrated, self._inputs = method, inputs | {"task": task, "features": width}
-        self._description = {
-            "method": {"kind": self.method, **keys["method"]},
-            "score": {"kind": score, **keys["score"]},
+        schema |= {
+            "task": method.score.task,
+            "features": width,
+            "feature_names": labels_of(features),
         }
+        self._calibrated, self._inputs, self._description = method, schema, description
 
-    @property
-    def _seed(self) -> int:
-        return check_count("random_state", plain_number(self.random_state), least=0)
+    def _predict(self, prediction: Prediction, features: Any) -> Region:
+        width, names = self._inputs["features"], self._inputs.get("feature_names")
+        if (matrix := as_features(features, len(prediction), width, names)) is not None:
+            prediction = replace(prediction, features=matrix.to(prediction.keys.device))
+        return self._method().predict(prediction)
 
     def _method(self) -> Method:
         if self._calibrated is None:
@@ -106,16 +138,17 @@ class _Conformal:
 class ConformalClassifier(_Conformal):
     """Turns a classifier's logits or probabilities into sets that hold the true class.
 
-    Settings left as None are tuned, on other calibration rows than those that set the level.
+    Settings left as None are tuned, on rows that are kept out of the calibration split.
 
     Attributes:
-        method: `cp`, `ncp`, `classwise`, or `naive`, which has no guarantee.
-        score: `raps`, `aps`, `lac` or `saps`.
+        method: `cp`, `ncp`, `classwise`, or `naive`, which has no guarantee. Or a `Method` of
+            your own, as an instance or a class.
+        score: `raps`, `aps`, `lac` or `saps`, or likewise a `Score`.
         alpha: The share of misses allowed.
         empty: `never`, `pad` or `allow`: what becomes of sets that would be empty.
         random_state: With a row's own values, it decides that row's set.
-        classes: Each column's label. Needed unless the labels are column numbers, or all of them
-            occur in calibration and the columns are in their sorted order.
+        classes: Each column's label. Needed unless a frame's columns are named after them, the
+            labels are column numbers, or all occur and the columns are in their sorted order.
         temperature: Divides the logits.
         penalty: λ of `raps` and `saps`.
         k_reg: The ranks that `raps` does not penalise.
@@ -126,8 +159,8 @@ class ConformalClassifier(_Conformal):
         exact: False gives the paper's form of NCP, which has no guarantee.
     """
 
-    method: str = "cp"
-    score: str = "raps"
+    method: str | Method | type[Method] = "cp"
+    score: str | Score | type[Score] = "raps"
     alpha: float = 0.1
     empty: str = "never"
     random_state: int = 0
@@ -150,13 +183,12 @@ class ConformalClassifier(_Conformal):
             labels: Shape (n,).
             features: Φ(x) for NCP, shape (n, D). Without them it uses the largest probabilities.
         """
-        outputs = as_matrix("logits", logits)
-        layout = ClassOutputs.fit(outputs, labels, self.classes)
-        logits, y = layout.logits(outputs), layout.encode(labels, len(outputs)).to(outputs.device)
-        if features is not None:
-            features = as_matrix("features", features, len(y)).to(y.device)
-        prediction = ClassPrediction(logits, row_keys(logits, self._seed), features=features)
-        self._calibrate("classification", prediction, y, asdict(layout))
+        method, logits = self._new_method("classification"), named(logits)
+        layout = ClassOutputs.fit(logits, labels, self.classes)
+        logits = layout.logits(logits)
+        y = layout.encode(labels, len(logits)).to(logits.device)
+        prediction = ClassPrediction(logits, row_keys(logits, method.seed))
+        self._calibrate(method, prediction, y, features, asdict(layout))
         return self
 
     @property
@@ -167,14 +199,9 @@ class ConformalClassifier(_Conformal):
 
     def predict_set(self, logits: Any, features: Any = None) -> NDArray[np.bool_]:
         """Return which classes are in each row's set, shape (n, C)."""
-        method = self._method()
-        layout = ClassOutputs(*(self._inputs[each.name] for each in fields(ClassOutputs)))
-        logits = layout.logits(logits)
-        features = as_features(features, len(logits), self._inputs["features"])
-        features = None if features is None else features.to(logits.device)
-        sets = method.predict(
-            ClassPrediction(logits, row_keys(logits, method.seed), features=features)
-        )
+        seed = self._method().seed
+        logits = ClassOutputs.restored(self._inputs).logits(logits)
+        sets = self._predict(ClassPrediction(logits, row_keys(logits, seed)), features)
         assert isinstance(sets, LabelSets)
         return sets.members.cpu().numpy()
 
@@ -187,11 +214,11 @@ class ConformalRegressor(_Conformal):
     the one score for points is `residual`.
     """
 
-    method: str = "cp"
+    method: str | Method | type[Method] = "cp"
     alpha: float = 0.1
     random_state: int = 0
     _: KW_ONLY
-    score: str = "residual"
+    score: str | Score | type[Score] = "residual"
     k: int | None = None
     bandwidth: float | None = None
     radius: float | None = None
@@ -203,29 +230,38 @@ class ConformalRegressor(_Conformal):
 
         Args:
             predictions: Shape (n,) or (n, d).
-            y: The true values, with as many columns.
+            y: The true values, with as many columns. If they share names, they are matched by them.
             features: Φ(x) for NCP, shape (n, D). Without them it uses the predictions.
         """
-        mean = as_matrix("predictions", predictions).double()
-        y = as_matrix("y", y, *mean.shape).to(mean)
+        method, predictions, y = self._new_method("regression"), named(predictions), named(y)
+        mean, names = _numbers("predictions", predictions), labels_of(predictions)
+        if set(names or ()) & set(labels_of(y) or ()):
+            y = by_name("y", y, names)
+        schema = {"columns": mean.shape[1], "names": names, "y_names": labels_of(y)}
+        y = _numbers("y", y, *mean.shape).to(mean)
         if not len(y):
             raise CardcpError("There are no rows to calibrate on. Pass some labelled rows.")
-        if features is not None:
-            features = as_matrix("features", features, len(y)).to(y.device)
-        prediction = NumberPrediction(mean, row_keys(mean, self._seed), features=features)
-        self._calibrate("regression", prediction, y, {"columns": y.shape[1]})
+        prediction = NumberPrediction(mean, row_keys(mean, method.seed))
+        self._calibrate(method, prediction, y, features, schema)
         return self
 
     def predict_interval(self, predictions: Any, features: Any = None) -> NDArray[np.float64]:
         """Return the lower and upper ends, shape (n, 2), or (n, d, 2) for several targets."""
-        method = self._method()
-        mean = as_matrix("predictions", predictions, width=self._inputs["columns"]).double()
-        features = as_features(features, len(mean), self._inputs["features"])
-        features = None if features is None else features.to(mean.device)
-        box = method.predict(NumberPrediction(mean, row_keys(mean, method.seed), features=features))
+        seed, schema = self._method().seed, self._inputs
+        predictions = by_name(
+            "predictions", predictions, schema.get("names"), schema.get("y_names")
+        )
+        mean = _numbers("predictions", predictions, width=schema["columns"])
+        box = self._predict(NumberPrediction(mean, row_keys(mean, seed)), features)
         assert isinstance(box, Boxes)
         ends = np.stack([box.lower.cpu().numpy(), box.upper.cpu().numpy()], -1)
         return ends[:, 0] if mean.shape[1] == 1 else ends
+
+
+def _numbers(name: str, values: Any, rows: int | None = None, width: int | None = None) -> Tensor:
+    matrix = as_matrix(name, values, rows, width).double()
+    check_size(name, matrix, LARGEST_NUMBER)
+    return matrix
 
 
 def plain_number(value: Any) -> Any:
