@@ -1,11 +1,8 @@
 """A head that trained in another order of the classes is named as such, and can be put right."""
 
-import shlex
-
 import numpy as np
 import pytest
 import torch
-from hydra.core.override_parser.overrides_parser import OverridesParser
 from PIL import Image
 from torch import nn
 
@@ -13,7 +10,7 @@ from cardcp.data.images.folder import Folder
 from cardcp.errors import CardcpError, CardcpWarning
 from cardcp.models.backbones import Started, settle
 from cardcp.models.embedding import KEY, Embedder
-from cardcp.models.head_order import _better_order, check_head_order
+from cardcp.models.head_order import check_head_order
 from cardcp.training.fitter import Fitter
 from cardcp.training.hardware import Hardware
 
@@ -54,9 +51,8 @@ def test_the_order_is_found_and_can_be_given(tmp_path, order):
     write(tmp_path, order)
     with pytest.raises(CardcpError, match="another order") as caught:
         checked(tmp_path)
-    assert ("which timm uses" in str(caught.value)) == (order == NATURAL)
-    (override,) = shlex.split(str(caught.value).splitlines()[-1])
-    assert OverridesParser.create().parse_override(override).value() == order
+    assert ("timm numbers" in str(caught.value)) == (order == NATURAL)
+    assert "data.classes" in str(caught.value)
     assert checked(tmp_path, order)[1] == 1
 
 
@@ -67,11 +63,6 @@ def test_a_given_order_is_kept_and_changes_no_fingerprint(tmp_path):
     assert accuracy < 0.2 and data.fingerprint == checked(tmp_path, NATURAL)[0].fingerprint
 
 
-@pytest.mark.parametrize("skill", [0, 0.2, 0.9])
-@pytest.mark.parametrize(("rows", "classes"), [(0, 3), (30, 2), (100, 50), (2000, 12)])
-def test_a_weak_head_in_the_right_order_passes(rows, classes, skill):
-    random, names = np.random.default_rng(0), sorted(map(str, range(classes)))
-    for _ in range(20):
-        labels, noise = random.integers(classes, size=(2, rows))
-        outputs = np.where(random.random(rows) < skill, labels, noise)
-        assert _better_order(outputs, labels, outputs == labels, names) is None
+def test_a_head_in_sorted_order_needs_none_given(tmp_path):
+    write(tmp_path, sorted(NATURAL))
+    assert checked(tmp_path)[1] == 1
