@@ -175,6 +175,8 @@ def test_paths_that_are_no_table_are_refused(tmp_path, read, monkeypatch):
         (",a\n0,1.5\n1,2.5\n", ["x0", "a"], 2),
         ("# one\n# two, three\na,b\n1,2\n", ["a", "b"], 1),
         ("a,b\n", ["a", "b"], 0),
+        ("tags,y\n" + "a|b|c|d,0.5\n" * 30, ["tags", "y"], 30),
+        ("list\ty\n" + "1,2,3,4,5\t1\n" * 30, ["list", "y"], 30),
         ("name,a\nAnn Lee,1\nBo Chan,2\nCy Fox,\n", ["name", "a"], 3),
     ],
 )
@@ -198,6 +200,31 @@ def test_a_long_column_is_read_as_a_short_one(read):
     np.testing.assert_array_equal(frame["a"], [np.nan, 1234, *np.arange(9000) + 0.25])
     with pytest.raises(CardcpError, match="'oops' on line 9004"):
         read(column(*numbers, "oops"))
+
+
+def test_codes_in_a_long_column_keep_their_zeros(read):
+    codes = ["3.1", "3.10"] * 200 + [f"V{n}" for n in range(30)]
+    assert values(read(column(*codes)).frame["a"]) == codes
+
+
+@pytest.mark.parametrize("word", ["ÅÄÖ", "µg/m³", "€ off", "–", "°C", "“q”", "É", "½"])
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("above", [0, 3000])
+def test_one_word_beyond_ascii_is_read_wherever_it_is(read, word, encoding, above):
+    content = ("a,b\n" + "1,x\n" * above + f"2,{word}\n").encode(encoding)
+    assert read(content).frame["b"].iloc[-1] == word
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        'at,"price, EUR"\n2024-01-01 10:30,4.1\n',
+        "at;price, EUR\n2024-01-01 10:30;4,1\n",
+        '"at" "price, EUR"\n"2024-01-01 10:30" 4.1\n',
+    ],
+)
+def test_one_row_is_enough_to_find_the_separator(read, content):
+    assert read(content).frame["price, EUR"].tolist() == [4.1]
 
 
 def test_a_workbook_has_sheets_titles_and_numbers_as_text(tmp_path, read):

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pandas.testing import assert_frame_equal
 
-from cardcp.tables import Dialect, interpret, read_table, stream_table, writing
+from cardcp.tables import Dialect, Levels, interpret, read_table, stream_table, writing
 
 WORDS = ["red", "Zürich", "a, b", "c;d", 'say "hi"', "two\nlines", "<script>", "a|b", "None"]
 # The first value of each column leaves no doubt about its kind and its conventions.
@@ -65,8 +65,12 @@ def assert_reads_as(path, table):
     reading = read_table(path, Dialect(), {})
     assert_frame_equal(reading.frame, interpret(table, {}).frame, check_exact=True)
     assert reading.frame["number"].tolist() == table["number"].tolist()
-    [(piece, _)] = stream_table(path, Dialect(), reading.kinds, [], Dialect())
-    assert_frame_equal(piece, reading.frame, check_exact=True)
+    [(chunk, _)] = stream_table(path, Dialect(), reading.kinds, [], Dialect())
+    for name, values in reading.frame.select_dtypes("category").items():
+        levels = Levels(list(values.cat.categories))
+        found = [None if pd.isna(cell) else levels.find(cell) for cell in chunk[name]]
+        chunk[name] = pd.Categorical(found, dtype=values.dtype)
+    assert_frame_equal(chunk, reading.frame, check_exact=True)
 
 
 @settings(max_examples=60)

@@ -171,5 +171,5 @@ def test_bits_are_read_as_bools_and_a_column_of_new_levels_is_warned_of():
     frame = pd.DataFrame({"garden": pd.Categorical(["true", "true", "false"])})
     preprocessing = Preprocessing.fit(frame, torch.eye(3)[:, :1].double(), ["y"], None, True)
     assert preprocessing.parse(pd.DataFrame({"garden": ["0", "1"]})).tolist() == [[1], [0]]
-    with pytest.warns(CardcpWarning, match="None of these 20 rows has a value of garden"):
+    with pytest.warns(CardcpWarning, match="20 of 20 rows .* a value of garden"):
         preprocessing.parse(pd.DataFrame({"garden": ["oui", "non"] * 10}))

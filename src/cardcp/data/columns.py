@@ -1,7 +1,7 @@
 """How one column becomes a network's inputs. Each is fitted on training rows, and saved as JSON.
 
 A column's raw values are float64, with NaN where they are missing: a number itself, a date's days
-since 1970, or the place of a category among its levels.
+since 1970, the share of a day that has passed, or the place of a category among its levels.
 """
 
 import math
@@ -16,15 +16,16 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from cardcp.errors import warn
+from cardcp.tables import Levels
 
 HEAVY = 2.0  # a tail is heavy if it makes the sd this many times the robust one
 FARTHEST = 100.0  # in standard deviations
 ONE_HOT_LEVELS = 24  # the commonest levels, which get an input each
 MOST_LEVELS = 50_000  # rarer ones count as unseen
-FEWEST_UNSEEN = 20  # rows, for a warning if all have new levels
-BITS = {"0": "false", "1": "true"}  # an array of numbers holds a frame's bools so
 EFFECT_FOLDS = 10
 PERIODS = (1.0, 7.0, 365.2425)  # in days
+ROUNDING = 1e-15  # values that differ by this share are the same
+MARGIN = 0.02  # dates this share of the training span beyond it still count as within it
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class Number:
         gaps: Whether some training rows lack a value. An extra input then says which.
         low: For a target, a natural bound that predictions keep to.
         high: Likewise.
+        unused: Why an input reads as 0 whatever its value: "constant", or "copy" of a date.
     """
 
     name: str
@@ -47,6 +49,7 @@ class Number:
     low: float | None = None
     high: float | None = None
     kind: str = "number"
+    unused: str | None = None
 
     @classmethod
     def fit(cls, name: str, values: Tensor, robust: bool) -> Self:
@@ -78,12 +81,21 @@ class Number:
         return 1 + self.gaps
 
     def parse(self, values: pd.Series) -> NDArray[np.float64]:
-        return as_numbers(values)
+        numbers = as_numbers(values)
+        if self.unused == "constant":
+            other = ~np.isnan(numbers) & ~np.isclose(numbers, self.centre, ROUNDING, 0)
+            _warn_if_most(
+                other, f"a value of {self.name}", "It was constant then, so it is ignored."
+            )
+        if not self.gaps:
+            _warn_if_most(np.isnan(numbers), f"a gap in {self.name}", "It reads as the mean.")
+        return numbers
 
     def encode(self, values: Tensor) -> Tensor:
         """Turn shape (n,) into shape (n, width). A missing value reads as the mean."""
         z = ((self._drawn_in(values) - self.mean) / self.scale).clamp(-FARTHEST, FARTHEST)
-        return torch.stack([z.nan_to_num(), z.isnan().double()][: self.width], 1)
+        known = torch.zeros_like(z) if self.unused else z.nan_to_num()
+        return torch.stack([known, z.isnan().double()][: self.width], 1)
 
     def _drawn_in(self, values: Tensor) -> Tensor:
         return ((values - self.centre) / self.knee).asinh() if self.knee else values - self.centre
@@ -91,10 +103,12 @@ class Number:
 
 @dataclass(frozen=True)
 class Date:
-    """A trend, which holds still beyond the training dates, and the day's, week's and year's waves.
+    """A trend, and the day's, week's and year's waves. A time of day is a date on day 0.
 
     Attributes:
         periods: Those that the training dates go round at least twice, and do not all agree on.
+        holds: Whether the trend keeps its last value beyond the training dates. If not, it reads
+            as missing there, and an extra input says so.
     """
 
     name: str
@@ -103,26 +117,35 @@ class Date:
     periods: list[float]
     gaps: bool
     kind: str = "date"
+    holds: bool = True
 
     @classmethod
-    def fit(cls, name: str, days: Tensor) -> Self:
+    def fit(cls, name: str, days: Tensor, kind: str = "date") -> Self:
         known = days[~days.isnan()] if not days.isnan().all() else days.new_zeros(1)
         first, last = known.min().item(), known.max().item()
-        periods = [p for p in PERIODS if last - first >= 2 * p and len((known % p).unique()) > 1]
-        return cls(name, first, last, periods, bool(days.isnan().any()))
+        periods = [p for p in PERIODS if last - first >= 2 * p] if kind == "date" else [1.0]
+        periods = [p for p in periods if (2j * math.pi * known / p).exp().mean().abs() < 0.9999]
+        return cls(name, first, last, periods, bool(days.isnan().any()), kind)
 
     @property
     def width(self) -> int:
-        return 1 + 2 * len(self.periods) + self.gaps
+        return 1 + 2 * len(self.periods) + self.gaps + (not self.holds)
 
     def parse(self, values: pd.Series) -> NDArray[np.float64]:
-        return as_numbers(values)
+        days = as_numbers(values)
+        if not self.gaps:
+            _warn_if_most(np.isnan(days), f"a gap in {self.name}", "It reads as the mean.")
+        return days
 
     def encode(self, days: Tensor) -> Tensor:
-        share = ((days - self.first) / (self.last - self.first or 1.0)).clamp(0, 1)
+        share = ((days - self.first) / (self.last - self.first or 1.0))[:, None]
+        trend = math.sqrt(12) * (share.clamp(0, 1) - 0.5)
         angles = 2 * math.pi * days[:, None] / days.new_tensor(self.periods)
-        parts = [math.sqrt(12) * (share[:, None] - 0.5), angles.sin(), angles.cos()]
-        return torch.cat([*parts, days.isnan()[:, None]], 1).nan_to_num()[:, : self.width]
+        flags = [days.isnan()[:, None]] if self.gaps else []
+        if not self.holds:
+            beyond = ((share - 0.5).abs() > 0.5 + MARGIN) & (self.first < self.last)
+            trend, flags = trend * (~beyond & (self.first < self.last)), [*flags, beyond]
+        return torch.cat([trend, angles.sin(), angles.cos(), *flags], 1).nan_to_num()
 
 
 @dataclass(frozen=True)
@@ -161,14 +184,12 @@ class Category:
     def parse(self, values: pd.Series) -> NDArray[np.float64]:
         """An unseen level comes after all the others."""
         given = values.astype("category").cat
-        places = [self._place(level) for level in [*given.categories, None]]
+        found = [self._levels.find(level) for level in [*given.categories, None]]
+        places = [self._places.get(level, len(self.levels)) for level in found]
         parsed = np.array(places, float)[given.codes.to_numpy()]
-        if len(parsed) >= FEWEST_UNSEEN and (parsed == len(self.levels)).all():
-            known = next((level for level in self.levels if level is not None), "")
-            warn(
-                f"None of these {len(parsed):,} rows has a value of {self.name} that training had. "
-                f"Check that they are written as they were then, such as {known!r}."
-            )
+        known = next((level for level in self.levels if level is not None), "")
+        advice = f"Check that they are written as they were then, such as {known!r}."
+        _warn_if_most(parsed == len(self.levels), f"a value of {self.name}", advice)
         return parsed
 
     def encode(self, places: Tensor) -> Tensor:
@@ -195,16 +216,13 @@ class Category:
         effects = sums / (counts + (within / between).clamp(min=0.1))
         return effects.index_fill(0, torch.tensor(size - 1), 0)
 
-    def _place(self, level: str | None) -> int:
-        return self._places.get(level, self._places.get(_unpadded(level), len(self.levels)))
+    @cached_property
+    def _levels(self) -> Levels:
+        return Levels(self.levels)
 
     @cached_property
     def _places(self) -> dict[str | None, int]:
-        """Codes lose their leading zeros in spreadsheets. One row cannot show NA to be a gap."""
-        places = {level: place for place, level in enumerate(self.levels)}
-        aliases = {_unpadded(level): place for level, place in reversed(places.items())}
-        aliases |= {bit: places[word] for bit, word in BITS.items() if word in places}
-        return {"NA": places.get(None, len(places))} | aliases | places
+        return {level: place for place, level in enumerate(self.levels)}
 
     @cached_property
     def _table(self) -> Tensor:
@@ -217,7 +235,12 @@ class Category:
 
 
 Column = Number | Date | Category
-KINDS: dict[str, type[Column]] = {"number": Number, "date": Date, "category": Category}
+KINDS: dict[str, type[Column]] = {
+    "number": Number,
+    "date": Date,
+    "time": Date,
+    "category": Category,
+}
 
 
 def fit_column(name: str, values: pd.Series, outcomes: Tensor, robust: bool) -> Column:
@@ -225,17 +248,34 @@ def fit_column(name: str, values: pd.Series, outcomes: Tensor, robust: bool) -> 
     if isinstance(values.dtype, pd.CategoricalDtype):
         return Category.fit(name, values, outcomes, robust)
     numbers = torch.from_numpy(as_numbers(values))
-    return (
-        Date.fit(name, numbers) if values.dtype.kind == "M" else Number.fit(name, numbers, robust)
-    )
+    if values.dtype.kind in "mM":
+        return Date.fit(name, numbers, "date" if values.dtype.kind == "M" else "time")
+    return _fit_input(name, numbers, robust)
 
 
 def as_numbers(values: pd.Series) -> NDArray[np.float64]:
-    """Return numbers as they are, and dates as days since 1970."""
+    """Return numbers as they are, and dates and times of day in days since 1970 or midnight."""
     if values.dtype.kind == "M":
-        values = (values - pd.Timestamp(0).as_unit("s")) / pd.Timedelta(days=1).as_unit("s")
+        values = values - pd.Timestamp(0).as_unit("s")
+    if values.dtype.kind == "m":
+        return values.to_numpy() / np.timedelta64(1, "D")
     return values.to_numpy(np.float64, copy=True)
 
 
-def _unpadded(level: str | None) -> str | None:
-    return level.lstrip("0") or "0" if level and level.isdigit() else level
+def _fit_input(name: str, values: Tensor, robust: bool) -> Number:
+    known = values[~values.isnan()]
+    size = known.abs().max().item() if len(known) else 0.0
+    if not size or known.max() - known.min() <= ROUNDING * size:
+        return replace(Number.fit(name, values, robust), unused="constant")
+    if 1e-100 < size < 1e100:
+        return Number.fit(name, values, robust)
+    unit = Number.fit(name, values / size, robust)  # squares would overflow, or vanish
+    if unit.knee:
+        return replace(unit, centre=unit.centre * size, knee=unit.knee * size)
+    return replace(unit, centre=unit.centre * size, mean=unit.mean * size, scale=unit.scale * size)
+
+
+def _warn_if_most(new: NDArray[np.bool_], what: str, advice: str) -> None:
+    if 2 * new.sum() > len(new):
+        share = f"{new.sum():,} of {len(new):,} rows ({100 * new.mean():.3g}%)"
+        warn(f"{share} have {what} that training never had. {advice}")

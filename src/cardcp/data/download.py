@@ -5,7 +5,7 @@ import http.client
 import os
 import urllib.request
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 import platformdirs
@@ -36,31 +36,22 @@ def destination(root: str | None, file: str) -> Path:
 
 def download(url: str, path: Path, checksum: Checksum, progress: Progress) -> None:
     """Fetch `url` to `path`, which appears only when its checksum is right."""
-    remedy = f"Fetch it yourself and save it as {path}, or point data.path at a copy."
-    chunks = _fetch(url, progress, f"{path.name} is missing, and", remedy)
-    first = next(chunks, b"")  # no folder is made for a server that does not answer
-    with atomic(path) as scratch:
-        with scratch.open("wb") as file:
-            file.write(first)
-            file.writelines(chunks)
-        if not _intact(scratch, checksum):
-            raise CardcpError(
-                f"The download of {url} has the wrong checksum: it was cut short, or the server "
-                f"sent something else.\n{remedy}"
-            )
-
-
-def _fetch(url: str, progress: Progress, context: str, remedy: str) -> Iterator[bytes]:
     try:
-        with urllib.request.urlopen(url, timeout=TIMEOUT) as response:
-            length = response.headers.get("Content-Length", "")
-            with progress("Download", int(length) if length.isdigit() else None) as advance:
+        with urllib.request.urlopen(url, timeout=TIMEOUT) as response, atomic(path) as scratch:
+            with (
+                scratch.open("wb") as file,
+                progress("Download", getattr(response, "length", None)) as advance,
+            ):
                 while chunk := response.read(1 << 16):
-                    advance(len(chunk))
-                    yield chunk
+                    advance(file.write(chunk))
+            if not _intact(scratch, checksum):
+                raise ValueError("wrong checksum: it was cut short, or is something else")
     except (OSError, ValueError, http.client.HTTPException) as error:
-        reason = getattr(error, "reason", error)
-        raise CardcpError(f"{context} {url} cannot be reached ({reason}).\n{remedy}") from error
+        raise CardcpError(
+            f"{path.name} is missing, and {url} cannot be reached or saved "
+            f"({getattr(error, 'reason', error)}).\n"
+            f"Fetch it yourself and save it as {path}, or point data.path at a copy."
+        ) from error
 
 
 def _intact(path: Path, checksum: Checksum) -> bool:

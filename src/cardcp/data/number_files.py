@@ -8,13 +8,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
-from typing import IO, Any, TextIO
+from typing import Any, TextIO
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
 from cardcp.errors import CardcpError
+from cardcp.tables.encoding import detect_encoding
 
 DAMAGE = (ValueError, EOFError, KeyError, zipfile.BadZipFile, gzip.BadGzipFile, zlib.error)
 REMEDY = "Replace the file with a whole copy, or point data.path at one."
@@ -30,7 +31,9 @@ def read_numbers(path: Path, columns: Sequence[str], member: str | None = None) 
     """
     try:
         with open_bytes(path, member) as raw:
-            values = _parse(_decoded(raw), columns)
+            encoding = detect_encoding(io.BytesIO(raw.read(4096)))
+            raw.seek(0)
+            values = _parse(io.TextIOWrapper(raw, encoding, errors="replace"), columns)
     except DAMAGE as error:
         raise CardcpError(f"{path} is cut off or damaged: {error}. {REMEDY}") from error
     if not np.isfinite(values).all():
@@ -50,12 +53,6 @@ def open_bytes(path: Path, member: str | None) -> Iterator[Any]:
             yield file
 
 
-def _decoded(raw: IO[bytes]) -> TextIO:
-    utf16 = raw.read(2) in (b"\xff\xfe", b"\xfe\xff")
-    raw.seek(0)
-    return io.TextIOWrapper(raw, encoding="utf-16" if utf16 else "utf-8-sig", errors="replace")
-
-
 def _parse(stream: TextIO, columns: Sequence[str]) -> NDArray[np.float64]:
     """Parse with NumPy, but say which line is wrong in words of our own."""
     number, line = 0, ""
@@ -63,7 +60,7 @@ def _parse(stream: TextIO, columns: Sequence[str]) -> NDArray[np.float64]:
     def filled_lines() -> Iterator[str]:
         nonlocal number, line
         for number, line in enumerate(stream, 1):  # noqa: B007  (the error below reads both)
-            if text := line.replace('"', "").rstrip(",; \t\n"):
+            if text := line.lstrip("\ufeff").replace('"', "").rstrip(",; \t\n"):
                 yield text
 
     lines = filled_lines()

@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
@@ -14,9 +14,10 @@ from numpy.typing import NDArray
 from cardcp import tables
 from cardcp.data.base import Data, Rows, fingerprint
 from cardcp.data.columns import as_numbers
-from cardcp.data.preprocessing import Preprocessing
+from cardcp.data.preprocessing import Label, Preprocessing
 from cardcp.data.splits import Shares
-from cardcp.data.targets import as_y, find_classes
+from cardcp.data.targets import as_trained, as_y, find_classes
+from cardcp.data.trends import hide_trends, validate_trends
 from cardcp.errors import CardcpError, check_choice, check_number, warn
 
 MOST_INPUTS = 20_000  # after categories are spread out
@@ -43,6 +44,7 @@ class DataModule(Data):
     ignore: Sequence[str] = ()
     group: str | None = None
     time: str | None = None
+    _trained = cast(Preprocessing | None, None)  # no key, so no field: see `keep_schema`
 
     @abstractmethod
     def read(self) -> pd.DataFrame:
@@ -64,24 +66,16 @@ class DataModule(Data):
         frame = labelled(reading.frame, targets)
         classes = find_classes(frame[targets], self.task)
         y, parts = as_y(frame[targets], classes), self._parts(frame)
-        self.preprocessing = Preprocessing.fit(
-            frame[inputs].iloc[parts[0]], y[parts[0]], targets, classes, self.scaling == "robust"
+        self.preprocessing = self._trained or self._fit(
+            frame[inputs].iloc[parts[0]], y[parts[0]], classes, reading.dialect
         )
-        if self.preprocessing.inputs > MOST_INPUTS:
-            raise CardcpError(
-                f"The columns make {self.preprocessing.inputs:,} inputs, and at most "
-                f"{MOST_INPUTS:,} are allowed. Leave some out with data.ignore."
-            )
-        self.preprocessing = replace(self.preprocessing, source=asdict(reading.dialect))
-        rows, splitting = (
-            Rows(self.preprocessing.parse(frame), y),
-            names(self.group) + names(self.time),
-        )
+        splitting = names(self.group) + names(self.time)
         self.fingerprint = _fingerprint(frame[[*dict.fromkeys(inputs + splitting)]], y, classes)
         self.task = self.preprocessing.task
-        self.divide(rows, parts)
+        self.divide(Rows(self.preprocessing.parse(frame), y), parts)
         if self.group is not None:
             self.groups = torch.from_numpy(pd.factorize(frame[self.group].iloc[parts[0]])[0])
+        self.preprocessing.parse(frame.iloc[np.concatenate(parts[1:])])  # warns of unseen values
         self.describe(reading)
 
     def describe(self, reading: tables.Reading) -> None:
@@ -90,7 +84,7 @@ class DataModule(Data):
     @cached_property
     def encoded(self) -> Rows:
         """The training rows as a network reads them."""
-        x, y = self.train_rows
+        x, y = hide_trends(self.preprocessing, self.train_rows.x), self.train_rows.y
         return Rows(self.preprocessing.encode_x(x, y, self.groups), self.preprocessing.encode_y(y))
 
     @property
@@ -102,17 +96,36 @@ class DataModule(Data):
             "category": [*names(self.categorical), *names(self.group)],
             "identifier": [name for name in names(self.ignore) if name not in self._needed],
         }
-        return {name: kind for kind, each in listed.items() for name in names(each)}
+        declared = {name: kind for kind, each in listed.items() for name in names(each)}
+        return declared | (self._trained.kinds if self._trained else {})
 
     @property
     def _needed(self) -> list[str]:
         return [*names(self.target), *names(self.group), *names(self.time)]
+
+    def _fit(
+        self,
+        inputs: pd.DataFrame,
+        y: torch.Tensor,
+        classes: list[Label] | None,
+        dialect: tables.Dialect,
+    ) -> Preprocessing:
+        fitted = Preprocessing.fit(inputs, y, names(self.target), classes, self.scaling == "robust")
+        if fitted.inputs > MOST_INPUTS:
+            raise CardcpError(
+                f"The columns make {fitted.inputs:,} inputs, and at most {MOST_INPUTS:,} are "
+                "allowed. Leave some out with data.ignore."
+            )
+        if "date" in fitted.kinds.values():
+            fitted = validate_trends(fitted, fitted.parse(inputs), y, self.kinds)
+        return replace(fitted, source=asdict(dialect))
 
     def _inputs(self, reading: tables.Reading, targets: list[str]) -> list[str]:
         others = {*targets, *names(self.group), *names(self.ignore)}
         inputs = [
             n for n, kind in reading.kinds.items() if kind != "identifier" and n not in others
         ]
+        inputs = list(self._trained.kinds) if self._trained else inputs
         if not inputs or not targets or len(set(targets)) < len(targets):
             raise CardcpError(
                 f"data.target is {self.target}. Name one or more different columns, "
@@ -124,6 +137,13 @@ class DataModule(Data):
                     f"The target {name} seems to be empty, an identifier or free text. Choose "
                     "another, or say what it is, by naming it in data.numeric or data.categorical."
                 )
+        if dropped := [
+            n for n, kind in reading.kinds.items() if kind == "identifier" and n not in others
+        ]:
+            warn(
+                f"Not used, being empty, an identifier or free text: {', '.join(dropped)}. "
+                "Declare a column categorical to use it."
+            )
         return inputs
 
     def _parts(self, frame: pd.DataFrame) -> list[NDArray[np.int64]]:
@@ -134,12 +154,18 @@ class DataModule(Data):
             raise CardcpError("data.group and data.time are two ways to split. Set only one.")
         if self.time is not None:
             times = _complete(frame, "data.time", self.time)
-            if times.dtype.kind not in "fM":
+            if times.dtype.kind not in "fmM":
                 raise CardcpError(f"data.time is {self.time}, which must hold dates or numbers.")
             return shares.by_time(as_numbers(times))
         if self.group is None:
             return shares.at_random(self.order(len(frame)))
         return shares.by_group(pd.factorize(_complete(frame, "data.group", self.group))[0])
+
+
+def keep_schema(data: Data, trained: Preprocessing) -> None:
+    """Have a table's `setup` use a stored model's preprocessing, and fit none."""
+    if isinstance(data, DataModule):
+        data._trained = trained
 
 
 def names(value: Any) -> list[str]:
@@ -148,8 +174,12 @@ def names(value: Any) -> list[str]:
     return [str(name) for name in listed]
 
 
-def labelled(frame: pd.DataFrame, targets: list[str]) -> pd.DataFrame:
-    """Leave out, with a warning, the rows that lack a target."""
+def labelled(
+    frame: pd.DataFrame, targets: list[str], classes: Sequence[Label] | None = None
+) -> pd.DataFrame:
+    """Leave out, with a warning, the rows that lack a target. `classes` are a trained model's."""
+    if classes:
+        frame = frame.assign(**{targets[0]: as_trained(frame[targets[0]], classes)})
     lacking = frame[targets].isna().any(axis=1)
     if lacking.all():
         raise CardcpError(f"No row has a value for {', '.join(targets)}. Give labelled rows.")
@@ -167,7 +197,8 @@ def _fingerprint(inputs: pd.DataFrame, y: torch.Tensor, classes: Any) -> str:
             x[:, j], found = pd.factorize(values)
             levels.append(list(found))
         else:
-            x[:, j] = as_numbers(values)
+            with np.errstate(over="ignore"):
+                x[:, j] = as_numbers(values)
     return fingerprint(Rows(torch.from_numpy(x), y), names=[list(inputs), levels, classes])
 
 

@@ -1,6 +1,7 @@
 """Telling numbers from classes, and turning a table's target columns into y."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from cardcp.data.preprocessing import Label
 from cardcp.errors import CardcpError
+from cardcp.tables import Levels
 
 MOST_CLASSES = 1000
 MOST_TARGETS = 100
@@ -22,7 +24,7 @@ def find_classes(targets: pd.DataFrame, task: str) -> list[Label] | None:
         _check_numbers(targets)
         return None
     levels = values.unique().tolist()
-    if targets.shape[1] > 1 or values.dtype.kind == "M":
+    if targets.shape[1] > 1 or values.dtype.kind in "mM":
         raise CardcpError("Classification needs one target, of words or numbers. Set data.target.")
     if len(levels) < 2:
         raise CardcpError(
@@ -43,11 +45,8 @@ def as_y(targets: pd.DataFrame, classes: Sequence[Label] | None) -> Tensor:
     """Return numbers, shape (n, d), or each row's place among the classes, shape (n,)."""
     if not classes:
         return torch.from_numpy(targets.to_numpy(np.float64, copy=True))
-    labels = targets.iloc[:, 0].astype(object)
+    labels = as_trained(targets.iloc[:, 0], classes)
     known: dict[Label, int] = {label: place for place, label in enumerate(classes)}
-    known |= {
-        str(label).lower(): place for label, place in known.items() if isinstance(label, bool)
-    }
     places = labels.map(known.get)
     if places.isna().any():
         raise CardcpError(
@@ -57,6 +56,14 @@ def as_y(targets: pd.DataFrame, classes: Sequence[Label] | None) -> Tensor:
     return torch.from_numpy(places.to_numpy(np.int64, copy=True))
 
 
+def as_trained(labels: pd.Series, classes: Sequence[Label]) -> pd.Series:
+    """Return labels with their text spelled as the classes are, or None where it means missing."""
+    words: dict[Any, Any] = {str(c).lower() if isinstance(c, bool) else c: c for c in classes}
+    levels = Levels([word for word in words if isinstance(word, str)])
+    found = [levels.find(v) if isinstance(v, str) else v for v in labels.tolist()]
+    return pd.Series([words.get(v, v) for v in found], labels.index, object)
+
+
 def _seem_classes(targets: pd.DataFrame) -> bool:
     """Words are classes. So are a few whole numbers, or several that are all common.
 
@@ -64,7 +71,7 @@ def _seem_classes(targets: pd.DataFrame) -> bool:
     """
     values = targets.iloc[:, 0]
     if targets.shape[1] > 1 or values.dtype.kind != "f":
-        return targets.shape[1] == 1 and values.dtype.kind != "M"
+        return targets.shape[1] == 1 and values.dtype.kind not in "mM"
     counts = values.value_counts()
     even = len(counts) <= SEVERAL and counts.min() >= max(5, counts.mean() / 5)
     whole = bool((values == values.round()).all())

@@ -2,7 +2,17 @@
 
 from cardcp.tables.dialect import Dialect
 from cardcp.tables.kinds import Kind
+from cardcp.tables.levels import Levels
 from cardcp.tables.reading import Reading, interpret, read_table, stream_table
 from cardcp.tables.writer import writing
 
-__all__ = ["Dialect", "Kind", "Reading", "interpret", "read_table", "stream_table", "writing"]
+__all__ = [
+    "Dialect",
+    "Kind",
+    "Levels",
+    "Reading",
+    "interpret",
+    "read_table",
+    "stream_table",
+    "writing",
+]

@@ -3,10 +3,10 @@
 import datetime
 import math
 import unicodedata
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from decimal import Decimal
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -22,6 +22,13 @@ Values: TypeAlias = pa.Array | NDArray[np.object_]
 TEXT = pa.large_string()
 _SPACES = " \t\r\n\v\f\u00a0\u2009\u200b\u200e\u200f\u202f\u3000\ufeff"
 EXACT = 2**53  # a float holds every whole number below this
+
+
+class Evidence(NamedTuple):
+    """The first cell that shows a decimal mark or an order of dates, and how many do."""
+
+    quote: str
+    cells: int
 
 
 @dataclass(frozen=True)
@@ -75,6 +82,10 @@ class Cells:
         """Return the start of a message about the first chosen cell of `text`."""
         first = int(chosen.argmax())
         return self.quote_row(np.flatnonzero(self.written)[first], self.text[first].as_py())
+
+    def evidence(self, found: Mapping[str, Mask]) -> dict[str, Evidence]:
+        """Return the evidence for each convention that some cells of `text` show."""
+        return {k: Evidence(self.quote(m), int(m.sum())) for k, m in found.items() if m.any()}
 
     def quote_row(self, row: int, value: str) -> str:
         shown = value if len(value) <= 60 else f"{value[:60]}…"

@@ -1,4 +1,4 @@
-"""Settling each column's conventions from clues in the whole file, and converting it."""
+"""Resolving each column's conventions from the evidence in a file, and converting it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -8,17 +8,17 @@ from unicodedata import normalize
 import pandas as pd
 
 from cardcp.errors import CardcpError
-from cardcp.tables.cells import Cells
-from cardcp.tables.dates import order_clues, to_dates
+from cardcp.tables.cells import Cells, Evidence
+from cardcp.tables.dates import order_evidence, to_dates, to_times
 from cardcp.tables.dialect import DECIMALS, Dialect
 from cardcp.tables.kinds import Kind
-from cardcp.tables.levels import level_clues, to_levels, to_text
-from cardcp.tables.numbers import mark_clues, to_numbers
+from cardcp.tables.levels import to_levels, to_text
+from cardcp.tables.numbers import mark_evidence, to_numbers
 
-Clues = Mapping[str, str]  # what a column shows, and a quotation of a cell that shows it
-
+Shown = Mapping[str, Evidence]  # the conventions that a column shows
 
 _ORDERS = {"day first": True, "month first": False}
+_UNCLEAR = {"decimal": ("point or thousands", "comma or thousands"), "dayfirst": ("either first",)}
 
 
 @dataclass(frozen=True)
@@ -27,16 +27,18 @@ class Column:
 
     kind: Kind
     dialect: Dialect
-    clues: Clues
+    evidence: Shown
 
-    def convert(self, cells: Cells) -> Any:
+    def convert(self, cells: Cells, *, training: bool) -> Any:
         """Return the cells as an array of the column's kind."""
         if self.kind == "number":
             return to_numbers(cells, self.dialect)
         if self.kind == "date":
             return to_dates(cells, self.dialect.dayfirst)
+        if self.kind == "time":
+            return to_times(cells)
         if self.kind == "category":
-            return to_levels(cells, self.dialect.decimal, self.clues)
+            return to_levels(cells, self.dialect.decimal, training=training)
         return to_text(cells)
 
     def note(self, values: Any) -> str:
@@ -52,44 +54,71 @@ class Column:
             return _describe_levels(list(values.categories))
         if self.kind == "identifier":
             return ["identifier or free text"]
-        if self.kind == "date" and self.clues:
+        if self.kind == "date" and self.evidence:
             return ["date", "day first" if self.dialect.dayfirst else "month first"]
-        if self.kind == "number" and self.clues and self.dialect.decimal == ",":
+        if self.kind == "number" and self.evidence and self.dialect.decimal == ",":
             return ["number", "decimal comma"]
-        if self.kind == "number" and "comma or thousands" in self.clues:
+        if self.kind == "number" and "comma or thousands" in self.evidence:
             return ["number", "commas between thousands"]
-        return [self.kind]
+        return ["time of day" if self.kind == "time" else self.kind]
 
 
-def clues_of(cells: Cells, kind: Kind) -> Clues:
+def evidence_of(cells: Cells, kind: Kind) -> Shown:
     """Return what some cells show of their column's conventions."""
-    if kind == "category":
-        return level_clues(cells)
-    if kind == "identifier" or not len(cells.text):
+    if kind not in ("number", "date") or not len(cells.text):
         return {}
-    return mark_clues(cells) if kind == "number" else order_clues(cells)
+    return mark_evidence(cells) if kind == "number" else order_evidence(cells)
 
 
-def settle(
-    kinds: Mapping[str, Kind], clues: Mapping[str, Clues], given: Dialect, trained: Dialect
+def combined(first: Shown, then: Shown) -> Shown:
+    """Return the evidence of two parts of a column."""
+    both = {k: e._replace(cells=e.cells + then[k].cells) for k, e in first.items() if k in then}
+    return {**then, **first, **both}
+
+
+def resolve(
+    kinds: Mapping[str, Kind], evidence: Mapping[str, Shown], given: Dialect, trained: Dialect
 ) -> tuple[dict[str, Column], Dialect]:
     """Return how to read each column, and the file's dialect.
 
     The user's word comes first, then a column's own cells, then the other columns, and last
     the training file.
     """
-    shown = {clue for found in clues.values() for clue in found}
+    shown = {convention for found in evidence.values() for convention in found}
     mark = _first(given.decimal, _agreed(shown, DECIMALS), _usual_mark(shown, given, trained))
     order = _first(given.dayfirst, _agreed(shown, _ORDERS), trained.dayfirst)
     columns = {}
     for name, kind in kinds.items():
         own = replace(
             given,
-            decimal=given.decimal or _decimal(clues[name], mark),
-            dayfirst=_dayfirst(clues[name], order) if given.dayfirst is None else order,
+            decimal=given.decimal or _decimal(evidence[name], mark),
+            dayfirst=_dayfirst(evidence[name], order) if given.dayfirst is None else order,
         )
-        columns[name] = Column(kind, own, clues[name])
+        _check_against_training(own, given, trained, evidence, name)
+        columns[name] = Column(kind, own, evidence[name])
     return columns, replace(given, decimal=mark, dayfirst=order)
+
+
+def _check_against_training(
+    own: Dialect, given: Dialect, trained: Dialect, evidence: Mapping[str, Shown], name: str
+) -> None:
+    """Refuse to let a few stray cells change how the others are read.
+
+    A file that was saved in another convention has another separator, or shows it throughout.
+    """
+    if given.separator not in (None, trained.separator):
+        return
+    for key, meanings in ("decimal", DECIMALS), ("dayfirst", _ORDERS):
+        value, before = getattr(own, key), getattr(trained, key)
+        unclear = [evidence[name][each] for each in _UNCLEAR[key] if each in evidence[name]]
+        if not unclear or getattr(given, key) is not None or before in (None, value):
+            continue
+        against = [e for s in evidence.values() for k, e in s.items() if meanings.get(k) == value]
+        if against and sum(e.cells for e in against) < max(3, unclear[0].cells / 20):
+            raise CardcpError(
+                f"{against[0].quote}, which is not written as in training, so it is unclear what "
+                f"is meant where {unclear[0].quote}. Correct it, or set data.{key}."
+            )
 
 
 def _usual_mark(shown: set[str], given: Dialect, trained: Dialect) -> str | None:
@@ -101,32 +130,32 @@ def _usual_mark(shown: set[str], given: Dialect, trained: Dialect) -> str | None
     return trained.decimal
 
 
-def _decimal(clues: Clues, otherwise: str | None) -> str | None:
-    if clues.keys() >= DECIMALS.keys():
+def _decimal(evidence: Shown, otherwise: str | None) -> str | None:
+    if evidence.keys() >= DECIMALS.keys():
         raise CardcpError(
-            f"{clues['point']}, but {clues['comma']}. Write the column with one decimal mark, "
-            "or name it in data.categorical=[…] or data.ignore=[…]."
+            f"{evidence['point'].quote}, but {evidence['comma'].quote}. Write the column with one "
+            "decimal mark, or name it in data.categorical=[…] or data.ignore=[…]."
         )
-    mark = _first(_agreed(set(clues), DECIMALS), otherwise)
-    unclear = clues.get("point or thousands") or clues.get("comma or thousands")
+    mark = _first(_agreed(set(evidence), DECIMALS), otherwise)
+    unclear = evidence.get("point or thousands") or evidence.get("comma or thousands")
     if unclear and mark is None:
         raise CardcpError(
-            f"{unclear}, where the mark may set off decimals or thousands. "
+            f"{unclear.quote}, where the mark may set off decimals or thousands. "
             "Set data.decimal=point or data.decimal=comma."
         )
     return mark
 
 
-def _dayfirst(clues: Clues, otherwise: bool | None) -> bool | None:
-    if clues.keys() >= _ORDERS.keys():
+def _dayfirst(evidence: Shown, otherwise: bool | None) -> bool | None:
+    if evidence.keys() >= _ORDERS.keys():
         raise CardcpError(
-            f"{clues['day first']}, but {clues['month first']}. Write the dates in one order, "
-            "or set data.dayfirst, or name the column in data.ignore=[…]."
+            f"{evidence['day first'].quote}, but {evidence['month first'].quote}. Write the "
+            "dates in one order, or set data.dayfirst, or name the column in data.ignore=[…]."
         )
-    order = _first(_agreed(set(clues), _ORDERS), otherwise)
-    if "either first" in clues and order is None:
+    order = _first(_agreed(set(evidence), _ORDERS), otherwise)
+    if "either first" in evidence and order is None:
         raise CardcpError(
-            f"{clues['either first']}, where the day or the month may come first. "
+            f"{evidence['either first'].quote}, where the day or the month may come first. "
             "Set data.dayfirst=true or data.dayfirst=false."
         )
     return order

@@ -1,4 +1,4 @@
-"""Dates as people write them: ISO, day or month first, or with the month's English name."""
+"""Times of day, and dates: ISO, day or month first, or with the month's English name."""
 
 import re
 from contextlib import suppress
@@ -9,7 +9,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from cardcp.errors import CardcpError
-from cardcp.tables.cells import Cells, cells_of, matches, spell
+from cardcp.tables.cells import Cells, Evidence, cells_of, matches, spell
 from cardcp.tables.missing import AMONG_VALUES
 
 _MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
@@ -31,10 +31,11 @@ _TIME = (
 DATE = f"(?i:{_WEEKDAY}({_DATE}){_TIME})"
 _PARTS = re.compile(DATE)
 _ISO = r"\d{4}-\d\d-\d\d(?:[T ]\d\d:\d\d(?::\d\d(?:\.\d{1,6})?)?)?"
+CLOCK = r"(?i:([01]?\d|2[0-3]):([0-5]\d)(?::([0-5]\d)(?:[.,](\d+))?)?" "[ \u202f]?([ap]m)?)"
 _ABOVE_12 = r"(?:1[3-9]|[23]\d)"
 
 
-def order_clues(cells: Cells) -> dict[str, str]:
+def order_evidence(cells: Cells) -> dict[str, Evidence]:
     """Quote a date that needs the day first, one that needs the month first, and an unclear one."""
     cells = cells.only(matches(cells.text, f"(?i:{_WEEKDAY}(?:{_SLASHED}|{_DOTTED}){_TIME})"))
     day = matches(cells.text, rf"\D*{_ABOVE_12}\D.*")
@@ -46,7 +47,7 @@ def order_clues(cells: Cells) -> dict[str, str]:
         "month first": month & ~day,
         "either first": ~(day | month | same | dotted),
     }
-    return {clue: cells.quote(chosen) for clue, chosen in found.items() if chosen.any()}
+    return cells.evidence(found)
 
 
 def to_dates(cells: Cells, dayfirst: bool | None) -> NDArray[np.datetime64]:
@@ -66,6 +67,20 @@ def to_dates(cells: Cells, dayfirst: bool | None) -> NDArray[np.datetime64]:
             "data.ignore=[…]."
         )
     return cells.spread(dates, "NaT")
+
+
+def to_times(cells: Cells) -> NDArray[np.timedelta64]:
+    """Return times of day as the time since midnight."""
+    cells = _as_text(cells).without(AMONG_VALUES)
+    coded = cells.text.dictionary_encode()
+    distinct = [_parse(f"1970-01-01 {text}", False) for text in coded.dictionary.to_pylist()]
+    dates = np.array(distinct, "datetime64[us]")[coded.indices.to_numpy()]
+    if np.isnat(dates).any():
+        raise CardcpError(
+            f"{cells.quote(np.isnat(dates))}, which is not a time of day. Write it as 23:59 or "
+            "23:59:59, or list it in data.missing=[…], or name the column in data.categorical=[…]."
+        )
+    return cells.spread(dates - np.datetime64(0, "us"), "NaT")
 
 
 def _as_text(cells: Cells) -> Cells:

@@ -24,6 +24,8 @@ def opened(path: Path, request: Request, *, whole: bool) -> Iterator[Source]:
         yield _open(path, request, whole)
     except CardcpError as error:
         raise CardcpError(f"{path}: {error}") from None
+    except UnicodeError as error:
+        raise CardcpError(f"{path}: {error}. Save it as UTF-8, or set data.encoding.") from None
     except PermissionError:
         raise CardcpError(f"{path} cannot be opened. Close it, or allow reading it.") from None
     except (OSError, EOFError, zlib.error, pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -10,9 +10,9 @@ import numpy as np
 from cardcp.errors import CardcpError
 from cardcp.tables.cells import Values
 from cardcp.tables.layout import HEAD_ROWS, Row, above_footer, find_start, is_blank
-from cardcp.tables.source import Piece, Request, Source, piece_rows
+from cardcp.tables.source import Chunk, Request, Skipped, Source, chunk_rows
 
-Flatten = Callable[[Sequence[Sequence[Any]]], Values]
+Flatten = Callable[[list[Any]], Values]
 
 
 def open_grid(
@@ -22,30 +22,48 @@ def open_grid(
     facts: Sequence[str],
     unit: str,
 ) -> Source:
-    """Return the table in `rows`, a function that reads the rows that are not blank."""
-    head = list(islice(rows(), HEAD_ROWS + (request.dialect.header or 0)))
+    """Return the table in `rows`, a function that reads all the rows."""
+    skipped = Skipped()
+    head = list(islice(_filled(rows(), Skipped()), HEAD_ROWS + (request.dialect.header or 0)))
     if not head:
         raise CardcpError("there is nothing in it. Choose a file that holds a table.")
-    size = piece_rows(max(len(row.cells) for row in head))
+    size = chunk_rows(max(len(row.cells) for row in head))
     start, has_header = find_start(head, request)
     first, body = head[start], head[start + has_header :]
     header = first.texts if has_header else [""] * len(first.cells)
     if has_header and request.dialect.separator in ("\t", " ") and _has_row_names(header, body):
         header = ["", *header]
     least = _extent(header) or _extent(first.texts)
-    footer: list[int] = []
 
-    def pieces() -> Iterator[Piece]:
-        table = above_footer(islice(rows(), start + has_header, None), len(header), footer)
+    def chunks() -> Iterator[Chunk]:
+        skipped.blank.clear()
+        filled = _filled((row for row in rows() if row.line >= first.line + has_header), skipped)
+        table = above_footer(filled, len(header), skipped.footer)
         fitted = (_fit(row, least, len(header), first.line) for row in table)
-        yield _piece(islice(fitted, size), len(header), flatten)
-        while len((piece := _piece(islice(fitted, size), len(header), flatten)).lines):
-            yield piece
+        yield _chunk(islice(fitted, size), len(header), flatten)
+        while len((chunk := _chunk(islice(fitted, size), len(header), flatten)).lines):
+            yield chunk
 
     place = f"header on {unit} {first.line}" if has_header else "no header"
     place += f", data from {unit} {first.line}" if start and not has_header else ""
     dialect = replace(request.dialect, header=has_header and first.line)
-    return Source(header, pieces, dialect, [*facts, place], unit, footer)
+    return Source(header, chunks, dialect, [*facts, place], unit, skipped)
+
+
+def _filled(rows: Iterable[Row], skipped: Skipped) -> Iterator[Row]:
+    """Yield the rows that are not blank, and note the others, but for empty lines at the end."""
+    empty: list[int] = []
+    for row in rows:
+        if not row.cells:
+            empty = [*empty[:5], row.line]
+            continue
+        if empty:
+            skipped.add(empty)
+            empty = []
+        if is_blank(row.cells):
+            skipped.add([row.line])
+        else:
+            yield row
 
 
 def _has_row_names(header: Sequence[str], body: Sequence[Row]) -> bool:
@@ -77,9 +95,9 @@ def _fit(row: Row, least: int, width: int, first: int) -> Row:
     )
 
 
-def _piece(rows: Iterable[Row], width: int, flatten: Flatten) -> Piece:
+def _chunk(rows: Iterable[Row], width: int, flatten: Flatten) -> Chunk:
     rows = list(rows)
-    flat = flatten([row.cells for row in rows])
+    flat = flatten(list(chain.from_iterable(row.cells for row in rows)))
     starts = np.arange(len(rows)) * width
     lines = np.array([row.line for row in rows], np.int64)
-    return Piece(lines, lambda place: flat.take(starts + place))
+    return Chunk(lines, lambda place: flat.take(starts + place))

@@ -8,16 +8,17 @@ import pyarrow.compute as pc
 
 from cardcp.errors import CardcpError
 from cardcp.tables.cells import Cells, Mask, matches
-from cardcp.tables.dates import DATE
+from cardcp.tables.dates import CLOCK, DATE
 from cardcp.tables.missing import AMONG_VALUES
 from cardcp.tables.numbers import are_numbers, stray_word
 
-Kind = Literal["number", "category", "date", "identifier"]
+Kind = Literal["number", "category", "date", "time", "identifier"]
 
 _INDEX = re.compile(r"Unnamed: 0(\.\d+)?|__index_level_\d+__")
 _ID = re.compile(r"(?i:(.*[ _.-])?(id|uuid|guid))|.*[a-z]I[Dd]|(?i:id[ _.-].*)")
 _ROW_NUMBER = re.compile(r"(?i)#|index|idx|no\.?|nr\.?|row[ _.]?(id|names?|number|num|no)?")
 _CODE = r"0\d+|\d{16,}"
+_SLOTS = 24  # up to this many different times of day are a category
 _WITH_UNIT = r"-?\d[\d.,]* ?[\pL°][\pL/²³.]{0,5}"
 
 
@@ -31,10 +32,18 @@ def guess_kind(cells: Cells, *, is_index: bool = False) -> Kind:
         return _kind_of_numbers(values, is_index)
     if 2 * matches(values.text, DATE).sum() > values.count:
         return "date"
+    if are_times(values) and (_distinct(values) > _SLOTS or _kind_of_words(cells) != "category"):
+        return "time"
     if _is_named_as_id(cells.name) or is_index:
         return "identifier" if _distinct(values) == values.count else _kind_of_words(cells)
     _refuse_spoilt_numbers(values, words)
     return _kind_of_words(cells)
+
+
+def are_times(cells: Cells) -> bool:
+    """Return whether a column holds times of day, and nothing else."""
+    values = cells.without(AMONG_VALUES)
+    return 0 < values.count == matches(values.text, CLOCK).sum()
 
 
 def _kind_of_numbers(cells: Cells, is_index: bool) -> Kind:

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from cardcp.errors import CardcpError
-from cardcp.tables.cells import Cells, Floats, Mask, matches, to_mask
+from cardcp.tables.cells import Cells, Evidence, Floats, Mask, matches, to_mask
 from cardcp.tables.dialect import DECIMALS, Dialect
 from cardcp.tables.missing import AMONG_VALUES, blanked_numbers
 
@@ -38,7 +38,7 @@ def are_numbers(text: pa.Array) -> Mask:
     return plain if plain.all() else matches(text, NUMBER)
 
 
-def mark_clues(cells: Cells) -> dict[str, str]:
+def mark_evidence(cells: Cells) -> dict[str, Evidence]:
     """Quote a cell that needs a decimal point, one that needs a comma, and one that is unclear."""
     point, comma = (_fits(cells.text, mark) for mark in ".,")
     found = {"point": point & ~comma, "comma": comma & ~point}
@@ -46,7 +46,7 @@ def mark_clues(cells: Cells) -> dict[str, str]:
         unclear = point & comma & matches(cells.text, _THOUSANDS_OR_FRACTION)
         dotted = to_mask(pc.match_substring(cells.text, "."))
         found |= {"point or thousands": unclear & dotted, "comma or thousands": unclear & ~dotted}
-    return {clue: cells.quote(chosen) for clue, chosen in found.items() if chosen.any()}
+    return cells.evidence(found)
 
 
 def to_numbers(cells: Cells, dialect: Dialect) -> Floats:

@@ -9,26 +9,27 @@ import pyarrow.parquet as pq
 
 from cardcp.tables.cells import cells_of
 from cardcp.tables.dialect import Dialect
-from cardcp.tables.source import Piece, Request, Source, piece_rows
+from cardcp.tables.source import Chunk, Request, Skipped, Source, chunk_rows
 
 
 def open_parquet(path: Path, request: Request) -> Source:
     """Return the table in a Parquet file."""
     with path.open("rb") as stream:
         schema = pq.read_schema(stream)
-    size = piece_rows(len(schema))
+    size, skipped = chunk_rows(len(schema)), Skipped()
 
-    def pieces() -> Iterator[Piece]:
+    def chunks() -> Iterator[Chunk]:
         done = 0
+        skipped.blank.clear()
         for batch in batches(path, size):
-            yield _piece(batch, done)
+            yield _chunk(batch, done, skipped)
             done += len(batch)
         if not done:
-            yield _piece(pa.RecordBatch.from_pylist([], schema), 0)
+            yield _chunk(pa.RecordBatch.from_pylist([], schema), 0, skipped)
 
     given = request.dialect
     dialect = Dialect(decimal=given.decimal, dayfirst=given.dayfirst, missing=given.missing)
-    return Source(schema.names, pieces, dialect, ["Parquet"], "row")
+    return Source(schema.names, chunks, dialect, ["Parquet"], "row", skipped)
 
 
 def batches(path: Path, size: int) -> Iterator[pa.RecordBatch]:
@@ -38,12 +39,13 @@ def batches(path: Path, size: int) -> Iterator[pa.RecordBatch]:
         yield from file.iter_batches(size, use_threads=False)
 
 
-def _piece(batch: pa.RecordBatch, done: int) -> Piece:
+def _chunk(batch: pa.RecordBatch, done: int, skipped: Skipped) -> Chunk:
     lines = np.arange(len(batch)) + done + 1
     filled = np.zeros(len(batch), bool)
     for column in batch.columns:
         cells = cells_of("", column, lines, "row")
         filled |= cells.written | ~np.isnan(cells.numbers)
         if filled.all():
-            return Piece(lines, batch.column)
-    return Piece(lines[filled], batch.filter(filled).column)
+            return Chunk(lines, batch.column)
+    skipped.add(lines[~filled].tolist())
+    return Chunk(lines[filled], batch.filter(filled).column)

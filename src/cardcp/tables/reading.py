@@ -1,4 +1,4 @@
-"""Reading a table whole, in pieces, or from a data frame, with one understanding of its columns."""
+"""Reading a table whole, in chunks, or from a data frame, with one understanding of its columns."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -12,13 +12,13 @@ import pyarrow as pa
 
 from cardcp.errors import CardcpError, warn
 from cardcp.tables.cells import Cells, Values, cells_of, join, spell, tidy, values_of
-from cardcp.tables.columns import Clues, clues_of, settle
+from cardcp.tables.columns import Shown, combined, evidence_of, resolve
 from cardcp.tables.dialect import Dialect
 from cardcp.tables.formats import opened
-from cardcp.tables.kinds import Kind, guess_kind
+from cardcp.tables.kinds import Kind, are_times, guess_kind
 from cardcp.tables.missing import blanked
 from cardcp.tables.numbers import compact
-from cardcp.tables.source import Piece, Request, Source, column_names, piece_rows
+from cardcp.tables.source import Chunk, Request, Source, chunk_rows, column_names
 
 
 @dataclass(frozen=True)
@@ -26,12 +26,12 @@ class Reading:
     """A table, and how it was understood.
 
     Attributes:
-        frame: Numbers as float64, categories with text levels, dates without a zone, and
-            identifiers as text.
+        frame: Numbers as float64, categories with text levels, dates without a zone, times
+            of day as the time since midnight, and identifiers as text.
         kinds: The kind of each column. An identifier is no input to a model.
         notes: A few words on each column, for the user.
         summary: One line on the file, for the user.
-        dialect: The dialect as settled. None is what the file did not show.
+        dialect: The dialect as resolved. None is what the file did not show.
     """
 
     frame: pd.DataFrame
@@ -48,37 +48,48 @@ def read_table(path: Path, dialect: Dialect, kinds: Mapping[str, Kind]) -> Readi
         forced = {names[place]: kinds[name] for name, place in _places(kinds, names).items()}
         columns = _gather(source, names, forced)
         index = names[0] if source.dialect.header and not source.header[0] else None
-        reading = _understand(columns, forced, source.dialect, Dialect(), index)
-    return replace(reading, summary=", ".join([*source.facts, *_footer(source)]))
+        kinds = _kinds(columns, forced, index)
+        if source.dialect.separator and any(
+            kind == "category" and len(columns[name].stored) for name, kind in kinds.items()
+        ):
+            columns = _gather(source, names, kinds)  # `compact` lost the zero of a code like 1.10
+        reading = _convert(columns, kinds, source.dialect, None)
+    return replace(
+        reading,
+        summary=", ".join([*source.facts, *source.skipped.phrases(source.unit, with_blank=False)]),
+    )
 
 
 def stream_table(
     path: Path, dialect: Dialect, kinds: Mapping[str, Kind], keep: Sequence[str], trained: Dialect
 ) -> Iterator[tuple[pd.DataFrame, pd.DataFrame]]:
-    """Yield a file in pieces: the columns of `kinds` converted, and those of `keep` as they are.
+    """Yield a file in chunks: the columns of `kinds` converted, and those of `keep` as they are.
 
-    The file is read twice, so that a clue in its last row also settles its first. `trained`
-    settles what the file leaves ambiguous, and its spellings of a missing value still hold.
+    The file is read twice: first for its decimal mark and order of dates, for which `trained`
+    stands in where it shows none. Categories come as written, for `Levels` to look up.
     """
     dialect = replace(dialect, missing=[*(dialect.missing or ()), *(trained.missing or ())])
     request = Request(dialect, trained, frozenset(map(tidy, [*kinds, *keep])))
     with opened(path, request, whole=False) as source:
         places = _places([*kinds, *keep], column_names(source.header))
 
-        def cells(piece: Piece, name: str) -> Cells:
-            return _cells(source, piece, places[name], name, kinds[name])
+        def cells(chunk: Chunk, name: str) -> Cells:
+            return _cells(source, chunk, places[name], name, kinds[name])
 
-        clues: dict[str, Clues] = {name: {} for name in kinds}
-        for piece in source.pieces():
+        evidence: dict[str, Shown] = {name: {} for name in kinds}
+        for chunk in source.chunks():
             for name, kind in kinds.items():
-                clues[name] = {**clues_of(cells(piece, name), kind), **clues[name]}
-        columns, _ = settle(kinds, clues, source.dialect, trained)
-        for fact in _footer(source):
+                evidence[name] = combined(evidence[name], evidence_of(cells(chunk, name), kind))
+        columns, _ = resolve(kinds, evidence, source.dialect, trained)
+        for fact in source.skipped.phrases(source.unit, with_blank=True):
             warn(f"{path}: {fact}.")
-        for piece in source.pieces():
-            inputs = {name: column.convert(cells(piece, name)) for name, column in columns.items()}
-            kept = {name: _untouched(piece.column(places[name])) for name in keep}
-            yield _frame(inputs, len(piece.lines)), _frame(kept, len(piece.lines))
+        for chunk in source.chunks():
+            inputs = {
+                name: column.convert(cells(chunk, name), training=False)
+                for name, column in columns.items()
+            }
+            kept = {name: _untouched(chunk.column(places[name])) for name in keep}
+            yield _frame(inputs, len(chunk.lines)), _frame(kept, len(chunk.lines))
 
 
 def interpret(
@@ -86,22 +97,24 @@ def interpret(
 ) -> Reading:
     """Understand a data frame as `read_table` would a file, but trust its dtypes.
 
-    `trained` is as for `stream_table`.
+    With `trained`, these are new rows, and are read as by `stream_table`.
     """
-    trained = trained or Dialect()
-    piece_rows(frame.shape[1])
+    missing = trained.missing if trained else None
+    chunk_rows(frame.shape[1])
     names = column_names([str(name) for name in frame.columns])
     forced = {names[place]: kinds[name] for name, place in _places(kinds, names).items()}
-    only_numbers = set(forced.values()) <= {"number"} and not trained.missing
+    only_numbers = set(forced.values()) <= {"number"} and not missing
     if only_numbers and (reading := _of_plain_numbers(frame, names)):
         return reading
     lines, columns = np.arange(1, len(frame) + 1), {}
     for name, (_, series) in zip(names, frame.items(), strict=True):
-        columns[name] = blanked(cells_of(name, values_of(series), lines, "row"), trained.missing)
+        columns[name] = blanked(cells_of(name, values_of(series), lines, "row"), missing)
         if kind := _kind_of_dtype(series.dtype):
             forced.setdefault(name, kind)
     try:
-        reading = _understand(columns, forced, Dialect(), trained, None)
+        reading = _convert(
+            columns, _kinds(columns, forced, None) | (forced if trained else {}), Dialect(), trained
+        )
     except CardcpError as error:
         raise CardcpError(
             f"In the data frame, {error} From Python, convert or drop the column."
@@ -112,9 +125,9 @@ def interpret(
 def _gather(source: Source, names: Sequence[str], forced: Mapping[str, Kind]) -> dict[str, Cells]:
     """Return every column whole, but for the empty margins that spreadsheets leave."""
     parts: dict[str, list[Cells]] = {name: [] for name in names}
-    for piece in source.pieces():
+    for chunk in source.chunks():
         for place, name in enumerate(names):
-            parts[name].append(_cells(source, piece, place, name, forced.get(name)))
+            parts[name].append(_cells(source, chunk, place, name, forced.get(name)))
     columns, lines = {}, None
     for place, name in enumerate(names):
         cells = join(parts.pop(name))
@@ -125,28 +138,31 @@ def _gather(source: Source, names: Sequence[str], forced: Mapping[str, Kind]) ->
     return columns
 
 
-def _cells(source: Source, piece: Piece, place: int, name: str, kind: Kind | None) -> Cells:
-    cells = cells_of(name, piece.column(place), piece.lines, source.unit)
+def _cells(source: Source, chunk: Chunk, place: int, name: str, kind: Kind | None) -> Cells:
+    cells = cells_of(name, chunk.column(place), chunk.lines, source.unit)
     cells = blanked(cells, source.dialect.missing)
     return compact(cells) if kind in ("number", None) else cells
 
 
-def _understand(
-    columns: dict[str, Cells],
-    forced: Mapping[str, Kind],
-    dialect: Dialect,
-    trained: Dialect,
-    index: str | None,
+def _kinds(
+    columns: Mapping[str, Cells], forced: Mapping[str, Kind], index: str | None
+) -> dict[str, Kind]:
+    """Guess the kinds of training columns. One that is declared as dates may hold times of day."""
+    kinds = {n: forced.get(n) or guess_kind(c, is_index=n == index) for n, c in columns.items()}
+    return {n: "time" if k == "date" and are_times(columns[n]) else k for n, k in kinds.items()}
+
+
+def _convert(
+    columns: dict[str, Cells], kinds: dict[str, Kind], dialect: Dialect, trained: Dialect | None
 ) -> Reading:
     """Convert whole columns, taking each out of `columns` to free its memory."""
-    kinds = {
-        name: forced.get(name) or guess_kind(cells, is_index=name == index)
-        for name, cells in columns.items()
+    evidence = {name: evidence_of(columns[name], kind) for name, kind in kinds.items()}
+    resolved, dialect = resolve(kinds, evidence, dialect, trained or Dialect())
+    arrays = {
+        name: column.convert(columns.pop(name), training=not trained)
+        for name, column in resolved.items()
     }
-    clues = {name: clues_of(columns[name], kind) for name, kind in kinds.items()}
-    settled, dialect = settle(kinds, clues, dialect, trained)
-    arrays = {name: column.convert(columns.pop(name)) for name, column in settled.items()}
-    notes = {name: column.note(arrays[name]) for name, column in settled.items()}
+    notes = {name: column.note(arrays[name]) for name, column in resolved.items()}
     rows = max(map(len, arrays.values()), default=0)
     return Reading(_frame(arrays, rows), kinds, notes, "data frame", dialect)
 
@@ -193,14 +209,8 @@ def _with_nearest(name: str, choices: Collection[str]) -> str:
     return f"{name!r} (did you mean {folded[nearest[0]]!r}?)" if nearest else repr(name)
 
 
-def _footer(source: Source) -> list[str]:
-    if not source.footer:
-        return []
-    return [f"notes or totals from {source.unit} {source.footer[0]} on are left out"]
-
-
 def _untouched(values: Values) -> Any:
-    """Return values in a type that is the same for every piece. A sheet's mixed cells are text."""
+    """Return values in a type that is the same for every chunk. A sheet's mixed cells are text."""
     if isinstance(values, np.ndarray):
         values = pa.array([spell(value) for value in values], pa.large_string())
     if pa.types.is_dictionary(values.type):

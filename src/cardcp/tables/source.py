@@ -1,6 +1,6 @@
-"""What every format gives the reader: names, and the rows in pieces."""
+"""What every format gives the reader: names, and the rows in chunks."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Any, NamedTuple
@@ -12,7 +12,7 @@ from cardcp.tables.dialect import Dialect
 MAX_COLUMNS = 20_000
 
 
-class Piece(NamedTuple):
+class Chunk(NamedTuple):
     """Some rows: their places in the file, and the values of the column at a position."""
 
     lines: Lines
@@ -28,25 +28,43 @@ class Request:
     names: frozenset[str] = frozenset()
 
 
+@dataclass
+class Skipped:
+    """The lines that are left out below the header: notes or totals, and the first blank ones."""
+
+    footer: list[int] = field(default_factory=list)
+    blank: list[int] = field(default_factory=list)
+
+    def add(self, blank: Iterable[int]) -> None:
+        self.blank = [*self.blank, *blank][:6]
+
+    def phrases(self, unit: str, *, with_blank: bool) -> Iterator[str]:
+        if self.footer:
+            yield f"notes or totals from {unit} {self.footer[0]} on are left out"
+        if with_blank and self.blank:
+            lines = ", ".join(map(str, self.blank[:5])) + " and more" * (len(self.blank) > 5)
+            yield f"blank rows are skipped, and give no row of output ({unit} {lines})"
+
+
 @dataclass(frozen=True)
 class Source:
     """An opened table.
 
     Attributes:
         header: The header's cells, which are blank for columns without a name.
-        pieces: Reads the rows from the start, as one piece or more.
-        dialect: The user's dialect, with what opening the file has settled.
+        chunks: Reads the rows from the start, as one chunk or more.
+        dialect: The user's dialect, with what opening the file has resolved.
         facts: Phrases for the summary.
-        unit: What a piece's `lines` count.
-        footer: The lines below the table that were left out, known once the rows are read.
+        unit: What a chunk's `lines` count.
+        skipped: Known once the rows are read.
     """
 
     header: Sequence[str]
-    pieces: Callable[[], Iterator[Piece]]
+    chunks: Callable[[], Iterator[Chunk]]
     dialect: Dialect
     facts: Sequence[str]
     unit: str
-    footer: list[int] = field(default_factory=list)
+    skipped: Skipped
 
 
 def column_names(header: Sequence[Any]) -> list[str]:
@@ -62,8 +80,8 @@ def column_names(header: Sequence[Any]) -> list[str]:
     return list(names)
 
 
-def piece_rows(width: int) -> int:
-    """Return how many rows make a piece, and refuse a table that is too wide."""
+def chunk_rows(width: int) -> int:
+    """Return how many rows make a chunk, and refuse a table that is too wide."""
     if width > MAX_COLUMNS:
         raise CardcpError(
             f"the table has {width:,} columns, and the limit is {MAX_COLUMNS:,}. "

@@ -1,17 +1,17 @@
 """Excel and OpenDocument workbooks."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
+from itertools import starmap
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, SheetVisibleEnum
 
 from cardcp.errors import CardcpError, suggestion
-from cardcp.tables.cells import Values
 from cardcp.tables.grid import open_grid
-from cardcp.tables.layout import Row, is_blank
+from cardcp.tables.layout import Row
 from cardcp.tables.source import Request, Source
 
 
@@ -27,17 +27,12 @@ def open_workbook(path: Path, request: Request) -> Source:
         ) from None
 
     def rows() -> Iterator[Row]:
-        for line, cells in enumerate(sheet.iter_rows() if sheet.height else [], 1):
-            if not is_blank(cells):
-                yield Row(line, cells)
+        return starmap(Row, enumerate(sheet.iter_rows() if sheet.height else [], 1))
 
     dialect = replace(request.dialect, sheet=sheet.name, separator=None, encoding=None)
     facts = ["Workbook", f"sheet {sheet.name!r}"]
-    return open_grid(rows, _flatten, replace(request, dialect=dialect), facts, "row")
-
-
-def _flatten(rows: Sequence[Sequence[Any]]) -> Values:
-    return np.array([cell for row in rows for cell in row], object)
+    flatten = partial(np.array, dtype=object)
+    return open_grid(rows, flatten, replace(request, dialect=dialect), facts, "row")
 
 
 def _choose(book: CalamineWorkbook, request: Request) -> CalamineSheet:

@@ -1,4 +1,4 @@
-"""Writing a table piece by piece, whole or not at all."""
+"""Writing a table chunk by chunk, whole or not at all."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator

@@ -1,0 +1,99 @@
+"""Whether a date's trend may be carried past the training dates.
+
+A network can learn from a trend whatever changed over the training dates, such as a season, and
+so neglect the inputs that really explain it. Later rows then all look like the last training day.
+"""
+
+from collections.abc import Container
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cardcp.data.columns import PERIODS, Date, Number
+from cardcp.data.preprocessing import Preprocessing
+from cardcp.errors import warn
+
+CALENDAR_CYCLE = 146_097  # 400 years: a whole number of days, weeks and years
+LONG = 2 * PERIODS[-1]  # days, over which a trend can be told from a season
+MOST_ROWS = 2000  # for the validation
+ORIGINS = (0.4, 0.6, 0.8)  # the shares of the rows, by date, that each of its folds is fitted on
+LEAST_GAIN = 0.02  # in squared error, on every fold, for a shorter span
+HIDDEN = 0.5  # the share of training rows whose trend is hidden, where it is not carried on
+
+
+def validate_trends(
+    preprocessing: Preprocessing, x: Tensor, y: Tensor, declared: Container[str]
+) -> Preprocessing:
+    """Return the preprocessing with only those trends held that predict later training rows.
+
+    A number that only restates a date whose trend fails is left out, unless it is `declared`.
+    """
+    features = list(preprocessing.features)
+    dates = {j: c for j, c in enumerate(features) if isinstance(c, Date) and c.kind == "date"}
+    for j, date in dates.items():
+        known = (~x[:, j].isnan()).nonzero()[:, 0]
+        copies = {
+            k: column
+            for k, column in enumerate(features)
+            if isinstance(column, Number)
+            and column.name not in declared
+            and _restates(x[known, k], x[known, j])
+        }
+        rows = known[:: len(known) // MOST_ROWS + 1]
+        timeless = x[rows]
+        timeless[:, list(dates)] += CALENDAR_CYCLE
+        timeless[:, list(copies)] = torch.nan
+        if _trend_helps(preprocessing, timeless, y[rows], x[rows, j]):
+            continue
+        features[j] = replace(date, holds=False)
+        for k, column in copies.items():
+            features[k] = replace(column, unused="copy")
+            warn(f"{column.name} only restates {date.name}, and is left out of the inputs.")
+    return replace(preprocessing, features=features)
+
+
+def hide_trends(preprocessing: Preprocessing, x: Tensor) -> Tensor:
+    """Move some training rows past the last date, so that a model learns to do without a trend."""
+    hidden = [isinstance(column, Date) and not column.holds for column in preprocessing.features]
+    if not any(hidden):
+        return x
+    rows = torch.from_numpy(np.random.default_rng(0).random(len(x)) < HIDDEN)
+    return x + CALENDAR_CYCLE * (rows[:, None] & torch.tensor(hidden))
+
+
+def _restates(values: Tensor, days: Tensor) -> bool:
+    """Return whether the values rise or fall with the dates without exception, and evenly."""
+    if (
+        len(days) < 10
+        or not (correlation := torch.stack([values, days]).corrcoef()[0, 1]).abs() > 0.99
+    ):
+        return False
+    rising = (values * correlation.sign()).numpy()
+    return bool((np.diff(rising[np.lexsort((rising, days.numpy()))]) >= 0).all())
+
+
+def _trend_helps(preprocessing: Preprocessing, x: Tensor, y: Tensor, days: Tensor) -> bool:
+    """Rolling-origin validation of a ridge regression on `x`, with and without a held trend.
+
+    Over a long span the last fold decides. A short one may be part of a season, so it takes more.
+    """
+    from sklearn.linear_model import Ridge  # slow to import, and only dates need it
+
+    if len(days.unique()) < 2:
+        return False
+    inputs, times = preprocessing.encode_x(x, y).double().numpy(), days.numpy()
+    classes = preprocessing.classes
+    outcomes = (torch.eye(len(classes))[y] if classes else preprocessing.encode_y(y)).numpy()
+    origins, gain = (ORIGINS[-1:], 0.0) if np.ptp(times) >= LONG else (ORIGINS, LEAST_GAIN)
+    for origin in np.quantile(times, origins):
+        early = times <= min(origin, times[times < times.max()].max())
+        trend = (times.clip(max=times[early].max()) - times.min()) / times.std()
+        errors = []
+        for design in (inputs, np.column_stack([inputs, trend])):
+            predicted = Ridge().fit(design[early], outcomes[early]).predict(design[~early])
+            errors.append(np.square(predicted.ravel() - outcomes[~early].ravel()).mean())
+        if errors[1] > (1 - gain) * errors[0]:
+            return False
+    return True
