@@ -7,7 +7,6 @@
 #
 #SBATCH --job-name=cardcp
 #SBATCH --nodes=1
-#SBATCH --ntasks-per-node=1
 #SBATCH --time=04:00:00
 #SBATCH --signal=B:USR1@120
 #SBATCH --requeue
@@ -20,9 +19,12 @@ requeue() {
 }
 trap requeue USR1
 
+nodes=$SLURM_JOB_NUM_NODES
+devices=${SLURM_NTASKS_PER_NODE:-$((${SLURM_NTASKS:-$nodes} / nodes))}
+
 # In the background, since bash runs a trap only between commands.
 srun --kill-on-bad-exit --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" cardcp-train "$@" \
-  trainer.devices="$SLURM_NTASKS_PER_NODE" trainer.num_nodes="$SLURM_JOB_NUM_NODES" &
+  trainer.devices="$devices" trainer.num_nodes="$nodes" &
 tasks=$!
 while kill -0 $tasks 2>/dev/null; do wait $tasks; done
 wait $tasks

@@ -2,6 +2,7 @@
 
 import json
 import os
+import pty
 import re
 import signal
 import subprocess
@@ -14,7 +15,7 @@ import pytest
 
 SCRIPT = Path(__file__).resolve().parents[2] / "slurm/train.sbatch"
 TINY = ["data=diabetes", "model.prior.epochs=10", "model.diffusion.epochs=3"]
-LONG = ["data=diabetes", "model.prior.epochs=10", "model.diffusion.epochs=1500", "trainer=cpu"]
+LONG = ["data=diabetes", "model.prior.epochs=10", "model.diffusion.epochs=1500"]
 
 TWO_RANKS = ["trainer=ddp_cpu"]
 PATIENCE = 900  # seconds
@@ -79,7 +80,7 @@ def has_left(job):
 
 @pytest.fixture(scope="module")
 def unbroken(tmp_path_factory):
-    """The figures of the long job, when nothing stops it."""
+    """The metrics of the long job, when nothing stops it."""
     run = tmp_path_factory.mktemp("unbroken")
     shell(Path(sys.executable).with_name("cardcp-train"), *LONG, f"run={run}")
     return json.loads((run / "metrics.json").read_text())
@@ -137,6 +138,14 @@ def test_the_sbatch_script_requeues_itself(unbroken):
     assert json.loads(Path("run/metrics.json").read_text()) == unbroken
 
 
+def test_the_launcher_requeues_two_ranks():
+    with submitted(*LONG, "model.diffusion.epochs=300", *TWO_RANKS, "run=run") as (command, job):
+        wait_until(lambda: found("run/checkpoints/prior/*.ckpt"))
+        shell("scancel", "--signal=USR2", job)
+        code, err = ended(command)
+    assert code == 0 and field(job, "Restarts") == ["1"], err
+
+
 def test_two_tasks_by_the_launcher():
     with submitted(*TINY, *TWO_RANKS, "score=quantile,residual", "run=run") as (command, job):
         code, err = ended(command)
@@ -146,10 +155,50 @@ def test_two_tasks_by_the_launcher():
     assert first.count("of 44 test rows") == 2 and "test rows" not in second
 
 
-def test_two_tasks_by_sbatch_and_srun():
-    options = ["--parsable", "--output=log", "--ntasks-per-node=2"]
-    job = shell("sbatch", *options, SCRIPT, *TINY, "trainer=ddp_cpu", "run=run")
+@pytest.mark.parametrize("tasks", ["--ntasks-per-node=2", "--ntasks=2"])
+def test_two_tasks_by_sbatch_and_srun(tasks):
+    job = shell("sbatch", "--parsable", "--output=log", tasks, SCRIPT, *TINY, *TWO_RANKS)
     wait_until(lambda: has_left(job))
     log = Path("log").read_text()
     assert field(job, "JobState") == ["COMPLETED"], log
     assert log.count("of 44 test rows") == 1
+
+
+def srun(*line, **keys):
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    return subprocess.Popen(["srun", "--job-name=cardcp", *line], text=True, **pipes, **keys)
+
+
+def test_srun_n():
+    with srun("-n", "2", "cardcp-train", *TINY, *TWO_RANKS) as step:
+        log = step.communicate(timeout=PATIENCE)[0]
+    assert step.returncode == 0 and log.count("of 44 test rows") == 1, log
+
+
+def test_srun_n_that_disagrees_with_the_trainer():
+    with srun("-n", "2", "cardcp-train", *TINY, *TWO_RANKS, "trainer.devices=3") as step:
+        log = step.communicate(timeout=PATIENCE)[0]
+    assert step.returncode == 1 and log.count("2 processes were started") == 1, log
+
+
+def test_sigterm_to_one_task_of_srun_n_stops_both():
+    line = f"echo $$ >$SLURM_PROCID.pid; exec cardcp-train {' '.join([*LONG, *TWO_RANKS])} run=run"
+    with srun("-n", "2", "sh", "-c", line) as step:
+        wait_until(lambda: found("run/checkpoints/prior/*.ckpt") or step.poll() is not None)
+        os.kill(int(Path("1.pid").read_text()), signal.SIGTERM)
+        log = step.communicate(timeout=PATIENCE)[0]
+    assert step.returncode == 143 and log.count("Stopped") == 2 and "Traceback" not in log, log
+
+
+@pytest.mark.parametrize("launch", ["", "srun --overlap -n 2"])
+def test_a_command_typed_in_an_interactive_shell(launch):
+    """Alone it starts its own ranks, and under a further srun it joins that one's."""
+    typed = f"{launch} cardcp-train {' '.join([*TINY, *TWO_RANKS])} >log 2>&1; exit"
+    ours, theirs = pty.openpty()
+    script = f'[ "$SLURM_PROCID" = 0 ] || exit 0; {typed}'
+    with srun("-n", "2", "--pty", "bash", "-c", script, stdin=theirs) as step:
+        step.communicate(timeout=PATIENCE)
+    for end in (ours, theirs):
+        os.close(end)
+    log = Path("log").read_text()
+    assert step.returncode == 0 and log.count("of 44 test rows") == 1, log
