@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import time
+from contextlib import suppress
 
 import pytest
 
@@ -24,6 +25,7 @@ class Faulty(Bundled):
 
     def read(self):
         pathlib.Path(f"{self.fault}.threads").write_text(os.getenv("OMP_NUM_THREADS", ""))
+        pathlib.Path(f"{self.fault}.gpus").write_text(os.getenv("CUDA_VISIBLE_DEVICES", ""))
         if self.fault == "raises":
             raise KeyError("not ours")
         if self.fault == "dies":
@@ -117,7 +119,7 @@ def test_splits_past_a_sets_count_are_skipped_with_one_reason(call):
     assert ran.err.count("out of range") == 1 and "and 3 more" in ran.err
 
 
-def test_local_workers_survive_a_killed_job_and_give_the_figures_of_one_process(
+def test_local_workers_survive_a_killed_job_and_give_the_metrics_of_one_process(
     call, faulty, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(local, "cpu_count", lambda: 2)
@@ -129,6 +131,40 @@ def test_local_workers_survive_a_killed_job_and_give_the_figures_of_one_process(
     call("train", *faulty, "run=alone").ok()
     swept = [path.read_text() for path in tmp_path.glob("runs/faulty/*/metrics.json")]
     assert swept == 2 * [(tmp_path / "alone/metrics.json").read_text()]
+
+
+@pytest.mark.parametrize(
+    ("keys", "gpus", "dealt"),
+    [
+        (["data=diabetes"], 2, "4 5 4 5 4 5 4 5"),
+        (["data=cifar10"], 3, "4 5 6"),
+        (["data=cifar10", "hydra.launcher.n_jobs=3"], 2, "4 5 4"),
+        (["data=cifar10", "trainer=ddp", "trainer.devices=2"], 5, "4,5 6,7"),
+        (["data=cifar10", "trainer=ddp"], 2, "4,5"),
+        (["data=cifar10", "trainer=cpu"], 2, 10 * "all "),
+        (["data=diabetes"], 0, 10 * "all "),
+    ],
+)
+def test_local_workers_are_dealt_over_the_gpus(call, monkeypatch, keys, gpus, dealt):
+    workers = []
+    monkeypatch.setattr(local, "cpu_count", lambda: 10)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6,7,8")
+    monkeypatch.setattr("torch.cuda.device_count", lambda: gpus)
+    monkeypatch.setattr(local.LocalLauncher, "run", lambda s, jobs: workers.extend(s.workers(jobs)))
+    call("train", "hydra/launcher=local", "seed=range(12)", *keys)
+    assert [env.get("CUDA_VISIBLE_DEVICES", "all") for env in workers] == dealt.split()
+
+
+def test_a_local_worker_gets_its_gpus_and_can_start_ranks(call, faulty, tmp_path, monkeypatch):
+    monkeypatch.setattr(local, "visible_gpus", lambda: ["98", "99"])  # no machine has these
+    call("train", *faulty, "hydra/launcher=local", "trainer.devices=2").ok()
+    assert (tmp_path / "none.gpus").read_text() == "98,99"
+
+
+def test_hydra_run_dir_names_the_run(call, tmp_path):
+    call("train", *QUICK, "hydra.run.dir=out/${seed}").ok()
+    call("calibrate", "hydra.run.dir=out/0", "alpha=0.2").ok()
+    assert len(list(tmp_path.glob("out/0/calibration/*"))) == 2 and not (tmp_path / "runs").exists()
 
 
 def test_the_jobs_of_one_model_stay_together(call, monkeypatch):
@@ -174,6 +210,19 @@ def test_a_signal_stops_the_sweep_even_if_the_clean_up_fails(call, tmp_path, mon
     assert states(tmp_path) == ["stopped", "waiting"]
 
 
+def test_a_signal_that_is_swallowed_comes_again(call, monkeypatch):
+    def execute(*_):
+        with suppress(signals.Stopped):
+            signals._stop(signal.SIGINT, None)
+        wait_until(lambda: sent)
+
+    sent = []
+    monkeypatch.setattr(signals, "SECONDS_TO_REPEAT", 0)
+    monkeypatch.setattr(os, "kill", lambda *arguments: sent.append(arguments))
+    monkeypatch.setattr(commands, "execute", execute)
+    assert call("train", *QUICK).code == 130 and sent[0] == (os.getpid(), signal.SIGTERM)
+
+
 def test_other_ranks_record_nothing(call, requests, tmp_path, monkeypatch):
     monkeypatch.setenv("RANK", "1")
     ran = call("train", "-m", *QUICK, "seed=0,1").ok()
@@ -194,6 +243,7 @@ def test_slurm_is_asked_for_a_task_for_each_gpu(call, tmp_path, monkeypatch):
     script = next(tmp_path.glob("runs/.sweeps/*/slurm/*.sh")).read_text().splitlines()
     options = "nodes=2 ntasks-per-node=4 gpus-per-node=4 array=0-1%2 partition=a requeue time=240"
     assert {f"#SBATCH --{option}" for option in options.split()} < set(script)
+    assert "--cpus-per-task=8 --kill-on-bad-exit" in script[-1]
 
     call("train", asked[0], "trainer=ddp").refused("Set trainer.devices")
     call("train", *asked, "+hydra.launcher.colour=red").refused("not submitted", "colour")

@@ -1,3 +1,3 @@
 # Several processes on this machine.
-_target_: cardcp.cli.local.LocalLauncher
-n_jobs: -1  # as many as the cores can hold
+_target_: hydra_plugins.cardcp_launcher.LocalLauncher
+n_jobs: -1  # as many as the cores and GPUs can hold

@@ -29,6 +29,8 @@ TEXT_KEYS: tuple[str, ...] = (
     "data.time",
 )
 TEXT_KEYS += ("data.separator", "data.decimal", "data.sheet")
+RUN_KEYS = ("run", "hydra.run.dir")
+HYDRA_OPTIONS = r"--(cfg|package|info|config-(path|name|dir)|experimental-rerun)="
 
 
 def prepare_arguments(arguments: list[str]) -> list[str]:
@@ -36,8 +38,15 @@ def prepare_arguments(arguments: list[str]) -> list[str]:
     sweeping = "-m" in arguments or "--multirun" in arguments
     prepared = [protect(argument, sweeping) for argument in arguments]
     # argparse needs all the overrides side by side.
-    at = next((i for i, argument in enumerate(arguments) if key_of(argument) == "run"), 0)
+    at = next((i for i, argument in enumerate(arguments) if key_of(argument) in RUN_KEYS), 0)
     return [*prepared[:at], *_choices_of_run(arguments), *prepared[at:]]
+
+
+def as_override(argument: str) -> str:
+    """Read `--key=value`, as a wandb sweep's agent writes it, with Python's None for null."""
+    if not re.match(r"--[^=]+=", argument) or re.match(HYDRA_OPTIONS, argument):
+        return argument
+    return re.sub(r"^([^=]+)=None$", r"\1=null", argument.removeprefix("--"))
 
 
 def key_of(argument: str) -> str:
@@ -81,8 +90,9 @@ def _quoted(values: list[str]) -> str:
 def _choices_of_run(arguments: list[str]) -> list[str]:
     """Hydra accepts a key only if the chosen data or model has it."""
     named = {key_of(argument): argument.partition("=")[2] for argument in arguments}
-    run = RunFolder(Path(os.path.expanduser(named.get("run", ""))))  # noqa: PTH111
-    if not named.get("run") or not run.started:
+    path = named.get("run") or named.get("hydra.run.dir", "")
+    run = RunFolder(Path(os.path.expanduser(path)))  # noqa: PTH111
+    if not path or not run.started:
         return []
     config = run.read_config()
     if named.get("data") == "logits" or config["model"]["kind"] == "logits":

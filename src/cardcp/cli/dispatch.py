@@ -1,4 +1,4 @@
-"""From a sweep's grid to its launcher, by way of a record of every job.
+"""From a sweeper's batch of jobs to its launcher, by way of a record of every job.
 
 Hydra's own launchers lose the rest of a sweep when one job's process dies, and cannot keep the jobs
 of one model together. So `local` and `slurm` are ours: they take finished `Task`s, not overrides.
@@ -12,16 +12,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
 
-import hydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.plugins import Plugins
-from hydra.core.utils import JobReturn
+from hydra.core.utils import JobReturn, JobStatus
 from hydra.plugins.launcher import Launcher
 from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig, OmegaConf, open_dict
 
 from cardcp.cli import terminal
 from cardcp.cli.launch import Launch, job_name
+from cardcp.cli.local import LocalLauncher
+from cardcp.cli.slurm import SlurmLauncher
+from cardcp.cli.status import current
 from cardcp.cli.task import Task, reason_for
 from cardcp.runs.settings import updated
 from cardcp.runs.sweep_records import Record
@@ -58,8 +60,9 @@ class Dispatcher(Launcher):
                 launcher.run(tasks)
         else:
             self._launch_by_hydra(job_overrides, initial_job_idx)
-        self.start.planned += [task for task, _ in jobs]
-        return []
+        self.start.planned |= {task.record.number: task for task, _ in jobs}
+        objectives = (current(task).objective for task, _ in jobs)
+        return [JobReturn(status=JobStatus.COMPLETED, _return_value=each) for each in objectives]
 
     def _plan(self, overrides: Sequence[str], number: int) -> tuple[Task, dict[str, Any]]:
         """Return a job, and the keys of its launcher.
@@ -102,5 +105,6 @@ class Dispatcher(Launcher):
 
 def _own_launcher(keys: dict[str, Any]) -> Any:
     """Return `local` or `slurm`, or None for one of Hydra's."""
-    target = keys.pop("_target_")
-    return hydra.utils.get_class(target)(**keys) if target.startswith("cardcp.") else None
+    module, _, name = keys.pop("_target_").rpartition(".")
+    ours = {"LocalLauncher": LocalLauncher, "SlurmLauncher": SlurmLauncher}
+    return ours[name](**keys) if "cardcp" in module else None

@@ -1,5 +1,6 @@
 """One start of a command: its jobs, and at the end the verdict on all of them."""
 
+import os
 import re
 import uuid
 from collections.abc import Sequence
@@ -7,12 +8,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from cardcp.cli import terminal
+from cardcp.cli import terminal, tuning
 from cardcp.cli.config import catalogue, read_job
 from cardcp.cli.report import show_tables
-from cardcp.cli.tally import Tally
+from cardcp.cli.status import SweepStatus, close
 from cardcp.cli.task import Task, is_first_rank
 from cardcp.errors import CardcpError
 from cardcp.runs.sweep_records import Record
@@ -28,29 +30,40 @@ class Launch:
 
     Attributes:
         sweep: The folder of its records, if it is a sweep.
-        planned: The jobs of the sweep.
+        planned: The jobs of the sweep, by number.
         workers: How many jobs Hydra's launcher runs at once on this machine.
     """
 
     def __init__(self, command: str) -> None:
         self.command, self.id = command, uuid.uuid4().hex[:12]
         self.sweep: Path | None = None
-        self.planned: list[Task] = []
+        self.planned: dict[int, Task] = {}
         self.workers = 1
         self.failed = False
 
-    def __call__(self, config: DictConfig) -> None:
+    def __call__(self, config: DictConfig) -> float | None:
+        """Do a job, and return its objective. For a tuner, None is a failed trial."""
+        job = HydraConfig.get()
+        if job.mode == RunMode.MULTIRUN and self.sweep is None:  # under another sweeper than ours
+            self.sweep = Path(job.runtime.cwd, job.sweep.dir)
         try:
-            task = self.task(config, HydraConfig.get().job.num if self.sweep else 0)
+            task = self.task(config, job.job.num if self.sweep else 0)
         except CardcpError as error:  # Hydra would add a line of its own
             terminal.complain("Error", error)
             self.failed = True
-        else:
-            self.failed |= not replace(task, workers=self.workers).run()
+            return None
+        self.planned[task.record.number] = task
+        record = replace(task, workers=self.workers).run()
+        self.failed |= record.state == "failed"
+        if "WANDB_SWEEP_ID" in os.environ and record.objective is not None and is_first_rank():
+            tuning.tell_wandb_agent(record.objective)
+        return record.objective
 
     def task(self, config: DictConfig, number: int) -> Task:
         """Return the job that Hydra's own config now describes."""
         job, (settings, named) = HydraConfig.get(), read_job(config)
+        if not (self.sweep or settings["run"] or job.job.chdir) and str(job.run.dir) != ".":
+            settings["run"], named = str(job.run.dir), [*named, "run"]
         record = Record.of(self.command, settings, number, job_name(job.overrides.task))
         in_experiment = job.runtime.choices.get("experiment") is not None
         return Task(
@@ -58,18 +71,23 @@ class Launch:
         )
 
     def conclude(self) -> bool:
-        """Show an experiment's tables and what a sweep left undone. Return whether all is well."""
+        """Show an experiment's tables, what was left undone, and a tuner's best trial.
+
+        Return whether all is well. A tuner expects some of its trials to fail.
+        """
         if self.sweep is None or not is_first_rank():
             return not self.failed
-        tally = Tally(self.planned)
-        records = tally.close()
-        done = [t for t, r in zip(self.planned, records, strict=True) if r.state == "done"]
+        tasks = list(self.planned.values())
+        records = [close(task) for task in tasks]
+        done = [task for task, record in zip(tasks, records, strict=True) if record.state == "done"]
         try:
             for runs in {t.settings["run"] or t.settings["runs"] for t in done if t.in_experiment}:
                 show_tables(Path(runs))
         finally:
-            tally.list_undone(records)
+            SweepStatus(tasks).list_undone(records)
         states = {record.state for record in records}
         if states == {"skipped"}:
             terminal.complain("Error", "Every job was skipped. Choose what goes together.")
-        return bool(done) and "failed" not in states
+        if best := tuning.best_trial(self.sweep, records):
+            terminal.console().print(best, soft_wrap=True)
+        return bool(best) or (bool(done) and "failed" not in states)

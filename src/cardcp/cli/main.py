@@ -11,8 +11,8 @@ import hydra
 from hydra.errors import HydraException
 from omegaconf.errors import OmegaConfBaseException
 
-from cardcp.cli import terminal
-from cardcp.cli.arguments import key_of, prepare_arguments
+from cardcp.cli import terminal, tuning
+from cardcp.cli.arguments import as_override, key_of, prepare_arguments
 from cardcp.cli.config import explain
 from cardcp.cli.help import help_text
 from cardcp.cli.launch import Launch
@@ -48,7 +48,8 @@ def _main(command: str) -> None:
     stop_on(signal.SIGTERM, signal.SIGINT)
     launch = Launch(command)
     try:
-        arguments = prepare_arguments(_as_sweep(sys.argv[1:]))
+        arguments = prepare_arguments(_as_sweep([*map(as_override, sys.argv[1:])]))
+        tuning.check_installed(arguments)
         with heeding_signals(), _own_sweep_folder(arguments) as arguments:
             sys.argv[1:] = arguments
             hydra.main(str(CONF), "config", version_base="1.3")(launch)()
@@ -60,16 +61,23 @@ def _main(command: str) -> None:
     except (CardcpError, OSError) as error:
         terminal.complain("Error", error)
         sys.exit(1)
+    except ValueError as error:  # Optuna's, for a bad search space or if no trial has finished
+        if not launch.planned and "hydra/sweeper" not in map(key_of, sys.argv):
+            raise
+        launch.conclude()
+        terminal.complain("Error in the sweeper", error)
+        sys.exit(1)
     except Stopped:
         terminal.complain("Stopped", "run the same command again to go on from here.")
         raise
 
 
 def _as_sweep(arguments: list[str]) -> list[str]:
-    """Hydra ignores a launcher without -m, and would then train on a cluster's login node."""
+    """Hydra ignores a launcher or sweeper without -m, and would then train on a login node."""
     modes = {"-m", "--multirun", "-r", "--run", "-c", "--cfg", "-i", "--info"}
     keys = set(map(key_of, arguments))
-    return ["-m", *arguments] if "hydra/launcher" in keys and not keys & modes else arguments
+    implied = keys & {"hydra/launcher", "hydra/sweeper"} and not keys & modes
+    return ["-m", *arguments] if implied else arguments
 
 
 @contextmanager

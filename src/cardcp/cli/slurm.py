@@ -13,7 +13,7 @@ import submitit
 
 from cardcp.cli import terminal
 from cardcp.cli.signals import Stopped, stop_on
-from cardcp.cli.tally import Tally, by_run
+from cardcp.cli.status import SweepStatus, by_run
 from cardcp.cli.task import Task
 from cardcp.errors import CardcpError, check_count
 
@@ -53,7 +53,7 @@ class SlurmLauncher:
         try:
             said = f"SLURM job {array}: {len(tasks)} jobs on {len(groups)} runs. Logs: {logs}"
             terminal.console(stderr=True).print(said, soft_wrap=True)
-            _follow(array, Tally(tasks))
+            _follow(array, SweepStatus(tasks))
         except Stopped:
             subprocess.run(["scancel", array], check=False)
             raise
@@ -77,21 +77,20 @@ class Element(submitit.helpers.Checkpointable):
     def __call__(self, tasks: list[Task]) -> None:
         terminal.tolerate_any_encoding()
         stop_on(signal.SIGTERM)  # submitit would ignore it, and hold the node until it is killed
-        succeeded = [task.run() for task in tasks]
-        if not all(succeeded):
+        if "failed" in [task.run().state for task in tasks]:
             sys.exit(1)  # or SLURM would show it as completed
 
 
-def _follow(array: str, tally: Tally) -> None:
+def _follow(array: str, status: SweepStatus) -> None:
     """Wait for the array to leave the queue. Unlike submitit's wait, this needs no accounting."""
     pause = FIRST_PAUSE
     while _is_queued(array):
-        tally.announce(tally.tasks)
+        status.announce(status.tasks)
         time.sleep(pause)
         pause = min(1.1 * pause, LONGEST_PAUSE)
     for _ in range(LAST_LOOKS):
-        tally.announce(tally.tasks)
-        if len(tally.announced) == len(tally.tasks):
+        status.announce(status.tasks)
+        if len(status.announced) == len(status.tasks):
             return
         time.sleep(1)
 

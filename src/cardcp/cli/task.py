@@ -1,6 +1,7 @@
 """One job, as plain data that any process on any machine can do."""
 
 import gc
+import math
 import os
 import re
 import signal
@@ -9,7 +10,7 @@ import traceback
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -36,7 +37,7 @@ class Task:
 
     Attributes:
         sweep: The folder of its sweep, if it is in one.
-        in_experiment: Whether its figures are left to the tables at the end.
+        in_experiment: Whether its metrics are left to the tables at the end.
     """
 
     command: str
@@ -64,8 +65,8 @@ class Task:
             max(1, devices * nodes) if isinstance(devices, int) and isinstance(nodes, int) else None
         )
 
-    def run(self, *, quiet: bool = False) -> bool:
-        """Do the job, and record how it ended. Return False if this process has a fault to own.
+    def run(self, *, quiet: bool = False) -> Record:
+        """Do the job, and return the record of how it ended.
 
         Args:
             quiet: Show no bars, results or bad input, since another process reads the record.
@@ -73,7 +74,7 @@ class Task:
         self.note("running")
         try:
             with heeding_signals():
-                self._execute(quiet)
+                objective = self._execute(quiet)
         except Exception as error:
             if self.sweep is None and not isinstance(error, CardcpError | OSError):
                 raise
@@ -81,17 +82,18 @@ class Task:
         except BaseException:
             self.note("stopped")
             raise
-        self.note("done")
         if is_first_rank():
             clear_failures(Path(self.settings["runs"]), self.record.key, self.sweep)
-        return True
+        return self.note("done", objective=objective)
 
-    def note(self, state: State, reason: str = "") -> None:
+    def note(self, state: State, reason: str = "", objective: float | None = None) -> Record:
+        record = replace(self.record, state=state, reason=reason, objective=objective)
         if self.sweep is not None and is_first_rank():
             with suppress(OSError):  # on a full disk, the job then counts as vanished
-                self.record.write(self.sweep, state, reason)
+                record.write(self.sweep, state, reason)
+        return record
 
-    def _execute(self, quiet: bool) -> None:
+    def _execute(self, quiet: bool) -> float | None:
         check_arguments(self.command, self.settings, self.named)
         # Only now, so that --help and mistyped names do not wait for torch.
         with _spared_from_collection():
@@ -101,7 +103,7 @@ class Task:
         keys = {key: value for key, value in self.settings["trainer"].items() if key in KEYS}
         return on_ranks(Hardware(**keys), self.workers, partial(self._work, quiet))
 
-    def _work(self, quiet: bool, hardware: "Hardware") -> None:
+    def _work(self, quiet: bool, hardware: "Hardware") -> float | None:
         """Do one rank's part, which is in a process of its own if there are several."""
         if hardware.ranks.size > 1:
             stop_on(signal.SIGTERM, signal.SIGINT)
@@ -120,19 +122,20 @@ class Task:
                 outcome = execute(self.command, request, hardware)
         if outcome is not None and not quiet:
             (terminal.show_briefly if self.in_experiment else terminal.show)(outcome)
+        objective = getattr(outcome, "objective", None)  # predict has none
+        return float(objective) if objective is not None and math.isfinite(objective) else None
 
-    def _account_for(self, error: Exception, quiet: bool) -> bool:
+    def _account_for(self, error: Exception, quiet: bool) -> Record:
         if self.sweep is not None and isinstance(error, UnsuitableError):
-            self.note("skipped", reason_for(error))
-            return True
-        self.note("failed", reason_for(error))
+            return self.note("skipped", reason_for(error))
         if not isinstance(error, CardcpError | OSError):
             traceback.print_exception(error)
         elif self.ranks != 1 and _rank("LOCAL_RANK", "SLURM_LOCALID") > 0:
-            return True  # its machine's first rank says so, and is killed if we fail before it has
+            # Its machine's first rank says so, and would be killed if we failed before it has.
+            return self.note("stopped")
         elif not quiet:
             terminal.complain(f"Error in {self.record.job}" if self.sweep else "Error", error)
-        return False
+        return self.note("failed", reason_for(error))
 
 
 def reason_for(error: BaseException) -> str:

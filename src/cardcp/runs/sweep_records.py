@@ -15,7 +15,7 @@ from cardcp.report.sweep.results import data_label
 from cardcp.runs.settings import SOURCE, Settings, digest, select
 
 SWEEPS = ".sweeps"
-LAUNCH_ONLY = ("trainer", "logger", "runs", "overwrite")  # how a job is done, not what it is
+LAUNCH_ONLY = ("trainer", "logger", "runs", "overwrite", "objective")  # not what a job makes
 # Any later setting enters a job's key only when it is set, so that older records keep their keys.
 ALWAYS_IN_KEY = {"data", "model", "backbone", "sampler", "method", "score", "seed", "run", "input"}
 ALWAYS_IN_KEY |= {"output", "calibration", "quantiles", "keep", "alpha", "empty", "n_samples"}
@@ -32,6 +32,7 @@ class Record:
         key: The same for all jobs that ask for the same result.
         job: The arguments that make this job.
         time: When it came into this `state`, in seconds since 1970.
+        objective: What it returned to a tuner.
     """
 
     number: int
@@ -43,6 +44,7 @@ class Record:
     state: State = "waiting"
     reason: str = ""
     time: float = 0.0
+    objective: float | None = None
 
     @classmethod
     def of(cls, command: str, settings: Settings, number: int, job: str) -> Self:
@@ -53,7 +55,7 @@ class Record:
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        content = files.check_version(path, files.read_json(path))
+        content = {"objective": None} | files.check_version(path, files.read_json(path))
         try:
             return cls(**{field.name: content[field.name] for field in fields(cls)})
         except KeyError as error:

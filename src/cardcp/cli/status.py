@@ -2,7 +2,6 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 
 from cardcp.cli import terminal
 from cardcp.cli.task import Task
@@ -17,7 +16,7 @@ VANISHED = {
 MOST_NAMED = 5  # jobs that were skipped for one reason
 
 
-class Tally:
+class SweepStatus:
     def __init__(self, tasks: Sequence[Task]) -> None:
         self.tasks, self.announced = tasks, set[int]()
         arguments = [set(task.record.job.split(" ")) for task in tasks]
@@ -37,15 +36,6 @@ class Tally:
                 line = f"{count} {r.state}: {self.name(r)}"
                 terminal.console(stderr=True).print(line, soft_wrap=True)
 
-    def close(self) -> list[Record]:
-        """Return each job's last record. One that has not ended by now has failed."""
-        records = [current(task) for task in self.tasks]
-        for i, (task, record) in enumerate(zip(self.tasks, records, strict=True)):
-            if record.state not in ENDED:
-                records[i] = replace(record, state="failed", reason=VANISHED[record.state])
-                task.note("failed", VANISHED[record.state])
-        return records
-
     def list_undone(self, records: Sequence[Record]) -> None:
         undone = by_cause((r.state, r.reason, self.name(r)) for r in records if r.state != "done")
         for state, reason, some in sorted(undone, key=lambda group: group[0] == "failed"):
@@ -62,6 +52,12 @@ class Tally:
 def current(task: Task) -> Record:
     assert task.sweep is not None
     return task.record.reread(task.sweep)
+
+
+def close(task: Task, reason: str = "") -> Record:
+    """Return a job's last record. One that has not ended by now has failed."""
+    last = current(task)
+    return last if last.state in ENDED else task.note("failed", reason or VANISHED[last.state])
 
 
 def by_run(tasks: Iterable[Task]) -> list[list[Task]]:
