@@ -28,6 +28,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import distributed
+from torch.distributed import FileStore, PrefixStore, Store, TCPStore  # type: ignore[attr-defined]
 from torch.multiprocessing.spawn import start_processes
 
 from cardcp.errors import CardcpError
@@ -163,13 +164,13 @@ class _Job:
 
     def _connect(self, rank: int, local: int) -> Hardware:
         """Gloo carries objects. NCCL carries gradients, where each rank has a GPU of its own."""
-        store: distributed.Store
+        store: Store
         if self.world:
-            store = distributed.TCPStore(self.world.host, self.world.port)
+            store = TCPStore(self.world.host, self.world.port)
         else:
             rendezvous.use_loopback()
-            store = distributed.FileStore(f"{self.folder}/store", self.size)
-        store = distributed.PrefixStore(self.name, store)
+            store = FileStore(f"{self.folder}/store", self.size)
+        store = PrefixStore(self.name, store)
         distributed.init_process_group("gloo", None, TIMEOUT, self.size, rank, store)
         hardware = replace(self.hardware, ranks=(ranks := Ranks(rank, self.size, local)))
         if (device := hardware.device).type == "cuda":

@@ -55,7 +55,8 @@ class Record:
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        content = {"objective": None} | files.check_version(path, files.read_json(path))
+        content = files.check_version(path, files.read_json(path))
+        content.setdefault("objective", None)
         try:
             return cls(**{field.name: content[field.name] for field in fields(cls)})
         except KeyError as error:
