@@ -165,10 +165,12 @@ def dated(effect):
 
 
 def test_a_trend_is_carried_on_only_if_it_predicts_later_training_rows():
-    when, _, row = fitted(dated(20) | {"season": [1, 2, 3]}, 400).preprocessing.features
+    when, _, row = fitted(
+        dated(20) | {"season": [1, 2, 3]}, 400, time="when"
+    ).preprocessing.features
     assert when.holds and not row.unused
     with pytest.warns(CardcpWarning, match="row only restates when"):
-        data = fitted(dated(0), 400)
+        data = fitted(dated(0), 400, time="when")
     when, season, row = data.preprocessing.features
     assert not when.holds and row.unused and not season.unused
     hidden = data.encoded.x[:, when.width - 1].bool()
@@ -177,7 +179,17 @@ def test_a_trend_is_carried_on_only_if_it_predicts_later_training_rows():
     torch.testing.assert_close(data.encoded.x[:, 1:3], waves)
     later = when.encode(torch.tensor([when.last, when.last + 30], dtype=torch.float64))
     assert later[:, [0, -1]].tolist() == [[pytest.approx(3**0.5), 0], [0, 1]]
-    assert not fitted(dated(0), 400, numeric=["row"]).preprocessing.features[2].unused
+    assert not fitted(dated(0), 400, time="when", numeric=["row"]).preprocessing.features[2].unused
+
+
+def test_a_harmless_trend_is_hidden_only_in_a_split_by_time():
+    columns = {
+        "when": dated(0)["when"],
+        "x": np.arange(400) % 9,
+        "y": np.arange(400) % 9 + np.arange(400) % 2,
+    }
+    assert fitted(columns, 400).preprocessing.features[0].holds
+    assert not fitted(columns, 400, time="when").preprocessing.features[0].holds
 
 
 def test_later_rows_are_no_worse_with_the_date():

@@ -117,7 +117,7 @@ class DataModule(Data):
                 "allowed. Leave some out with data.ignore."
             )
         if "date" in fitted.kinds.values():
-            fitted = validate_trends(fitted, fitted.parse(inputs), y, self.kinds)
+            fitted = validate_trends(fitted, fitted.parse(inputs), y, self.kinds, bool(self.time))
         return replace(fitted, source=asdict(dialect))
 
     def _inputs(self, reading: tables.Reading, targets: list[str]) -> list[str]:

@@ -16,19 +16,22 @@ from cardcp.data.preprocessing import Preprocessing
 from cardcp.errors import warn
 
 CALENDAR_CYCLE = 146_097  # 400 years: a whole number of days, weeks and years
-LONG = 2 * PERIODS[-1]  # days, over which a trend can be told from a season
+LONG = 2 * PERIODS[-1]  # days. Then a trend is no part of a season, and the last fold decides
 MOST_ROWS = 2000  # for the validation
 ORIGINS = (0.4, 0.6, 0.8)  # the shares of the rows, by date, that each of its folds is fitted on
 LEAST_GAIN = 0.02  # in squared error, on every fold, for a shorter span
+MOST_HARM = 0.05  # likewise, where the split is not by time
 HIDDEN = 0.5  # the share of training rows whose trend is hidden, where it is not carried on
 
 
 def validate_trends(
-    preprocessing: Preprocessing, x: Tensor, y: Tensor, declared: Container[str]
+    preprocessing: Preprocessing, x: Tensor, y: Tensor, declared: Container[str], by_time: bool
 ) -> Preprocessing:
     """Return the preprocessing with only those trends held that predict later training rows.
 
-    A number that only restates a date whose trend fails is left out, unless it is `declared`.
+    Hiding a trend costs accuracy within the training dates. So unless the split is `by_time`, a
+    trend only has to do no clear harm. A number that only restates a date whose trend fails is left
+    out, unless it is `declared`.
     """
     features = list(preprocessing.features)
     dates = {j: c for j, c in enumerate(features) if isinstance(c, Date) and c.kind == "date"}
@@ -45,7 +48,10 @@ def validate_trends(
         timeless = x[rows]
         timeless[:, list(dates)] += CALENDAR_CYCLE
         timeless[:, list(copies)] = torch.nan
-        if _trend_helps(preprocessing, timeless, y[rows], x[rows, j]):
+        is_long = date.last - date.first >= LONG
+        ratios = _error_ratios(preprocessing, timeless, y[rows], x[rows, j])[-1 if is_long else 0 :]
+        limit = 1 + MOST_HARM if not by_time else 1 if is_long else 1 - LEAST_GAIN
+        if ratios and max(ratios) < limit:
             continue
         features[j] = replace(date, holds=False)
         for k, column in copies.items():
@@ -74,26 +80,22 @@ def _restates(values: Tensor, days: Tensor) -> bool:
     return bool((np.diff(rising[np.lexsort((rising, days.numpy()))]) >= 0).all())
 
 
-def _trend_helps(preprocessing: Preprocessing, x: Tensor, y: Tensor, days: Tensor) -> bool:
-    """Rolling-origin validation of a ridge regression on `x`, with and without a held trend.
-
-    Over a long span the last fold decides. A short one may be part of a season, so it takes more.
-    """
+def _error_ratios(preprocessing: Preprocessing, x: Tensor, y: Tensor, days: Tensor) -> list[float]:
+    """Return each fold's squared error on later rows with a held trend, over that without."""
     from sklearn.linear_model import Ridge  # slow to import, and only dates need it
 
     if len(days.unique()) < 2:
-        return False
+        return []
     inputs, times = preprocessing.encode_x(x, y).double().numpy(), days.numpy()
     classes = preprocessing.classes
     outcomes = (torch.eye(len(classes))[y] if classes else preprocessing.encode_y(y)).numpy()
-    origins, gain = (ORIGINS[-1:], 0.0) if np.ptp(times) >= LONG else (ORIGINS, LEAST_GAIN)
-    for origin in np.quantile(times, origins):
+    ratios = []
+    for origin in np.quantile(times, ORIGINS):
         early = times <= min(origin, times[times < times.max()].max())
         trend = (times.clip(max=times[early].max()) - times.min()) / times.std()
         errors = []
         for design in (inputs, np.column_stack([inputs, trend])):
             predicted = Ridge().fit(design[early], outcomes[early]).predict(design[~early])
             errors.append(np.square(predicted.ravel() - outcomes[~early].ravel()).mean())
-        if errors[1] > (1 - gain) * errors[0]:
-            return False
-    return True
+        ratios.append(float(errors[1] / (errors[0] or 1.0)))
+    return ratios
