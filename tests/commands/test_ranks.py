@@ -5,8 +5,10 @@ import json
 import os
 import shutil
 import signal
+import socket
 import subprocess
 import time
+from datetime import timedelta
 from pathlib import Path
 
 import numpy as np
@@ -248,6 +250,16 @@ def test_sruns_variables_on_several_nodes(monkeypatch):
     monkeypatch.setattr("torch.distributed.init_process_group", pytest.fail)
     with pytest.raises(CardcpError, match="Set GLOO_SOCKET_IFNAME"):
         rendezvous.join(world)
+
+
+def test_a_process_that_never_starts(call, monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    env = {"WORLD_SIZE": "2", "RANK": "0", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+    for name, value in (env | {"GLOO_SOCKET_IFNAME": "lo"}).items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(rendezvous, "TIMEOUT", timedelta(seconds=1))
+    call("train", "trainer=ddp_cpu").refused("2 processes could not connect", "MASTER_PORT")
 
 
 def test_a_full_disk_leaves_the_last_checkpoint(call, tiny, run, tmp_path, monkeypatch):

@@ -166,7 +166,7 @@ def test_two_tasks_by_sbatch_and_srun(tasks):
 
 def srun(*line, **keys):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-    return subprocess.Popen(["srun", "--job-name=cardcp", *line], text=True, **pipes, **keys)
+    return subprocess.Popen(["srun", "--job-name=cardcp", *line], text=True, **pipes | keys)
 
 
 def test_srun_n():
@@ -196,7 +196,7 @@ def test_a_command_typed_in_an_interactive_shell(launch):
     typed = f"{launch} cardcp-train {' '.join([*TINY, *TWO_RANKS])} >log 2>&1; exit"
     ours, theirs = pty.openpty()
     script = f'[ "$SLURM_PROCID" = 0 ] || exit 0; {typed}'
-    with srun("-n", "2", "--pty", "bash", "-c", script, stdin=theirs) as step:
+    with srun("-n", "2", "--pty", "bash", "-c", script, stdin=theirs, stdout=theirs) as step:
         step.communicate(timeout=PATIENCE)
     for end in (ours, theirs):
         os.close(end)

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import timedelta
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,8 @@ from torch import distributed
 
 from cardcp.errors import CardcpError
 from cardcp.ranks import Ranks
+
+TIMEOUT = timedelta(minutes=10)  # for a process that never starts, or a node that goes silent
 
 
 @dataclass(frozen=True)
@@ -70,9 +73,15 @@ def join(world: World) -> Ranks:
             f"Other nodes cannot reach this one by its name, {socket.gethostname()}. "
             "Set GLOO_SOCKET_IFNAME to the network interface that links them, such as eth0."
         )
-    with stop_signals_handled_by(signal.SIG_DFL):  # no Python handler would run during the wait
-        address = f"tcp://{world.host}:{world.port}"
-        distributed.init_process_group("gloo", address, world_size=world.size, rank=world.rank)
+    address = f"tcp://{world.host}:{world.port}"
+    try:
+        with stop_signals_handled_by(signal.SIG_DFL):  # no Python handler would run in the wait
+            distributed.init_process_group("gloo", address, TIMEOUT, world.size, world.rank)
+    except RuntimeError as error:
+        raise CardcpError(
+            f"The {world.size} processes could not connect at {address}: {error} Check that each "
+            "runs this command, or choose another address with MASTER_ADDR and MASTER_PORT."
+        ) from error
     return Ranks(world.rank, world.size, world.local)
 
 
