@@ -3,3 +3,4 @@ _target_: cardcp.conformal.class_scores.RAPS
 temperature: null
 penalty: null
 k_reg: null
+recalibration: null  # temperature, or neighbours

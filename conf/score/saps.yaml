@@ -2,3 +2,4 @@
 _target_: cardcp.conformal.class_scores.SAPS
 temperature: null
 penalty: null
+recalibration: null  # temperature, or neighbours

@@ -4,10 +4,12 @@ Shapes: n rows, d targets, C classes, N draws. Numbers are float64, in the targe
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 from typing import Any, Literal, Protocol, Self
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 Task = Literal["regression", "classification"]
@@ -43,7 +45,42 @@ class Distribution(Protocol):
 
 
 @dataclass(frozen=True)
-class NumberPrediction:
+class Segments:
+    """The name of each row's segment, as text, shape (n,)."""
+
+    names: NDArray[np.str_]
+
+    @classmethod
+    def joined(cls, parts: Sequence[Self]) -> Self:
+        return cls(np.concatenate([part.names for part in parts]))
+
+    def __getitem__(self, rows: Tensor | slice) -> "Segments":
+        return Segments(self.names[rows.cpu().numpy() if isinstance(rows, Tensor) else rows])
+
+    def members(self) -> dict[str, Tensor]:
+        """Return the numbers of each segment's rows."""
+        names, counts = np.unique(self.names, return_counts=True)
+        order = torch.from_numpy(self.names.argsort(stable=True))
+        return dict(zip(names.tolist(), order.split(counts.tolist()), strict=False))
+
+
+@dataclass(frozen=True, kw_only=True)
+class RowContext:
+    """What a method may need to know of each row, besides the model's output.
+
+    Attributes:
+        segments: Coverage is then guaranteed within each segment.
+        weights: Density ratios of new rows to calibration rows, up to a constant, shape (n,).
+        inputs: The encoded x, from which `Method.estimate_shift` gives weights, shape (n, p).
+    """
+
+    segments: Segments | None = None
+    weights: Tensor | None = None
+    inputs: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class NumberPrediction(RowContext):
     """A prediction of one or several numbers.
 
     Attributes:
@@ -53,6 +90,7 @@ class NumberPrediction:
         distribution: None for a point predictor.
         prior_mean: f_φ(x), shape (n, d).
         features: Φ(x), shape (n, any).
+        bounds: The lower and upper quantiles of a model with no distribution, shape (n, 2, d).
     """
 
     mean: Tensor
@@ -61,13 +99,13 @@ class NumberPrediction:
     distribution: Distribution | None = None
     prior_mean: Tensor | None = None
     features: Tensor | None = None
+    bounds: Tensor | None = None
 
     def __len__(self) -> int:
         return len(self.keys)
 
     def __getitem__(self, rows: Tensor | slice) -> "NumberPrediction":
-        rest = (_take(each, rows) for each in (self.distribution, self.prior_mean, self.features))
-        return NumberPrediction(self.mean[rows], self.keys[rows], self.error_scale, *rest)
+        return replace(self, **_taken(self, rows))
 
 
 @dataclass(frozen=True)
@@ -96,7 +134,7 @@ class ClassDraws:
 
 
 @dataclass(frozen=True)
-class ClassPrediction:
+class ClassPrediction(RowContext):
     """A prediction of a class.
 
     Attributes:
@@ -119,9 +157,8 @@ class ClassPrediction:
         return len(self.keys)
 
     def __getitem__(self, rows: Tensor | slice) -> "ClassPrediction":
-        """Return what calibration reads of some rows: their logits, keys and features."""
-        features = _take(self.features, rows)
-        return ClassPrediction(self.logits[rows], self.keys[rows], features=features)
+        """Return what calibration reads of some rows."""
+        return ClassPrediction(**_taken(self, rows))
 
     @property
     def label(self) -> Tensor:
@@ -137,15 +174,19 @@ def joined(parts: Sequence[Any]) -> Prediction:
 
     def column(name: str) -> Any:
         values = [getattr(part, name) for part in parts]
-        if values[0] is None:
-            return None
         return torch.cat(values) if isinstance(values[0], Tensor) else values[0].joined(values)
 
-    if isinstance(parts[0], ClassPrediction):
-        return ClassPrediction(column("logits"), column("keys"), features=column("features"))
-    rest = map(column, ("distribution", "prior_mean", "features"))
-    return NumberPrediction(column("mean"), column("keys"), parts[0].error_scale, *rest)
+    columns = {name: column(name) for name in _columns(parts[0])}
+    first: Prediction = parts[0]
+    return replace(first[:], **columns)
 
 
-def _take(values: Any, rows: Tensor | slice) -> Any:
-    return None if values is None else values[rows]
+def _columns(prediction: Prediction) -> list[str]:
+    """Return the names of the fields that calibration reads, and that have a value for each row."""
+    others = ("error_scale", "vote", "draw", "prior_logits")
+    names = (each.name for each in fields(prediction) if each.name not in others)
+    return [name for name in names if getattr(prediction, name) is not None]
+
+
+def _taken(prediction: Prediction, rows: Tensor | slice) -> dict[str, Any]:
+    return {name: getattr(prediction, name)[rows] for name in _columns(prediction)}

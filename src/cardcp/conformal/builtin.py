@@ -8,6 +8,7 @@ from cardcp.conformal.class_scores import APS, LAC, RAPS, SAPS
 from cardcp.conformal.methods import Classwise, Method, Naive, SplitCP, own_keys
 from cardcp.conformal.ncp import NCP
 from cardcp.conformal.number_scores import Density, Quantile, Residual
+from cardcp.conformal.online import Online
 from cardcp.conformal.scores import Score
 from cardcp.errors import CardcpError, check_choice, warn
 
@@ -16,6 +17,7 @@ METHODS: dict[str, type[Method]] = {
     "ncp": NCP,
     "classwise": Classwise,
     "naive": Naive,
+    "online": Online,
 }
 SCORES: dict[str, type[Score]] = {
     "aps": APS,

@@ -11,12 +11,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from cardcp.conformal import recalibration
 from cardcp.conformal.ranking import Ranking, rankings
 from cardcp.conformal.regions import LabelSets
 from cardcp.conformal.scores import Score
 from cardcp.conformal.temperature import fit_temperature
 from cardcp.conformal.threshold import FEWEST_ROWS_TO_TUNE, threshold
-from cardcp.errors import check_count, check_number
+from cardcp.errors import check_choice, check_count, check_number
 from cardcp.prediction import ClassPrediction, Task
 
 TIE_BREAK = 1e-12  # scores rise by at least this with each rank, so none are equal
@@ -29,16 +30,22 @@ class ClassScore(Score):
 
     The temperature is tuned for likelihood, so that the probabilities mean what they say. Other
     fields are tuned for the smallest sets, over the values in `grid`, whose first is the default.
+    With `recalibration="neighbours"`, the probabilities are first improved from the tuning rows.
+    Where that gains nothing, the tuned score has `recalibration="temperature"`.
     """
 
     temperature: float | None = None
+    recalibration: str | None = None
     task: ClassVar[Task] = "classification"
     grid: ClassVar[Mapping[str, Sequence[float]]] = {}
+    _learned: ClassVar[dict[str, Tensor]] = {}  # an instance's own, once it has any
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.temperature is not None:
             check_number("score.temperature", self.temperature)
+        if self.recalibration is not None:
+            check_choice("score.recalibration", self.recalibration, ("temperature", "neighbours"))
         if getattr(self, "penalty", None) is not None:
             check_number("score.penalty", getattr(self, "penalty", None), zero=True)
         if getattr(self, "k_reg", None) is not None:
@@ -63,8 +70,7 @@ class ClassScore(Score):
             if threshold.ndim == 1:
                 members[rows] = ranking.top(self._counts(ranking, threshold[rows, None]))
                 continue
-            ranks = ranking.all_ranks(slice(None))
-            scores = self._scores(ranking.falling(ranking.classes), ranking.u).gather(1, ranks)
+            ranks, scores = self._by_class(ranking)
             members[rows] = scores <= threshold[rows]
             if self.empty == "pad":
                 members[rows] |= (ranks == 0) & ~members[rows].any(1, keepdim=True)
@@ -76,22 +82,29 @@ class ClassScore(Score):
 
     def wants_tuning(self, prediction: ClassPrediction) -> bool:
         is_open = any(getattr(self, name) is None for name in ("temperature", *self.grid))
-        return is_open and len(prediction) >= FEWEST_ROWS_TO_TUNE
+        return (is_open or self.recalibration == "neighbours") and len(
+            prediction
+        ) >= FEWEST_ROWS_TO_TUNE
 
     def tuned(self, prediction: ClassPrediction, y: Tensor) -> Self:
         temperature = self.temperature
         if temperature is None:
             temperature = fit_temperature(lambda t: prediction.logits / t, y) if len(y) else 1.0
+        learned, logits, scale, way = {}, prediction.logits, temperature, self.recalibration
+        if way == "neighbours" and len(y) >= recalibration.FEWEST_REFERENCE_ROWS:
+            learned, rows, logits = recalibration.fit(prediction, y, temperature)
+            prediction, y, scale = prediction[rows], y[rows], 1.0
+        way = "temperature" if way and not learned else way
         names = [name for name in self.grid if getattr(self, name) is None]
         choices: list[dict[str, Any]] = [
-            dict(zip(names, values, strict=True), temperature=temperature)
+            dict(zip(names, values, strict=True), temperature=temperature, recalibration=way)
             for values in product(*(self.grid[name] for name in names))
         ]
         candidates = [replace(self, **choice) for choice in choices]
         if len(candidates) == 1 or not len(y):
-            return candidates[0]
+            return candidates[0]._holding(learned)
 
-        ranking = Ranking(prediction.logits, prediction.keys, temperature)
+        ranking = Ranking(logits, prediction.keys, scale)
         p, ranks = ranking.falling(TUNED_RANKS), ranking.rank_of(y)[:, None].clamp(max=TUNED_RANKS)
 
         def total_size(candidate: Self) -> int:
@@ -99,11 +112,31 @@ class ClassScore(Score):
             own = pad(scores, (0, 1), value=math.inf).gather(1, ranks)[:, 0]
             return int((scores <= threshold(own, self.alpha)).sum())
 
-        return min(candidates, key=total_size)
+        return min(candidates, key=total_size)._holding(learned)
+
+    def _holding(self, learned: dict[str, Tensor]) -> Self:
+        """Attach what recalibration learned. It is no field, since fields are config keys."""
+        if learned:
+            object.__setattr__(self, "_learned", learned)
+        return self
+
+    def _all_scores(self, prediction: ClassPrediction) -> Tensor:
+        """Return V(x, c) for every class, shape (n, C)."""
+        return torch.cat([self._by_class(ranking)[1] for _, ranking in self._rankings(prediction)])
+
+    def _by_class(self, ranking: Ranking) -> tuple[Tensor, Tensor]:
+        ranks = ranking.all_ranks(slice(None))
+        return ranks, self._scores(ranking.falling(ranking.classes), ranking.u).gather(1, ranks)
 
     def _rankings(self, prediction: ClassPrediction) -> Iterator[tuple[slice, Ranking]]:
         assert self.temperature is not None, "Method.calibrate must call tune_score first"
-        return rankings(prediction.logits, prediction.keys, self.temperature)
+        if not self._learned:
+            yield from rankings(prediction.logits, prediction.keys, self.temperature)
+            return
+        start = 0
+        for logits in recalibration.recalibrated(self._learned, prediction, self.temperature):
+            rows = slice(start, start := start + len(logits))
+            yield rows, Ranking(logits, prediction.keys[rows], 1.0)
 
     def _scores(self, p: Tensor, u: Tensor) -> Tensor:
         rank = torch.arange(1, p.shape[1] + 1).to(p)

@@ -1,22 +1,27 @@
 """From calibration scores to regions for new rows: `Method`, and those with plain thresholds."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, fields
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from cardcp.conformal.class_scores import APS, ClassScore
+from cardcp.conformal.density_ratio import fit_ratio, ratio
 from cardcp.conformal.number_scores import Quantile
+from cardcp.conformal.recalibration import MOST_REFERENCE_ROWS
 from cardcp.conformal.regions import Region
 from cardcp.conformal.scores import Score
 from cardcp.conformal.threshold import rows_needed, threshold
-from cardcp.errors import UnsuitableError, warn
+from cardcp.conformal.weighted import WeightedScores, effective_rows
+from cardcp.errors import CardcpError, UnsuitableError, warn
 from cardcp.prediction import ClassPrediction, Prediction, Task
 from cardcp.randomness import derive_seed
 
 MOST_TUNING_ROWS = 2500  # a score has few settings, and more rows would not change them
+FEWEST_EFFECTIVE_ROWS = 100  # with fewer, coverage at 90% varies by over 3 points
 
 Labelled = tuple[Any, Tensor]
 """A prediction for some rows, and their true y."""
@@ -43,6 +48,8 @@ class Method(ABC):
         n_level: The size of the calibration split, on which nothing was tuned.
         fell_back: Why plain split CP was used instead, if it was.
         grouped: Whether the calibration rows come in groups, and new rows from other groups.
+        segments: The size of each segment in the calibration split, if there are segments.
+        shift_state: What `estimate_shift` learned.
     """
 
     score: Score = None  # type: ignore[assignment]
@@ -51,11 +58,15 @@ class Method(ABC):
     n_level: int = field(default=0, init=False)
     fell_back: str | None = field(default=None, init=False)
     grouped: bool = field(default=False, init=False)
+    segments: dict[str, int] = field(default_factory=dict, init=False)
+    shift_state: dict[str, Tensor] = field(default_factory=dict, init=False)
+    _takes_context: ClassVar[bool] = False  # whether it heeds segments and weights
+    _recalibration_share: ClassVar[float] = 2 / 3
 
     @property
     def guaranteed(self) -> bool:
         """Whether coverage is proven for any number of calibration rows."""
-        return True
+        return not self.shift_state
 
     @abstractmethod
     def calibrate(self, prediction: Prediction, y: Tensor) -> None:
@@ -64,6 +75,21 @@ class Method(ABC):
     @abstractmethod
     def predict(self, prediction: Prediction) -> Region:
         """Return a region for each row."""
+
+    def update(self, prediction: Prediction, y: Tensor, batch: str | None = None) -> None:
+        """Learn from rows that were labelled after calibration."""
+        raise UnsuitableError("Only method=online can be updated. Calibrate with it first.")
+
+    def p_values(self, prediction: ClassPrediction) -> Tensor:
+        """Return each class's p-value, shape (n, C). A set is the classes above alpha."""
+        raise UnsuitableError("Only method=cp, ncp and classwise give p-values. Use one of them.")
+
+    def estimate_shift(self, known: Tensor, new: Tensor) -> None:
+        """Before `calibrate`, learn weights from the inputs of calibration rows and of new rows.
+
+        Every prediction must then carry its `inputs`.
+        """
+        self.shift_state = fit_ratio(known, new, derive_seed(self.seed, "shift"))
 
     def check_fits(self, task: Task, has_distribution: bool) -> None:
         """Refuse a kind of prediction that this method or its score cannot use."""
@@ -81,12 +107,31 @@ class Method(ABC):
     def fitted(self) -> dict[str, Any]:
         """Return all but the tensors of a calibrated method, as plain values."""
         summary = {"seed": self.seed, "n_level": self.n_level, "fell_back": self.fell_back}
-        return {"method": own_keys(self), "score": asdict(self.score), **summary}
+        extra: dict[str, Any] = {"segments": self.segments} if self.segments else {}
+        if "row_weights" in self.state:
+            extra["effective_rows"] = effective_rows(self.state["row_weights"])
+        return {"method": own_keys(self), "score": asdict(self.score), **summary, **extra}
+
+    def tensors(self) -> dict[str, Tensor]:
+        """Return all the tensors of a calibrated method, for `restore`."""
+        parts = {"recalibration/": getattr(self.score, "_learned", {}), "shift/": self.shift_state}
+        return self.state | {k + name: v for k, part in parts.items() for name, v in part.items()}
+
+    def restore(self, tensors: dict[str, Tensor]) -> None:
+        self.state = dict(tensors)
+
+        def part(prefix: str) -> dict[str, Tensor]:
+            names = [name for name in tensors if name.startswith(prefix)]
+            return {name.removeprefix(prefix): self.state.pop(name) for name in names}
+
+        self.shift_state = part("shift/")
+        if isinstance(self.score, ClassScore):
+            self.score._holding(part("recalibration/"))
 
     def tune_score(self, prediction: Prediction, y: Tensor) -> Labelled:
         """Tune `score` on a quarter of the rows, if it needs tuning, and return the other rows."""
         wanted = min(len(y) // 4, MOST_TUNING_ROWS) if self.score.wants_tuning(prediction) else 0
-        return self._split(prediction, y, wanted)[1]
+        return self._split(prediction, y, 0 if self._recalibrates(prediction) else wanted)[1]
 
     def threshold(self, scores: Tensor) -> Tensor:
         """Return the ⌈(n + 1)(1 - alpha)⌉-th smallest of n scores, or warn and return infinity."""
@@ -104,14 +149,35 @@ class Method(ABC):
         Returns:
             Those rows, and the calibration split, which keeps enough for a finite threshold.
         """
-        aside = max(0, min(wanted, len(y) - rows_needed(self.score.alpha)))
+        self._check_context(prediction)
+        n, needed = len(y), rows_needed(self.score.alpha)
         generator = torch.Generator().manual_seed(derive_seed(self.seed, "calibration"))
-        order = torch.randperm(len(y), generator=generator).to(y.device)
-        first, rest = (order[:aside], order[aside:]) if aside else (order[:0], slice(None))
-        tuning = first[: MOST_TUNING_ROWS if self.score.wants_tuning(prediction) else 0]
+        order, spare = torch.randperm(n, generator=generator), max(0, n - needed)
+        if prediction.segments is not None:  # each segment keeps enough too
+            kept = torch.zeros(n, dtype=torch.bool)
+            for rows in prediction.segments[order].members().values():
+                kept[rows[-needed:]] = True
+            order, spare = torch.cat([order[~kept], order[kept]]), int((~kept).sum())
+        order, own = order.to(y.device), 0
+        if self._recalibrates(prediction):  # its rows score too well to serve as NCP's reference
+            most = min(MOST_REFERENCE_ROWS, max(n // 2, n - max(1000, 10 * needed)), spare)
+            own = min(int(self._recalibration_share * n), most)
+        aside = min(own + wanted * (n - own) // max(n, 1), spare)
+        first, rest = order[own:aside], order[aside:] if aside else slice(None)
+        most = MOST_TUNING_ROWS if self.score.wants_tuning(prediction) else 0
+        tuning = order[:own] if own else first[:most]
         self.score = self.score.tuned(prediction[tuning], y[tuning])
-        self.n_level = len(y) - aside
+        self.n_level = n - aside
         return (prediction[first], y[first]), (prediction[rest], y[rest])
+
+    def _recalibrates(self, prediction: Prediction) -> bool:
+        asked = isinstance(self.score, ClassScore) and self.score.recalibration == "neighbours"
+        return asked and self.score.wants_tuning(prediction)
+
+    def _check_context(self, prediction: Prediction) -> None:
+        given = prediction.segments is not None or prediction.weights is not None
+        if (given or self.shift_state) and not self._takes_context:
+            raise UnsuitableError("by, weights and shift need method=cp or ncp. Use one of them.")
 
 
 def own_keys(method: Method) -> dict[str, Any]:
@@ -122,20 +188,113 @@ def own_keys(method: Method) -> dict[str, Any]:
 
 @dataclass
 class SplitCP(Method):
-    """One threshold for all rows. It covers an exchangeable row with probability ≥ 1 - alpha."""
+    """One threshold for all rows. It covers an exchangeable row with probability ≥ 1 - alpha.
+
+    If the rows have segments or weights, the threshold is that of `WeightedScores`.
+    """
+
+    _takes_context: ClassVar[bool] = True
 
     def calibrate(self, prediction: Prediction, y: Tensor) -> None:
         prediction, y = self.tune_score(prediction, y)
-        self.state = {"threshold": self.threshold(self.score(prediction, y))}
+        self.state = self._ranked("threshold", self.score(prediction, y), prediction)
 
     def predict(self, prediction: Prediction) -> Region:
-        value = self.state["threshold"].to(prediction.keys.device)
-        return self.score.region(prediction, value.expand(len(prediction)))
+        return self.score.region(prediction, self._cutoffs("threshold", prediction))
+
+    def p_values(self, prediction: ClassPrediction) -> Tensor:
+        table, weights = self._table(prediction)
+        return table.p_values(self._statistics(prediction), weights, prediction.segments)
+
+    def _statistics(self, prediction: ClassPrediction) -> Tensor:
+        """Return, for every class, the value that is ranked among the calibration split's."""
+        assert isinstance(self.score, ClassScore)
+        return self.score._all_scores(prediction)
+
+    def _ranked(self, name: str, values: Tensor, split: Prediction) -> dict[str, Tensor]:
+        """Return the state that `_cutoffs` needs, given the calibration split's values."""
+        weights, alpha = self._weights(split), self.score.alpha
+        table = WeightedScores.of(
+            values, torch.ones_like(values) if weights is None else weights, split.segments
+        )
+        self.segments = dict(table.counts)
+        self._warn_of_small(self.segments)
+        state = {name: self.threshold(values), "ranked": table.scores}
+        if weights is None:
+            return state
+        enough = min(max(FEWEST_EFFECTIVE_ROWS, 2 * rows_needed(alpha)), 0.9 * len(weights))
+        if (effective := effective_rows(weights)) < enough:
+            warn(
+                f"The weights leave {effective:.0f} effective rows of {len(weights):,}. With true "
+                "weights coverage holds on average, but it varies widely, and heavy rows keep "
+                "every value of y. Label more rows that are like the new ones."
+            )
+        return state | {"row_weights": table.weights}
+
+    def _cutoffs(self, name: str, prediction: Prediction) -> Tensor:
+        """Return the conformal quantile for each new row, shape (n,)."""
+        if not self._check_as_calibrated(prediction):
+            return self.state[name].to(prediction.keys.device).expand(len(prediction))
+        table, weights = self._table(prediction)
+        found = table.thresholds(weights, prediction.segments, self.score.alpha)
+        if "row_weights" in self.state and found.isposinf().any():
+            warn(
+                "Some rows weigh too much beside the calibration rows, so they keep every value of "
+                "y. Calibrate on more rows that are like them."
+            )
+        return found
+
+    def _table(self, prediction: Prediction) -> tuple[WeightedScores, Tensor]:
+        """Return the calibration split's values, and the weights of these new rows."""
+        self._check_as_calibrated(prediction)
+        if prediction.segments is not None:
+            self._warn_of_small(prediction.segments.members())
+        values, weights = _ranked_values(self), self._weights(prediction)
+        known = self.state.get("row_weights", torch.ones_like(values))
+        ones = torch.ones_like(prediction.keys, dtype=torch.float64)
+        return WeightedScores(values, known, self.segments), ones if weights is None else weights
+
+    def _weights(self, prediction: Prediction) -> Tensor | None:
+        if not self.shift_state:
+            return prediction.weights
+        if prediction.weights is not None or prediction.inputs is None:
+            raise CardcpError("shift estimates weights from the rows' inputs. Give no weights.")
+        return ratio(self.shift_state, prediction.inputs)
+
+    def _check_as_calibrated(self, prediction: Prediction) -> bool:
+        """Return whether calibration had segments or weights. New rows must have the same."""
+        weighted = "row_weights" in self.state
+        for name, had, given in (
+            ("by", bool(self.segments), prediction.segments),
+            ("weights", weighted and not self.shift_state, prediction.weights),
+        ):
+            if had == (given is None):
+                was, remedy = ("had", "Pass it here too") if had else ("had no", "Leave it out")
+                raise CardcpError(f"Calibration {was} {name}=. {remedy}, or calibrate again.")
+        return weighted or bool(self.segments)
+
+    def _warn_of_small(self, names: Iterable[str]) -> None:
+        needed = rows_needed(self.score.alpha)
+        if small := [name for name in names if self.segments.get(name, 0) < needed]:
+            shown = ", ".join(f"{name!r} has {self.segments.get(name, 0)}" for name in small[:5])
+            warn(
+                f"alpha={self.score.alpha} needs {needed} calibration rows a segment, but {shown}"
+                f"{', and more have too few' * (len(small) > 5)}. Rows of small or new segments "
+                "keep every value of y. Merge rare segments into one, or add rows."
+            )
+
+
+def _ranked_values(method: Method) -> Tensor:
+    if "ranked" not in method.state:
+        raise CardcpError("This calibrator was saved without its scores. Calibrate again.")
+    return method.state["ranked"]
 
 
 @dataclass
 class Classwise(Method):
     """Split CP within each class, so that the guarantee holds for every class."""
+
+    _recalibration_share: ClassVar[float] = 1 / 3
 
     def check_fits(self, task: Task, has_distribution: bool) -> None:
         if task != "classification":
@@ -148,6 +307,7 @@ class Classwise(Method):
         counts = y.bincount(minlength=prediction.logits.shape[1])
         by_class = self.score(split, y)[y.argsort()].split(counts.tolist())
         self.state = {"thresholds": torch.stack([threshold(scores, alpha) for scores in by_class])}
+        self.state |= {"ranked": torch.cat([each.sort()[0] for each in by_class]), "counts": counts}
         if short := int((counts < rows_needed(alpha)).sum()):
             warn(
                 f"alpha={alpha} needs at least {rows_needed(alpha)} calibration rows a class. "
@@ -157,6 +317,14 @@ class Classwise(Method):
     def predict(self, prediction: Prediction) -> Region:
         values = self.state["thresholds"].to(prediction.keys.device)
         return self.score.region(prediction, values.expand(len(prediction), -1))
+
+    def p_values(self, prediction: ClassPrediction) -> Tensor:
+        assert isinstance(self.score, ClassScore)
+        scores = self.score._all_scores(prediction).T.contiguous()
+        by_class = _ranked_values(self).to(scores).split(self.state["counts"].tolist())
+        below = torch.stack([*map(torch.searchsorted, by_class, scores)], 1)
+        total = self.state["counts"].to(scores) + 1
+        return (total - below) / total
 
 
 @dataclass
@@ -179,7 +347,10 @@ class Naive(Method):
             )
 
     def calibrate(self, prediction: Prediction, y: Tensor) -> None:
-        """There is nothing to learn."""
+        """There is nothing to learn, unless the probabilities are to be recalibrated."""
+        self._check_context(prediction)
+        if self._recalibrates(prediction):
+            self._split(prediction, y, 0)
 
     def predict(self, prediction: Prediction) -> Region:
         alpha = self.score.alpha
@@ -187,6 +358,7 @@ class Naive(Method):
             return Quantile(alpha=alpha).proposal(prediction)
         assert isinstance(self.score, ClassScore)
         score = _MassAbove(alpha=alpha, temperature=self.score.temperature or 1.0)
+        score = score._holding(self.score._learned)
         reached = 1 - alpha - 1e-6  # probabilities have single precision
         return score.region(prediction, prediction.logits.new_full((len(prediction),), reached))
 

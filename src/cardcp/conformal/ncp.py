@@ -10,6 +10,7 @@ so with reference rows that are not in the calibration split, the guarantee is t
 
 from collections.abc import Iterator
 from dataclasses import astuple, dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -21,7 +22,7 @@ from cardcp.conformal.neighbourhoods import Neighbourhoods, Reference, grid_of
 from cardcp.conformal.regions import Region
 from cardcp.conformal.threshold import FEWEST_ROWS_TO_TUNE
 from cardcp.errors import CardcpError, check_count, check_number, warn
-from cardcp.prediction import Prediction
+from cardcp.prediction import ClassPrediction, Prediction
 from cardcp.randomness import derive_seed
 from cardcp.words import check_word
 
@@ -46,6 +47,7 @@ class NCP(SplitCP):
     radius: float | None = None
     weighting: str | None = None
     exact: bool = True
+    _recalibration_share: ClassVar[float] = 0.4
 
     def __post_init__(self) -> None:
         if self.k is not None:
@@ -67,7 +69,7 @@ class NCP(SplitCP):
 
     @property
     def guaranteed(self) -> bool:
-        return self.exact or self.fell_back is not None
+        return super().guaranteed and (self.exact or self.fell_back is not None)
 
     @property
     def kernel(self) -> Kernel:
@@ -95,15 +97,16 @@ class NCP(SplitCP):
             self._choose_kernel(reference, tune=False)
 
         if self.fell_back:
-            self.state = {"threshold": self.threshold(self.score(*split))}
+            self.state = self._ranked("threshold", self.score(*split), split[0])
             return
-        _, features, scores = self._by_score(reference)
+        order, features, scores = self._by_score(reference)
         self.state = {"features": features, "scores": scores, "grid": grid_of(features)}
         own = None if self.exact else torch.arange(len(scores), device=scores.device)
         if self.exact:
             features, scores = self._features(split[0]), self.score(*split)
         levels = [near.level(scores[rows]) for rows, near in self._neighbourhoods(features, own)]
-        self.state["level"] = self.threshold(torch.cat(levels))
+        ranked = split[0] if self.exact else split[0][order]
+        self.state |= self._ranked("level", torch.cat(levels), ranked)
         if self.state["level"] == 1:
             warn(
                 "NCP's neighbourhoods are too small for this alpha, so every value of y is kept. "
@@ -117,9 +120,16 @@ class NCP(SplitCP):
 
     def thresholds(self, prediction: Prediction) -> Tensor:
         """Return the threshold at each row, shape (n,)."""
-        features = self._features(prediction)
-        level = self.state["level"].to(features.device)
-        return torch.cat([near.threshold(level) for _, near in self._neighbourhoods(features)])
+        features, levels = self._features(prediction), self._cutoffs("level", prediction)[:, None]
+        parts = self._neighbourhoods(features)
+        return torch.cat([near.threshold(levels[rows]) for rows, near in parts])
+
+    def _statistics(self, prediction: ClassPrediction) -> Tensor:
+        scores = super()._statistics(prediction)
+        if self.fell_back:
+            return scores
+        parts = self._neighbourhoods(self._features(prediction))
+        return torch.cat([near.levels(scores[rows]) for rows, near in parts])
 
     def _choose_kernel(self, rows: Labelled, *, tune: bool) -> None:
         """Tune the kernel on `rows`, or else take a default from their distances alone."""

@@ -59,6 +59,11 @@ class Neighbourhoods:
         below = (self.scores < score[:, None]).sum(1, keepdim=True)
         return (self.cumulative.gather(1, (below - 1).clamp(min=0)) * (below > 0))[:, 0]
 
+    def levels(self, scores: Tensor) -> Tensor:
+        """Return `level` for several scores per row, shape (m, C)."""
+        below = torch.searchsorted(self.scores.contiguous(), scores)
+        return pad(self.cumulative, (1, 0)).gather(1, below)
+
     def threshold(self, level: Tensor) -> Tensor:
         """Return the smallest V_j whose cumulative weight exceeds `level`, or else infinity."""
         passed = (self.cumulative <= level).sum(1, keepdim=True)

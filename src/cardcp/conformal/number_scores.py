@@ -25,7 +25,8 @@ class NumberScore(Score):
     task: ClassVar[Task] = "regression"
 
     def fallback_features(self, prediction: NumberPrediction) -> Tensor:
-        return prediction.mean / self._units(prediction)
+        given = prediction.mean if prediction.bounds is None else prediction.bounds
+        return (given / self._units(prediction)).flatten(1)
 
     def wants_tuning(self, prediction: NumberPrediction) -> bool:
         unknown = self.units is None and prediction.error_scale is None
@@ -81,6 +82,8 @@ class Quantile(BoxScore):
     needs_distribution: ClassVar[bool] = True
 
     def proposal(self, prediction: NumberPrediction) -> Boxes:
+        if prediction.bounds is not None:
+            return Boxes(*prediction.bounds.unbind(1))
         tail = self.alpha / (2 * prediction.mean.shape[1])
         levels = torch.tensor([tail, 1 - tail], dtype=torch.float64)
         return Boxes(*_distribution(prediction).quantiles(levels).unbind(1))

@@ -4,9 +4,10 @@ import os
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, asdict, dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -14,9 +15,11 @@ from cardcp import files
 from cardcp.conformal.builtin import METHODS, SCORES, build_method, describe
 from cardcp.conformal.limits import check_size
 from cardcp.conformal.methods import Method
-from cardcp.conformal.regions import Boxes, LabelSets, Region
+from cardcp.conformal.number_scores import Quantile
+from cardcp.conformal.regions import Boxes, LabelSets
 from cardcp.conformal.scores import Score
 from cardcp.data.arrays import ClassOutputs, as_features, as_matrix, by_name, named
+from cardcp.data.context import as_segments, as_weights
 from cardcp.data.names import labels_of
 from cardcp.errors import CardcpError, check_choice, check_count, warn
 from cardcp.prediction import ClassPrediction, NumberPrediction, Prediction, Task
@@ -25,6 +28,7 @@ from cardcp.runs.calibrators import DESCRIPTION, TENSORS, save_calibrator
 
 LARGEST_NUMBER = 1e300  # residuals are only added, never squared
 SHARED = ("method", "score", "alpha", "empty", "random_state", "classes")  # the rest are options
+_P = TypeVar("_P", ClassPrediction, NumberPrediction)
 
 
 class _Conformal:
@@ -36,7 +40,8 @@ class _Conformal:
     @property
     def fitted_(self) -> dict[str, Any]:
         """What calibration chose: the `method`'s and the `score`'s settings, `n_level`, the size
-        of the calibration split, and `fell_back`, the reason if NCP gave way to plain CP."""
+        of the calibration split, and `fell_back`, the reason if NCP gave way to plain CP. Where
+        they apply, also `segments`, `effective_rows`, `n_updated` and `running_coverage`."""
         return self._method().fitted()
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
@@ -93,7 +98,7 @@ class _Conformal:
             options={name: given[name] for name in changed},
             automatic="raps" if task == "classification" else "residual",
         )
-        method.check_fits(task, has_distribution=False)
+        method.check_fits(task, has_distribution=isinstance(method.score, Quantile))
         return method
 
     def _calibrate(
@@ -103,12 +108,21 @@ class _Conformal:
         y: Tensor,
         features: Any,
         schema: dict[str, Any],
+        shift: Any,
     ) -> None:
         """A failure leaves any earlier calibration as it was."""
         description, features, width = describe(method), named(features), 0
         if features is not None:
             matrix = as_matrix("features", features, len(y)).to(y.device)
             prediction, width = replace(prediction, features=matrix), matrix.shape[1]
+        if prediction.weights is not None and not prediction.weights.any():
+            raise CardcpError("weights are all 0. Give some rows a weight above 0.")
+        if shift is not None:
+            if prediction.features is None:
+                raise CardcpError("shift is compared with features. Pass features= too.")
+            new = as_matrix("shift", by_name("shift", shift, labels_of(features)), width=width)
+            method.estimate_shift(prediction.features, new)
+            prediction = replace(prediction, inputs=prediction.features)
         method.calibrate(prediction, y)
         if method.fell_back:
             warn(f"NCP fell back to plain CP, because {method.fell_back}.")
@@ -119,11 +133,22 @@ class _Conformal:
         }
         self._calibrated, self._inputs, self._description = method, schema, description
 
-    def _predict(self, prediction: Prediction, features: Any) -> Region:
+    def _with_features(self, prediction: _P, features: Any) -> _P:
         width, names = self._inputs["features"], self._inputs.get("feature_names")
-        if (matrix := as_features(features, len(prediction), width, names)) is not None:
-            prediction = replace(prediction, features=matrix.to(prediction.keys.device))
-        return self._method().predict(prediction)
+        if (matrix := as_features(features, len(prediction), width, names)) is None:
+            return prediction
+        matrix = matrix.to(prediction.keys.device)
+        return replace(prediction, features=matrix, inputs=matrix)
+
+    def _with_context(self, method: Method, prediction: _P, by: Any, weights: Any) -> _P:
+        n, device = len(prediction), prediction.keys.device
+        prediction = replace(
+            prediction,
+            segments=None if by is None else as_segments(by, n),
+            weights=None if weights is None else as_weights(weights, n).to(device),
+        )
+        method._check_context(prediction)
+        return prediction
 
     def _method(self) -> Method:
         if self._calibrated is None:
@@ -141,8 +166,8 @@ class ConformalClassifier(_Conformal):
     Settings left as None are tuned, on rows that are kept out of the calibration split.
 
     Attributes:
-        method: `cp`, `ncp`, `classwise`, or `naive`, which has no guarantee. Or a `Method` of
-            your own, as an instance or a class.
+        method: `cp`, `ncp`, `classwise`, `online`, or `naive`, which has no guarantee. Or a
+            `Method` of your own, as an instance or a class.
         score: `raps`, `aps`, `lac` or `saps`, or likewise a `Score`.
         alpha: The share of misses allowed.
         empty: `never`, `pad` or `allow`: what becomes of sets that would be empty.
@@ -150,6 +175,7 @@ class ConformalClassifier(_Conformal):
         classes: Each column's label. Needed unless a frame's columns are named after them, the
             labels are column numbers, or all occur and the columns are in their sorted order.
         temperature: Divides the logits.
+        recalibration: `temperature`, or `neighbours`, which improves the probabilities themselves.
         penalty: λ of `raps` and `saps`.
         k_reg: The ranks that `raps` does not penalise.
         k: NCP's number of neighbours.
@@ -157,6 +183,7 @@ class ConformalClassifier(_Conformal):
         radius: Of NCP's ball.
         weighting: `exponential` or `ball`. The three settings above imply it.
         exact: False gives the paper's form of NCP, which has no guarantee.
+        step: Of `online`: how far a miss raises the level. Likewise `window` and `delay`.
     """
 
     method: str | Method | type[Method] = "cp"
@@ -174,21 +201,38 @@ class ConformalClassifier(_Conformal):
     radius: float | None = None
     weighting: str | None = None
     exact: bool = True
+    recalibration: str | None = None
+    step: float | None = None
+    window: int | None = None
+    delay: int | None = None
 
-    def calibrate(self, logits: Any, labels: Any, features: Any = None) -> Self:
+    def calibrate(
+        self,
+        logits: Any,
+        labels: Any,
+        features: Any = None,
+        *,
+        by: Any = None,
+        weights: Any = None,
+        shift: Any = None,
+    ) -> Self:
         """Learn from labelled rows that the classifier did not train on.
 
         Args:
             logits: Logits or probabilities, shape (n, C), or (n,) for the second of two classes.
             labels: Shape (n,).
             features: Φ(x) for NCP, shape (n, D). Without them it uses the largest probabilities.
+            by: Each row's segment, shape (n,). Every segment is then covered.
+            weights: Each row's density ratio, of new rows to these, shape (n,).
+            shift: The `features` of unlabelled new rows, from which weights are estimated.
         """
         method, logits = self._new_method("classification"), named(logits)
         layout = ClassOutputs.fit(logits, labels, self.classes)
         logits = layout.logits(logits)
         y = layout.encode(labels, len(logits)).to(logits.device)
         prediction = ClassPrediction(logits, row_keys(logits, method.seed))
-        self._calibrate(method, prediction, y, features, asdict(layout))
+        prediction = self._with_context(method, prediction, by, weights)
+        self._calibrate(method, prediction, y, features, asdict(layout), shift)
         return self
 
     @property
@@ -197,21 +241,45 @@ class ConformalClassifier(_Conformal):
         self._method()
         return np.array(self._inputs["classes"])
 
-    def predict_set(self, logits: Any, features: Any = None) -> NDArray[np.bool_]:
+    def predict_set(
+        self, logits: Any, features: Any = None, *, by: Any = None, weights: Any = None
+    ) -> NDArray[np.bool_]:
         """Return which classes are in each row's set, shape (n, C)."""
-        seed = self._method().seed
-        logits = ClassOutputs.restored(self._inputs).logits(logits)
-        sets = self._predict(ClassPrediction(logits, row_keys(logits, seed)), features)
+        sets = self._method().predict(self._rows(logits, features, by, weights))
         assert isinstance(sets, LabelSets)
         return sets.members.cpu().numpy()
+
+    def p_values(
+        self, logits: Any, features: Any = None, *, by: Any = None, weights: Any = None
+    ) -> NDArray[np.float64]:
+        """Return each class's conformal p-value, shape (n, C). The set is those above alpha."""
+        return self._method().p_values(self._rows(logits, features, by, weights)).cpu().numpy()
+
+    def update(self, logits: Any, labels: Any, features: Any = None, *, batch: Any = None) -> Self:
+        """Move `method="online"` forward by newly labelled rows, oldest first.
+
+        A batch that was given before is skipped. It is known by its name, `batch`, or by its rows.
+        """
+        rows = self._rows(logits, features)
+        y = ClassOutputs.restored(self._inputs).encode(labels, len(rows)).to(rows.keys.device)
+        self._method().update(rows, y, None if batch is None else str(batch))
+        return self
+
+    def _rows(
+        self, logits: Any, features: Any, by: Any = None, weights: Any = None
+    ) -> ClassPrediction:
+        method = self._method()
+        logits = ClassOutputs.restored(self._inputs).logits(logits)
+        rows = self._with_features(ClassPrediction(logits, row_keys(logits, method.seed)), features)
+        return self._with_context(method, rows, by, weights)
 
 
 @dataclass(eq=False)
 class ConformalRegressor(_Conformal):
     """Turns point predictions into intervals that hold the truth, jointly for several targets.
 
-    The attributes mean what they do for `ConformalClassifier`. The methods are `cp` and `ncp`, and
-    the one score for points is `residual`.
+    The attributes mean what they do for `ConformalClassifier`. The methods are `cp`, `ncp` and
+    `online`. The score is `residual` for points, or `quantile` for lower and upper quantiles (CQR).
     """
 
     method: str | Method | type[Method] = "cp"
@@ -224,38 +292,83 @@ class ConformalRegressor(_Conformal):
     radius: float | None = None
     weighting: str | None = None
     exact: bool = True
+    step: float | None = None
+    window: int | None = None
+    delay: int | None = None
 
-    def calibrate(self, predictions: Any, y: Any, features: Any = None) -> Self:
+    def calibrate(
+        self,
+        predictions: Any,
+        y: Any,
+        features: Any = None,
+        *,
+        by: Any = None,
+        weights: Any = None,
+        shift: Any = None,
+    ) -> Self:
         """Learn from labelled rows that the model did not train on.
 
         Args:
-            predictions: Shape (n,) or (n, d).
+            predictions: Shape (n,) or (n, d). Quantiles have shape (n, 2) or (n, d, 2).
             y: The true values, with as many columns. If they share names, they are matched by them.
             features: Φ(x) for NCP, shape (n, D). Without them it uses the predictions.
+            by: As for `ConformalClassifier`. Likewise `weights` and `shift`.
         """
         method, predictions, y = self._new_method("regression"), named(predictions), named(y)
-        mean, names = _numbers("predictions", predictions), labels_of(predictions)
-        if set(names or ()) & set(labels_of(y) or ()):
+        rows, names = _prediction(method, predictions), labels_of(predictions)
+        if rows.bounds is None and set(names or ()) & set(labels_of(y) or ()):
             y = by_name("y", y, names)
-        schema = {"columns": mean.shape[1], "names": names, "y_names": labels_of(y)}
-        y = _numbers("y", y, *mean.shape).to(mean)
+        schema = {"columns": rows.mean.shape[1], "names": names, "y_names": labels_of(y)}
+        y = _numbers("y", y, *rows.mean.shape).to(rows.mean)
         if not len(y):
             raise CardcpError("There are no rows to calibrate on. Pass some labelled rows.")
-        prediction = NumberPrediction(mean, row_keys(mean, method.seed))
-        self._calibrate(method, prediction, y, features, schema)
+        rows = self._with_context(method, rows, by, weights)
+        self._calibrate(method, rows, y, features, schema, shift)
         return self
 
-    def predict_interval(self, predictions: Any, features: Any = None) -> NDArray[np.float64]:
+    def predict_interval(
+        self, predictions: Any, features: Any = None, *, by: Any = None, weights: Any = None
+    ) -> NDArray[np.float64]:
         """Return the lower and upper ends, shape (n, 2), or (n, d, 2) for several targets."""
-        seed, schema = self._method().seed, self._inputs
-        predictions = by_name(
-            "predictions", predictions, schema.get("names"), schema.get("y_names")
-        )
-        mean = _numbers("predictions", predictions, width=schema["columns"])
-        box = self._predict(NumberPrediction(mean, row_keys(mean, seed)), features)
+        box = self._method().predict(self._rows(predictions, features, by, weights))
         assert isinstance(box, Boxes)
         ends = np.stack([box.lower.cpu().numpy(), box.upper.cpu().numpy()], -1)
-        return ends[:, 0] if mean.shape[1] == 1 else ends
+        return ends[:, 0] if ends.shape[1] == 1 else ends
+
+    def update(self, predictions: Any, y: Any, features: Any = None, *, batch: Any = None) -> Self:
+        """Move `method="online"` forward, as `ConformalClassifier.update` does."""
+        rows, schema = self._rows(predictions, features), self._inputs
+        aliases = schema.get("names") if rows.bounds is None else None
+        y = by_name("y", y, schema.get("y_names") or aliases, aliases)
+        y = _numbers("y", y, *rows.mean.shape).to(rows.mean)
+        self._method().update(rows, y, None if batch is None else str(batch))
+        return self
+
+    def _rows(
+        self, predictions: Any, features: Any, by: Any = None, weights: Any = None
+    ) -> NumberPrediction:
+        method, schema = self._method(), self._inputs
+        aliases = None if isinstance(method.score, Quantile) else schema.get("y_names")
+        predictions = by_name("predictions", predictions, schema.get("names"), aliases)
+        rows = self._with_features(_prediction(method, predictions, schema["columns"]), features)
+        return self._with_context(method, rows, by, weights)
+
+
+def _prediction(method: Method, values: Any, targets: int | None = None) -> NumberPrediction:
+    """Read points, or for `Quantile` pairs of quantiles, which are swapped where they cross."""
+    if not isinstance(method.score, Quantile):
+        mean = _numbers("predictions", values, width=targets)
+        return NumberPrediction(mean, row_keys(mean, method.seed))
+    values = values if isinstance(values, Tensor) else np.asarray(values)
+    if values.ndim not in (2, 3) or values.shape[-1] != 2:
+        raise CardcpError(
+            f"score=quantile needs a distribution's lower and upper quantiles, but predictions has "
+            f"shape {tuple(values.shape)}. Pass np.c_[low, high], or use score=residual."
+        )
+    values = values if values.ndim == 3 else values[:, None]
+    ends = torch.stack([_numbers("predictions", values[..., k], width=targets) for k in (0, 1)], 1)
+    ends = ends.sort(1).values
+    return NumberPrediction(ends.mean(1), row_keys(ends.flatten(1), method.seed), bounds=ends)
 
 
 def _numbers(name: str, values: Any, rows: int | None = None, width: int | None = None) -> Tensor:

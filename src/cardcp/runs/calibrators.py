@@ -22,7 +22,7 @@ def save_calibrator(folder: Path, method: Method, description: Mapping[str, Any]
             f"{type(method).__name__} keeps {', '.join(lost)} where it would not be saved. Keep "
             "tensors in self.state, and other values in the dataclass's fields."
         )
-    write_tensors(folder / TENSORS, method.state)
+    write_tensors(folder / TENSORS, method.tensors())
     content = {"format_version": files.FORMAT_VERSION, **description, "fitted": method.fitted()}
     files.write_json(folder / DESCRIPTION, content)
 
@@ -41,9 +41,10 @@ def load_calibrator(folder: Path, catalogue: Catalogue) -> tuple[Method, dict[st
             {key: fitted["method"][key] for key in fitted["method"].keys() & learned}
         )
         method.n_level, method.fell_back = fitted["n_level"], fitted["fell_back"]
+        method.segments = fitted.get("segments", {})
+        method.restore(read_tensors(folder / TENSORS))
     except (KeyError, TypeError) as error:
         raise files.damaged(path, repr(error)) from error
-    method.state = read_tensors(folder / TENSORS)
     return method, description
 
 

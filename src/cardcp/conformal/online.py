@@ -1,0 +1,194 @@
+"""Online conformal prediction, for rows that arrive in time and may drift.
+
+The threshold is a quantile of the latest scores. As in adaptive conformal inference (Gibbs and
+Candès 2021), its level follows the excess of misses, E = Σ_t (miss_t - alpha):
+
+    level = 1 - alpha + E / horizon.
+
+Above 1 it passes the largest score smoothly, and is infinite only at 2. So E never exceeds
+(1 + alpha) · horizon by more than the rows that await labels, and the share of misses among T rows
+is at most alpha + O(1/T), on any sequence. An interval also moves with the latest residuals.
+"""
+
+import math
+from dataclasses import dataclass
+from itertools import islice
+
+import torch
+from torch import Tensor
+
+from cardcp.conformal.methods import Method
+from cardcp.conformal.number_scores import BoxScore
+from cardcp.conformal.regions import Boxes, Region
+from cardcp.errors import check_count, check_number, warn
+from cardcp.prediction import NumberPrediction, Prediction
+from cardcp.randomness import derive_seed, row_keys
+
+SPANS = (4, 16, 64, 256)  # an offset is the median of this many of the latest residuals
+SHARES = (0.5, 1.0)  # or a share of that median
+LAGS = 4  # the horizon is at least this many times the longest wait for a label, in rows
+CREDIT = 0.08  # the most that the level falls below 1 - alpha
+MOST_ISSUED, MOST_UPDATES = 50_000, 10_000  # that are remembered
+FEWEST_DISTINCT_ROWS = 10  # a smaller batch may equal an earlier one by chance
+
+
+@dataclass
+class Online(Method):
+    """Split CP at first, which each `update` then moves.
+
+    A label is judged against the region that its row was given. For that, `predict` notes which
+    update it followed, under the batch's key and each row's. The latest note of a key holds.
+
+    Attributes:
+        step: How far a miss raises the level: 1 / horizon.
+        window: How many of the latest scores the threshold is a quantile of.
+        delay: How many rows before each batch still lacked labels when it was predicted. It
+            replaces the notes of `predict`, for predictions that another process makes.
+    """
+
+    step: float = 0.005
+    window: int = 300
+    delay: int | None = None
+
+    def __post_init__(self) -> None:
+        check_number("method.step", self.step, below=1)
+        check_count("method.window", self.window, least=10)
+        if self.delay is not None:
+            check_count("method.delay", self.delay, least=0)
+        self._issued: dict[int, int] = {}  # by a row's key, the labels seen when it was predicted
+
+    def calibrate(self, prediction: Prediction, y: Tensor) -> None:
+        prediction, y = self.tune_score(prediction, y)
+        scores, residuals = self.score(prediction, y).cpu(), self._residuals(prediction, y)
+        offsets = torch.zeros_like(self._offsets(residuals))
+        self._issued = {}
+        self.state = {
+            # The latest rows. There is a column of scores for each way to offset.
+            "scores": scores[-self._memory :, None].repeat(1, len(offsets)),
+            "residuals": residuals[-max(SPANS) :],
+            # One entry for calibration, and one for each update since.
+            "seen": torch.zeros(1).long(),
+            "batches": torch.zeros(1).long(),
+            "offsets": offsets[None],
+            "chosen": torch.zeros(1).long(),
+            "thresholds": self.threshold(scores).cpu()[None],
+            # Totals.
+            "misses": torch.tensor(0),
+            "excess": torch.tensor(0.0).double(),
+            "lag": torch.tensor(0),
+        }
+
+    def predict(self, prediction: Prediction) -> Region:
+        state, device = self.state, prediction.keys.device
+        if self.delay is None:
+            self._note(
+                [*prediction.keys.tolist(), int(prediction.keys.sum())], int(state["seen"][-1])
+            )
+        threshold = state["thresholds"][-1].to(device)
+        region = self.score.region(prediction, threshold.expand(len(prediction)))
+        if not isinstance(self.score, BoxScore):
+            return region
+        assert isinstance(region, Boxes)
+        offset = state["offsets"][-1, state["chosen"][-1]].to(device)
+        return Boxes(region.lower + offset, region.upper + offset)
+
+    def update(self, prediction: Prediction, y: Tensor, batch: str | None = None) -> None:
+        """Learn from newly labelled rows, oldest first. A batch that was given before is skipped.
+
+        Args:
+            prediction: As it was when the rows were predicted.
+            y: Their labels.
+            batch: A name by which to know the batch. Without one, it is known by its rows.
+        """
+        if not len(y):
+            return
+        state, alpha, seen = self.state, self.score.alpha, int(self.state["seen"][-1])
+        whole = self._issued.get(int(prediction.keys.sum()))  # rows may be equal, batches seldom
+        each_row = [self._issued.get(key, -1) for key in prediction.keys.tolist()]
+        noted = torch.tensor(each_row if whole is None else [whole] * len(y))
+        rows = row_keys(y.reshape(len(y), -1).double().contiguous().view(torch.int16), 0)
+        code = derive_seed(batch) if batch is not None else int((rows ^ prediction.keys).sum())
+        if len(earlier := state["seen"][state["batches"] == code]):
+            recurs = batch is None and len(y) < FEWEST_DISTINCT_ROWS and noted.min() >= earlier[-1]
+            if not recurs:
+                warn(
+                    "This batch was given before, so it is skipped. If it is new, name it: batch=."
+                )
+                return
+
+        then = noted.where(noted >= 0, seen - (self.delay or 0))
+        then = (torch.searchsorted(state["seen"], then, right=True) - 1).clamp(min=0)
+        offsets = state["offsets"][then].to(y.device).unbind(1)
+        moved = [y - each for each in offsets] if isinstance(self.score, BoxScore) else [y]
+        scores = torch.stack([self.score(prediction, each).cpu() for each in moved], 1)
+        own = scores.gather(1, state["chosen"][then, None])[:, 0]
+        misses = (own > state["thresholds"][then]).sum()
+        lag = state["lag"].maximum(seen + len(y) - state["seen"][then].min())
+        horizon = max(1 / self.step, LAGS * int(lag))
+        excess = (state["excess"] + misses - alpha * len(y)).clamp(min=-CREDIT * horizon)
+
+        scores = torch.cat([state["scores"], scores])[-self._memory :]
+        residuals = torch.cat([state["residuals"], self._residuals(prediction, y)])[-max(SPANS) :]
+        # The mean of the highest share alpha of the scores is in proportion to the interval score.
+        chosen = scores.topk(math.ceil(alpha * len(scores)), 0).values.mean(0).argmin()
+        latest = scores[-max(self.window, math.ceil(5 / alpha)) :, chosen]
+        entry = {
+            "seen": torch.tensor(seen + len(y)),
+            "batches": torch.tensor(code),
+            "offsets": self._offsets(residuals),
+            "chosen": chosen,
+            "thresholds": extended_quantile(latest, 1 - alpha + excess.item() / horizon),
+        }
+        history = {k: torch.cat([state[k], new[None]])[-MOST_UPDATES:] for k, new in entry.items()}
+        totals = {"misses": state["misses"] + misses, "excess": excess, "lag": lag}
+        self.state = history | totals | {"scores": scores, "residuals": residuals}
+
+    def fitted(self) -> dict[str, object]:
+        seen, misses = int(self.state["seen"][-1]), int(self.state["misses"])
+        coverage = 1 - misses / seen if seen else None
+        return super().fitted() | {"n_updated": seen, "running_coverage": coverage}
+
+    def tensors(self) -> dict[str, Tensor]:
+        issued = torch.tensor([*self._issued.items()], dtype=torch.long).view(-1, 2)
+        return super().tensors() | {"issued": issued}
+
+    def restore(self, tensors: dict[str, Tensor]) -> None:
+        super().restore(tensors)
+        self._issued = dict(self.state.pop("issued").tolist())
+
+    @property
+    def _memory(self) -> int:
+        return 3 * max(self.window, math.ceil(5 / self.score.alpha))
+
+    def _note(self, keys: list[int], seen: int) -> None:
+        for key in keys:
+            self._issued.pop(key, None)  # so that it moves to the end
+            self._issued[key] = seen
+        if (spare := len(self._issued) - max(MOST_ISSUED, len(keys))) > MOST_ISSUED:
+            self._issued = dict(islice(self._issued.copy().items(), spare, None))
+
+    def _residuals(self, prediction: Prediction, y: Tensor) -> Tensor:
+        """Return y less the middle of the proposed box, shape (n, d). Other scores have d = 0."""
+        if not isinstance(self.score, BoxScore):
+            return torch.zeros(len(y), 0).double()
+        assert isinstance(prediction, NumberPrediction)
+        box = self.score.proposal(prediction)
+        return (y - (box.lower + box.upper) / 2).cpu()
+
+    def _offsets(self, residuals: Tensor) -> Tensor:
+        """Return the ways to offset the next intervals, shape (ways, d). The first is not to."""
+        if not residuals.numel():
+            return residuals.new_zeros(1, 0)
+        medians = torch.stack([residuals[-span:].quantile(0.5, 0) for span in SPANS])
+        return torch.cat([0 * medians[:1], *(share * medians for share in SHARES)])
+
+
+def extended_quantile(scores: Tensor, level: float) -> Tensor:
+    """Return the scores' quantile. From level 1 to 2, it goes from the largest to infinity."""
+    if level <= 1:
+        rank = math.ceil((len(scores) + 1) * level)
+        return scores.kthvalue(min(max(rank, 1), len(scores))).values
+    finite = scores[scores.isfinite()]
+    if level >= 2 or not len(finite):
+        return scores.new_tensor(math.inf)
+    return finite.max() + (finite.max() - finite.min()) * (level - 1) / (2 - level)
