@@ -19,7 +19,7 @@ from benchmarks.harness import Targets, trained
 from cardcp.progress import silent
 from cardcp.runs import resolution, storage
 from cardcp.runs.catalogue import Catalogue
-from cardcp.runs.job import sampling_of
+from cardcp.runs.pipeline import sampling_of
 from cardcp.training.fitter import Fitter
 from cardcp.training.hardware import Hardware
 

@@ -16,11 +16,11 @@ import torch
 
 from benchmarks.harness import Finished, Targets, kept
 from cardcp import CardcpWarning, ConformalClassifier
-from cardcp.diffusion.samplers import ProbabilityFlow
-from cardcp.diffusion.sampling import Sampling
 from cardcp.report import confidence
 from cardcp.report.findings import Findings
-from cardcp.runs import passes, storage
+from cardcp.runs import storage
+from cardcp.runs.catalogue import Catalogue
+from cardcp.runs.pipeline import Pipeline
 from cardcp.training.fitter import Fitter
 from cardcp.training.hardware import Hardware
 
@@ -69,8 +69,8 @@ def _set_sizes(run: Finished) -> dict[tuple[str, str, str], float]:
     fitter = Fitter(Hardware(accelerator="cpu"), caches=(run.folder / "cache",))
     parts: list[Any] = []
     for rows in (data.calibration_rows, data.test_rows):
-        sampling = Sampling(ProbabilityFlow(16), 2)
-        parts += passes.over_rows(model, rows.x, sampling, fitter, "", lambda some, _: some)
+        pipeline = Pipeline(model, storage.read_description(run.folder / "model"), Catalogue())
+        parts += [prediction for _, prediction in pipeline.predictions(rows.x, fitter)]
     y = torch.cat([data.calibration_rows.y, data.test_rows.y]).numpy()
     features, sizes = torch.cat([part.features for part in parts]), {}
     for label, field in (("f_φ", "prior_logits"), ("CARD", "logits")):

@@ -27,7 +27,7 @@ from types import FrameType
 from typing import Any
 
 import numpy as np
-import psutil  # type: ignore[import-untyped]
+import psutil
 import torch._dynamo  # noqa: F401  (an optimiser would import it)
 from PIL import Image
 

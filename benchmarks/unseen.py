@@ -79,7 +79,7 @@ def ours(train: Part, calibration: Part, test: Part, **keys: Any) -> dict[str, f
     start = time.process_time()
     model = CARDRegressor(device="cpu", **keys).fit(*train).calibrate(*calibration, alpha=ALPHA)
     (x, y), prior = test, model._each(test[0], lambda prediction: prediction.prior_mean)
-    error = model._deployed.model.get_buffer("prior.own_error")
+    error = model._pipeline.model.get_buffer("prior.link.own_error")
     return {
         "prior_crps": gaussian_crps(torch.tensor(prior), error, torch.tensor(y)[:, None])
         .mean()

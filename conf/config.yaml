@@ -4,10 +4,13 @@ defaults:
   - data: digits
   - model: card
   - backbone: auto
+  - denoiser: auto
+  - schedule: auto
   - sampler: auto
   - method: cp
   - score: auto
   - trainer: auto
+  - callbacks: none
   - logger: csv
   - experiment: null
   - override hydra/sweeper: cardcp
@@ -37,6 +40,7 @@ data:
   split: 0
   test: 0.1
   calibration: 0.2
+  validation: null  # a share of the training rows, set aside to give the validation metrics
   scaling: null   # robust, or plain with a paper's model or backbone
   # How data=table's file, or that of input=, is saved. Each is guessed if null.
   separator: null
@@ -47,7 +51,8 @@ data:
   dayfirst: null
   missing: null
 
-trainer:
+trainer:          # +trainer.<name> adds any other argument of Lightning's Trainer
+  _target_: null
   devices: 1
   num_nodes: 1
   precision: null # mixed for a backbone on a GPU, else 32-true
@@ -59,11 +64,15 @@ trainer:
 model:
   prior: {from: null, epochs: null, batch_size: null, lr: null}
   diffusion: {epochs: null, batch_size: null, lr: null, timesteps: null}
-backbone: {widths: null, activation: null, dropout: null, waves: null,
+backbone: {_target_: null, widths: null, activation: null, dropout: null, waves: null,
            name: null, weights: null, mode: null, size: null, mirror: null}
-sampler: {steps: null}
+denoiser: {_target_: null, depth: null}
+schedule: {_target_: null, beta_start: null, beta_end: null}
+sampler: {steps: null, _target_: null}
 method: {k: null, bandwidth: null, radius: null, weighting: null, exact: null}
-score: {temperature: null, penalty: null, k_reg: null}
+score: {_target_: null, temperature: null, penalty: null, k_reg: null, recalibration: null}
+callbacks: {}
+logger: {_target_: null}
 
 hydra:
   job: {name: cardcp, chdir: false}

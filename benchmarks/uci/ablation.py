@@ -13,7 +13,7 @@ from cardcp.data.tabular import DataModule
 from cardcp.diffusion.samplers import Ancestral, ProbabilityFlow, Sampler
 from cardcp.diffusion.sampling import Sampling
 from cardcp.metrics import regression
-from cardcp.models.predictor import Lesson
+from cardcp.models.prior import OutOfFold
 from cardcp.models.table_prior import TablePrior
 from cardcp.progress import silent
 from cardcp.runs import resolution, storage
@@ -49,16 +49,17 @@ def judged(model: Any, data: Any, sampler: Sampler = ODE) -> dict[str, Any]:
     return regression.summary(regression.by_row(prediction, y)) | {"draw_seconds": seconds}
 
 
-def in_sample(prior: TablePrior, data: DataModule, fitter: Fitter) -> Lesson:
-    _, x, f = prior.conditions(data.train_rows.x, 0)
-    return Lesson(torch.cat([f, x], 1), data.encoded.y, prior.folds(data))
+def in_sample(prior: TablePrior, data: DataModule, fitter: Fitter) -> OutOfFold:
+    with torch.no_grad():
+        f, x, _ = prior(prior.encode(data.train_rows.x))
+    return OutOfFold(torch.cat([f, x], 1), data.encoded.y, prior.folds(data))
 
 
 def one_split(split: int) -> pd.DataFrame:
     default = fitted(split, {})
     rows = {"default": judged(*default)}
     rows |= {name: judged(*fitted(split, changes)) for name, changes in PRIORS.items()}
-    with mock.patch.object(TablePrior, "lesson", in_sample):
+    with mock.patch.object(TablePrior, "out_of_fold", in_sample):
         rows["in-sample residuals"] = judged(*fitted(split, {}))
     rows["1,000 ancestral steps"] = judged(*default, Ancestral())
     rows["a Gaussian around f_φ"] = {key: rows["default"][f"prior_{key}"] for key in FIGURES}

@@ -1,1 +1,1 @@
-_target_: cardcp.tracking.csv_files.CSVTracker
+# Only the run's own logs/<stage>.csv, which is written with every logger.

@@ -1,6 +1,11 @@
 # Weights & Biases. A null takes wandb's own default, or its environment variable.
-_target_: cardcp.tracking.wandb_runs.WandbTracker
 project: ${oc.env:WANDB_PROJECT,cardcp}
 entity: null
 group: null  # null gives each start of a command its own
 tags: []
+wandb:
+  _target_: cardcp.tracking.wandb_runs.WandbLogger
+  project: ${..project}
+  entity: ${..entity}
+  group: ${..group}
+  tags: ${..tags}

@@ -1,5 +1,5 @@
 # f_φ alone. A null is chosen by the kind and the number of training rows.
-_target_: cardcp.models.prior.Prior
+_target_: cardcp.models.prior_only.PriorOnly
 prior:
   from: null    # a run whose f_φ to take, with all its settings
   sha256: null  # of that run's weights; filled in

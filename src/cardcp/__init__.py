@@ -7,45 +7,78 @@ from cardcp.errors import CardcpError, CardcpWarning
 
 if TYPE_CHECKING:
     from cardcp.conformal.class_scores import ClassScore
+    from cardcp.conformal.methods import Method
     from cardcp.conformal.number_scores import NumberScore
     from cardcp.conformal.regions import Boxes
     from cardcp.conformal.scores import Score
     from cardcp.data.tabular import DataModule
-    from cardcp.estimators.card import CARDClassifier, CARDRegressor
+    from cardcp.denoisers.mixture import MixtureDenoiser
+    from cardcp.denoisers.mlp import MLPDenoiser
+    from cardcp.diffusion.denoiser import Denoiser
+    from cardcp.diffusion.schedule import Schedule
+    from cardcp.estimators.classifier import CARDClassifier
     from cardcp.estimators.conformal import ConformalClassifier, ConformalRegressor
     from cardcp.estimators.loading import load
+    from cardcp.estimators.regressor import CARDRegressor
     from cardcp.models.base import Model
+    from cardcp.models.card import Card
+    from cardcp.models.prior import Prior
     from cardcp.prediction import Prediction
+    from cardcp.targets import Classification, Regression
+    from cardcp.training.diffusion import DiffusionModule
+    from cardcp.training.prior import PriorModule
 
 __version__ = "0.1.0"
 __all__ = [
     "Boxes",
     "CARDClassifier",
     "CARDRegressor",
+    "Card",
     "CardcpError",
     "CardcpWarning",
     "ClassScore",
+    "Classification",
     "ConformalClassifier",
     "ConformalRegressor",
     "DataModule",
+    "Denoiser",
+    "DiffusionModule",
+    "MLPDenoiser",
+    "Method",
+    "MixtureDenoiser",
     "Model",
     "NumberScore",
     "Prediction",
+    "Prior",
+    "PriorModule",
+    "Regression",
+    "Schedule",
     "Score",
     "load",
 ]
 
 _HOMES = {
     "Boxes": "conformal.regions",
-    "CARDClassifier": "estimators.card",
-    "CARDRegressor": "estimators.card",
+    "CARDClassifier": "estimators.classifier",
+    "CARDRegressor": "estimators.regressor",
+    "Card": "models.card",
     "ClassScore": "conformal.class_scores",
+    "Classification": "targets",
     "ConformalClassifier": "estimators.conformal",
     "ConformalRegressor": "estimators.conformal",
     "DataModule": "data.tabular",
+    "Denoiser": "diffusion.denoiser",
+    "DiffusionModule": "training.diffusion",
+    "MLPDenoiser": "denoisers.mlp",
+    "Method": "conformal.methods",
+    "MixtureDenoiser": "denoisers.mixture",
     "Model": "models.base",
     "NumberScore": "conformal.number_scores",
     "Prediction": "prediction",
+    "Prior": "models.prior",
+    "PriorModule": "training.prior",
+    "Regression": "targets",
+    "Schedule": "diffusion.schedule",
     "Score": "conformal.scores",
     "load": "estimators.loading",
 }

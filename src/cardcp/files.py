@@ -12,7 +12,7 @@ from typing import Any
 
 from cardcp.errors import CardcpError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @contextmanager

@@ -126,6 +126,11 @@ class ClassDraws:
         return (self.closeness / self.temperature).softmax(-1)
 
     @property
+    def logits(self) -> Tensor:
+        """The log of the draws' mean probabilities, up to a constant, shape (n, C)."""
+        return (self.closeness / self.temperature).log_softmax(-1).logsumexp(1)
+
+    @property
     def votes(self) -> Tensor:
         """How many draws lie closest to each class, shape (n, C)."""
         winners = self.closeness.argmax(-1)
@@ -159,6 +164,11 @@ class ClassPrediction(RowContext):
     def __getitem__(self, rows: Tensor | slice) -> "ClassPrediction":
         """Return what calibration reads of some rows."""
         return ClassPrediction(**_taken(self, rows))
+
+    @property
+    def probabilities(self) -> Tensor:
+        """Shape (n, C)."""
+        return self.logits.double().softmax(1)
 
     @property
     def label(self) -> Tensor:

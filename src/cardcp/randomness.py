@@ -6,6 +6,9 @@ hashed to a key, and its stream is SplitMix64 started from that key, computed fo
 
 import hashlib
 import math
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import count
 
 import torch
 from torch import Tensor
@@ -38,6 +41,18 @@ def row_keys(x: Tensor, seed: int) -> Tensor:
     return _mix(torch.cat(sums) + derive_seed(seed))
 
 
+class Repeats:
+    """Counts the keys that it has met, so that equal rows can be given independent draws."""
+
+    def __init__(self) -> None:
+        self._counts: dict[int, Iterator[int]] = defaultdict(count)
+
+    def told_apart(self, keys: Tensor) -> Tensor:
+        """Keep each key the first time, and replace it by an unrelated one each further time."""
+        earlier = keys.new_tensor([next(self._counts[key]) for key in keys.tolist()])
+        return keys ^ _mix(earlier * _GOLDEN)
+
+
 class RowRandom:
     """One stream of random numbers per row. Streams for different purposes are independent."""
 
@@ -46,8 +61,8 @@ class RowRandom:
 
     def uniform(self, *shape: int) -> Tensor:
         """Return the next numbers strictly between 0 and 1, shape (n, *shape), in float64."""
-        count = math.prod(shape)
-        states = self._state + torch.arange(1, count + 1, device=self._state.device) * _GOLDEN
+        size = math.prod(shape)
+        states = self._state + torch.arange(1, size + 1, device=self._state.device) * _GOLDEN
         self._state = states[:, -1:]
         return ((_shift(_mix(states), 12).double() + 0.5) / 2**52).reshape(len(states), *shape)
 

@@ -25,7 +25,7 @@ LABELS = {
 
 
 def columns_of(model):
-    return {column.name: column for column in model._deployed.model.preprocessing.features}
+    return {column.name: column for column in model._pipeline.model.preprocessing.features}
 
 
 @pytest.mark.parametrize("labels", LABELS.values(), ids=LABELS)

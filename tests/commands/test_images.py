@@ -126,6 +126,7 @@ def test_weights_that_fit_never_calibrate_on_the_training_part(call, draw_images
     draw_images(tmp_path / "pets/training_set"), draw_images(tmp_path / "pets/test_set")
     torch.save(timm.create_model("test_resnet", num_classes=3).state_dict(), "own.pth")
     keys = ["backbone.name=test_resnet", "backbone.size=32", "backbone.weights=own.pth"]
+    keys += ["data.classes=[cat,dog,owl]"]  # a random head may fit another order by chance
     err = call("train", *PETS[:2], *keys, "model.diffusion.epochs=1").ok().err
     assert "90 train, 45 calibrate, 45 test" in err and "90 held-out images" in err
 

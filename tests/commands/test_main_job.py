@@ -60,7 +60,7 @@ def test_a_run_holds_the_documented_files(run, contents):
         "report.html",
     }
     assert torch.load(run / "checkpoints/prior/last.ckpt", weights_only=True)["finished"]
-    assert read(run / "model/model.json")["format_version"] == 1
+    assert read(run / "model/model.json")["format_version"] == 2
     assert read(run / calibration / "calibrator.json")["sampler"] == {"kind": "ode", "steps": 16}
     figures = read(run / "metrics.json")
     assert all(figures[key] > 0 for key in ["crps", "nll", "nll_card", "qice", "picp", "n_test"])
@@ -74,7 +74,7 @@ def test_a_run_holds_the_documented_files(run, contents):
 def test_the_report_needs_nothing_else(run):
     page = (run / "report.html").read_text()
     links = re.findall(r'(?:src|href)="([^"]*)"', page)
-    assert len(links) == 6 and all(link.startswith("data:") for link in links)
+    assert len(links) == 7 and all(link.startswith("data:") for link in links)
     assert "<script" not in page
 
 

@@ -10,6 +10,7 @@ import subprocess
 import time
 from datetime import timedelta
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -18,13 +19,10 @@ import pytest
 import safetensors.torch
 import torch
 
-from cardcp.data.batches import Batches, Folds
 from cardcp.errors import CardcpError
-from cardcp.ranks import Ranks
 from cardcp.runs import rendezvous
 from cardcp.training import callbacks
-from cardcp.training.diffusion import DiffusionModule
-from cardcp.training.recipe import Recipe
+from cardcp.training.prior import PriorModule
 
 PETS = ["data=folder", "data.path=pets", "model.prior.epochs=4", "model.diffusion.epochs=1"]
 
@@ -156,11 +154,9 @@ def test_images_on_two_ranks(call, draw_images, tmp_path):
 
 def test_ranks_draw_different_noise():
     def noise(rank):
-        rows, recipe = torch.arange(8), Recipe(epochs=2, lr=1, batch_size=8)
-        batches = Batches(rows, rows, Folds.single(torch.arange(8), 0, 0), 8, 0, Ranks(rank, 2))
-        stage = DiffusionModule(torch.nn.Linear(1, 1), batches, recipe, 0, 1)
-        with torch.random.fork_rng([]):
-            stage.on_train_epoch_start()
+        stage = PriorModule(torch.nn.Linear(1, 1), "regression", seed=0)
+        stage.trainer = SimpleNamespace(global_rank=rank, current_epoch=0)
+        stage.on_train_epoch_start()
         return torch.randn(3, generator=stage.generator).tolist()
 
     assert noise(0) == noise(0) != noise(1)

@@ -9,7 +9,7 @@ import wandb
 from wandb.proto.wandb_internal_pb2 import Record
 
 from cardcp.cli.signals import Stopped
-from cardcp.tracking import wandb_content, wandb_session
+from cardcp.tracking import wandb_runs, wandb_session
 
 BLOCK, HEADER = 32768, 7
 
@@ -99,27 +99,28 @@ def test_a_diverged_job_is_marked_failed_and_the_others_are_not(call, tiny, tmp_
     assert "diverged" in runs[1].summary["reason"] and "rmse" not in runs[1].summary
 
 
-def test_a_resumed_job_continues_its_run_and_an_overwritten_one_does_not(
+def test_a_resumed_job_keeps_its_name_and_group_and_no_offline_id_repeats(
     call, tiny, tmp_path, monkeypatch
 ):
-    def stop(*_):
+    def stop(*_, **__):
         raise Stopped(15)
 
     asked = [*tiny[:2], "model=prior", "data.calibration=0", "logger=wandb"]
     with monkeypatch.context() as patch:
-        patch.setattr(wandb_content.WandbCurves, "send", stop)
+        patch.setattr(wandb_runs.WandbLogger, "log_metrics", stop)
         assert call("train", *asked).code == 143
     (stopped,) = logged(tmp_path)
     call("train", *asked).ok()
     resumed = logged(tmp_path)[-1]
     assert (stopped.summary["status"], resumed.summary["status"]) == ("stopped", "done")
-    assert stopped.info.run_id == resumed.info.run_id
+    assert stopped.info.run_id != resumed.info.run_id  # or one would replace the other on upload
+    assert stopped.info.display_name == resumed.info.display_name
     assert stopped.info.run_group == resumed.info.run_group
     call("train", *asked, "overwrite=true").ok()
     assert logged(tmp_path)[-1].info.run_id != resumed.info.run_id
     call("train", *asked, "overwrite=true", "logger.project=other").ok()
     call("train", *asked).ok()  # its last run is of a model that is gone
-    assert len({run.info.run_id for run in logged(tmp_path)}) == 4
+    assert len({run.info.run_id for run in logged(tmp_path)}) == 5
 
 
 @pytest.mark.parametrize(("login", "phrase"), [(False, "no wandb login"), (True, "no route")])
@@ -135,6 +136,7 @@ def test_with_no_login_or_no_server_it_logs_offline(call, run, monkeypatch, logi
     monkeypatch.setattr(wandb_session, "configured_mode", lambda: "online")
     monkeypatch.setattr(wandb, "login", lambda prompt, verify: prompts.append(prompt) or login)
     monkeypatch.setattr(wandb, "init", only_offline)
+    monkeypatch.setattr(wandb_session, "_unreachable", [])
     ran = call("evaluate", "run=run", "logger=wandb").ok()
     assert phrase in ran.err and "wandb sync" in ran.err and prompts == [False]
     assert "cp-quantile-0.1/coverage" in logged(run)[0].summary
@@ -142,3 +144,29 @@ def test_with_no_login_or_no_server_it_logs_offline(call, run, monkeypatch, logi
 
 def test_a_name_that_wandb_refuses(call, run):
     call("evaluate", "run=run", "logger=wandb", "logger.project=a/b").refused("under logger")
+
+
+def test_online_a_resumed_job_continues_its_run(call, run, monkeypatch):
+    """wandb itself stays offline. Only cardcp is told otherwise."""
+    init = wandb.init
+    monkeypatch.setattr(wandb_session, "configured_mode", lambda: "online")
+    monkeypatch.setattr(wandb, "login", lambda **_: True)
+    monkeypatch.setattr(wandb, "init", lambda resume, **keys: init(**keys | {"mode": "offline"}))
+    monkeypatch.setattr(wandb.Run, "offline", False)
+    for _ in range(2):
+        call("evaluate", "run=run", "logger=wandb").ok()
+    assert len({each.info.run_id for each in logged(run)}) == 1
+
+
+def test_a_server_that_cannot_be_reached_is_tried_once(call, run, monkeypatch):
+    tries = []
+
+    def login(**_):
+        tries.append(1)
+        raise wandb.errors.CommError("no route")
+
+    monkeypatch.setattr(wandb_session, "configured_mode", lambda: "online")
+    monkeypatch.setattr(wandb_session, "_unreachable", [])
+    monkeypatch.setattr(wandb, "login", login)
+    call("evaluate", "-m", "run=run", "n_samples=20,30", "logger=[csv,wandb]").ok()
+    assert len(tries) == 1 and len(logged(run)) == 2

@@ -10,11 +10,11 @@ import torch
 from PIL import Image
 from torch import nn
 
-from cardcp.data.base import Rows
 from cardcp.data.columns import Number
 from cardcp.data.disk_rows import DiskRows
 from cardcp.data.images.base import Collection
 from cardcp.data.preprocessing import Preprocessing
+from cardcp.data.rows import Rows
 from cardcp.errors import CardcpError, CardcpWarning
 from cardcp.models.backbones import Started, settle
 from cardcp.networks.images.published import Timm

@@ -11,8 +11,8 @@ from cardcp import files
 from cardcp.data.batches import Folds
 from cardcp.data.columns import Number
 from cardcp.data.images.loading import ImageBatches, Loading
+from cardcp.data.images.scan import images_at
 from cardcp.data.images.view import View
-from cardcp.data.new_rows import images_at
 from cardcp.data.preprocessing import Preprocessing
 from cardcp.models import embedding
 from cardcp.models.backbones import Started

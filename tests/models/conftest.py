@@ -2,7 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from cardcp.estimators.inputs import Frame
+from cardcp.data.tabular import Frame
 from cardcp.runs import resolution, storage
 from cardcp.runs.catalogue import Catalogue
 from cardcp.runs.settings import updated

@@ -98,9 +98,9 @@ def test_the_diffusion_stage_leaves_the_prior_alone(untrained, kind, target):
     seen = {}
 
     class Watching(Fitter):
-        def fit(self, name, label, stage):
-            seen[name] = copy.deepcopy(model.prior.state_dict())
-            super().fit(name, label, stage)
+        def fit(self, label, module, *rest):
+            seen[module.stage] = copy.deepcopy(model.prior.state_dict())
+            super().fit(label, module, *rest)
 
     model.fit(data, Watching(CPU))
     torch.testing.assert_close(seen["diffusion"], model.prior.state_dict(), atol=0, rtol=0)
@@ -149,9 +149,9 @@ def test_every_weight_of_a_wide_table_gets_a_gradient_as_ddp_demands(untrained, 
     idle = []
 
     class OneStep(Fitter):
-        def fit(self, name, label, stage):
+        def fit(self, label, stage, batches, epochs):
             stage.generator = torch.Generator()
-            stage.training_loss(next(iter(stage.batches))).backward()
+            stage.training_loss(next(iter(batches))).backward()
             idle.append(
                 [n for n, p in stage.named_parameters() if p.requires_grad and p.grad is None]
             )

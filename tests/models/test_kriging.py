@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process.kernels import Matern
 
-from cardcp.data.batches import Folds
 from cardcp.diffusion.samplers import ProbabilityFlow
 from cardcp.diffusion.sampling import Sampling
+from cardcp.folds import Folds
 from cardcp.networks.kriging import LEAST_NUGGET, Kernel, Kriging, nearest
 from cardcp.runs import storage
 from cardcp.runs.catalogue import Catalogue
@@ -34,9 +34,9 @@ def test_with_every_row_as_neighbour_it_is_a_gaussian_process_on_the_errors(
     matern = Matern(stretch * np.exp([0, -1]), nu=nu)
     process = GaussianProcessRegressor(matern, alpha=np.exp(-2) + LEAST_NUGGET, optimizer=None)
     mean, sd = process.fit(known.double(), (y - g).double()).predict(x.double(), return_std=True)
-    f, doubt = kriging(x, own)
+    f, log_variance = kriging(x, own)
     np.testing.assert_allclose(f - own, mean, atol=1e-3)
-    np.testing.assert_allclose(doubt.exp() - LEAST_NUGGET, sd[:, :1] ** 2, atol=1e-3)
+    np.testing.assert_allclose(log_variance.exp() - LEAST_NUGGET, sd[:, :1] ** 2, atol=1e-3)
 
 
 @given(st.integers(0, 1000), st.integers(1, 12))

@@ -4,12 +4,11 @@ import numpy as np
 import pytest
 import torch
 
-from cardcp.data.batches import Folds
 from cardcp.diffusion.samplers import Ancestral, ProbabilityFlow
 from cardcp.diffusion.sampling import Sampling
+from cardcp.folds import Folds, ensemble_gain
 from cardcp.training.fitter import Fitter
 from cardcp.training.hardware import Hardware
-from cardcp.training.prior import ensemble_gain
 
 ODE = Sampling(ProbabilityFlow(16), 2000)
 QUICK = {"model.prior.epochs": 15, "model.diffusion.epochs": 50}

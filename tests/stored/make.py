@@ -55,7 +55,7 @@ def keep(name, model, x, given, *methods):
 def estimators():
     numbers = NEW, COLUMNS, "predict", "predict_interval"
     model = CARDRegressor(prior_epochs=30, diffusion_epochs=20, settings=CARD).fit(X[:200], Y[:200])
-    assert len(model._deployed.model.prior.kriging.x), "it should keep its neighbours"
+    assert len(model._pipeline.model.prior.kriging.x), "it should keep its neighbours"
     keep("regressor", model.calibrate(X[200:], Y[200:]), *numbers)
     for kind, settings in TINY.items():
         model = CARDRegressor(model=kind, prior_epochs=5, diffusion_epochs=5, settings=settings)

@@ -15,10 +15,9 @@ from hypothesis import strategies as st
 from cardcp import CARDRegressor
 from cardcp.data.columns import Date, Number
 from cardcp.data.preprocessing import Preprocessing
-from cardcp.data.tabular import keep_schema, labelled
+from cardcp.data.tabular import Frame, keep_schema, labelled
 from cardcp.data.targets import as_y
 from cardcp.errors import CardcpError, CardcpWarning
-from cardcp.estimators.inputs import Frame
 from cardcp.tables import Dialect, interpret, stream_table
 
 CLOCKS = [f"{n % 24:02}:{7 * n % 60:02}:{n:02}" for n in range(60)]

@@ -14,6 +14,7 @@ from cardcp.diffusion.sampling import Sampling
 from cardcp.diffusion.schedule import Schedule
 from cardcp.distributions.draws import Draws
 from cardcp.distributions.spline import MonotoneSpline
+from cardcp.targets import Regression
 
 # Weights, means and standard deviations of the residual.
 MIXTURES = {
@@ -38,8 +39,6 @@ class Exact(Denoiser):
         mixture = Mixture(weights.log(), means[..., None], sds[..., None] ** 2)
         return mixture.denoise(r_t, *self.schedule.scales(t))
 
-    loss = None
-
 
 def components(name):
     weights, means, sds = map(np.array, MIXTURES[name])
@@ -56,7 +55,7 @@ def quantiles(name, levels):
 
 
 def distribution(names, sampler=ODE, schedule=Schedule.cosine, n_samples=20_000):
-    denoiser = Exact(schedule(1000))
+    denoiser = Exact().attach(Regression(), schedule(1000), 1)
     keys = torch.tensor([list(MIXTURES).index(name) for name in names])
     return Sampling(sampler, n_samples).distribution(denoiser, denoiser.encode(names), keys)
 

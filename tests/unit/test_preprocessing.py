@@ -16,11 +16,11 @@ from cardcp.data.batches import Folds
 from cardcp.data.columns import Date, Number
 from cardcp.data.preprocessing import Preprocessing
 from cardcp.data.splits import Shares
+from cardcp.data.tabular import Frame
 from cardcp.data.targets import find_classes
 from cardcp.distributions.quantiles import QuantileFunction, spline_through, trace
 from cardcp.distributions.units import Decoded
 from cardcp.errors import CardcpError, CardcpWarning
-from cardcp.estimators.inputs import Frame
 from cardcp.metrics import classification
 from cardcp.prediction import ClassDraws
 

@@ -97,4 +97,5 @@ def _choices_of_run(arguments: list[str]) -> list[str]:
     config = run.read_config()
     if named.get("data") == "logits" or config["model"]["kind"] == "logits":
         named["model"] = ""  # the data decides it
-    return [f"{group}={config[group]['kind']}" for group in ("data", "model") if group not in named]
+    kinds = {group: config[group]["kind"] for group in ("data", "model") if group not in named}
+    return [f"{group}={kind}" for group, kind in kinds.items() if "." not in kind]  # no _target_

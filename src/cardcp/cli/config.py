@@ -13,20 +13,39 @@ from omegaconf import DictConfig, OmegaConf
 from cardcp.cli.arguments import PATH_KEYS, key_of
 from cardcp.errors import CardcpError, suggestion
 from cardcp.runs.catalogue import CONF, Catalogue
-from cardcp.runs.settings import Settings, flatten
+from cardcp.runs.settings import PARTS, Settings, flatten
 
-GROUPS = ("data", "model", "backbone", "sampler", "method", "score", "trainer", "logger")
+GROUPS = (*PARTS, "trainer", "callbacks", "logger")
+HARDWARE = ("accelerator", "devices", "num_nodes", "precision", "threads", "workers")
+# These arguments and callbacks only watch. All others change the model, and so its run's name.
+WATCHING = (
+    *("logger", "log_every_n_steps", "default_root_dir", "profiler", "detect_anomaly"),
+    *("enable_checkpointing", "enable_progress_bar", "enable_model_summary"),
+)
+WATCHERS = r"lightning\..*\.(ModelCheckpoint|\w+Monitor|\w*ProgressBar|\w*ModelSummary)"
 
 
 def read_job(config: DictConfig) -> tuple[Settings, list[str]]:
     """Return the settings of the job now running, and the keys that its command line named."""
     overrides, settings = list(HydraConfig.get().overrides.task), _plain(config)
-    if any(override.startswith(("+", "~")) for override in overrides):
-        _check_same_keys(settings, overrides)
-    choices = HydraConfig.get().runtime.choices
-    for group in GROUPS:
-        settings[group] = {"kind": choices[group], **settings[group]}
+    choices, named = HydraConfig.get().runtime.choices, list(map(key_of, overrides))
+    open_groups, known = ["trainer", "callbacks", "logger"], catalogue()
+    for group in PARTS:
+        kind, target = choices[group], settings[group].get("_target_")
+        if target != known.target(group, kind):
+            if group == "data" and group not in named:  # the default data set's keys are not its
+                unnamed = [key for key in known.defaults(group, kind) if f"data.{key}" not in named]
+                settings[group] = {k: v for k, v in settings[group].items() if k not in unnamed}
+                settings[group].setdefault("task", "auto")
+            kind, open_groups = str(target), [*open_groups, group]
+        settings[group] = {"kind": kind, **settings[group]}
         settings[group].pop("_target_", None)
+    if any(override.startswith(("+", "~")) for override in overrides):
+        _check_same_keys(_plain(config), overrides, open_groups)
+    settings["training"] = _training(settings)
+    for group in ("trainer", "logger"):
+        own = {key: value for key, value in settings[group].items() if key != "_target_" or value}
+        settings[group] = {"kind": choices.get(group), **own}
 
     flat = flatten(settings)
     for key in PATH_KEYS:
@@ -34,7 +53,24 @@ def read_job(config: DictConfig) -> tuple[Settings, list[str]]:
             raise CardcpError(f"{key} is {flat[key]!r}. Set it to a path.")
     if not isinstance(settings["overwrite"], bool):
         raise CardcpError(f"overwrite is {settings['overwrite']!r}. Set it to true or false.")
-    return settings, [key_of(override) for override in overrides]
+    return settings, named
+
+
+def _training(settings: Settings) -> Settings:
+    """Take out of `trainer` and `callbacks` all that changes what is trained."""
+    trainer, callbacks = settings["trainer"], settings["callbacks"]
+    for name, keys in list(callbacks.items()):
+        if keys is None:
+            del callbacks[name]
+        elif not isinstance(keys, dict) or "_target_" not in keys:
+            raise CardcpError(f"callbacks.{name} names no class. Add +callbacks.{name}._target_=.")
+    arguments = [k for k, v in trainer.items() if k not in (*HARDWARE, *WATCHING) and v is not None]
+    changing = [k for k, v in callbacks.items() if not re.fullmatch(WATCHERS, str(v["_target_"]))]
+    found = {
+        "trainer": {key: trainer.pop(key) for key in arguments},
+        "callbacks": {name: callbacks.pop(name) for name in changing},
+    }
+    return {part: keys for part, keys in found.items() if keys}
 
 
 def catalogue() -> Catalogue:
@@ -69,12 +105,15 @@ def _plain(config: DictConfig) -> Settings:
     return cast(Settings, OmegaConf.to_container(config, resolve=True, throw_on_missing=True))
 
 
-def _check_same_keys(settings: Settings, overrides: list[str]) -> None:
-    """Hydra lets + and ~ add and remove keys, which would be ignored or would crash."""
-    known, actual = _keys_of_choices(overrides), flatten(settings)
-    for key in actual.keys() - known:
+def _check_same_keys(settings: Settings, overrides: list[str], open_groups: list[str]) -> None:
+    """Hydra lets + and ~ add and remove keys. Outside the open groups, they would be ignored."""
+    known, actual = (
+        {key for key in keys if key.partition(".")[0] not in open_groups}
+        for keys in (_keys_of_choices(overrides), flatten(settings))
+    )
+    for key in actual - known:
         raise _unknown_key(key, known)
-    for key in sorted(known - actual.keys()):
+    for key in sorted(known - actual):
         raise CardcpError(f"{key} is needed, and cannot be removed. Leave out the ~ argument.")
 
 
@@ -82,6 +121,7 @@ def _keys_of_choices(arguments: list[str]) -> set[str]:
     """Return the keys that exist with the groups chosen in `arguments`, by their first choices."""
     groups = (*GROUPS, "experiment")
     chosen = [a.partition(",")[0] for a in arguments if key_of(a) in groups and a[0] != "~"]
+    chosen = [each for each in chosen if "[" not in each]
     try:
         config = hydra.compose("config", chosen)
     except hydra.errors.HydraException:
@@ -93,4 +133,6 @@ def _unknown_key(key: str, known: set[str]) -> CardcpError:
     same_end = sorted(other for other in known if other.endswith(f".{key.split('.')[-1]}"))
     near = same_end or difflib.get_close_matches(key, [*known, *GROUPS], n=1)
     hint = f"Did you mean {' or '.join(near)}? " if near else ""
+    if key.startswith(("trainer.", "callbacks.", "logger.")):
+        hint += f"To add it, write +{key}. "
     return CardcpError(f"There is no key {key}. {hint}Add --cfg job to see all keys.")

@@ -1,38 +1,22 @@
 """What a run asks of any data: rows in three parts, and what a model must know to read them."""
 
-import hashlib
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import torch
 from lightning.pytorch import LightningDataModule
 from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset
 
+from cardcp.data.images.view import View
 from cardcp.data.preprocessing import Preprocessing
+from cardcp.data.rows import Rows
 from cardcp.errors import CardcpError, UnsuitableError, check_count, check_number
+from cardcp.folds import Folds
 from cardcp.progress import Progress, silent
-from cardcp.randomness import row_keys
 from cardcp.words import check_word
-
-
-class Rows(NamedTuple):
-    """Raw inputs with their targets, shape (n, d), or class numbers, shape (n,).
-
-    The inputs are numbers, shape (n, p), or `Images`.
-    """
-
-    x: Any
-    y: Tensor
-
-    def take(self, rows: Any) -> "Rows":
-        return Rows(self.x[rows], self.y[rows])
-
-    def keys(self) -> Tensor:
-        """Hash each row with its target, shape (n,), to know it again in other data."""
-        x = row_keys(self.x, 0) if isinstance(self.x, Tensor) else self.x.keys
-        return x + row_keys(self.y[:, None] if self.y.ndim == 1 else self.y, 1)
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -63,12 +47,14 @@ class Data(LightningDataModule, ABC):
     def __post_init__(self) -> None:
         super().__init__()
         self.progress: Progress = silent
+        self.outliers = 0  # training rows that were left out
         self.learns = True  # False if the model needs no training rows
         self.understood: list[tuple[str, str]] = []  # how a user's file was read, for them to check
         self.groups: Tensor  # of the training rows, numbered from 0; by default each is its own
         self.train_rows: Rows
         self.calibration_rows: Rows
         self.test_rows: Rows
+        self.validation_rows: Rows | None = None  # those of `data.validation`
         self.preprocessing: Preprocessing
         self.fingerprint: str
         self._check_keys()
@@ -81,6 +67,45 @@ class Data(LightningDataModule, ABC):
         """Take the numbers of the training, calibration and test rows."""
         self.train_rows, self.calibration_rows, self.test_rows = map(rows.take, parts)
         self.groups = torch.arange(len(parts[0]))
+
+    def set_aside(self, share: float) -> None:
+        """Move a share of the training rows to `validation_rows`. Groups stay whole."""
+        check_number("data.validation", share, below=1)
+        aside = Folds.single(self.groups, share, self.split).held_out[0]
+        self.validation_rows = self.train_rows.take(aside.nonzero()[:, 0])
+        self.train_rows = self.train_rows.take((~aside).nonzero()[:, 0])
+        self.groups = self.groups[~aside].unique(return_inverse=True)[1]
+
+    def dataset(self, rows: Rows) -> Dataset[Any]:
+        """Return rows as the pairs (x, y) that a network learns from."""
+        known = self.preprocessing
+        if known.image:
+            return _Pixels(
+                rows, View(known.image[0], known.image[1], ranges=known.source.get("ranges"))
+            )
+        return TensorDataset(known.encode_x(rows.x), known.encode_y(rows.y))
+
+    def train_dataloader(self, batch_size: int = 128) -> DataLoader[Any]:
+        """For a Trainer of your own: the training rows, but for those of `val_dataloader`."""
+        return DataLoader(self._share(held_out=False), batch_size, shuffle=True)
+
+    def val_dataloader(self, batch_size: int = 1024) -> DataLoader[Any]:
+        """A tenth of the training rows. The calibration rows must choose nothing."""
+        return DataLoader(self._share(held_out=True), batch_size)
+
+    def test_dataloader(self, batch_size: int = 1024) -> DataLoader[Any]:
+        return DataLoader(self.dataset(self.test_rows), batch_size)
+
+    def _training_set(self) -> Dataset[Any]:
+        return (
+            TensorDataset(*self.encoded)
+            if hasattr(self, "encoded")
+            else self.dataset(self.train_rows)
+        )
+
+    def _share(self, held_out: bool) -> Dataset[Any]:
+        rows = Folds.single(self.groups, 0.1, self.split).held_out[0] == held_out
+        return Subset(self._training_set(), rows.nonzero()[:, 0].tolist())
 
     def _check_keys(self) -> None:
         check_word("data.task", self.task)
@@ -101,6 +126,15 @@ class Data(LightningDataModule, ABC):
             )
 
 
-def fingerprint(rows: Rows, names: Any = None) -> str:
-    """Hash the values in single precision, which a re-saved file or another machine keeps."""
-    return hashlib.sha256(repr(names).encode() + rows.keys().numpy().tobytes()).hexdigest()[:16]
+@dataclass
+class _Pixels(Dataset[Any]):
+    """Images as floats from 0 to 1, decoded when they are asked for."""
+
+    rows: Rows
+    view: View
+
+    def __len__(self) -> int:
+        return len(self.rows.y)
+
+    def __getitem__(self, row: int) -> tuple[Tensor, Tensor]:
+        return self.rows.x[row : row + 1].pixels(self.view)[0] / 255, self.rows.y[row]

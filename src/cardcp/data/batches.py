@@ -1,56 +1,17 @@
-"""Which training rows each member of an ensemble sees, in batches cut straight from tensors."""
+"""Batches for each member of an ensemble, cut straight from tensors."""
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
-from itertools import combinations
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.data import DataLoader, IterableDataset
 
 from cardcp.errors import CardcpError
+from cardcp.folds import Folds
 from cardcp.randomness import derive_seed
 from cardcp.ranks import Ranks
-
-
-@dataclass(frozen=True)
-class Folds:
-    """For each of K members, the rows that it never trains on: a mask of shape (K, n).
-
-    It is made from each row's group, numbered from 0, and a group stays whole.
-    """
-
-    held_out: Tensor
-
-    @classmethod
-    def cross(cls, groups: Tensor, members: int, times: int, seed: int) -> Self:
-        """Hold each row out from `times` of the members, using every such team equally often."""
-        n, teams = int(groups.max()) + 1, torch.tensor(list(combinations(range(members), times)))
-        generator = torch.Generator().manual_seed(derive_seed(seed, "folds"))
-        teams = teams[torch.randperm(len(teams), generator=generator)]
-        holders = teams[torch.randperm(n, generator=generator) % len(teams)][groups]
-        return cls(torch.zeros(members, len(groups), dtype=torch.bool).scatter(0, holders.T, True))
-
-    @classmethod
-    def single(cls, groups: Tensor, share: float, seed: int) -> Self:
-        """Hold a share of the groups out from a lone member."""
-        n = int(groups.max()) + 1
-        generator = torch.Generator().manual_seed(derive_seed(seed, "folds"))
-        places = torch.randperm(n, generator=generator)[None, groups]
-        return cls(places < min(math.ceil(n * share), n - 2))
-
-    def unseen(self, most: int) -> Tensor:
-        """Return the numbers of some rows that a member holds out."""
-        return self.held_out.any(0).nonzero()[:most, 0]
-
-    def average(self, outputs: Tensor) -> Tensor:
-        """Average outputs, shape (K, n, any), over the members that held each row out.
-
-        A row that every member trained on takes the average of them all.
-        """
-        weights = (self.held_out | ~self.held_out.any(0))[..., None].to(outputs)
-        return (weights * outputs).sum(0) / weights.sum(0)
 
 
 class Batch(NamedTuple):
@@ -68,7 +29,7 @@ class Batch(NamedTuple):
     weight: float = 1.0
 
 
-class Batches:
+class Batches(IterableDataset[Batch]):
     """An epoch of training batches, which depends on the seed and the epoch's number alone.
 
     Batches are as even as can be, so none is left with a single row for batch norm to choke on.
@@ -90,13 +51,13 @@ class Batches:
                 f"{self.size} training rows are too few for {ranks.size} processes, which need "
                 "two each. Lower trainer.devices."
             )
-        self.epoch = 0
+        self.epoch, self.validates = 0, bool(folds.held_out.any())
 
     def __len__(self) -> int:
         return self.count
 
     def __iter__(self) -> Iterator[Batch]:
-        for step in self.steps():  # only now, since Lightning may set the epoch after iter()
+        for step in self.steps():  # only now, since the epoch may be set after iter()
             yield self.batch(*step)
 
     def steps(self) -> list[tuple[Tensor, float]]:
@@ -112,15 +73,18 @@ class Batches:
     def batch(self, rows: Tensor, weight: float = 1.0) -> Batch:
         return Batch(self.x[rows], self.y[rows], self.folds.held_out.gather(1, rows), weight)
 
-    @property
-    def sampler(self) -> Self:
-        """Lightning announces each epoch to a loader's sampler."""
-        return self
+    def train_dataloader(self) -> DataLoader[Batch]:
+        return _loader(self)
 
-    def set_epoch(self, epoch: int) -> None:
-        self.epoch = epoch
+    def val_dataloader(self) -> DataLoader[Batch]:
+        return _loader(self.validation())
 
     def validation(self) -> list[Batch]:
         """Return one batch of rows that some member holds out, or none if no member does."""
         rows = self.folds.unseen(self.most_validated)
-        return [self.batch(rows.expand(len(self.pools), -1))] if len(rows) else []
+        return [self.batch(rows.expand(len(self.pools), -1))] if self.validates else []
+
+
+def _loader(batches: Any) -> DataLoader[Batch]:
+    """With a generator of its own, it draws nothing from the global one."""
+    return DataLoader(batches, None, collate_fn=lambda batch: batch, generator=torch.Generator())

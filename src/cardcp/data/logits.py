@@ -12,11 +12,12 @@ from torch import Tensor
 
 from cardcp.conformal.limits import check_size
 from cardcp.data.arrays import LARGEST_LOGIT, ClassOutputs, as_features, as_labels, as_matrix
-from cardcp.data.base import Data, Rows, fingerprint
+from cardcp.data.base import Data
 from cardcp.data.columns import Number
 from cardcp.data.download import data_folders
 from cardcp.data.number_files import DAMAGE, REMEDY
 from cardcp.data.preprocessing import Preprocessing
+from cardcp.data.rows import Rows, fingerprint
 from cardcp.data.splits import Shares
 from cardcp.errors import CardcpError, warn
 

@@ -10,11 +10,12 @@ import pandas as pd
 
 from cardcp import tables
 from cardcp.data import logits
-from cardcp.data.base import Data, Rows, fingerprint
+from cardcp.data.base import Data
 from cardcp.data.images import scan
 from cardcp.data.images.folder import check_unseen, labelled_images, list_classes
 from cardcp.data.images.imagenet import from_imagenet
 from cardcp.data.preprocessing import Preprocessing
+from cardcp.data.rows import Rows, fingerprint
 from cardcp.data.splits import Shares
 from cardcp.data.tabular import labelled
 from cardcp.data.targets import as_y
@@ -61,7 +62,7 @@ class NewRows(Data):
         kind = "category" if classes and isinstance(classes[0], str | bool) else "number"
         kinds = preprocessing.kinds | dict.fromkeys(targets, kind)
         pieces = [frame for frame, _ in _stream(path, preprocessing, self.dialect, kinds, [])]
-        frame = labelled(pd.concat(pieces, ignore_index=True), targets)
+        frame = labelled(pd.concat(pieces, ignore_index=True), targets, classes)
         return Rows(preprocessing.parse(frame), as_y(frame[targets], classes))
 
 
@@ -81,22 +82,13 @@ def unlabelled(
         check_choice("keep", name, ["path"] if preprocessing.image else ["null"])
     x: Any
     if preprocessing.image:
-        x = images_at(path, progress)
+        x = scan.images_at(path, progress)
         beside = pd.DataFrame({"path": x.names.tolist()})
     else:
         x = logits.as_rows(logits.read_arrays(path, labelled=False), preprocessing.source)
         beside = pd.DataFrame(index=range(len(x)))
     for start in range(0, max(1, len(x)), PIECE):
         yield x[start : start + PIECE], beside[start : start + PIECE].reset_index(drop=True)
-
-
-def images_at(path: Path, progress: Progress) -> Any:
-    """Return one image, or all under a folder, in the order of their paths."""
-    if path.is_file():
-        return scan.checked(path.parent, [path.name], progress)
-    if not (names := scan.image_names(path)):
-        raise CardcpError(f"{path} holds no images. Name a folder that does.")
-    return scan.checked(path, names, progress)
 
 
 def _folder(path: Path) -> Path:

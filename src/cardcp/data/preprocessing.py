@@ -11,9 +11,12 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from cardcp.conformal.limits import check_size
 from cardcp.data.columns import KINDS, Category, Column, Number, fit_column
+from cardcp.data.outliers import check_scale, outliers
 from cardcp.distributions.units import Units
 from cardcp.prediction import Task
+from cardcp.targets import Classification, Regression, Target
 
 MOST_OUTCOMES = 8  # targets or classes, on which a category's effect is measured
 
@@ -30,6 +33,7 @@ class Preprocessing:
         classes: Their labels, as the user gave them.
         image: For images, their channels and the usual length of their shorter side.
         source: How the training file was laid out, which settles doubts about later files.
+        extremes: The least and the greatest training value of each target, if they are known.
     """
 
     features: list[Column]
@@ -37,6 +41,7 @@ class Preprocessing:
     classes: list[Label] | None = None
     image: list[int] | None = None
     source: dict[str, Any] = field(default_factory=dict)
+    extremes: list[list[float]] | None = None
 
     @classmethod
     def fit(
@@ -48,25 +53,37 @@ class Preprocessing:
         robust: bool,
     ) -> Self:
         """Fit to training rows. `y` has shape (n, d), or holds class numbers, shape (n,)."""
-        if classes:
-            targets = [Number(names[0])]
-        else:
-            targets = [Number.fit(name, y[:, j], robust) for j, name in enumerate(names)]
-            targets = [t.with_bounds(y[:, j]) if robust else t for j, t in enumerate(targets)]
+        targets, extremes = [Number(names[0])], None
+        if not classes:
+            check_size("The target", y)
+            usual = y[~outliers(y)] if robust else y
+            check_scale(usual, names)
+            targets = [Number.fit(name, usual[:, j], robust) for j, name in enumerate(names)]
+            targets = [t.with_bounds(usual[:, j]) if robust else t for j, t in enumerate(targets)]
+            y, extremes = (
+                y.clamp(*usual.aminmax(dim=0)),
+                torch.stack(usual.aminmax(dim=0), 1).tolist(),
+            )
         outcomes = cls([], targets, classes)._outcomes(y)
         features = [fit_column(str(n), values, outcomes, robust) for n, values in inputs.items()]
-        return cls(features, targets, classes)
+        return cls(features, targets, classes, extremes=extremes)
 
     @classmethod
     def restored(cls, stored: Mapping[str, Any]) -> Self:
         """Undo `dataclasses.asdict`."""
         features = [KINDS[column["kind"]](**column) for column in stored["features"]]
         targets = [Number(**column) for column in stored["targets"]]
-        return cls(features, targets, stored["classes"], stored["image"], stored["source"])
+        return cls(**{**stored, "features": features, "targets": targets})
+
+    @cached_property
+    def target(self) -> Target:
+        if self.classes:
+            return Classification(len(self.classes), self.classes)
+        return Regression(len(self.targets), self.units, [column.name for column in self.targets])
 
     @property
     def task(self) -> Task:
-        return "classification" if self.classes else "regression"
+        return self.target.task
 
     @property
     def inputs(self) -> int:
@@ -86,9 +103,10 @@ class Preprocessing:
     @cached_property
     def units(self) -> Units:
         """Of the targets."""
+        extremes = self.extremes or [[-math.inf, math.inf]] * len(self.targets)
         rows = [
-            [t.centre, t.knee, t.mean, t.scale, _or(t.low, -math.inf), _or(t.high, math.inf)]
-            for t in self.targets
+            [t.centre, t.knee, t.mean, t.scale, _or(t.low, -math.inf), _or(t.high, math.inf), *ends]
+            for t, ends in zip(self.targets, extremes, strict=True)
         ]
         return Units(*torch.tensor(rows, dtype=torch.float64).T)
 
@@ -111,7 +129,7 @@ class Preprocessing:
         return torch.cat(encoded, 1)
 
     def encode_y(self, y: Tensor) -> Tensor:
-        return y if self.classes else self.units.encode(y).float()
+        return self.target.encode(y)
 
     def _outcomes(self, y: Tensor) -> Tensor:
         """Return the first targets, or the commonest classes one-hot, standardised."""

@@ -12,9 +12,11 @@ import torch
 from numpy.typing import NDArray
 
 from cardcp import tables
-from cardcp.data.base import Data, Rows, fingerprint
+from cardcp.data.base import Data
 from cardcp.data.columns import as_numbers
+from cardcp.data.outliers import outliers
 from cardcp.data.preprocessing import Label, Preprocessing
+from cardcp.data.rows import Rows, fingerprint
 from cardcp.data.splits import Shares
 from cardcp.data.targets import as_trained, as_y, find_classes
 from cardcp.data.trends import hide_trends, validate_trends
@@ -69,6 +71,8 @@ class DataModule(Data):
         self.preprocessing = self._trained or self._fit(
             frame[inputs].iloc[parts[0]], y[parts[0]], classes, reading.dialect
         )
+        if not classes and self.scaling == "robust" and not self._trained:
+            parts[0] = self._without_outliers(parts[0], y)
         splitting = names(self.group) + names(self.time)
         self.fingerprint = _fingerprint(frame[[*dict.fromkeys(inputs + splitting)]], y, classes)
         self.task = self.preprocessing.task
@@ -146,6 +150,18 @@ class DataModule(Data):
             )
         return inputs
 
+    def _without_outliers(self, rows: NDArray[np.int64], y: torch.Tensor) -> NDArray[np.int64]:
+        """They stay among the calibration and test rows, as they will among new ones."""
+        far = outliers(y[rows]).numpy()
+        self.outliers = int(far.sum())
+        if self.outliers:
+            values = ", ".join(f"{value:.3g}" for value in y[rows[far][0]].tolist())
+            warn(
+                f"{self.outliers:,} training row(s) have a target far beyond all others, such as "
+                f"{values}, and are left out. If that is no error, set data.scaling=plain."
+            )
+        return rows[~far]
+
     def _parts(self, frame: pd.DataFrame) -> list[NDArray[np.int64]]:
         check_number("data.test", self.test, zero=True, below=1)
         check_number("data.calibration", self.calibration, zero=True, below=1)
@@ -160,6 +176,16 @@ class DataModule(Data):
         if self.group is None:
             return shares.at_random(self.order(len(frame)))
         return shares.by_group(pd.factorize(_complete(frame, "data.group", self.group))[0])
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class Frame(DataModule):
+    """A table that is in memory already."""
+
+    frame: pd.DataFrame
+
+    def read(self) -> pd.DataFrame:
+        return self.frame
 
 
 def keep_schema(data: Data, trained: Preprocessing) -> None:

@@ -1,12 +1,19 @@
-"""What the samplers and the training loop ask of a denoiser."""
+"""What the samplers and the training loop ask of a denoiser.
 
-from abc import ABC, abstractmethod
+Shapes: n rows, m noisy points per row, p inputs, d outputs (targets or classes), K members.
+"""
+
+import inspect
 from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
 import torch
 from torch import Tensor, nn
 
 from cardcp.diffusion.schedule import Schedule
+from cardcp.folds import Folds
+
+LEAST_NOISE = 0.02  # below this b_t, the default loss no longer weighs errors in r_0 by 1 / b_t²
 
 
 @dataclass(frozen=True)
@@ -24,24 +31,132 @@ class Encoding:
     scale: Tensor
 
 
-class Denoiser(nn.Module, ABC):
-    """Estimates clean residuals from noisy ones, given x and f = f_φ(x)."""
+class HeldOut(NamedTuple):
+    """Training rows that f_φ held out, and which of the denoiser's members held each out too."""
 
-    def __init__(self, schedule: Schedule) -> None:
-        super().__init__()
-        self.schedule = schedule
+    x: Tensor
+    f: Tensor
+    y: Tensor
+    folds: Folds
 
-    @abstractmethod
+    def take(self, rows: Tensor | slice) -> "HeldOut":
+        return HeldOut(self.x[rows], self.f[rows], self.y[rows], self.folds[rows])
+
+
+class Space(Protocol):
+    """Where a target's values are diffused. Every `Target` is one."""
+
+    outputs: int
+    continuous: ClassVar[bool]
+
+    def shaped(self, y: Tensor, /) -> Tensor: ...
+
+    def centre(self, f: Tensor) -> Tensor: ...
+
+    def y0(self, y: Tensor) -> Tensor: ...
+
+
+class Denoiser(nn.Module):
+    """Estimates the clean residual r_0 = y - f from r_t = a_t r_0 + b_t ε, given x and f = f_φ(x).
+
+    A subclass takes its settings in `__init__`, makes its layers in `setup`, and writes `velocity`,
+    or else `forward`. All the rest has a default.
+
+    Attributes:
+        members: K, the size of its ensemble. Each member trains on its own batch.
+        default_schedule: What `schedule=auto` means for it.
+        image_input: What its x is for images: a backbone's `features`, `intermediate` features,
+            or for small images their `pixels`.
+        arguments: Those that it was made with, which are saved beside its weights.
+    """
+
+    members: int = 1
+    default_schedule: ClassVar[str] = "cosine"
+    image_input: ClassVar[str] = "features"
+    arguments: dict[str, Any]
+    error_scale: Tensor
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        self = super().__new__(cls)
+        given = inspect.signature(cls.__init__).bind_partial(self, *args, **kwargs)
+        given.apply_defaults()
+        self.__dict__["arguments"] = dict(list(given.arguments.items())[1:])
+        return self
+
+    def attach(self, target: Space, schedule: Schedule, inputs: int) -> Self:
+        """Become the denoiser of this process. `Card` calls it."""
+        self.target, self.schedule = target, schedule
+        self.register_buffer("error_scale", torch.ones(target.outputs))
+        self.setup(inputs, target.outputs)
+        return self
+
+    def setup(self, inputs: int, outputs: int) -> None:
+        """Make the layers, for x of width p = `inputs` and f of width d = `outputs`."""
+
     def encode(self, x: Tensor, f: Tensor) -> Encoding:
-        """Encode rows `x`, shape (n, p), and the prior's means or logits `f`, shape (n, d)."""
+        """Encode x, shape (n, p), and f_φ's means or logits f, shape (n, d).
 
-    @abstractmethod
-    def forward(self, r_t: Tensor, t: int | Tensor, context: Tensor) -> Tensor:
-        """Estimate r_0 from `r_t`, shape (n, m, d), at one time or at times of shape (n, m)."""
-
-    @abstractmethod
-    def loss(self, x: Tensor, f: Tensor, y: Tensor, generator: torch.Generator) -> Tensor:
-        """Return each member's loss on each of its rows, shape (K, B).
-
-        The arguments have shape (K, B, ...): a batch for each of the denoiser's K members.
+        By default the context is x beside f, and residuals are in units of f_φ's error.
         """
+        centre = self.target.centre(f)
+        return Encoding(torch.cat([x, centre], 1), centre, self.error_scale.expand_as(f))
+
+    def velocity(self, r_t: Tensor, time: Tensor, context: Tensor) -> Tensor:
+        """Estimate v = a_t ε - b_t r_0. Zero is right for standard normal residuals.
+
+        Args:
+            r_t: Shape (n, m, d), as is the result.
+            time: t / T, shape (n, m, 1).
+            context: The encoding's, shape (n, m, any).
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define velocity or forward.")
+
+    def forward(self, r_t: Tensor, t: int | Tensor, context: Tensor) -> Tensor:
+        """Estimate r_0 from `r_t`, shape (n, m, d), at one timestep or at those of shape (n, m)."""
+        (a, b), (n, m, _) = self.schedule.scales(t), r_t.shape
+        time = (torch.as_tensor(t).to(r_t) / self.schedule.timesteps).expand(n, m)[..., None]
+        return a * r_t - b * self.velocity(r_t, time, context[:, None].expand(n, m, -1))
+
+    def loss(self, x: Tensor, f: Tensor, y: Tensor, generator: torch.Generator) -> Tensor:
+        """Return each member's loss on each of its rows, shape (K, B): by default, ‖v - v_θ‖² / d.
+
+        The arguments have shape (K, B, ...).
+        """
+        return self._errors(x[0], f[0], y[0], 4, generator)[1][None]
+
+    def prepare(self, y: Tensor, error_scale: Tensor) -> None:
+        """Before training, see the encoded targets, and the size of f_φ's error, shape (d,)."""
+        self.error_scale.copy_(error_scale)
+
+    def finish(self, rows: HeldOut, generator: torch.Generator) -> tuple[bool, float | None]:
+        """After training, make any choice that needs held-out rows.
+
+        Returns:
+            Whether what was learned is kept, and the share of the held-out loss that it removes
+            from that of its closed-form start: by default, of Gaussian residuals.
+        """
+        start, learned = self._errors(*rows[:3], 8, generator)
+        return True, 1 - (learned.mean() / start.mean()).item()
+
+    def encode_held_out(self, rows: HeldOut) -> Encoding:
+        """Encode each row by the members that did not train on it."""
+        return self.encode(rows.x, rows.f)
+
+    def distribution(self, encoding: Encoding, keys: Tensor, sampling: Any) -> Any:
+        """Return p(y | x) in the network's units, if it has a better form than a sampler gives."""
+        return None
+
+    def logits(self, encoding: Encoding) -> Tensor | None:
+        """Return log p(class | x), shape (n, d), if it is known without counting draws."""
+        return None
+
+    def _errors(
+        self, x: Tensor, f: Tensor, y: Tensor, times: int, generator: torch.Generator
+    ) -> Tensor:
+        """Return each row's squared error of the velocity: of zero, and of ours. Shape (2, n)."""
+        encoding = self.encode(x, f)
+        r0 = ((self.target.y0(y) - encoding.centre) / encoding.scale)[:, None].expand(-1, times, -1)
+        r_t, t, _ = self.schedule.diffuse(r0, generator)
+        a, b = self.schedule.scales(t)
+        estimates = torch.stack([a * r_t, self(r_t, t, encoding.context)])
+        return ((estimates - r0) / b.clamp(min=LEAST_NOISE)).square().mean((2, 3))

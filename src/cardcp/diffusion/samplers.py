@@ -78,7 +78,8 @@ class ProbabilityFlow:
         angles: list[float] = []
         velocities: list[Tensor] = []
         for t, s in pairwise(_times(schedule.timesteps, self.steps, power=2)):
-            angle = schedule.angles[t]
+            if (angle := schedule.angles[t]) == schedule.angles[s]:  # a schedule may be flat
+                continue
             if angles and angle - schedule.angles[s] > GROWTH * (angles[-1] - angle):
                 angles, velocities = [], []
             angles = [*angles[-2:], angle]

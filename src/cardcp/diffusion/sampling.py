@@ -33,6 +33,8 @@ class Sampling:
         self, denoiser: Denoiser, encoding: Encoding, keys: Tensor
     ) -> QuantileFunction | Draws:
         """Return p(y | x): a quantile function where the sampler gives one, and else draws."""
+        if (own := denoiser.distribution(encoding, keys, self)) is not None:
+            return own
         if not self.sampler.deterministic or encoding.centre.shape[1] > 1:
             return Draws(self.draws(denoiser, encoding, keys))
         parts = [
@@ -51,6 +53,23 @@ class Sampling:
             parts.append(self._solve(denoiser, context, partial(random.normal, self.n_samples, d)))
             self.advance(len(context))
         return encoding.centre.cpu()[:, None] + encoding.scale.cpu()[:, None] * torch.cat(parts)
+
+    @torch.no_grad()
+    def trajectory(self, denoiser: Denoiser, encoding: Encoding, keys: Tensor) -> Tensor:
+        """Return y_t at each step of the sampler, from noise to a draw: (n, N, steps + 1, d)."""
+        path, context, d = [], encoding.context, encoding.centre.shape[1]
+        random = RowRandom(keys.to(context.device), "draws")
+
+        def denoise(r_t: Tensor, t: int) -> Tensor:
+            path.append(r_t)
+            return denoiser(r_t, t, context)
+
+        def noise() -> Tensor:
+            return random.normal(self.n_samples, d).to(context)
+
+        r0 = self.sampler(denoise, denoiser.schedule, noise)
+        r = torch.stack([*path, r0], 2)
+        return (encoding.centre[:, None, None] + encoding.scale[:, None, None] * r).cpu().double()
 
     def _trace(self, denoiser: Denoiser, context: Tensor) -> tuple[Tensor, Tensor]:
         def transport(rows: Tensor, z: Tensor) -> Tensor:

@@ -9,37 +9,55 @@ So everything in this package works on residuals. Time runs from 0, the data, to
 """
 
 import math
-from typing import Self
 
 import torch
 from torch import Tensor, nn
 
+from cardcp.errors import CardcpError, check_number
+
+LEAST_SIGNAL = 1e-30  # of ᾱ, which the samplers divide by
+
 
 class Schedule(nn.Module):
-    """The scales of signal and noise at each time, held as the angle φ_t: a = cos φ, b = sin φ."""
+    """The scales of signal and noise at each time, held as the angle φ_t: a = cos φ, b = sin φ.
+
+    A schedule of your own is `Schedule(alpha_bar)`, or a subclass that works out `alpha_bar`.
+    """
 
     a: Tensor
     b: Tensor
 
-    def __init__(self, angles: Tensor) -> None:
-        """Take the angles of times 0 to T, shape (T + 1,), rising from 0 to just under π/2."""
+    def __init__(self, alpha_bar: Tensor) -> None:
+        """Take ᾱ_t for t = 0 to T, shape (T + 1,). It falls from 1 to nearly 0."""
         super().__init__()
+        self.alpha_bar = values = torch.as_tensor(alpha_bar, dtype=torch.float64).cpu().clone()
+        is_curve = values.ndim == 1 and len(values) > 2 and abs(values[0] - 1) < 1e-6
+        if not (is_curve and (values.diff() <= 0).all() and values[1] < 1 and values[-1] > -1e-6):
+            raise CardcpError(
+                "A schedule's alpha_bar must start at 1, for t = 0, and fall towards 0 in two or "
+                "more steps. Give the cumulative products of 1 - β, after a leading 1."
+            )
+        angles = values.clamp(LEAST_SIGNAL, 1).sqrt().acos()
         self.timesteps = len(angles) - 1
         self.angles: list[float] = angles.tolist()
         self.register_buffer("a", angles.cos().float(), persistent=False)
         self.register_buffer("b", angles.sin().float(), persistent=False)
 
-    @classmethod
-    def linear(cls, timesteps: int) -> Self:
-        """The paper's: β rises linearly from 1e-4 to 0.02. It reaches noise only if T is large."""
-        beta = torch.linspace(1e-4, 0.02, timesteps, dtype=torch.float64)
-        alpha_bar = torch.cat([beta.new_ones(1), (1 - beta).cumprod(0)])
-        return cls(alpha_bar.sqrt().acos())
+    @staticmethod
+    def linear(
+        timesteps: int = 1000, beta_start: float = 1e-4, beta_end: float = 0.02
+    ) -> "Schedule":
+        """The paper's: β rises linearly. With its ends, it reaches noise only if T is large."""
+        check_number("schedule.beta_start", beta_start, below=1)
+        check_number("schedule.beta_end", beta_end, below=1)
+        beta = torch.linspace(beta_start, beta_end, timesteps, dtype=torch.float64)
+        return Schedule(torch.cat([beta.new_ones(1), (1 - beta).cumprod(0)]))
 
-    @classmethod
-    def cosine(cls, timesteps: int) -> Self:
+    @staticmethod
+    def cosine(timesteps: int = 1000) -> "Schedule":
         """Even steps in φ, which reach noise whatever T is."""
-        return cls(torch.linspace(0, math.pi / 2 - 1e-3, timesteps + 1, dtype=torch.float64))
+        angles = torch.linspace(0, math.pi / 2 - 1e-3, timesteps + 1, dtype=torch.float64)
+        return Schedule(angles.cos().square())
 
     def scales(self, t: int | Tensor) -> tuple[Tensor, Tensor]:
         """Return a_t and b_t with a last axis of length one, to multiply residuals by."""

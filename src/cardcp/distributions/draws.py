@@ -24,7 +24,7 @@ class Draws:
         return self.draws.mean(1)
 
     def expectation(self, function: Callable[[Tensor], Tensor]) -> Tensor:
-        """Return the mean of an elementwise function of y, shape (n, d)."""
+        """Return the mean of a function of points y, shape (n, any, d), as shape (n, d)."""
         return function(self.draws).mean(1)
 
     @property

@@ -107,7 +107,7 @@ class QuantileFunction:
         width = self.spline.z.diff()[..., None]
         z = (self.spline.z[:, :-1, None] + width * (nodes + 1) / 2).flatten(1)
         mass = (width * weights).flatten(1) * (-z * z / 2).exp() * (z < REACH)
-        return (mass * function(self._at(z))).sum(1, keepdim=True) / mass.sum(1, keepdim=True)
+        return (mass[..., None] * function(self._at(z)[..., None])).sum(1) / mass.sum(1, True)
 
     @cached_property
     def draws(self) -> Tensor:

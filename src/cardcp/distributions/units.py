@@ -1,5 +1,6 @@
 """Between a target's own units and the network's, in which it is roughly standard normal."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,6 +14,9 @@ from cardcp.distributions.gaussians import Gaussians
 from cardcp.distributions.quantiles import QuantileFunction
 
 FARTHEST = 50.0  # keeps sinh finite
+# When the tails beyond the training targets move the mean by these shares of the mean absolute
+# deviation, it starts to be distrusted, and is distrusted wholly.
+TAIL_SHARES = 0.1, 0.25
 
 Base = QuantileFunction | Gaussians | Draws
 
@@ -26,6 +30,8 @@ class Units:
             Where this is 0, w(v) = v.
         low: The least value that a prediction may take, or -∞.
         high: The greatest, or ∞.
+        lowest: The least of the training targets, or -∞ if that is not known.
+        highest: The greatest, or ∞.
     """
 
     centre: Tensor
@@ -34,6 +40,13 @@ class Units:
     scale: Tensor
     low: Tensor
     high: Tensor
+    lowest: Tensor
+    highest: Tensor
+
+    @classmethod
+    def identity(cls, d: int) -> Self:
+        values = [0, 0, 0, 1, -math.inf, math.inf, -math.inf, math.inf]
+        return cls(*torch.tensor(values, dtype=torch.float64)[:, None].expand(-1, d))
 
     def encode(self, y: Tensor) -> Tensor:
         v = y - self.centre
@@ -73,6 +86,29 @@ class Decoded:
     @cached_property
     def mean(self) -> Tensor:
         return self.base.expectation(self.units.bounded)
+
+    def robust_mean(self, fallback: Tensor | None = None) -> Tensor:
+        """Return the mean, except where it rests on tails that no training row supports.
+
+        Under a logarithmic transform, a component that is a little too wide multiplies the mean
+        by any factor. Such rows take the `fallback`, or else the mean with those tails cut off.
+        A row's central 80% is never cut, so that it may extrapolate.
+        """
+        units = self.units
+        if not units.knee.any():
+            return self.mean
+        ends = self.base.quantiles(torch.tensor([0.1, 0.9], dtype=torch.float64))
+        low = ends[:, 0].minimum(units.encode(units.lowest))
+        high = ends[:, 1].maximum(units.encode(units.highest))
+
+        def cut(z: Tensor) -> Tensor:
+            return units.bounded(z.clamp(low[:, None], high[:, None]))
+
+        mean = self.base.expectation(cut)
+        deviation = self.base.expectation(lambda z: (cut(z) - mean[:, None]).abs())
+        share, (least, most) = ((self.mean - mean).abs() / deviation).nan_to_num(), TAIL_SHARES
+        weight = ((share - least) / (most - least)).clamp(0, 1) * (units.knee > 0)
+        return self.mean.lerp(mean if fallback is None else fallback, weight)
 
     @cached_property
     def draws(self) -> Tensor:

@@ -1,66 +1,72 @@
 """From an estimator's arguments to the settings that a command would have."""
 
+import json
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
-from cardcp.errors import check_choice, check_count, check_number, warn
+from cardcp.errors import check_choice, check_count
 from cardcp.estimators.conformal import plain_number
-from cardcp.runs import resolution
-from cardcp.runs.catalogue import Catalogue
-from cardcp.runs.deployed import Deployed
-from cardcp.runs.settings import SAMPLING, Settings, select, updated
+from cardcp.runs.catalogue import Catalogue, is_object
+from cardcp.runs.settings import MODEL, SAMPLING, Settings, flatten, updated
 
 NOT_OURS = (".kind", ".from", ".sha256")  # keys that only a command can set
+GROUPS = ("model", "backbone", "denoiser", "schedule")  # each is a name, a class or an object
 
 
 def plain_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """Return what `get_params` gives, as values that JSON can hold."""
+    """Return what `get_params` gives, as values that JSON can hold. Objects leave their names."""
     plain = {key: plain_number(value) for key, value in arguments.items()}
+    plain |= {group: _kind(group, plain[group]) for group in GROUPS}
     if (listed := plain["categorical"]) is not None:
         plain["categorical"] = [listed] if isinstance(listed, str) else [*map(str, listed)]
-    if plain["settings"] is not None:
-        plain["settings"] = {key: plain_number(value) for key, value in plain["settings"].items()}
-    return plain
+    return plain | {key: plain[key] and _storable(plain[key]) for key in ("settings", "trainer")}
 
 
-def training_settings(arguments: Mapping[str, Any], catalogue: Catalogue) -> Settings:
-    """Take `plain_arguments`. What depends on the data is left open."""
-    given = dict(arguments["settings"] or {})
-    kinds: Any = {group: given.pop(group) for group in ("backbone", "sampler") if group in given}
-    settings = catalogue.compose({"model": arguments["model"], **kinds})
-    known = select(settings, ("model", "backbone", *SAMPLING)) | {"data.scaling": None}
+def training_settings(arguments: Mapping[str, Any], data: Any) -> tuple[Settings, Catalogue]:
+    """Take `get_params`, and what makes the data. What depends on the data is left open."""
+    given = {key: plain_number(value) for key, value in (arguments["settings"] or {}).items()}
+    parts = {group: arguments[group] for group in GROUPS} | {"data": data}
+    parts |= {group: given.pop(group) for group in (*GROUPS[1:], "sampler") if group in given}
+    supplied = {group: part for group, part in parts.items() if not isinstance(part, str)}
+    catalogue = Catalogue(supplied=supplied)
+    settings = catalogue.compose({group: _kind(group, part) for group, part in parts.items()})
+    known = [*flatten({part: settings[part] for part in (*MODEL[:-1], *SAMPLING)})]
+    known = [key for key in known if not key.endswith(NOT_OURS)]
     for key in given:
-        check_choice("A key of settings", key, [key for key in known if not key.endswith(NOT_OURS)])
+        if key.partition(".")[0] not in supplied:
+            check_choice("A key of settings", key, [*known, "data.scaling", "data.validation"])
     for stage in ("prior", "diffusion"):
         if arguments[f"{stage}_epochs"] is not None:
-            given[f"model.{stage}.epochs"] = arguments[f"{stage}_epochs"]
-    given["seed"] = _seed(arguments["random_state"])
-    return resolution.with_scaling(updated(settings, given), catalogue)
+            given[f"model.{stage}.epochs"] = plain_number(arguments[f"{stage}_epochs"])
+    own = _storable(getattr(parts["denoiser"], "arguments", {}))
+    given |= {f"denoiser.{key}": value for key, value in own.items()}
+    given |= {"seed": seed_of(arguments["random_state"]), "data.test": 0, "data.calibration": 0}
+    return updated(settings, given), catalogue
 
 
-def calibration_settings(
-    deployed: Deployed, alpha: float, method: str, score: str, options: Mapping[str, Any]
-) -> Settings:
-    catalogue, task = deployed.catalogue, deployed.model.preprocessing.task
-    settings = catalogue.compose({"method": method, "score": score})
-    homes = {key: f"{group}.{key}" for group in ("method", "score") for key in settings[group]}
-    homes = {key: home for key, home in homes.items() if key != "kind"} | {"empty": "empty"}
-    given = {"alpha": check_number("alpha", plain_number(alpha), below=1)}
-    for name, value in options.items():
-        given[homes[check_choice("An option", name, homes)]] = plain_number(value)
-    own = {key: deployed.settings[key] for key in ("model", "seed", *SAMPLING)}
-    settings = resolution.for_use(updated(settings | own, given), task, catalogue)
-    if idle := [key for key in given if key not in select(settings, settings)]:
-        warn(f"This method and score do not use {', '.join(idle)}.")
-    return settings
-
-
-def _seed(random_state: Any) -> int:
+def seed_of(random_state: Any) -> int:
     """None draws from the system, so that NumPy's global state stays as it is."""
-    if random_state is None:
-        random_state = np.random.RandomState()
+    if random_state is None or isinstance(random_state, np.random.Generator):
+        return int(np.random.default_rng(random_state).integers(2**31))
     if isinstance(random_state, np.random.RandomState):
         return int(random_state.randint(2**31))
-    return check_count("random_state", random_state, least=0)
+    return check_count("random_state", plain_number(random_state), least=0)
+
+
+def _kind(group: str, part: Any) -> str:
+    """Return the name under which a part is stored. Nothing is ever imported by it."""
+    if isinstance(part, str):
+        return part
+    name = (type(part) if is_object(part) else part).__name__
+    return f"own_{name}" if Catalogue().has_file(group, name) else name
+
+
+def _storable(values: Mapping[str, Any]) -> dict[str, Any]:
+    kept = {}
+    for key, value in values.items():
+        with suppress(TypeError):
+            kept[key] = json.loads(json.dumps(plain_number(value)))
+    return kept

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -11,38 +11,51 @@ from typing import Any, ClassVar, Self
 import numpy as np
 import pandas as pd
 import torch
+from numpy.typing import NDArray
 from sklearn.base import BaseEstimator
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
-from cardcp.data.base import Rows
+from cardcp.conformal.builtin import build_method, describe
+from cardcp.data.rows import Rows
 from cardcp.data.splits import FEWEST_TRAINING_ROWS
-from cardcp.errors import CardcpError, check_choice, warn
-from cardcp.estimators.arguments import calibration_settings, plain_arguments, training_settings
+from cardcp.errors import CardcpError, check_choice, check_count, warn
+from cardcp.estimators.arguments import plain_arguments, seed_of, training_settings
 from cardcp.estimators.conformal import plain_number
 from cardcp.estimators.fitted import Fitted
-from cardcp.estimators.inputs import Frame, Schema, as_images
+from cardcp.estimators.inputs import Schema, as_images, as_tensors, is_torch_data
+from cardcp.models.card import Card
 from cardcp.prediction import Task
 from cardcp.progress import Advance, ignore, silent
-from cardcp.runs import passes, resolution, sharing, storage
+from cardcp.randomness import derive_seed
+from cardcp.runs import sharing
 from cardcp.runs.catalogue import Catalogue
-from cardcp.runs.deployed import Deployed
-from cardcp.runs.job import calibrator_of, sampling_of
-from cardcp.runs.settings import CALIBRATION, SAMPLING
+from cardcp.runs.pipeline import Pipeline
+from cardcp.runs.settings import SAMPLING
 from cardcp.training.fitter import Fitter
 from cardcp.training.hardware import LARGE_TABLE, Hardware, available_cores, threads
+
+Array = NDArray[Any]
 
 
 class CardEstimator(BaseEstimator):  # type: ignore[misc]
     """Takes arrays, tensors, or data frames with their categories, dates and gaps as they are.
 
+    X may also be a torch `Dataset` or `DataLoader` of (x, y), or in `fit` a `LightningDataModule`.
+    y is then None.
+
     Args:
         random_state: With a row's own values, it decides that row's draws and its interval or set.
-        model: `card`, `prior`, `card_paper`, `ensemble`, `mc_dropout`, `pbp` or `gcds`.
+        model: `card`, `prior`, `card_paper`, `ensemble`, `mc_dropout`, `pbp` or `gcds`, or a
+            subclass of `Model`.
+        backbone: f_φ's network: a name, or any `nn.Module` or its class.
+        denoiser: `auto`, `mixture`, `mlp` or `paper`, or a `Denoiser` or its class.
+        schedule: `auto`, `cosine` or `linear`, or a `Schedule` or its class.
+        trainer: Any arguments of Lightning's Trainer, for both stages, such as `callbacks`.
         prior_epochs: By default they follow the number of rows, as do `diffusion_epochs`.
         categorical: Columns whose numbers are only labels. An array's are 0, 1, … or x0, x1, ….
-        settings: Any other keys of the commands under `model`, `backbone` and `sampler`, and
+        settings: Any other keys of the commands under those groups and `sampler`, and
             `n_samples`, as in `{"model.prior.lr": 0.01, "sampler": "ancestral"}`.
         device: `auto`, `cpu` or `gpu`.
         verbose: Whether to name each stage on standard error.
@@ -55,7 +68,11 @@ class CardEstimator(BaseEstimator):  # type: ignore[misc]
         self,
         random_state: Any = 0,
         *,
-        model: str = "card",
+        model: Any = "card",
+        backbone: Any = "auto",
+        denoiser: Any = "auto",
+        schedule: Any = "auto",
+        trainer: Mapping[str, Any] | None = None,
         prior_epochs: int | None = None,
         diffusion_epochs: int | None = None,
         categorical: Sequence[str] | None = None,
@@ -64,6 +81,8 @@ class CardEstimator(BaseEstimator):  # type: ignore[misc]
         verbose: bool = False,
     ) -> None:
         self.random_state, self.model = random_state, model
+        self.backbone, self.denoiser, self.schedule = backbone, denoiser, schedule
+        self.trainer = trainer
         self.prior_epochs, self.diffusion_epochs = prior_epochs, diffusion_epochs
         self.categorical, self.settings = categorical, settings
         self.device, self.verbose = device, verbose
@@ -73,40 +92,69 @@ class CardEstimator(BaseEstimator):  # type: ignore[misc]
         X: Any,
         y: Any,
         alpha: float = 0.1,
-        method: str = "cp",
-        score: str = "auto",
+        method: Any = "cp",
+        score: Any = "auto",
         **options: Any,
     ) -> Self:
         """Learn from labelled rows that `fit` did not see. It replaces any earlier calibration.
 
-        The `options` are `empty` and the keys of the method and the score, such as `k`.
+        The method and the score are names, classes or objects. The `options` are `empty` and their
+        keys, such as `k`.
         """
-        rows, deployed = self._labelled(X, y), self._deployed
-        settings = calibration_settings(deployed, alpha, method, score, options)
-        calibrator = calibrator_of(settings, deployed.catalogue)
-        calibrator.check_fits(self._task, deployed.model.gives_distribution)
+        rows, pipeline = self._labelled(X, y), self._pipeline
+        options = {key: plain_number(value) for key, value in options.items()}
+        has_distribution, sampling = pipeline.model.gives_distribution, pipeline.settings
+        calibrator = build_method(
+            method,
+            score,
+            alpha=plain_number(alpha),
+            empty=options.pop("empty", "never"),
+            seed=pipeline.settings["seed"],
+            options=options,
+            automatic=pipeline.target.default_score(has_distribution),
+        )
+        calibrator.check_fits(pipeline.target.task, has_distribution)
         if known := int(sharing.known_rows(self._fitted.trained_on, rows).sum()):
             warn(f"The model trained on {known:,} of these rows, so nothing is guaranteed.")
+        description = describe(calibrator) | {key: sampling[key] for key in SAMPLING}
+        description |= {"alpha": calibrator.score.alpha, "empty": calibrator.score.empty}
         with self._working() as fitter:
-            model = deployed.model.to(fitter.hardware.device)
-            prediction = passes.for_calibration(model, rows.x, deployed.sampling, fitter)
-            calibrator.calibrate(prediction, rows.y)
+            pipeline = pipeline.calibrate(calibrator, rows, description, fitter)
         if calibrator.fell_back:
             warn(f"NCP fell back to plain CP, because {calibrator.fell_back}.")
-        description = {key: settings[key] for key in (*CALIBRATION, *SAMPLING)}
-        self._fitted = replace(self._fitted, deployed=deployed.calibrated(calibrator, description))
+        self._fitted = replace(self._fitted, pipeline=pipeline)
         return self
 
-    def covers(self, X: Any, y: Any) -> Any:
+    def covers(self, X: Any, y: Any) -> Array:
         """Return whether each row's calibrated set or region, of any shape, holds its y: (n,)."""
-        (x, truth), region = self._labelled(X, y), self._method().predict
-        parts = self._over_rows(x, lambda some, rows: region(some).covers(truth[rows]))
-        return torch.cat(parts).numpy()
+        x, truth = self._labelled(X, y)
+        return joined(region.covers(truth[rows]) for rows, region in self._regions(x))
+
+    def trajectory(self, X: Any, n_samples: int = 100, random_state: Any = None) -> Array:
+        """Return y_t at each step of the reverse process, from noise to the draws of `sample`.
+
+        The shape is (n, N, steps + 1), with a last axis of targets or classes where `sample` has.
+        """
+        x, pipeline = self._x(X), self._drawing(n_samples, random_state)
+        if not isinstance(card := pipeline.model, Card):
+            raise CardcpError('This model has no reverse process. Use model="card".')
+        with self._working() as fitter:
+            paths = joined(
+                card.trajectory(rows, pipeline.sampling) for _, rows in pipeline.chunks(x, fitter)
+            )
+        return self._shaped(paths[:, :n_samples])
+
+    @property
+    def validation_metrics_(self) -> dict[str, Any]:
+        """Metrics of held-out training rows, and whether the learned denoiser was kept."""
+        return dict(self._pipeline.model.validation_metrics)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write the model and its calibration to a new folder, or over an earlier save."""
         check_is_fitted(self)
-        self._fitted.save(Path(folder).expanduser().resolve(), plain_arguments(self.get_params()))
+        self._fitted.save(
+            Path(folder).expanduser().resolve(), plain_arguments(self.get_params(deep=False))
+        )
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -117,11 +165,14 @@ class CardEstimator(BaseEstimator):  # type: ignore[misc]
         return hasattr(self, "_fitted")
 
     @property
-    def _deployed(self) -> Deployed:
-        return self._fitted.deployed
+    def _pipeline(self) -> Pipeline:
+        check_is_fitted(self)
+        return self._fitted.pipeline
 
-    def _fit(self, x: Any, y: Any, values: Any, classes: list[Any] | None) -> None:
+    def _fit(self, x: Any, y: Any, values: Any, classes: list[Any] | None) -> Self:
         """Train on `values`, which are y as numbers, or each label's place among the classes."""
+        from cardcp.data.tabular import Frame  # only training needs Lightning
+
         schema, frame = Schema.fit(x, y, self)
         targets = schema.targets(values)
         _check_lengths(len(frame), len(targets))
@@ -129,27 +180,30 @@ class CardEstimator(BaseEstimator):  # type: ignore[misc]
             raise CardcpError(
                 f"X has {len(frame)} sample(s), and {FEWEST_TRAINING_ROWS} are needed. Add rows."
             )
-        catalogue, arguments = Catalogue(), plain_arguments(self.get_params())
-        asked = training_settings(arguments, catalogue)
-        data = Frame(
-            frame=pd.concat([frame, targets], axis=1),
-            target=list(targets),
-            categorical=schema.categorical(arguments["categorical"]),
-            task=self._task,
-            test=0,
-            calibration=0,
-            scaling=asked["data"]["scaling"],
+        categorical = schema.categorical(
+            plain_arguments(self.get_params(deep=False))["categorical"]
         )
-        with self._working(frame.size) as fitter:
-            data.setup()
-            settings = resolution.for_training(asked, data, catalogue)
-            sampling_of(settings, catalogue)  # checks its keys
-            model = storage.new_model(
-                settings, replace(data.preprocessing, classes=classes), catalogue
-            )
-            model.fit(data, fitter)
-        deployed = Deployed(model, settings, catalogue)
-        self._keep(Fitted(deployed, data.train_rows.keys(), schema))
+        frame = pd.concat([frame, targets], axis=1)
+        data = Frame(frame=frame, target=list(targets), categorical=categorical)
+        return self._train(data, schema, classes)
+
+    def _train(self, source: Any, schema: Schema | None = None, classes: Any = None) -> Self:
+        """Train as a command does, but in memory."""
+        from cardcp.runs import resolution
+
+        asked, catalogue = training_settings(self.get_params(deep=False), source)
+        asked["data"]["task"] = self._task
+        with self._working() as fitter:
+            asked, data = resolution.load_data(asked, [], catalogue, fitter.progress)
+        if classes:
+            data.preprocessing = replace(data.preprocessing, classes=classes)
+        settings = resolution.for_training(asked, data, catalogue)
+        pipeline = Pipeline.new(settings, data, catalogue)
+        with self._working(data.train_rows.x) as fitter:
+            pipeline.fit(data, fitter)
+        pipeline = replace(pipeline, catalogue=Catalogue())  # which no longer holds the data
+        schema = schema or Schema.restored(None, data.preprocessing)
+        return self._keep(Fitted(pipeline, data.train_rows.keys(), schema))
 
     def _keep(self, fitted: Fitted) -> Self:
         self._fitted, self.n_features_in_ = fitted, len(fitted.schema.columns)
@@ -159,45 +213,64 @@ class CardEstimator(BaseEstimator):  # type: ignore[misc]
         return self
 
     def _x(self, x: Any) -> Any:
-        check_is_fitted(self)
-        preprocessing = self._deployed.model.preprocessing
+        preprocessing = self._pipeline.model.preprocessing
+        if is_torch_data(x):
+            x = as_tensors(x, not preprocessing.image)[0]
         if preprocessing.image:
-            return as_images(x)
+            return as_images(x, preprocessing.source.get("tensor_scale"))
         return self._fitted.schema.x(x, preprocessing, self)
 
     def _labelled(self, x: Any, y: Any) -> Rows:
-        rows = Rows(self._x(x), self._fitted.schema.y(y, self._deployed.model.preprocessing))
+        preprocessing = self._pipeline.model.preprocessing
+        if is_torch_data(x) and y is None:
+            x, y = as_tensors(x, not preprocessing.image)
+        rows = Rows(self._x(x), self._fitted.schema.y(y, preprocessing))
         _check_lengths(len(rows.x), len(rows.y))
         return rows
 
-    def _method(self) -> Any:
-        check_is_fitted(self)
-        if self._deployed.method is None:
+    def _predictions(self, x: Any, pipeline: Pipeline | None = None) -> Iterator[tuple[slice, Any]]:
+        """Yield the place and the prediction of each chunk of rows."""
+        with self._working(x if not isinstance(x, Tensor) else None) as fitter:
+            yield from (pipeline or self._pipeline).predictions(x, fitter)
+
+    def _regions(self, x: Any) -> Iterator[tuple[slice, Any]]:
+        if self._pipeline.method is None:
             raise CardcpError(
                 f"This {type(self).__name__} is not calibrated. Call calibrate first, on labelled "
                 "rows that it did not train on."
             )
-        return self._deployed.method
+        return ((rows, self._pipeline.region(each)) for rows, each in self._predictions(x))
 
-    def _over_rows(
-        self, x: Any, use: Callable[[Any, slice], Any], n_samples: int | None = None
-    ) -> list[Any]:
-        with self._working(LARGE_TABLE * (not isinstance(x, Tensor))) as fitter:
-            return self._deployed.over_rows(x, fitter, use, plain_number(n_samples))
+    def _drawing(self, n_samples: Any, random_state: Any) -> Pipeline:
+        """Return the pipeline that draws independently for every row, equal rows too."""
+        pipeline, count = self._pipeline, check_count("n_samples", plain_number(n_samples))
+        seed = None if random_state is None else derive_seed(seed_of(random_state), "sample")
+        settings = pipeline.settings | {"n_samples": max(2, count)}
+        return replace(pipeline, model=pipeline.model.independent(seed), settings=settings)
 
-    def _each(self, x: Any, use: Callable[[Any], Tensor], n_samples: int | None = None) -> Any:
-        """Return what `use` makes of the rows' prediction, as an array."""
-        parts = self._over_rows(self._x(x), lambda some, _: use(some), n_samples)
-        return torch.cat(parts).numpy()
+    def _sample(self, x: Any, n_samples: int, random_state: Any) -> Array:
+        pipeline = self._drawing(n_samples, random_state)
+        draws = joined(pipeline.target.draws(p) for _, p in self._predictions(self._x(x), pipeline))
+        return self._shaped(draws[:, :n_samples])
+
+    def _shaped(self, values: Array) -> Array:
+        """Drop the last axis, if it is that of a lone target which had none."""
+        return values[..., 0] if self._fitted.schema.flat and values.shape[-1] == 1 else values
 
     @contextmanager
-    def _working(self, numbers: int = 0) -> Iterator[Fitter]:
-        """Leave torch's threads as they were, and never use more of them."""
+    def _working(self, x: Any = None) -> Iterator[Fitter]:
+        """Leave torch's threads as they were, and use more than one only for a large `x`."""
+        numbers = 0 if x is None else x.numel() if isinstance(x, Tensor) else LARGE_TABLE
         cores = min(available_cores(), torch.get_num_threads())
         check_choice("device", self.device, ["auto", "cpu", "gpu"])
         hardware = Hardware(accelerator=self.device, cores=cores, workers=0)
         with threads(hardware.threads_for(numbers)):
-            yield Fitter(hardware, progress=_announced if self.verbose else silent)
+            trainer = dict(self.trainer or {}).copy
+            yield Fitter(hardware, None, trainer, _announced if self.verbose else silent)
+
+
+def joined(parts: Iterable[Tensor]) -> Array:
+    return torch.cat(list(parts)).numpy()
 
 
 def _check_lengths(x: int, y: int) -> None:

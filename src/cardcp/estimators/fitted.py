@@ -13,7 +13,7 @@ from cardcp.errors import CardcpError
 from cardcp.estimators.inputs import Schema
 from cardcp.runs import storage
 from cardcp.runs.calibrators import save_calibrator
-from cardcp.runs.deployed import Deployed
+from cardcp.runs.pipeline import Pipeline
 from cardcp.runs.sharing import TRAINED_ON
 from cardcp.runs.tensors import read_tensors, write_tensors
 
@@ -28,40 +28,40 @@ class Fitted:
         trained_on: A hash of each training row.
     """
 
-    deployed: Deployed
+    pipeline: Pipeline
     trained_on: Tensor
     schema: Schema
 
     @classmethod
-    def open(cls, deployed: Deployed, folder: Path) -> tuple[Self, dict[str, Any]]:
+    def open(cls, pipeline: Pipeline, folder: Path) -> tuple[Self, dict[str, Any]]:
         """Return it with the estimator's arguments. A command's run has only the seed and model."""
-        path, keys, settings = folder / ESTIMATOR, folder / TRAINED_ON, deployed.settings
+        path, keys, settings = folder / ESTIMATOR, folder / TRAINED_ON, pipeline.settings
         trained_on = read_tensors(keys)["keys"] if keys.exists() else torch.zeros(0).long()
-        known = deployed.model.preprocessing
+        known = pipeline.model.preprocessing
         if not path.exists():
             arguments = {"random_state": settings["seed"], "model": settings["model"]["kind"]}
-            return cls(deployed, trained_on, Schema.restored(None, known)), arguments
+            return cls(pipeline, trained_on, Schema.restored(None, known)), arguments
         stored = files.check_version(path, files.read_json(path))
         try:
             schema = Schema.restored(stored, known)
-            return cls(deployed, trained_on, schema), stored["parameters"] | {"device": "auto"}
+            return cls(pipeline, trained_on, schema), stored["parameters"] | {"device": "auto"}
         except (KeyError, TypeError) as error:
             raise files.damaged(path, repr(error)) from error
 
     def save(self, folder: Path, arguments: Mapping[str, Any]) -> None:
-        deployed, there = self.deployed, {path.name for path in folder.glob("*")} - {".DS_Store"}
+        pipeline, there = self.pipeline, {path.name for path in folder.glob("*")} - {".DS_Store"}
         is_ours = ESTIMATOR in there and there <= {ESTIMATOR, TRAINED_ON, "model", "calibration"}
         if folder.is_file() or (there and not is_ours):
             raise CardcpError(f"{folder} holds other files. Save to a new or empty folder.")
         content = {
             "format_version": files.FORMAT_VERSION,
-            "parameters": {**arguments, "random_state": deployed.settings["seed"]},
+            "parameters": {**arguments, "random_state": pipeline.settings["seed"]},
             **asdict(self.schema),
         }
         with files.atomic(folder) as scratch:
             files.write_json(scratch / ESTIMATOR, content)
             write_tensors(scratch / TRAINED_ON, {"keys": self.trained_on})
-            storage.save_model(scratch / "model", deployed.model, deployed.settings)
-            if deployed.method and (asked := deployed.calibration):
+            storage.save_model(scratch / "model", pipeline.model, pipeline.settings)
+            if pipeline.method and (asked := pipeline.calibration):
                 name = f"{asked['method']['kind']}-{asked['score']['kind']}-{asked['alpha']}"
-                save_calibrator(scratch / "calibration" / name, deployed.method, asked)
+                save_calibrator(scratch / "calibration" / name, pipeline.method, asked)

@@ -12,29 +12,18 @@ import torch
 from numpy.typing import NDArray
 from sklearn.utils import check_array, column_or_1d
 from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
 
 from cardcp import tables
 from cardcp.conformal.limits import check_size
 from cardcp.data.images import scan
-from cardcp.data.images.collections import Images
+from cardcp.data.images.collections import Images, as_image_array, is_images
 from cardcp.data.names import as_row, find, is_default, labels_of, listed, match, plain
-from cardcp.data.new_rows import images_at
 from cardcp.data.preprocessing import Preprocessing
-from cardcp.data.tabular import DataModule
 from cardcp.data.targets import as_y
 from cardcp.errors import CardcpError
 from cardcp.progress import silent
 from cardcp.tables.source import column_names
-
-
-@dataclass(kw_only=True, eq=False, repr=False)
-class Frame(DataModule):
-    """A table that is in memory already."""
-
-    frame: pd.DataFrame
-
-    def read(self) -> pd.DataFrame:
-        return self.frame
 
 
 @dataclass(frozen=True)
@@ -158,10 +147,27 @@ def as_labels(y: Any) -> NDArray[Any]:
     return np.array(labels.tolist()) if labels.dtype.kind == "O" else labels
 
 
-def as_images(x: Any) -> Images:
-    """Take a folder, whose images come in the order of their paths, or a list of files."""
+def is_torch_data(x: Any) -> bool:
+    return isinstance(x, Dataset | DataLoader) or hasattr(x, "train_dataloader")
+
+
+def as_tensors(data: Any, flat: bool) -> tuple[Tensor, Tensor]:
+    """Return all the x and y of a `Dataset` or a `DataLoader`."""
+    from cardcp.data.torch_data import read_parts
+
+    x, y = read_parts(data)["train"]
+    return x.reshape(len(x), -1) if flat else x, y
+
+
+def as_images(x: Any, scale: Any = None) -> Images:
+    """Take a folder, whose images come in the order of their paths, or a list of files.
+
+    A model that learned from tensors has their `scale`, and takes tensors too.
+    """
+    if scale and isinstance(x, Tensor | np.ndarray) and is_images(tensor := torch.as_tensor(x)):
+        return as_image_array(tensor, scale)
     if isinstance(x, str | os.PathLike):
-        return images_at(Path(x).expanduser(), silent)
+        return scan.images_at(Path(x).expanduser(), silent)
     if not isinstance(x, Sequence) or not all(isinstance(each, str | os.PathLike) for each in x):
         raise CardcpError("This model reads images. Pass a folder, or a list of their files.")
     paths = [Path(each).expanduser().absolute() for each in x]

@@ -19,6 +19,7 @@ def load(
     backbone_class: type | None = None,
     score_class: type | None = None,
     method_class: type | None = None,
+    denoiser_class: type | None = None,
 ) -> Any:
     """Return the estimator or the calibrator that a folder holds. No stored code is run.
 
@@ -26,11 +27,12 @@ def load(
         folder: What `save` wrote, or a run folder.
         calibration: The name of one of a run's calibrations, if it has several.
         model_class: That of the run's model, if it is not one of cardcp's. Nothing that a file
-            names is imported. Likewise `backbone_class`, `score_class` and `method_class`.
+            names is imported. Likewise the other classes. A backbone or a denoiser may also be
+            an object like the one that was trained. A schedule is stored whole, and needs none.
     """
     given = {"model": model_class, "backbone": backbone_class, "score": score_class}
-    given["method"] = method_class
-    catalogue = Catalogue(supplied={group: cls for group, cls in given.items() if cls})
+    given |= {"method": method_class, "denoiser": denoiser_class}
+    catalogue = Catalogue(supplied={group: cls for group, cls in given.items() if cls is not None})
     folder = Path(folder).expanduser()
     chosen = folder if (folder / DESCRIPTION).exists() else only_calibration(folder, calibration)
     if chosen is not None:
@@ -46,7 +48,7 @@ def load(
         raise CardcpError(
             f"There is no model or calibrator in {folder}. Pass a folder that save or a run made."
         )
-    from cardcp.estimators.card import restored  # only a model of our own needs Lightning
+    from cardcp.estimators.restoring import restored  # only a model of our own needs Lightning
 
     estimator = restored(folder, calibration, catalogue)
     if chosen is None:

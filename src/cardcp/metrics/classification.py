@@ -11,12 +11,10 @@ import torch
 from scipy.special import stdtr
 from torch import Tensor
 from torch.nn.functional import cross_entropy, one_hot
-from torchmetrics.functional.classification import binary_auroc, binary_calibration_error
 
 from cardcp.prediction import ClassDraws, ClassPrediction
 from cardcp.randomness import RowRandom
 
-MAIN_FIGURES = ("accuracy", "prior_accuracy", "nll", "ece", "n_test")
 TAIL = 0.025
 
 
@@ -67,7 +65,7 @@ def summary(rows: Mapping[str, Tensor]) -> dict[str, float | None]:
     for prefix in ("", "prior_") if "prior_nll" in rows else ("",):
         confidence, right = rows[f"{prefix}confidence"], rows[f"{prefix}top_is_right"]
         figures[f"{prefix}nll"] = _mean(rows[f"{prefix}nll"])
-        figures[f"{prefix}ece"] = binary_calibration_error(confidence, right.long(), 15).item()
+        figures[f"{prefix}ece"] = ece(confidence, right)
         figures[f"{prefix}auroc"] = auroc(confidence, right)
     if "prior_nll" in rows:
         figures["prior_accuracy"] = _mean(rows["prior_top_is_right"])
@@ -111,7 +109,15 @@ def auroc(confidence: Tensor, right: Tensor) -> float | None:
     """Return the chance that a right answer is given with more confidence than a wrong one."""
     if right.all() or not right.any():
         return None
-    return binary_auroc(confidence, right.long()).item()
+    from sklearn.metrics import roc_auc_score  # slow to import, and predicting does not need it
+
+    return float(roc_auc_score(right, confidence))
+
+
+def ece(confidence: Tensor, right: Tensor, bins: int = 15) -> float:
+    """Return Σ_b |accuracy - confidence| · share of rows, over even bins of the confidence."""
+    place = (confidence * bins).long()
+    return (place.bincount(right.double() - confidence).abs().sum() / len(place)).item()
 
 
 def of_constant(seen: Tensor, y: Tensor) -> dict[str, float | None]:

@@ -9,11 +9,9 @@ from collections.abc import Mapping
 
 import torch
 from torch import Tensor
-from torchmetrics.functional import mean_squared_error
 
 from cardcp.prediction import NumberPrediction
 
-MAIN_FIGURES = ("rmse", "prior_rmse", "crps", "nll", "nll_card", "qice", "picp", "n_test")
 BINS = 10
 CENTRAL = 0.95
 LEVELS = (*(i / BINS for i in range(1, BINS)), (1 - CENTRAL) / 2, (1 + CENTRAL) / 2)
@@ -70,8 +68,7 @@ def by_row(prediction: NumberPrediction, y: Tensor) -> dict[str, Tensor]:
     if prediction.distribution is not None:
         draws = prediction.distribution.draws
         rows |= _placement(draws.quantile(levels, dim=1).movedim(0, 1), y) | {
-            "mean": draws.mean(1),
-            "draw": draws[:, 0].clone(),
+            "draw": draws[torch.arange(len(y)), torch.arange(len(y)) % draws.shape[1]],
             "crps": crps(draws, y),
             "nll": -prediction.distribution.log_prob(y),
             "nll_card": nll_card(draws, y),
@@ -86,9 +83,7 @@ def summary(rows: Mapping[str, Tensor]) -> dict[str, float | None]:
         return rows[name].double().mean().item() if name in rows else None
 
     def rmse(name: str) -> float | None:
-        if name not in rows:
-            return None
-        return mean_squared_error(rows[name].flatten(), rows["y"].flatten(), squared=False).item()
+        return (rows[name] - rows["y"]).square().mean().sqrt().item() if name in rows else None
 
     figures: dict[str, float | None] = {}
     for prefix in ("", "prior_"):

@@ -4,12 +4,11 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
-from cardcp.data.images.base import Collection
 from cardcp.data.images.imagenet import from_imagenet
 from cardcp.data.images.view import SMALL, View
 from cardcp.data.preprocessing import Preprocessing
@@ -18,6 +17,9 @@ from cardcp.models.weights import file_digest, saved_weights, starting_weights
 from cardcp.networks.images.base import BackboneOutput, ImageNetwork
 from cardcp.networks.images.custom import Custom
 from cardcp.words import check_word
+
+if TYPE_CHECKING:
+    from cardcp.data.images.base import Collection
 
 IMAGENET = 1000  # classes
 SHARED_KEYS = ("weights", "sha256", "mode", "head", "size", "mirror")
@@ -105,7 +107,7 @@ class Started(nn.Module):
         self.network.body.load_state_dict({name: state[name] for name in own})
 
 
-def settle(cls: Any, keys: Mapping[str, Any], found: Collection) -> dict[str, Any]:
+def settle(cls: Any, keys: Mapping[str, Any], found: "Collection") -> dict[str, Any]:
     """Return a backbone's keys with none left open. `cls` makes an `ImageNetwork` or any module."""
     (channels, side), classes = found.shape, found.classes
     weights = "none" if keys["mode"] == "scratch" else str(keys["weights"])

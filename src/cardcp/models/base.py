@@ -1,23 +1,34 @@
 """What a run asks of a model, and the ways in which a model hands over its prediction."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
 
+from cardcp.data.images.imagenet import from_imagenet
+from cardcp.data.images.view import SMALL
 from cardcp.data.preprocessing import Preprocessing
 from cardcp.diffusion.sampling import Sampling
 from cardcp.distributions.draws import Draws
 from cardcp.distributions.gaussians import Gaussians
 from cardcp.distributions.units import Base, Decoded
 from cardcp.prediction import ClassPrediction, NumberPrediction, Prediction
-from cardcp.randomness import RowRandom, row_keys
+from cardcp.randomness import Repeats, RowRandom, row_keys
 from cardcp.training.fitter import Fitter
+
+if TYPE_CHECKING:
+    from cardcp.data.images.base import Collection
 
 Backbone = Callable[..., Any]
 """Builds the chosen network. For a table it takes the numbers of inputs, outputs and members."""
+
+Parts = Callable[..., Any]
+"""Builds a group's choice, given the group, what `auto` means, and values for its open keys."""
+
+MOST_VALIDATED = 1000  # held-out training rows that give the validation metrics
 
 
 class Model(nn.Module, ABC):
@@ -33,10 +44,25 @@ class Model(nn.Module, ABC):
     reads_images: ClassVar[bool] = False
     sampler: ClassVar[str] = "ode"  # what `sampler=auto` means for it
     scaling: ClassVar[str] = "robust"  # what `data.scaling` is, unless it is set
+    _repeats: Repeats | None = None
 
-    def __init__(self, preprocessing: Preprocessing, backbone: Backbone, seed: int) -> None:
+    def __init__(self, preprocessing: Preprocessing, backbone: Backbone | None, seed: int) -> None:
         super().__init__()
         self.preprocessing, self.seed = preprocessing, seed
+        self.validation_metrics: dict[str, Any] = {}  # `fit` may set them, from held-out rows
+
+    @classmethod
+    def build(
+        cls, preprocessing: Preprocessing, backbone: Backbone, seed: int, parts: Parts, **keys: Any
+    ) -> Self:
+        """Make an untrained model from its settings."""
+        return cls(preprocessing, backbone, seed, **keys)
+
+    @classmethod
+    def image_backbone(cls, found: "Collection") -> dict[str, str]:
+        """Return what `backbone=auto` means for these images."""
+        small = found.shape[1] <= SMALL and not from_imagenet(found.classes)
+        return {"kind": "cnn" if small else "timm"}
 
     @classmethod
     def automatic(cls, settings: Mapping[str, Any], data: Any) -> dict[str, Any]:
@@ -55,6 +81,12 @@ class Model(nn.Module, ABC):
     def predict(self, x: Tensor, sampling: Sampling) -> Prediction:
         """Predict for a slice of what `read` gave, shape (n, p). The result is on the CPU."""
 
+    def independent(self, seed: int | None = None) -> Self:
+        """Return a view of this model in which equal rows get different draws."""
+        view = copy.copy(self)
+        view._repeats, view.seed = Repeats(), self.seed if seed is None else seed
+        return view
+
     def encode(self, x: Tensor) -> Tensor:
         """Return a table's rows as in `data.encoded`, on the model's device and in its dtype."""
         own = (
@@ -64,17 +96,17 @@ class Model(nn.Module, ABC):
 
     def noise(self, x: Tensor, *shape: int) -> Tensor:
         """Return standard normal numbers, (n, *shape), from the seed and each row alone."""
-        return RowRandom(row_keys(x, self.seed), "draws").normal(*shape)
+        return RowRandom(self._keys(x), "draws").normal(*shape)
 
     def from_logits(self, x: Tensor, logits: Tensor, features: Tensor | None = None) -> Prediction:
         """Take shape (n, C)."""
-        keys = row_keys(x, self.seed)
+        keys = self._keys(x)
         return ClassPrediction(logits.detach().cpu(), keys, features=_plain(features))
 
     def from_points(self, x: Tensor, means: Tensor, features: Tensor | None = None) -> Prediction:
         """Take shape (n, d). Such a model sets `gives_distribution` to False."""
         mean = self.preprocessing.units.bounded(_exact(means))
-        return NumberPrediction(mean, row_keys(x, self.seed), features=_plain(features))
+        return NumberPrediction(mean, self._keys(x), features=_plain(features))
 
     def from_gaussians(
         self,
@@ -89,16 +121,23 @@ class Model(nn.Module, ABC):
         means, variances = (
             _exact(each.expand_as(means)).reshape(shape) for each in (means, variances)
         )
-        mixture = Gaussians(means, variances, row_keys(x, self.seed), sampling.n_samples)
-        return self._from(x, mixture, features)
+        keys = self._keys(x)
+        return self._from(Gaussians(means, variances, keys, sampling.n_samples), keys, features)
 
     def from_draws(self, x: Tensor, draws: Tensor, features: Tensor | None = None) -> Prediction:
         """Take shape (n, `sampling.n_samples`, d)."""
-        return self._from(x, Draws(_exact(draws)), features)
+        return self._from(Draws(_exact(draws)), self._keys(x), features)
 
-    def _from(self, x: Tensor, encoded: Base, features: Tensor | None) -> Prediction:
-        own, keys = Decoded(encoded, self.preprocessing.units), row_keys(x, self.seed)
-        return NumberPrediction(own.mean, keys, distribution=own, features=_plain(features))
+    def _from(self, encoded: Base, keys: Tensor, features: Tensor | None) -> Prediction:
+        own = Decoded(encoded, self.preprocessing.units)
+        return NumberPrediction(own.robust_mean(), keys, None, own, features=_plain(features))
+
+    def _keys(self, x: Tensor) -> Tensor:
+        keys = row_keys(x, self.seed)
+        return keys if self._repeats is None else self._repeats.told_apart(keys)
+
+    def _validate(self, prediction: Prediction, y: Tensor) -> None:
+        self.validation_metrics = self.preprocessing.target.validation(prediction, y)
 
 
 def _exact(values: Tensor) -> Tensor:

@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from cardcp.data.base import Data
 from cardcp.errors import check_count
 from cardcp.networks.mlp import usual_waves
+
+if TYPE_CHECKING:
+    from cardcp.data.base import Data
 
 PAPERS_BACKBONES = ("mlp_paper", "mlp_ncp")  # these are kept as plain as their papers had them
 FEW_ROWS = 200  # with fewer, the steps fall too
@@ -25,10 +27,25 @@ class Steps(NamedTuple):
 SOAP = Steps(400, 0.35, 6000)
 ADAM = Steps(1000, 0.5, 12_000)
 DIFFUSION = Steps(200, 0.7, 6000)
+FROM_SCRATCH = Steps(2000, 0.3, 8000)  # a denoiser that starts from no mixture
 ADVERSARIAL = Steps(4000, 0.25, 20_000)
 
 
-def table_prior(settings: Settings, data: Data) -> dict[str, Any]:
+def prior(settings: Settings, data: "Data") -> dict[str, Any]:
+    return (_image_prior if data.preprocessing.image else _table_prior)(settings, data)
+
+
+def diffusion(settings: Settings, data: "Data") -> dict[str, Any]:
+    return (_image_diffusion if data.preprocessing.image else _table_diffusion)(settings, data)
+
+
+def plain_module(settings: Settings, data: "Data") -> dict[str, Any]:
+    """What differs for a table's backbone that is any `nn.Module`."""
+    recipe = {"members": 5, "noise_weighting": 0.0, "optimizer": "adam", "lr": 0.005}
+    return under("model.prior", recipe) | table_steps(settings, data, "prior", ADAM)
+
+
+def _table_prior(settings: Settings, data: "Data") -> dict[str, Any]:
     plain = settings["backbone"]["kind"] in PAPERS_BACKBONES
     recipe: dict[str, Any] = {"ema": 0.98, "tolerance": 0.005, "validation": 0.2, "lr": 0.02}
     recipe |= (
@@ -43,19 +60,22 @@ def table_prior(settings: Settings, data: Data) -> dict[str, Any]:
     return under("model.prior", recipe) | steps | table_backbone(data)
 
 
-def table_backbone(data: Data) -> dict[str, Any]:
+def table_backbone(data: "Data") -> dict[str, Any]:
     few = 10_000 if data.preprocessing.classes else 50_000
     widths = [64 if len(data.train_rows.y) < few else 128] * 3
     waves = usual_waves(data.preprocessing.inputs)
     return under("backbone", {"kind": "mlp", "widths": widths, "dropout": 0.0, "waves": waves})
 
 
-def table_diffusion(settings: Settings, data: Data) -> dict[str, Any]:
+def _table_diffusion(settings: Settings, data: "Data") -> dict[str, Any]:
+    if settings["denoiser"]["kind"] not in ("auto", "mixture"):
+        steps = table_steps(settings, data, "diffusion", FROM_SCRATCH)
+        return under("model.diffusion", {"lr": 0.003, "width": 128, "members": 1}) | steps
     steps = table_steps(settings, data, "diffusion", DIFFUSION)
     return under("model.diffusion", {"lr": 0.005, "width": 64, "members": 5}) | steps
 
 
-def table_steps(settings: Settings, data: Data, stage: str, budget: Steps) -> dict[str, Any]:
+def table_steps(settings: Settings, data: "Data", stage: str, budget: Steps) -> dict[str, Any]:
     """Return a stage's batch size, and the epochs that then make up its steps."""
     rows, given = len(data.train_rows.y), settings["model"][stage]["batch_size"]
     usual = 128 if rows < 2000 else 256 if rows < 100_000 else 512
@@ -66,7 +86,7 @@ def table_steps(settings: Settings, data: Data, stage: str, budget: Steps) -> di
     return under(f"model.{stage}", {"batch_size": batch_size, "epochs": epochs})
 
 
-def image_prior(settings: Settings, data: Data) -> dict[str, Any]:
+def _image_prior(settings: Settings, data: "Data") -> dict[str, Any]:
     rows, backbone = max(1, len(data.train_rows.y)), settings["backbone"]
     held_out = min(0.1, max(3000, 10 * data.preprocessing.outputs) / rows)
     tolerance = max(0.03, round(1 / math.sqrt(held_out * rows), 2))  # the loss's own noise
@@ -87,7 +107,7 @@ def image_prior(settings: Settings, data: Data) -> dict[str, Any]:
     return under("model.prior", recipe)
 
 
-def image_diffusion(settings: Settings, data: Data) -> dict[str, Any]:
+def _image_diffusion(settings: Settings, data: "Data") -> dict[str, Any]:
     rows = len(data.train_rows.y)
     steps = {"batch_size": 2 * _image_batch(rows), "epochs": _within(400_000 / rows, 3, 30)}
     return under("model.diffusion", {"lr": 0.003, "width": 256, "members": 1, **steps})
@@ -97,7 +117,7 @@ def under(prefix: str, values: Settings) -> dict[str, Any]:
     return {f"{prefix}.{key}": value for key, value in values.items()}
 
 
-def _suits_kriging(data: Data) -> bool:
+def _suits_kriging(data: "Data") -> bool:
     """Its cost grows as the square of the rows. And a future row has no neighbours in time."""
     rows, inputs = len(data.train_rows.y), data.preprocessing.inputs
     small = rows <= 100_000 and inputs <= 500 and rows * inputs <= 5_000_000

@@ -1,94 +1,155 @@
-"""`model=card`: the default. Its denoisers start from a closed form, and learn what that lacks."""
+"""CARD: a diffusion of the residual around a frozen f_φ, composed of four parts."""
 
 from collections.abc import Mapping
-from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar, Self
 
 import torch
+from torch import Tensor
 
-from cardcp.conformal.temperature import fit_blend
-from cardcp.data.batches import Folds
+from cardcp.data.batches import Batches
 from cardcp.data.preprocessing import Preprocessing
-from cardcp.diffusion.denoiser import Encoding
+from cardcp.diffusion.denoiser import Denoiser, Encoding, HeldOut
+from cardcp.diffusion.samplers import Ancestral, ProbabilityFlow
 from cardcp.diffusion.sampling import Sampling
 from cardcp.diffusion.schedule import Schedule
-from cardcp.errors import check_count
+from cardcp.errors import CardcpError
 from cardcp.models import budget
-from cardcp.models.base import Backbone
-from cardcp.models.diffusing import Diffusing, DiffusionRecipe
-from cardcp.models.predictor import MOST_HELD_OUT, Lesson
-from cardcp.networks.class_denoiser import ClassDenoiser
-from cardcp.networks.mixture_denoiser import MixtureDenoiser
-from cardcp.prediction import ClassDraws, ClassPrediction
+from cardcp.models.base import MOST_VALIDATED, Backbone, Model, Parts
+from cardcp.models.prior import OutOfFold, Prior
+from cardcp.models.prior_only import new_prior
+from cardcp.prediction import Prediction
+from cardcp.progress import silent
 from cardcp.randomness import derive_seed
+from cardcp.targets import Target
 from cardcp.training.fitter import Fitter
+from cardcp.training.recipe import DiffusionRecipe
+
+ODE = ProbabilityFlow(16)
+VALIDATION_DRAWS, MOST_DRAWN = 100, 10**7  # for each held-out row, and in numbers for them all
 
 
-class Card(Diffusing):
-    """Class probabilities come from the denoiser's logits, never from counting draws."""
+class Card(Model):
+    """The commands and the estimators `build` one from its settings, and `fit` it.
+
+    Made by hand, it takes bare tensors, and `PriorModule` and `DiffusionModule` train its parts.
+
+    Attributes:
+        temperature: The paper's τ, for classes whose probabilities come from draws.
+    """
+
+    reads_images = True
+    default_denoiser: ClassVar[str] = "mixture"  # what `denoiser=auto` means
+    recipe = DiffusionRecipe()
+    temperature: Tensor
 
     def __init__(
-        self,
+        self, target: Target, prior: Prior, denoiser: Denoiser, schedule: Schedule, seed: int = 0
+    ) -> None:
+        super().__init__(Preprocessing([], []), None, seed)
+        for part, kind in zip(
+            (prior, denoiser, schedule), (Prior, Denoiser, Schedule), strict=True
+        ):
+            if not isinstance(part, kind):
+                raise CardcpError(f"{type(part).__name__} must subclass cardcp.{kind.__name__}.")
+        self.target, self.prior = target, prior
+        self.denoiser = denoiser.attach(target, schedule, prior.inputs)
+        self.register_buffer("temperature", torch.tensor(1.0))
+
+    @classmethod
+    def build(
+        cls,
         preprocessing: Preprocessing,
         backbone: Backbone,
         seed: int,
-        prior: Mapping[str, Any],
-        diffusion: Mapping[str, Any],
-    ) -> None:
-        super().__init__(preprocessing, backbone, seed, prior)
-        self.recipe = recipe = DiffusionRecipe(**diffusion)
-        is_table = not preprocessing.image
-        members = check_count("model.diffusion.members", recipe.members, least=1 + is_table)
-        shared = (
-            Schedule.cosine(recipe.timesteps),
-            self.prior.inputs,
-            preprocessing.outputs,
-            members,
+        parts: Parts,
+        *,
+        prior: Any = None,
+        diffusion: Any = None,
+        **keys: Any,
+    ) -> Self:
+        target, recipe = preprocessing.target, DiffusionRecipe(**diffusion)
+        sizes = {key: getattr(recipe, key) for key in ("width", "members", "components")}
+        denoiser = parts(
+            "denoiser", cls.default_denoiser, target=target, image=preprocessing.image, **sizes
         )
-        if preprocessing.classes:
-            self.denoiser = ClassDenoiser(*shared, recipe.width, corrects=is_table)
-        else:
-            self.denoiser = MixtureDenoiser(*shared, recipe.components, recipe.width)
+        prior = new_prior(preprocessing, backbone, seed, prior, denoiser.image_input)
+        schedule = parts("schedule", denoiser.default_schedule, timesteps=recipe.timesteps)
+        self = cls(target, prior, denoiser, schedule, seed, **keys)
+        self.preprocessing, self.recipe = preprocessing, recipe
+        return self
 
     @classmethod
     def automatic(cls, settings: Mapping[str, Any], data: Any) -> dict[str, Any]:
-        own = budget.image_diffusion if data.preprocessing.image else budget.table_diffusion
-        return super().automatic(settings, data) | own(settings, data)
+        own = data.preprocessing.target.recipe(settings, len(data.train_rows.y))
+        return budget.prior(settings, data) | budget.diffusion(settings, data) | own
 
     def fit(self, data: Any, fitter: Fitter) -> None:
-        super().fit(data, fitter)
-        lesson = self.prior.lesson(data, fitter)
-        folds = self._folds(lesson, data.groups)
-        if not self.preprocessing.classes:
-            self.denoiser.suit(lesson.y, self.prior.error_scale)
-        fitter.fit("diffusion", "Diffusion", self.stage(lesson, folds, fitter))
-        if self.preprocessing.classes:
-            self._blend(lesson, folds)
-        else:
-            rows = folds.unseen(MOST_HELD_OUT)
-            f, x = lesson.rows[rows].tensor_split([self.preprocessing.outputs], 1)
-            self.denoiser.adjust(x, f, lesson.y[rows], folds.held_out[:, rows], self.seed)
+        """Train f_φ, then the denoiser on f_φ's out-of-fold residuals."""
+        from cardcp.training.diffusion import DiffusionModule
 
-    def classify(
-        self, prior: ClassPrediction, encoding: Encoding, sampling: Sampling
-    ) -> ClassPrediction:
-        return replace(
-            prior,
-            logits=self.denoiser.logits(encoding).float().cpu(),
-            draw=lambda: ClassDraws(sampling.draws(self.denoiser, encoding, prior.keys)),
-        )
+        self.prior.fit_once(data, fitter)
+        seed, recipe = derive_seed(self.seed, "diffusion"), self.recipe
+        rows, batches = self._training_set(data, fitter, seed)
+        self.denoiser.prepare(rows.y, self.prior.link.error_scale)
+        module = DiffusionModule(self.denoiser, None, seed, **recipe.optimization)
+        fitter.fit("Diffusion", module, batches, recipe.epochs)
+        self.validation_metrics = {"denoiser_kept": True}
+        if batches.folds.held_out.any():
+            self._finish(rows.held_out(batches.folds, self.target.outputs), fitter)
 
-    def _folds(self, lesson: Lesson, groups: torch.Tensor) -> Folds:
-        if self.preprocessing.image:  # f_φ knows all other rows by heart
-            return Folds(lesson.folds.held_out.expand(self.recipe.members, -1))
-        return Folds.cross(groups, self.recipe.members, 1, derive_seed(self.seed, "diffusion"))
+    def prepare(self, x: Tensor, y: Tensor) -> None:
+        """Between stages that you train yourself, measure f_φ's error on rows that it held out."""
+        self.prior.fit_link(x, y := self.target.shaped(y))
+        self.denoiser.prepare(y, self.prior.link.error_scale)
+
+    def read(self, x: Any, fitter: Fitter) -> Any:
+        return self.prior.read(x, fitter)
 
     @torch.no_grad()
-    def _blend(self, lesson: Lesson, folds: Folds) -> None:
-        """Weigh f, g and any mirror image on rows that neither network trained on."""
-        rows = lesson.folds.unseen(MOST_HELD_OUT)
-        f, x = lesson.rows[rows].tensor_split([self.preprocessing.outputs], 1)
-        g = Folds(folds.held_out[:, rows]).average(self.denoiser.opinions(x, f))
-        others = [g] if lesson.mirrored is None else [g, lesson.mirrored]
-        weights = fit_blend(f, others, lesson.y[rows])
-        self.denoiser.blend[: len(weights)] = torch.tensor(weights)
+    def predict(self, x: Tensor, sampling: Sampling | None = None) -> Prediction:
+        prior, encoding = self._encode(x)
+        sampling = sampling or Sampling(ODE, self.target.n_samples)
+        return self.target.diffused(
+            prior, self.denoiser, encoding, sampling, self.temperature.item()
+        )
+
+    def sample(self, x: Tensor, n_samples: int) -> Tensor:
+        """Return independent draws of y, shape (n, N, d)."""
+        return self.target.draws(self.independent().predict(x, Sampling(ODE, n_samples)))
+
+    @torch.no_grad()
+    def trajectory(self, x: Tensor, sampling: Sampling) -> Tensor:
+        """Return y_t at every step of the reverse process, shape (n, N, steps + 1, d)."""
+        prior, encoding = self._encode(x)
+        return self.target.decode(sampling.trajectory(self.denoiser, encoding, prior.keys))
+
+    def _encode(self, x: Tensor) -> tuple[Prediction, Encoding]:
+        if self.prior.training or self.denoiser.training:
+            self.eval()
+        prior, given = self.prior.predict(x, self._keys)
+        return prior, self.denoiser.encode(given.x, given.f)
+
+    def _training_set(self, data: Any, fitter: Fitter, seed: int) -> tuple[OutOfFold, Batches]:
+        rows = self.prior.out_of_fold(data, fitter)
+        folds = self.prior.denoiser_folds(data, self.denoiser.members, seed)
+        return rows, Batches(rows.rows, rows.y, folds, self.recipe.batch_size, seed, fitter.ranks)
+
+    @torch.no_grad()
+    def _finish(self, rows: HeldOut, fitter: Fitter) -> None:
+        """Make the choices that need rows which both stages held out, and validate on them."""
+        target, slow = self.target, self.sampler == "ancestral"
+        kept, gain = self.denoiser.finish(rows, torch.Generator().manual_seed(self.seed))
+        most = min(MOST_VALIDATED, MOST_DRAWN // (VALIDATION_DRAWS * target.outputs))
+        rows, device = rows.take(slice(most)), fitter.hardware.device
+        keys, y = self._keys(torch.cat([rows.f, rows.x], 1)), target.decode(rows.y)
+        prior = self.prior.link.prediction(rows.f, keys, None)
+        parts = vars(self.denoiser.encode_held_out(rows))
+        encoding = Encoding(**{name: part.to(device) for name, part in parts.items()})
+        with (fitter.progress if slow else silent)("Validation", len(y)) as advance:
+            sampling = Sampling(Ancestral() if slow else ODE, VALIDATION_DRAWS, advance)
+            prediction = target.diffused(prior, self.denoiser.to(device), encoding, sampling, 1.0)
+        self.denoiser.cpu()
+        prediction, tau = target.tempered(prediction, y)
+        self.temperature.fill_(tau)
+        self.validation_metrics = target.validation(prediction, y)
+        self.validation_metrics |= {"denoiser_kept": kept, "denoiser_gain": gain}

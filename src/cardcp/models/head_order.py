@@ -1,15 +1,19 @@
 """Whether a trained head's outputs are in the order in which its classes are taken to be."""
 
-from cardcp.data.images.base import ImageData
+from typing import TYPE_CHECKING
+
 from cardcp.data.label_order import label_misfit
 from cardcp.errors import CardcpError, warn
 from cardcp.models.embedding import KEY, Embedder
 from cardcp.training.fitter import Fitter
 
+if TYPE_CHECKING:
+    from cardcp.data.images.base import ImageData
+
 MOST_ROWS = 8192
 
 
-def check_head_order(embedder: Embedder, data: ImageData, fitter: Fitter) -> None:
+def check_head_order(embedder: Embedder, data: "ImageData", fitter: Fitter) -> None:
     """Refuse a frozen head that fits far better in another order. Warn, if the order was given."""
     backbone, classes = embedder.backbone, data.collection.classes
     if backbone.head != "own" or backbone.mode != "frozen":

@@ -1,37 +1,39 @@
 """f_φ for images: a backbone, which once frozen looks at each image once."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
-from cardcp.conformal.temperature import fit_temperature
-from cardcp.data.batches import Batches, Folds
-from cardcp.data.images.base import ImageData
+from cardcp.data.batches import Batches
 from cardcp.data.images.collections import Images
 from cardcp.data.images.loading import ImageBatches
+from cardcp.data.images.view import SMALL
 from cardcp.data.preprocessing import Preprocessing
 from cardcp.errors import UnsuitableError
+from cardcp.folds import Folds
 from cardcp.models.backbones import Started
 from cardcp.models.base import Backbone
 from cardcp.models.embedding import KEY, Embedder
-from cardcp.models.predictor import MOST_HELD_OUT, Conditions, Lesson, Predictor
+from cardcp.models.head_order import check_head_order
+from cardcp.models.prior import MOST_HELD_OUT, Conditions, OutOfFold, Prior
 from cardcp.networks.standardise import Standardise
-from cardcp.prediction import ClassPrediction
-from cardcp.randomness import row_keys
 from cardcp.training.fitter import Fitter
-from cardcp.training.prior import PriorModule
+from cardcp.training.recipe import PriorRecipe
+
+if TYPE_CHECKING:
+    from cardcp.data.images.base import ImageData
 
 SAMPLE = 4096  # rows that scale the features
 
 
-class ImagePrior(Predictor):
-    """`read` turns images into rows of their key, logits, features and details, cached on disk.
+class ImagePrior(Prior):
+    """`read` turns images into rows of their key, logits, features and intermediate features.
 
     Attributes:
-        shows: What a denoiser gets as x: `details`, `features` or `pixels`.
+        shows: What a denoiser gets as x: `intermediate`, `features`, or small images' `pixels`.
         probe: For a frozen backbone whose own head does not fit, the linear head on its features.
     """
 
@@ -40,25 +42,28 @@ class ImagePrior(Predictor):
         preprocessing: Preprocessing,
         backbone: Backbone,
         seed: int,
-        keys: Mapping[str, Any],
-        shows: str = "details",
+        recipe: PriorRecipe,
+        shows: str,
     ) -> None:
-        super().__init__(preprocessing, seed, keys)
+        super().__init__(preprocessing.target, None, 0, seed)
+        self.recipe, large = recipe, preprocessing.image and preprocessing.image[1] > SMALL
+        shows = "features" if shows == "pixels" and large else shows
         if self.recipe.members > 1:
             raise UnsuitableError("For images f_φ is one network. Leave out model.prior.members.")
         self.backbone: Started = backbone(preprocessing)
         self.shows, self.embedder = shows, Embedder(self.backbone)
         _, _, features, details = self.embedder.widths
         pixels = self.backbone.view.channels * self.backbone.view.size**2
-        self.inputs = {"details": details, "features": features, "pixels": pixels}[shows]
+        self.inputs = {"intermediate": details, "features": features, "pixels": pixels}[shows]
         self.scale_features, self.scale_details = Standardise(features), Standardise(details)
         self.probe = None
         if self.backbone.mode == "frozen" and self.backbone.head == "new":
             self.probe = nn.Linear(features, preprocessing.outputs)
             nn.init.zeros_(self.probe.weight)
 
-    def fit(self, data: ImageData, fitter: Fitter) -> None:
+    def fit(self, data: "ImageData", fitter: Fitter) -> None:
         fitter.ranks.first_then_rest(self.backbone.load_start)
+        check_head_order(self.embedder, data, fitter)
         if not data.learns:
             return
         (images, y), folds = data.train_rows, self.folds(data)
@@ -66,27 +71,22 @@ class ImagePrior(Predictor):
             self._train_backbone(data, folds, fitter)
         rows = self.embedder(images, fitter)
         _, _, features, details = self._parts(rows[:SAMPLE])
-        self.scale_features.suit(features)
-        self.scale_details.suit(details)
+        self.scale_features.fit(features)
+        self.scale_details.fit(details)
         if self.probe is not None:
             scaled = _Mapped(rows, lambda some: self.scale_features(self._parts(some)[2]))
-            batches = Batches(
-                scaled, y, folds, self.recipe.batch_size, int(self.seed), fitter.ranks
-            )
-            fitter.fit(
-                "prior", "Prior", PriorModule(self.probe, batches, self.recipe, int(self.seed))
-            )
+            size, seed = self.recipe.batch_size, int(self.seed)
+            self._train(self.probe, Batches(scaled, y, folds, size, seed, fitter.ranks), fitter)
         held_out = folds.unseen(MOST_HELD_OUT)
-        f = self._outputs(rows[held_out])
-        self.temperature.fill_(fit_temperature(lambda t: f / t, y[held_out]))
+        self.link.fit(self._outputs(rows[held_out]), y[held_out])
         self._held_out_mirrored(data, fitter)  # so that the cache is whole for runs that share it
 
-    def lesson(self, data: ImageData, fitter: Fitter) -> Lesson:
+    def out_of_fold(self, data: "ImageData", fitter: Fitter) -> OutOfFold:
         (images, y), rows = data.train_rows, self.embedder(data.train_rows.x, fitter)
         if self.shows == "pixels":
             rows = _Beside(rows, self.embedder.pixels(images, fitter))
         joined = _Mapped(rows, lambda some: torch.cat([self._outputs(some), self._x(some)], -1))
-        return Lesson(joined, y, self.folds(data), self._held_out_mirrored(data, fitter))
+        return OutOfFold(joined, y, self.folds(data), self._held_out_mirrored(data, fitter))
 
     def read(self, x: Images, fitter: Fitter) -> Any:
         rows = self.embedder(x, fitter)
@@ -94,25 +94,29 @@ class ImagePrior(Predictor):
             return _Beside(rows, self.embedder.pixels(x, fitter))
         return _Beside(rows, self.embedder.mirrored(x, fitter)) if self._mirrors else rows
 
-    def conditions(self, x: Tensor, seed: int) -> Conditions:
-        """The logits of any mirror image come after the details."""
-        (key, _, features, _), rows = self._parts(x), x.to(self.temperature)
-        f, shown = self._outputs(rows), [self._x(rows)]
-        if self._mirrors:
-            shown.append(self._logits(rows[:, sum(self.embedder.widths) :]))
-        logits, keys = f.cpu(), row_keys(key, seed)
-        prediction = ClassPrediction(logits, keys, prior_logits=logits, features=features.clone())
-        return Conditions(prediction, torch.cat(shown, 1), f)
+    def denoiser_folds(self, data: Any, members: int, seed: int) -> Folds:
+        """f_φ knows all other rows by heart."""
+        return Folds(self.folds(data).held_out.expand(members, -1))
+
+    def identity(self, rows: Tensor) -> Tensor:
+        return self._parts(rows)[0]
+
+    def forward(self, x: Tensor) -> Conditions:
+        """The logits of any mirror image end the denoiser's x."""
+        mirrored = [self._logits(x[:, sum(self.embedder.widths) :])] if self._mirrors else []
+        return Conditions(
+            self._outputs(x), torch.cat([self._x(x), *mirrored], 1), self._parts(x)[2]
+        )
 
     @property
     def _mirrors(self) -> bool:
-        return self.backbone.mirror and self.shows == "details"
+        return self.backbone.mirror and self.shows == "intermediate"
 
-    def _held_out_mirrored(self, data: ImageData, fitter: Fitter) -> Tensor | None:
+    def _held_out_mirrored(self, data: "ImageData", fitter: Fitter) -> Tensor | None:
         images = data.train_rows.x[self.folds(data).unseen(MOST_HELD_OUT)]
         return self._logits(self.embedder.mirrored(images, fitter)[:]) if self._mirrors else None
 
-    def _train_backbone(self, data: ImageData, folds: Folds, fitter: Fitter) -> None:
+    def _train_backbone(self, data: "ImageData", folds: Folds, fitter: Fitter) -> None:
         batches = ImageBatches(
             *data.train_rows,
             folds,
@@ -123,9 +127,15 @@ class ImagePrior(Predictor):
             augment=data.augment,
             loading=fitter.hardware.loading,
         )
-        fitter.fit(
-            "prior", "Prior", PriorModule(self.backbone, batches, self.recipe, int(self.seed))
+        self._train(self.backbone, batches, fitter)
+
+    def _train(self, network: nn.Module, batches: Batches, fitter: Fitter) -> None:
+        from cardcp.training.prior import PriorModule
+
+        module = PriorModule(
+            network, self.target.task, 0.0, int(self.seed), **self.recipe.optimization
         )
+        fitter.fit("Prior", module, batches, self.recipe.epochs)
 
     def _parts(self, rows: Tensor) -> tuple[Tensor, ...]:
         """Return the key, logits, features and details."""
@@ -142,13 +152,13 @@ class ImagePrior(Predictor):
         logits, features = seen[..., : sum(widths)].split(widths, -1)
         if self.probe is not None:
             logits = self.probe(self.scale_features(features))
-        return logits / self.temperature
+        return self.link(logits)
 
     def _x(self, rows: Tensor) -> Tensor:
         _, _, features, details = self._parts(rows)
         if self.shows == "pixels":
             return rows[..., -self.inputs :] / 127.5 - 1
-        return self.scale_details(details) if self.shows == "details" else features
+        return self.scale_details(details) if self.shows == "intermediate" else features
 
 
 @dataclass(frozen=True)

@@ -1,64 +1,134 @@
-"""`model=prior`: f_φ alone. Both CARD models build on it."""
+"""f_φ, the predictor that the diffusion is centred on."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
-from cardcp.data.images.base import Collection, from_imagenet
-from cardcp.data.images.view import SMALL
-from cardcp.data.preprocessing import Preprocessing
-from cardcp.diffusion.sampling import Sampling
-from cardcp.models import budget
-from cardcp.models.base import Backbone, Model
-from cardcp.models.image_prior import ImagePrior
-from cardcp.models.predictor import Predictor
-from cardcp.models.table_prior import TablePrior
+from cardcp.diffusion.denoiser import HeldOut
+from cardcp.folds import Folds
 from cardcp.prediction import Prediction
+from cardcp.targets import Target
 from cardcp.training.fitter import Fitter
+from cardcp.training.recipe import PriorRecipe
+
+MOST_HELD_OUT = 10_000  # rows that fit a temperature or a blend
 
 
-class Prior(Model):
-    """For numbers it is a point predictor."""
+class Conditions(NamedTuple):
+    """What f_φ gives for n rows: f, shape (n, d), a denoiser's x, and Φ(x) for NCP."""
 
-    gives_distribution = False
-    reads_images = True
-    prior: Predictor
+    f: Tensor
+    x: Tensor
+    features: Tensor
 
-    def __init__(
-        self,
-        preprocessing: Preprocessing,
-        backbone: Backbone,
-        seed: int,
-        prior: Mapping[str, Any],
-        shows: str = "details",
-    ) -> None:
-        """`shows` is that of `ImagePrior`."""
-        super().__init__(preprocessing, backbone, seed)
-        if preprocessing.image:
-            self.prior = ImagePrior(preprocessing, backbone, seed, prior, shows)
-        else:
-            self.prior = TablePrior(preprocessing, backbone, seed, prior)
 
-    @classmethod
-    def automatic(cls, settings: Mapping[str, Any], data: Any) -> dict[str, Any]:
-        return (budget.image_prior if data.preprocessing.image else budget.table_prior)(
-            settings, data
+class OutOfFold(NamedTuple):
+    """The training set of the diffusion stage.
+
+    Attributes:
+        rows: Indexed by row numbers, it gives f beside the denoiser's x.
+        y: Encoded.
+        folds: Which rows f_φ held out.
+        extra: Further columns of x, for the first `MOST_HELD_OUT` of those alone.
+    """
+
+    rows: Any
+    y: Tensor
+    folds: Folds
+    extra: Tensor | None = None
+
+    def held_out(self, folds: Folds, outputs: int) -> HeldOut:
+        """Return some of the rows that are held out by these `folds` too."""
+        rows = self.folds.unseen(MOST_HELD_OUT)
+        joined = (
+            self.rows[rows] if self.extra is None else torch.cat([self.rows[rows], self.extra], 1)
         )
+        f, x = joined.tensor_split([outputs], 1)
+        return HeldOut(x, f, self.y[rows], folds[rows]).take(folds[rows].unseen(len(rows)))
 
-    @classmethod
-    def image_backbone(cls, found: Collection) -> dict[str, str]:
-        """Return what `backbone=auto` means for these images."""
-        small = found.shape[1] <= SMALL and not from_imagenet(found.classes)
-        return {"kind": "cnn" if small else "timm"}
+
+class Prior(nn.Module):
+    """A trained `network`, from x of `inputs` numbers to the target's means or logits.
+
+    A subclass that learns writes `fit`, `out_of_fold` and `forward`. All its state is in its
+    `state_dict`, so another run can take it over, trained.
+
+    Attributes:
+        inputs: The width of the x that it gives a denoiser.
+        link: Turns the network's outputs into f, and f into a prediction.
+        seed: The one that it was trained with, which chose the rows that it held out.
+        trained: Whether `fit` has nothing left to do.
+    """
+
+    recipe = PriorRecipe()
+    seed: Tensor
+    trained: Tensor
+
+    def __init__(self, target: Target, network: Any, inputs: int, seed: int = 0) -> None:
+        super().__init__()
+        self.target, self.network, self.inputs, self.link = target, network, inputs, target.link()
+        self.register_buffer("seed", torch.tensor(seed))
+        self.register_buffer("trained", torch.tensor(False))
 
     def fit(self, data: Any, fitter: Fitter) -> None:
-        if not self.prior.trained:
-            self.prior.fit(data, fitter)
-            self.prior.trained.fill_(data.learns)
+        """Train on the training rows alone, and fit the link to those that were held out."""
+        self.fit_link(data.encoded.x, data.train_rows.y)
+
+    def fit_once(self, data: Any, fitter: Fitter) -> None:
+        if not self.trained:
+            self.fit(data, fitter)
+            self.trained.fill_(data.learns)
+
+    @torch.no_grad()
+    def fit_link(self, x: Tensor, y: Tensor) -> None:
+        """Measure the network's error, or fit its temperature."""
+        self.link.fit(self.network.eval()(x).reshape(len(x), -1), y)
+
+    @torch.no_grad()
+    def out_of_fold(self, data: Any, fitter: Fitter) -> OutOfFold:
+        """Return f on the training rows, as far as can be with errors as large as on new rows."""
+        given = self(data.encoded.x)
+        return OutOfFold(torch.cat([given.f, given.x], 1), data.encoded.y, self.folds(data))
+
+    def forward(self, x: Tensor) -> Conditions:
+        """Take rows as `encode` gives them."""
+        f, flat = self.link(self.network(x).reshape(len(x), -1)), x.flatten(1)
+        return Conditions(f, flat, torch.cat([flat, f], 1))
 
     def read(self, x: Any, fitter: Fitter) -> Any:
-        return self.prior.read(x, fitter)
+        """See `Model.read`."""
+        return x
 
-    def predict(self, x: Tensor, sampling: Sampling) -> Prediction:
-        return self.prior.conditions(x, self.seed).prediction
+    def encode(self, rows: Tensor) -> Tensor:
+        """Take a slice of what `read` gave."""
+        return rows.to(self.link.error_scale)
+
+    def identity(self, rows: Tensor) -> Tensor:
+        """Return the columns from which those rows' random numbers are derived."""
+        return rows.flatten(1).cpu()
+
+    @torch.no_grad()
+    def predict(
+        self, rows: Tensor, keys: Callable[[Tensor], Tensor]
+    ) -> tuple[Prediction, Conditions]:
+        """Return f_φ's prediction for a slice of what `read` gave, and what a denoiser needs."""
+        given = self(self.encode(rows))
+        features = given.features.float().cpu().clone()
+        return self.link.prediction(given.f, keys(self.identity(rows)), features), given
+
+    def folds(self, data: Any) -> Folds:
+        """Return the training rows that each member holds out. Groups stay whole."""
+        members, seed = self.recipe.members, int(self.seed)
+        if members == 1:
+            return Folds.single(data.groups, self.recipe.validation, seed)
+        return Folds.cross(data.groups, members, 2 if members >= 6 else 1, seed)
+
+    def denoiser_folds(self, data: Any, members: int, seed: int) -> Folds:
+        """Return those that a denoiser's members should hold out."""
+        if members > 1:
+            return Folds.cross(data.groups, members, 1, seed)
+        return (
+            self.folds(data) if self.recipe.members == 1 else Folds.single(data.groups, 0.1, seed)
+        )

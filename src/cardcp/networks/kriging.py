@@ -40,8 +40,8 @@ class Kernel(nn.Module):
         """Weigh, for rows `x`, their `neighbours` among the rows `known`.
 
         Returns:
-            w, shape (n, k), and the doubt, shape (n, 1): the log of the share of the process's
-            variance that the neighbours leave.
+            w, shape (n, k), and the log variance, shape (n, 1): the log of the share of the
+            process's variance that the neighbours leave.
         """
         offsets = self.scaled(known[neighbours] - x[:, None])
         to_row = offsets.square().sum(-1)
@@ -102,13 +102,13 @@ class Kriging(nn.Module):
         self.x, self.y, self.g = x, y, g
 
     def forward(self, x: Tensor, g: Tensor) -> tuple[Tensor, Tensor]:
-        """Return f, shape (n, d), and the doubt, shape (n, 1), given the network's outputs `g`."""
+        """Return f, shape (n, d), and the log variance, (n, 1), given the network's outputs."""
         if not len(self.x):
             return g, g.new_zeros(len(g), 1)
         x, known = x.double(), self.x.double()
         near = nearest(self.kernel.scaled(x), self.kernel.scaled(known), min(self.k, len(known)))
-        w, doubt = self.kernel.weights(x, known, near)
-        return self.kernel(g, self.g[near], self.y[near], w).to(g), doubt.to(g)
+        w, log_variance = self.kernel.weights(x, known, near)
+        return self.kernel(g, self.g[near], self.y[near], w).to(g), log_variance.to(g)
 
 
 def _make_room(module: Kriging, state: dict[str, Tensor], prefix: str, *_: Any) -> None:

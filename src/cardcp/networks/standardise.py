@@ -15,7 +15,7 @@ class Standardise(nn.Module):
         self.register_buffer("mean", torch.zeros(width))
         self.register_buffer("scale", torch.ones(width))
 
-    def suit(self, x: Tensor) -> None:
+    def fit(self, x: Tensor) -> None:
         sd = x.std(0)
         self.mean.copy_(x.mean(0))
         self.scale.copy_(sd + 0.1 * sd.mean() + 1e-6)

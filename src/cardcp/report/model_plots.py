@@ -17,6 +17,8 @@ def model_plots(findings: Findings) -> Iterator[Plot]:
     result = findings.evaluations[0]
     if not result.figures["n_test"]:
         return
+    if "paths" in result.rows:
+        yield _reverse_process(findings, result)
     if findings.preprocessing.classes:
         yield _reliability(findings, result)
         if "piw" in result.rows:
@@ -26,6 +28,23 @@ def model_plots(findings: Findings) -> Iterator[Plot]:
         yield _draws(findings, result, target)
         if result.rows.keys() & {"bin", "prior_bin"}:
             yield _quantile_bins(findings, result, target)
+
+
+def _reverse_process(findings: Findings, result: Result) -> Plot:
+    paths, steps, (row,) = (result.rows[key] for key in ("paths", "path_steps", "path_row"))
+    classes, truth = findings.preprocessing.classes, result.rows["y"][row]
+    name = f"y of class {classes[truth]}" if classes else findings.preprocessing.targets[0].name
+    figure, axes = canvas("step of the sampler, from noise to y", name)
+    lines = axes.plot(steps, paths.T, color=BLUE, linewidth=0.5, alpha=0.45)
+    lines[0].set_label("paths")
+    axes.plot(steps[-1], 1 if classes else truth[0], "*", color=RED, markersize=11, label="truth")
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    ending = " Those that end at 1 draw the true class." if classes else ""
+    return finish(
+        figure,
+        f"The reverse process for one uncertain test row. Each path starts as noise around "
+        f"{PRIOR}, and ends as one draw.{ending}",
+    )
 
 
 def _draws(findings: Findings, result: Result, target: int) -> Plot:

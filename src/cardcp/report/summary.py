@@ -80,7 +80,10 @@ def remarks(findings: Findings) -> list[str]:
     """Return what a reader must know to judge the table."""
     figures = findings.evaluations[0].figures
     if not figures["n_test"]:
-        return ["No rows were held out for testing, so there are no figures."]
+        return [
+            "No rows were held out for testing, so there are no metrics.",
+            *_denoiser(figures, bool(findings.preprocessing.classes)),
+        ]
     if figures.get("constant_rmse") == 0:
         return ["Warning: the target is the same in every row, so there is nothing to learn."]
     prefix, judged = ("prior_", PRIOR) if findings.has_prior else ("", "the model")
@@ -93,6 +96,7 @@ def remarks(findings: Findings) -> list[str]:
         useless, shown = ours >= 0.99 * constant, f"RMSE {number(ours)} against {number(constant)}"
     if figures.get("prior_crps") is not None:
         said.append(f"Beyond its RMSE, {PRIOR} is judged as a Gaussian of one width for all rows.")
+    said += _denoiser(findings.evaluations[0].figures, bool(findings.preprocessing.classes))
     if useless:
         crps = figures.get("crps")
         why = "Either x says little about y, or training failed."
@@ -129,6 +133,21 @@ def coverage_sentence(findings: Findings, calibration: Result) -> str:
 def coverage_figures(figures: Mapping[str, Any]) -> list[tuple[str, str]]:
     """Return how evenly a calibration covers, as pairs of a label and a value."""
     return _labelled(COVERAGE_FIGURES, figures)
+
+
+def _denoiser(figures: Mapping[str, Any], classes: bool) -> list[str]:
+    """Say what the diffusion stage learned beyond its closed-form start."""
+    kept, gain = figures.get("denoiser_kept"), figures.get("denoiser_gain")
+    if kept is None:
+        return []
+    if gain is None:
+        return ["The learned denoiser was kept. It has no closed-form start to be compared with."]
+    change = f"{'lowered' if gain >= 0 else 'raised'} the loss of its closed-form start by"
+    measured = f"on held-out training rows it {change} {percent(abs(gain))}"
+    if kept:
+        return [f"The learned denoiser was kept: {measured}."]
+    start = f"{PRIOR}'s probabilities" if classes else "a mixture of Gaussians"
+    return [f"The learned denoiser was dropped, so the diffusion samples {start}: {measured}."]
 
 
 def _verdict(figures: Mapping[str, Any], classes: bool) -> str:

@@ -1,48 +1,48 @@
 """Calibrating a trained model, and judging it and its regions in one pass over the test rows."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
+import torch
 
 from cardcp import files
 from cardcp.conformal.methods import Method
 from cardcp.conformal.threshold import rank
 from cardcp.data.images.view import View
-from cardcp.diffusion.sampling import Sampling
 from cardcp.errors import warn
-from cardcp.metrics import classification, coverage, regression
+from cardcp.metrics import coverage
 from cardcp.models.base import Model
-from cardcp.runs import passes, storage
+from cardcp.models.card import Card
+from cardcp.ranks import Ranks
+from cardcp.runs import storage
 from cardcp.runs.calibrators import load_calibrator, save_calibrator
-from cardcp.runs.job import Job, sampling_of
+from cardcp.runs.job import Job
 from cardcp.runs.naming import input_name
+from cardcp.runs.pipeline import Pipeline
 from cardcp.runs.settings import CALIBRATION, SAMPLING
+from cardcp.targets.base import Columns
+from cardcp.training.fitter import Fitter
 
-METRICS = {"regression": regression, "classification": classification}
 DOUBTFUL, THUMBNAIL = 12, 128  # images kept for the report, and their largest side
-
-Columns = dict[str, Tensor]
-Judge = Callable[[Any, Tensor], Columns]
+PATHS, STEPS = 100, 50  # of the reverse process that the report plots
 
 
 def assess(job: Job, model: Model, evaluation: Path | None, calibration: Path | None) -> None:
-    """Write the model's figures, or a new calibration with its own, or both."""
-    judges: dict[str, Judge] = {"model": _judge_of_model(job)} if evaluation else {}
+    """Write the model's metrics, or a new calibration with its own, or both."""
+    pipeline = Pipeline(model, job.settings, job.catalogue)
     if calibration:
-        x, y = job.data.calibration_rows
-        prediction = passes.for_calibration(model, x, job.sampling(), job.fitter())
-        calibrator = job.ranks.first(lambda: _calibrated(job.calibrator(), prediction, y))
-        judges["calibration"] = _judge_of(calibrator)
-    rows = _judge_test_rows(job, model, job.sampling(), judges)
-    if evaluation:
-        job.ranks.first(lambda: _save_evaluation(job, evaluation, rows["model"]))
-    if calibration:
-        job.ranks.first(
-            lambda: _save_calibration(job, calibration, calibrator, rows["calibration"])
+        rows = job.data.calibration_rows
+        pipeline = pipeline.calibrate(
+            job.calibrator(), rows, _description(job, model), job.fitter()
         )
+    own, covered = _test(job, pipeline, evaluating=evaluation is not None)
+    if evaluation:
+        job.ranks.first(partial(_save_evaluation, job, evaluation, pipeline, own))
+    if calibration:
+        job.ranks.first(partial(_save_calibration, job, calibration, pipeline, covered))
 
 
 def check_calibrations(job: Job, model: Model, stored: Sequence[Path], evaluation: Path) -> None:
@@ -51,73 +51,85 @@ def check_calibrations(job: Job, model: Model, stored: Sequence[Path], evaluatio
         method, description = load_calibrator(folder, job.catalogue)
         if description.get("rows") == job.data.fingerprint:
             warn(f"{folder.name} was calibrated on these very rows, so they are no test of it.")
-        sampling, judge = sampling_of(description, job.catalogue), {"": _judge_of(method)}
-        rows = _judge_test_rows(job, model, sampling, judge)[""]
+        pipeline = Pipeline(model, job.settings, job.catalogue).calibrated(method, description)
+        _, rows = _test(job, pipeline, evaluating=False)
         count = files.read_json(folder / "metrics.json")["n_calibration"]
         figures = _calibration_figures(job, method, description, count, rows)
         place = evaluation / "calibration" / folder.name
         job.ranks.first(partial(storage.save_result, place, figures, rows))
 
 
-def _calibrated(method: Method, prediction: Any, y: Tensor) -> Method:
-    method.calibrate(prediction, y)
-    return method
-
-
-def _judge_of_model(job: Job) -> Judge:
-    if job.data.task == "regression":
-        return regression.by_row
-    significance = job.catalogue.cls("data", job.settings["data"]["kind"]).significance
-    return partial(classification.by_row, significance=significance)
-
-
-def _judge_of(method: Method) -> Judge:
-    return lambda prediction, y: coverage.by_row(prediction, method.predict(prediction), y)
-
-
-def _judge_test_rows(
-    job: Job, model: Model, sampling: Sampling, judges: Mapping[str, Judge]
-) -> dict[str, Columns]:
+def _test(job: Job, pipeline: Pipeline, evaluating: bool) -> tuple[Columns, Columns]:
+    """Return the columns of the model's metrics on the test rows, and those of its regions'."""
     x, y = job.data.test_rows
+    found: tuple[Columns, Columns] = {}, {}
+
+    def chunks() -> Iterator[tuple[slice, Columns, Columns]]:
+        for rows, prediction in pipeline.predictions(x, job.fitter(), "Evaluation"):
+            region, significance = pipeline.region(prediction), job.data.significance
+            own = pipeline.target.by_row(prediction, y[rows], significance) if evaluating else {}
+            yield rows, own, {} if region is None else coverage.by_row(prediction, region, y[rows])
+
     if not len(y):
-        return {name: {} for name in judges}
-
-    def judged(prediction: Any, rows: slice) -> tuple[slice, dict[str, Columns]]:
-        return rows, {name: judge(prediction, y[rows]) for name, judge in judges.items()}
-
-    # Pieces are copied into place. Kept apart, they would pin the heap that their draws had used.
-    found: dict[str, Columns] = {name: {} for name in judges}
-    for rows, piece in passes.over_rows(model, x, sampling, job.fitter(), "Evaluation", judged):
-        for name, columns in piece.items():
-            for key, values in columns.items():
-                if key not in found[name]:
-                    found[name][key] = values.new_empty(len(y), *values.shape[1:])
-                found[name][key][rows] = values
+        return found
+    # Chunks are copied into place. Kept apart, they would pin the heap that their draws had used.
+    for rows, *parts in job.ranks.gathered(chunks()):
+        for whole, part in zip(found, parts, strict=True):
+            for key, values in part.items():
+                if key not in whole:
+                    whole[key] = values.new_empty(len(y), *values.shape[1:])
+                whole[key][rows] = values
     features = job.data.preprocessing.features
     plotted = {"x": x[:, 0]} if [column.kind for column in features] == ["number"] else {}
-    return {name: columns | plotted for name, columns in found.items()}
+    return found[0] | plotted, found[1] | plotted
 
 
-def _save_evaluation(job: Job, folder: Path, rows: Columns) -> None:
-    """Add what the best constant scores, to show whether f_φ learned anything."""
-    data, metrics = job.data, METRICS[job.data.task]
-    figures: dict[str, Any] = dict.fromkeys(metrics.MAIN_FIGURES) | {"n_test": 0}
+def _save_evaluation(job: Job, folder: Path, pipeline: Pipeline, rows: Columns) -> None:
+    data, target = job.data, pipeline.target
+    figures: dict[str, Any] = dict.fromkeys(target.main_metrics) | {"n_test": 0}
     if rows:
-        seen = (data.train_rows if data.learns else data.test_rows).y
-        figures |= metrics.summary(rows) | metrics.of_constant(seen, rows["y"])
+        figures |= target.summary(rows, (data.train_rows if data.learns else data.test_rows).y)
+        rows = rows | _reverse_process(job, pipeline, rows)
     if rows and data.preprocessing.image:
         doubtful = rows["confidence"].argsort(stable=True)[:DOUBTFUL]
-        view = View(3, min(THUMBNAIL, data.preprocessing.image[1]))
-        rows = rows | {"doubtful": doubtful, "thumbnails": data.test_rows.x[doubtful].pixels(view)}
-    storage.save_result(folder, figures | _origin(job), rows)
+        view = View(
+            3,
+            min(THUMBNAIL, data.preprocessing.image[1]),
+            ranges=data.preprocessing.source.get("ranges"),
+        )
+        rows = rows | {
+            "doubtful": doubtful,
+            "thumbnails": data.test_rows.x[doubtful].pixels(view).clamp(0, 255).byte(),
+        }
+    storage.save_result(folder, figures | pipeline.model.validation_metrics | _origin(job), rows)
 
 
-def _save_calibration(job: Job, folder: Path, method: Method, rows: Columns) -> None:
+def _reverse_process(job: Job, pipeline: Pipeline, rows: Columns) -> Columns:
+    """Return paths, (draws, steps), of the class or the first target of an uncertain row."""
+    if not isinstance(pipeline.model, Card):
+        return {}
+    spread = -rows["confidence"] if "confidence" in rows else (rows["upper"] - rows["lower"])[:, 0]
+    row = spread.argsort(stable=True)[[len(spread) * 19 // 20]]
+    alone = Fitter(replace(job.hardware, ranks=Ranks(local=job.ranks.local)))
+    (_, x), sampling = next(pipeline.chunks(job.data.test_rows.x[row], alone)), pipeline.sampling
+    paths = pipeline.model.trajectory(x, replace(sampling, n_samples=PATHS))[0]
+    steps = torch.linspace(0, paths.shape[1] - 1, STEPS + 1).round().long().unique()
+    output = 0 if pipeline.target.continuous else int(rows["y"][row])
+    return {"paths": paths[:, steps, output], "path_steps": steps, "path_row": row}
+
+
+def _description(job: Job, model: Model) -> dict[str, Any]:
     """Record the sampler too, and for someone else's logits, what `load` needs to read them."""
     description = {key: job.settings[key] for key in (*CALIBRATION, *SAMPLING)} | _origin(job)
     description["rows"] = job.data.fingerprint
     if job.settings["model"]["kind"] == "logits":
-        description["inputs"] = job.data.preprocessing.source
+        description["inputs"] = model.preprocessing.source
+    return description
+
+
+def _save_calibration(job: Job, folder: Path, pipeline: Pipeline, rows: Columns) -> None:
+    method, description = pipeline.method, pipeline.calibration
+    assert method and description
     figures = _calibration_figures(job, method, description, len(job.data.calibration_rows.y), rows)
     with files.atomic(folder) as scratch:
         save_calibrator(scratch, method, description)

@@ -1,18 +1,23 @@
-"""The choices of each config group, read without Hydra, for the commands and for Python alike."""
+"""The choices of each config group, read without Hydra, for the commands and for Python alike.
+
+A choice's `kind` is the name of its config file, or a `_target_` that the user gave in its place.
+Such a name is imported only if the present command gave it, and never because a run stored it.
+"""
 
 import copy
 import pkgutil
 import sys
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cache
+from inspect import Parameter, signature
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import yaml
 
 from cardcp.errors import CardcpError, check_choice
-from cardcp.runs.settings import Settings, flatten, updated
+from cardcp.runs.settings import PARTS, Settings, flatten, updated
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel carries conf/ inside the package. An editable install finds it in the checkout.
@@ -24,38 +29,56 @@ class Catalogue:
     """Finds `<group>/<kind>.yaml` in the first of its folders that has it.
 
     Attributes:
-        supplied: By group, the class to use for a kind that no folder has.
+        supplied: By group, the class or the object to use for a kind that no folder has.
+        trusted: The `_target_`s that may be imported.
     """
 
     folders: tuple[Path, ...] = (CONF,)
-    supplied: Mapping[str, type] = field(default_factory=dict)
+    supplied: Mapping[str, Any] = field(default_factory=dict)
+    trusted: frozenset[str] = frozenset()
+
+    def trusting(self, settings: Settings) -> Self:
+        """Take the settings that a command was given, before any come from a run."""
+        kinds = {settings[group]["kind"] for group in PARTS}
+        return replace(self, trusted=frozenset({*kinds, *_targets(settings)}))
+
+    def has_file(self, group: str, kind: str) -> bool:
+        return self._path(group, kind) is not None
 
     def defaults(self, group: str, kind: str) -> Settings:
-        """Return the values in a choice's file."""
+        """Return the values in a choice's file, if it has one."""
+        if not self.has_file(group, kind):
+            return {}
         return {key: value for key, value in self._read(group, kind).items() if key != "_target_"}
+
+    def target(self, group: str, kind: str) -> str | None:
+        return self._read(group, kind).get("_target_") if self.has_file(group, kind) else None
 
     def cls(self, group: str, kind: str) -> Any:
         """Return the class that a choice's values are passed to."""
-        if group in self.supplied and not self._path(group, kind):
+        if path := self._path(group, kind):
+            return self._imported(str(self.target(group, kind)), str(path))
+        if group in self.supplied:
             return self.supplied[group]
-        target = self._read(group, kind).get("_target_")
-        # A user's own classes may lie in the folder that holds their configs.
-        sys.path += [str(own) for own in self.folders if own != CONF and str(own) not in sys.path]
-        try:
-            return pkgutil.resolve_name(str(target))
-        except (ImportError, AttributeError, ValueError) as error:
-            raise CardcpError(
-                f"{self._path(group, kind)} has the _target_ {target}, which cannot be imported "
-                f"({error}). Correct it, or put its file in the config folder or on PYTHONPATH."
-            ) from error
+        if kind in self.trusted:
+            return self._imported(kind, group)
+        how = f"add {group}._target_={kind}" if "." in kind else "add its config folder with -cd"
+        raise CardcpError(
+            f"There is no {group} named {kind}, and no name in a file is imported. If it is your "
+            f"own, {how}, or in Python pass its class to load as {group}_class=."
+        )
 
     def compose(self, kinds: Mapping[str, str]) -> Settings:
         """Return the settings of a command that has these choices and no other argument."""
-        settings = copy.deepcopy(_parsed(CONF / "config.yaml", 0))
+        settings: Settings = copy.deepcopy(_parsed(CONF / "config.yaml", 0)) | {"training": {}}
         usual = {group: kind for each in settings["defaults"][1:] for group, kind in each.items()}
-        for group in ("data", "model", "backbone", "sampler", "method", "score"):
-            known = sorted(path.stem for path in (CONF / group).glob("*.yaml"))
-            kind = check_choice(group, kinds.get(group, usual[group]), known)
+        for group in PARTS:
+            kind = kinds.get(group, usual[group])
+            if group not in self.supplied:
+                check_choice(
+                    group, kind, sorted(path.stem for path in CONF.glob(f"{group}/*.yaml"))
+                )
+            settings[group].pop("_target_", None)
             settings = updated(
                 settings, flatten({group: self.defaults(group, kind) | {"kind": kind}})
             )
@@ -64,45 +87,126 @@ class Catalogue:
     def build(self, settings: Settings, group: str, *args: Any, **extra: Any) -> Any:
         """Make the object that a group's settings describe."""
         keys = dict(settings[group])
-        return self.cls(group, keys.pop("kind"))(*args, **keys, **extra)
+        return self.cls(group, keys.pop("kind"))(*args, **self.instantiate(keys), **extra)
+
+    def part(self, settings: Settings, group: str, auto: str, **offered: Any) -> Any:
+        """Like `build`, with `offered` values for arguments that are null or have no default."""
+        keys = settings[group] | {}
+        if (kind := keys.pop("kind")) == "auto":
+            kind, keys = auto, self.defaults(group, auto) | {k: v for k, v in keys.items() if v}
+        if is_object(cls := self.cls(group, kind)):
+            return copy.deepcopy(cls)
+        for name, parameter in signature(cls).parameters.items():
+            if name in offered and keys.get(name, parameter.default) in (None, Parameter.empty):
+                keys[name] = offered[name]
+        return cls(**self.instantiate(keys))
+
+    def instantiate(self, config: Any) -> Any:
+        """Replace each mapping that has a `_target_`, at any depth, by the object it describes."""
+        if not (targets := set(_targets(config))):
+            return config
+        for name in sorted(targets):
+            if name not in self.trusted:
+                raise CardcpError(
+                    f"This run was made with {name}, and no name in a file is imported. Give its "
+                    "_target_ and keys again, as in the first command."
+                )
+            self._imported(name, "The command")
+        from hydra.errors import InstantiationException  # only now, since `load` needs no Hydra
+        from hydra.utils import instantiate
+
+        try:
+            return instantiate(config, _convert_="all")
+        except InstantiationException as error:
+            raise CardcpError(f"{' '.join(str(error).split())}. Correct its keys.") from error
 
     def resolve(self, settings: Settings, automatic: Mapping[str, Any]) -> Settings:
-        """Replace each `auto` kind, and each null that has an `automatic` value, by dotted key."""
+        """Replace each `auto` kind, and each null that has an `automatic` value, by dotted key.
+
+        Keys that the choice does not have are dropped.
+        """
         settings = copy.deepcopy(settings)
-        for group in ("backbone", "sampler", "method", "score"):
+        for group in (group for group in PARTS if group != "data"):
             given = settings[group]
-            kind = automatic[f"{group}.kind"] if given["kind"] == "auto" else given["kind"]
-            defaults = {} if kind == "auto" else self.defaults(group, kind)
-            if given.get("head"):  # a backbone for images is settled before its data is split
+            kind = (
+                automatic.get(f"{group}.kind", "auto") if given["kind"] == "auto" else given["kind"]
+            )
+            if given.get("head"):  # a backbone for images is resolved before its data is split
                 continue
-            settings[group] = {"kind": kind} | {
-                key: default if given.get(key) is None else given[key]
-                for key, default in defaults.items()
-            }
-        if self._path("model", settings["model"]["kind"]):
-            known = ("kind", *self.defaults("model", settings["model"]["kind"]))
-            settings["model"] = {k: value for k, value in settings["model"].items() if k in known}
+            if not self.has_file(group, kind):
+                settings[group] = self.accepted(group, given)
+            elif group == "model":
+                known = ("kind", *self.defaults(group, kind))
+                settings[group] = {key: value for key, value in given.items() if key in known}
+            else:
+                settings[group] = {"kind": kind} | {
+                    key: default if given.get(key) is None else given[key]
+                    for key, default in self.defaults(group, kind).items()
+                }
         nulls = [key for key, value in flatten(settings).items() if value is None]
         return updated(settings, {key: automatic[key] for key in nulls if key in automatic})
 
+    def accepted(self, group: str, given: Settings) -> Settings:
+        """Return those keys that a class with no config file can take, and that have a value."""
+        if given["kind"] not in self.trusted and group not in self.supplied:  # they are a run's
+            return given
+        cls = self.cls(group, given["kind"])
+        cls = type(cls) if is_object(cls) else cls
+        own = signature(cls).parameters
+        names = {"kind", *own, *signature(getattr(cls, "build", cls)).parameters}
+        takes_any = any(each.kind == each.VAR_KEYWORD for each in own.values())
+        return {
+            key: value
+            for key, value in given.items()
+            if value is not None and (key in names or (takes_any and not isinstance(value, dict)))
+        }
+
+    def _imported(self, target: str, source: str) -> Any:
+        # A user's own classes may lie beside their configs, or in the working directory.
+        own = [*(str(folder) for folder in self.folders if folder != CONF)]
+        own += [str(Path.cwd())] * (target in self.trusted)
+        sys.path += [folder for folder in own if folder not in sys.path]
+        try:
+            return pkgutil.resolve_name(target)
+        except (ImportError, AttributeError, ValueError) as error:
+            raise CardcpError(
+                f"{source} has the _target_ {target}, which cannot be imported ({error}). "
+                "Correct it, or put its file in the config folder or on PYTHONPATH."
+            ) from error
+
     def _path(self, group: str, kind: str) -> Path | None:
         """A stored kind is only ever a name in the group's folder, never a path that leaves it."""
-        found = (path for folder in self.folders for path in (folder / group).glob("*.yaml"))
-        return next((path for path in found if path.stem == kind), None)
+        return next(
+            (files[kind] for f in self.folders if kind in (files := _choices(f, group))), None
+        )
 
     def _read(self, group: str, kind: str) -> Settings:
         """Return a file's content, on top of those of its group that its `defaults` list."""
-        path = self._path(group, kind)
-        if path is None:
-            raise CardcpError(
-                f"There is no {group} named {kind}. If it is your own, add its config folder "
-                f"with -cd, or in Python pass its class to load as {group}_class=."
-            )
+        if (path := self._path(group, kind)) is None:
+            raise CardcpError(f"There is no {group} named {kind}. Correct the config's defaults.")
         own, merged = dict(_parsed(path, path.stat().st_mtime_ns)), dict[str, Any]()
         names = own.pop("defaults", [])
         for name in names if "_self_" in names else [*names, "_self_"]:
             merged = updated(merged, flatten(own if name == "_self_" else self._read(group, name)))
         return copy.deepcopy(merged)
+
+
+def is_object(part: Any) -> bool:
+    """Whether a part is made already, and is no class or function that makes one."""
+    return not hasattr(part, "__qualname__")
+
+
+def _targets(config: Any) -> Iterator[str]:
+    if isinstance(config, dict):
+        yield from [str(config["_target_"])] if config.get("_target_") else []
+    for value in (
+        config.values() if isinstance(config, dict) else config if isinstance(config, list) else ()
+    ):
+        yield from _targets(value)
+
+
+def _choices(folder: Path, group: str) -> dict[str, Path]:
+    return {path.stem: path for path in (folder / group).glob("*.yaml")}
 
 
 @cache

@@ -15,6 +15,7 @@ from cardcp import files
 from cardcp.errors import CardcpError
 from cardcp.progress import Progress
 from cardcp.runs.settings import (
+    ABSENT,
     CALIBRATION,
     SAMPLING,
     SOURCE,
@@ -85,7 +86,7 @@ class RunFolder:
         except (yaml.YAMLError, UnicodeError) as error:
             raise self._bad_config("it is not YAML") from error
         if isinstance(config, dict) and "format_version" in config:
-            files.check_version(path, config)
+            config = ABSENT | files.check_version(path, config)
         for key in (
             "format_version",
             *TRAINING,
@@ -101,7 +102,7 @@ class RunFolder:
     def write_config(
         self, settings: Settings, automatic: list[str], launch: str, fingerprint: str
     ) -> None:
-        kept = (*TRAINING, *SAMPLING, *CALIBRATION, "trainer", "logger")
+        kept = (*TRAINING, *SAMPLING, *CALIBRATION, "trainer", "callbacks", "logger")
         packages = ("cardcp", "torch", "lightning", "numpy", "scikit-learn")
         config = {
             "format_version": files.FORMAT_VERSION,

@@ -1,12 +1,15 @@
 """A command's request, and the job that it becomes: checked settings, data, and their folder."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from functools import partial
+from inspect import signature
 from typing import Any
+
+from lightning.pytorch.loggers.logger import DummyLogger, Logger
 
 from cardcp.conformal.methods import Method
 from cardcp.data.base import Data
-from cardcp.diffusion.sampling import Sampling
 from cardcp.errors import CardcpError
 from cardcp.progress import Progress
 from cardcp.ranks import Ranks
@@ -44,6 +47,9 @@ class Request:
     workers: int = 1
     explain: Explain = keep_quiet
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "catalogue", self.catalogue.trusting(self.settings))
+
 
 @dataclass(frozen=True)
 class Job:
@@ -73,23 +79,39 @@ class Job:
         path = self.settings["model"].get("prior", {}).get("from")
         return None if path is None else RunFolder.at(path)
 
-    def build(self, group: str, *args: Any, **extra: Any) -> Any:
-        return self.catalogue.build(self.settings, group, *args, **extra)
-
-    def fitter(self, run: RunFolder | None = None, curves: Any = None) -> Fitter:
+    def fitter(self, run: RunFolder | None = None, loggers: Sequence[Logger] = ()) -> Fitter:
         """Return one that works in `run`, by default the job's own."""
         path = (run or self.run).path
         caches = [path / "cache", *([self.source.path / "cache"] if self.source else [])]
+        trainer = partial(self._trainer_arguments, [*loggers] or [DummyLogger()])
         return Fitter(
-            self.hardware, path / "checkpoints", curves, self.request.progress, (*caches,)
+            self.hardware, path / "checkpoints", trainer, self.request.progress, (*caches,)
         )
 
-    def sampling(self) -> Sampling:
-        return sampling_of(self.settings, self.catalogue)
+    def loggers(self) -> list[Logger]:
+        """Each entry under `logger` that has a `_target_`, or the one that `logger` itself is."""
+        given = {key: value for key, value in self.settings["logger"].items() if key != "kind"}
+        entries = [each for each in given.values() if isinstance(each, dict) and "_target_" in each]
+        made = []
+        for entry in [given] if given.get("_target_") else entries:
+            new = self.catalogue.instantiate(entry | {"_partial_": True})
+            wants_folder = "save_dir" in signature(new).parameters and not entry.get("save_dir")
+            try:
+                made.append(
+                    new(**{"save_dir": str(self.run.path / "logs")} if wants_folder else {})
+                )
+            except (TypeError, ImportError) as error:
+                raise CardcpError(
+                    f"The logger {entry['_target_']} cannot be made: {error}"
+                ) from error
+        return made
 
     def calibrator(self) -> Method:
-        method = calibrator_of(self.settings, self.catalogue)
-        method.grouped = self.settings["data"].get("group") is not None
+        """Return one that has yet to see any rows."""
+        settings, build = self.settings, partial(self.catalogue.build, self.settings)
+        score = build("score", alpha=settings["alpha"], empty=settings["empty"])
+        method = build("method", score, settings["seed"])
+        method.grouped = settings["data"].get("group") is not None
         return method
 
     def mismatches(self, run: RunFolder) -> list[str]:
@@ -104,12 +126,14 @@ class Job:
                 "Choose another folder with run=, or train again in this one with overwrite=true."
             )
 
-
-def sampling_of(settings: Settings, catalogue: Catalogue) -> Sampling:
-    return Sampling(catalogue.build(settings, "sampler"), settings["n_samples"])
-
-
-def calibrator_of(settings: Settings, catalogue: Catalogue) -> Method:
-    """Return a calibrator that has yet to see any rows."""
-    score = catalogue.build(settings, "score", alpha=settings["alpha"], empty=settings["empty"])
-    return catalogue.build(settings, "method", score, settings["seed"])
+    def _trainer_arguments(self, loggers: list[Logger]) -> dict[str, Any]:
+        """Callbacks are made anew for each stage."""
+        settings, training = self.settings, self.settings["training"]
+        own = {"kind", *(field.name for field in fields(Hardware))}
+        given = {key: value for key, value in settings["trainer"].items() if key not in own}
+        given |= training.get("trainer", {})
+        named = [*(settings["callbacks"] | training.get("callbacks", {})).values()]
+        given["callbacks"] = [*named, *(given.get("callbacks") or ())]
+        if cls := given.pop("_target_", None):
+            given["cls"] = {"_target_": cls, "_partial_": True}
+        return {"logger": loggers} | self.catalogue.instantiate(given)

@@ -1,17 +1,20 @@
 """From a request to a job. Everything that can be checked is, and nothing is written to a run."""
 
+from contextlib import suppress
 from dataclasses import replace
 
 import torch
 
 from cardcp.data.logits import Logits
 from cardcp.data.new_rows import NewRows
+from cardcp.data.preprocessing import Preprocessing
 from cardcp.errors import CardcpError, UnsuitableError, check_count, warn
 from cardcp.runs import resolution, sharing, storage
 from cardcp.runs import settings as keys
 from cardcp.runs.folder import RunFolder
 from cardcp.runs.job import Job, Request
-from cardcp.runs.settings import DIALECT, Settings
+from cardcp.runs.pipeline import sampling_of
+from cardcp.runs.settings import DIALECT, SAMPLING, SOURCE, TRAINING, Settings, differences
 from cardcp.training.hardware import Hardware
 
 
@@ -19,19 +22,31 @@ def prepare(request: Request, hardware: Hardware, *, retraining: bool = False) -
     """Return a job on the run's own data."""
     catalogue, named = request.catalogue, request.named
     asked: Settings = _with_inherited(request, retraining) | {"input": None}
-    if issubclass(catalogue.cls("data", asked["data"]["kind"]), Logits):
+    if catalogue.cls("data", asked["data"]["kind"]) is Logits:
         if "model" in named and asked["model"]["kind"] not in ("logits", "prior"):
             raise UnsuitableError("data=logits holds a model's outputs already. Leave out model=.")
         asked = asked | {"model": {"kind": "logits"}, "backbone": {"kind": "auto"}}
     elif asked["model"]["kind"] == "logits" and "model" not in named:
         asked = asked | {key: request.settings[key] for key in ("model", "backbone")}
 
-    shared = sharing.with_source_settings(asked, named)
-    own = named if shared is asked else []  # a backbone that is taken over is settled already
-    settled, data = resolution.load_data(shared, own, catalogue, request.progress)
-    settings = resolution.for_training(settled, data, catalogue)
-    automatic = keys.filled_in(asked, settings)
-    return _checked(Job(request, settings, automatic, data, RunFolder.of(settings), hardware))
+    job = _resolved(request, hardware, asked, retraining)
+    if not retraining and (earlier := _format_1_run(job)):
+        stored = earlier.read_config()
+        kept = {
+            k: v
+            for k, v in keys.select(stored, (*TRAINING, *SAMPLING)).items()
+            if k in job.automatic
+        }
+        kept |= {"backbone": stored["backbone"], "run": str(earlier.path)}
+        asked = keys.updated(asked, kept)
+        job = _resolved(request, hardware, asked, retraining)
+    data = job.data
+    if job.source and job.source.trained and data.preprocessing.image:  # f_φ reads them as it did
+        source = storage.read_preprocessing(job.source.model).source
+        data.preprocessing = replace(data.preprocessing, source=source)
+    if job.run.started and not request.settings["overwrite"]:  # which explains any later fault
+        job.check_run_matches()
+    return _checked(job)
 
 
 def prepare_with_input(request: Request, hardware: Hardware, *, calibrating: bool) -> Job:
@@ -49,7 +64,7 @@ def prepare_with_input(request: Request, hardware: Hardware, *, calibrating: boo
     data.preprocessing, data.progress = preprocessing, request.progress
     data.setup()
     _mind_known_rows(data, sharing.trained_on(run))
-    settings = resolution.for_use(asked, preprocessing.task, request.catalogue)
+    settings = resolution.for_use(asked, preprocessing.target, request.catalogue)
     return _checked(Job(request, settings, [], data, run, hardware))
 
 
@@ -60,6 +75,44 @@ def locate(request: Request, hardware: Hardware) -> RunFolder:
     if "data" not in request.named:
         raise CardcpError("Name the trained run's folder with run=.")
     return prepare(replace(request, in_sweep=True), hardware).run
+
+
+def _resolved(request: Request, hardware: Hardware, asked: Settings, retraining: bool) -> Job:
+    shared = sharing.with_source_settings(asked, request.named)
+    own = request.named if shared is asked else []  # a backbone that is taken over is resolved
+    trained, catalogue = _read_by_format_1(shared, retraining), request.catalogue
+    loaded, data = resolution.load_data(shared, own, catalogue, request.progress, trained)
+    settings = resolution.for_training(loaded, data, catalogue)
+    automatic = keys.filled_in(asked, settings)
+    return Job(request, settings, automatic, data, RunFolder.of(settings), hardware)
+
+
+def _format_1_run(job: Job) -> RunFolder | None:
+    """Return the run that format 1 made for this command line, though defaults have changed."""
+    settings, folder = job.settings, job.run.path
+    for path in () if settings["run"] else sorted(folder.parent.glob(f"{folder.name[:-8]}*")):
+        with suppress(CardcpError, OSError):  # another run's damage is not this job's
+            stored = RunFolder(path).read_config()
+            chosen = {*stored["automatic"]} & {*job.automatic}
+            old, new = (
+                keys.select(each, TRAINING, {*SOURCE, *chosen}) for each in (stored, settings)
+            )
+            if stored["format_version"] == 1 and old == new:
+                return RunFolder(path)
+    return None
+
+
+def _read_by_format_1(asked: Settings, retraining: bool) -> Preprocessing | None:
+    """Return the preprocessing of the run, or of its f_φ's, if today's might differ from it."""
+    source = asked["model"].get("prior", {}).get("from")
+    for path in (None if retraining else asked["run"], source):
+        if path is not None and (run := RunFolder.at(path)).trained and run.started:
+            same = not differences(run.read_config(), run.read_config() | {"data": asked["data"]})
+            if storage.read_description(run.model)["format_version"] == 1 and (
+                same or path == source
+            ):
+                return storage.read_preprocessing(run.model)
+    return None
 
 
 def _mind_known_rows(data: NewRows, trained: torch.Tensor) -> None:
@@ -77,9 +130,14 @@ def _mind_known_rows(data: NewRows, trained: torch.Tensor) -> None:
 
 def _checked(job: Job) -> Job:
     request, data = job.request, job.data
-    job.sampling()
+    sampling_of(job.settings, job.catalogue)
     given, kept = keys.flatten(request.settings), keys.flatten(job.settings)
     idle = [key for key in request.named if given.get(key) is not None and key not in kept]
+    idle += [
+        key
+        for key in ("denoiser", "schedule")
+        if key in request.named and request.settings[key]["kind"] != job.settings[key]["kind"]
+    ]
     if idle and not request.in_sweep and job.settings["input"] is None:
         warn(f"This data, model, sampler, method and score do not use {', '.join(idle)}.")
     model = job.catalogue.cls("model", job.settings["model"]["kind"])

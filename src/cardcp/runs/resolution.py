@@ -1,85 +1,134 @@
-"""Settling what was left open: by the model, by the data, and by any run that f_φ comes from."""
+"""Resolving what was left open: by the model, by the data, and by any run that f_φ comes from."""
 
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
 from cardcp.data.base import Data
 from cardcp.data.images.base import ImageData
 from cardcp.data.logits import Logits
+from cardcp.data.preprocessing import Preprocessing
+from cardcp.data.tabular import keep_schema
+from cardcp.data.torch_data import as_data
 from cardcp.errors import UnsuitableError
+from cardcp.models import budget
 from cardcp.models.backbones import settle
+from cardcp.models.base import Model
 from cardcp.models.budget import PAPERS_BACKBONES
-from cardcp.models.prior import Prior
+from cardcp.models.card import Card
+from cardcp.models.prior_only import PriorOnly
 from cardcp.networks.images.base import ImageNetwork
-from cardcp.prediction import Task
+from cardcp.networks.mlp import MLP
 from cardcp.progress import Progress
-from cardcp.runs.catalogue import Catalogue
-from cardcp.runs.settings import DIALECT, Settings, updated
-
-N_SAMPLES = {"regression": 1000, "classification": 100}
+from cardcp.runs.catalogue import Catalogue, is_object
+from cardcp.runs.settings import ABSENT, DIALECT, Settings, updated
+from cardcp.runs.storage import image_network, model_class, size_arguments
+from cardcp.targets import Target
 
 
 def load_data(
-    asked: Settings, named: list[str], catalogue: Catalogue, progress: Progress
+    asked: Settings,
+    named: list[str],
+    catalogue: Catalogue,
+    progress: Progress,
+    trained: Preprocessing | None = None,
 ) -> tuple[Settings, Data]:
-    """Read and split the data. Return it with the settings that had to be settled for that."""
+    """Read and split the data, and return it with the settings that had to be resolved for that.
+
+    A table is read as it was for any model that is `trained` on it already.
+    """
     for key in ("root", "path"):  # the run must find them from any working directory
         if asked["data"][key] is not None:
             asked = updated(asked, {f"data.{key}": str(Path(asked["data"][key]).absolute())})
     asked = with_scaling(asked, catalogue)
-    unused = DIALECT - catalogue.defaults("data", asked["data"]["kind"]).keys()
-    asked["data"] = {key: value for key, value in asked["data"].items() if key not in unused}
-    data: Data = catalogue.build(asked, "data")
+    asked, data = _new_data(asked, catalogue)
     data.progress = progress
     if isinstance(data, ImageData):
         asked = _with_image_backbone(asked, named, catalogue, data)
         backbone = asked["backbone"]
-        bare = catalogue.cls("model", asked["model"]["kind"]) is Prior
+        bare = model_class(asked, catalogue) is PriorOnly
         data.comes_trained = backbone["head"] != "new"
         data.learns = not (bare and backbone["mode"] == "frozen" and data.comes_trained)
         if backbone["mirror"] is None:
             asked = updated(asked, {"backbone.mirror": data.learns and "flip" in data.augment})
+    if trained:
+        keep_schema(data, trained)
     data.setup()
+    if share := asked["data"].get("validation"):
+        data.set_aside(share)
     shares = {"data.task": data.task, "data.test": data.test, "data.calibration": data.calibration}
     return updated(asked, shares), data
 
 
+def _new_data(asked: Settings, catalogue: Catalogue) -> tuple[Settings, Data]:
+    """Return the data, and the settings without the keys that it has no use for."""
+    given, kind = asked["data"], asked["data"]["kind"]
+    cls, shared = catalogue.cls("data", kind), {field.name for field in fields(Data)}
+    if isinstance(cls, Data):
+        return asked, replace(cls, **{key: given[key] for key in shared & given.keys()})
+    own = (
+        catalogue.defaults("data", kind)
+        if catalogue.has_file("data", kind)
+        else catalogue.accepted("data", given)
+    )
+    keys = {key: value for key, value in given.items() if key not in DIALECT or key in own}
+    if not catalogue.has_file("data", kind):
+        keys = {k: v for k, v in keys.items() if k in {*own, *shared, "validation"}}
+    passed = catalogue.instantiate(
+        {k: v for k, v in keys.items() if k not in ("kind", "validation")}
+    )
+    if isinstance(cls, type) and issubclass(cls, Data):
+        return asked | {"data": keys}, cls(**passed)
+    if not is_object(cls):
+        cls = cls(
+            **{
+                k: v
+                for k, v in passed.items()
+                if k not in shared or (k in ("root", "path") and k in own)
+            }
+        )
+    return asked | {"data": keys}, as_data(cls, **{k: v for k, v in passed.items() if k in shared})
+
+
 def with_scaling(asked: Settings, catalogue: Catalogue) -> Settings:
-    usual = catalogue.cls("model", asked["model"]["kind"]).scaling
+    usual = model_class(asked, catalogue).scaling
     usual = "plain" if asked["backbone"]["kind"] in PAPERS_BACKBONES else usual
     return updated(asked, {"data.scaling": asked["data"]["scaling"] or usual})
 
 
 def for_training(asked: Settings, data: Data, catalogue: Catalogue) -> Settings:
     """Settle every key."""
-    model = catalogue.cls("model", asked["model"]["kind"])
+    model = model_class(asked, catalogue)
+    if not issubclass(model, Card):
+        asked = asked | {part: ABSENT[part] for part in ("denoiser", "schedule")}
     if (task := data.preprocessing.task) not in model.tasks:
         raise UnsuitableError(f"model={asked['model']['kind']} is not for {task}. Use model=card.")
-    automatic = _for_use(model, task) | model.automatic(asked, data)
+    automatic = _for_use(model, data.preprocessing.target) | model.automatic(asked, data)
     settings = catalogue.resolve(asked, automatic)
     kind = settings["backbone"]["kind"]
-    if not isinstance(data, ImageData | Logits) and _reads_images(catalogue, kind):
+    if kind == "auto" or isinstance(data, ImageData | Logits):
+        return settings
+    if _reads_images(catalogue, kind):
         raise UnsuitableError(f"backbone={kind} is for images. Use backbone=auto.")
+    if "model.prior.members" in automatic and size_arguments(settings, catalogue) < 3:
+        return catalogue.resolve(asked, automatic | budget.plain_module(asked, data))
     return settings
 
 
-def for_use(asked: Settings, task: Task, catalogue: Catalogue) -> Settings:
-    """Settle the sampler and the calibration of a model that is trained already."""
-    model = catalogue.cls("model", asked["model"]["kind"])
-    return catalogue.resolve(asked, _for_use(model, task))
+def for_use(asked: Settings, target: Target, catalogue: Catalogue) -> Settings:
+    """Resolve the sampler and the calibration of a model that is trained already."""
+    return catalogue.resolve(asked, _for_use(model_class(asked, catalogue), target))
 
 
-def _for_use(model: Any, task: Task) -> dict[str, Any]:
-    for_numbers = "quantile" if model.gives_distribution else "residual"
-    score = "raps" if task == "classification" else for_numbers
-    kinds = {"backbone.kind": "auto", "sampler.kind": model.sampler, "score.kind": score}
-    return kinds | {"n_samples": N_SAMPLES[task]}
+def _for_use(model: type[Model], target: Target) -> dict[str, Any]:
+    score = target.default_score(model.gives_distribution)
+    return {"sampler.kind": model.sampler, "score.kind": score, "n_samples": target.n_samples}
 
 
 def _with_image_backbone(
     asked: Settings, named: list[str], catalogue: Catalogue, data: ImageData
 ) -> Settings:
-    model, given = catalogue.cls("model", asked["model"]["kind"]), asked["backbone"]
+    model, given = model_class(asked, catalogue), asked["backbone"]
     if not model.reads_images:
         raise UnsuitableError(f"model={asked['model']['kind']} is for tables. Use model=card.")
     if given.get("head") and not any(key.startswith("backbone.") for key in named):  # by a run
@@ -88,15 +137,20 @@ def _with_image_backbone(
         usual = {"kind": "timm"} if given.get("name") else model.image_backbone(data.collection)
         given = given | usual
     kind = given["kind"]
-    if not _reads_images(catalogue, kind):
+    if catalogue.cls("backbone", kind) is MLP:
         raise UnsuitableError(f"backbone={kind} is for tables. Use backbone=auto.")
     shared = {"weights": "none", "mode": "auto", "size": None, "mirror": None}
-    defaults = shared | catalogue.defaults("backbone", kind)
+    own = (
+        catalogue.defaults("backbone", kind)
+        if catalogue.has_file("backbone", kind)
+        else catalogue.accepted("backbone", given)
+    )
+    defaults = shared | {key: value for key, value in own.items() if key != "kind"}
     keys = {key: usual if given.get(key) is None else given[key] for key, usual in defaults.items()}
-    settled = settle(catalogue.cls("backbone", kind), keys, data.collection)
+    settled = settle(image_network(kind, catalogue), keys, data.collection)
     return asked | {"backbone": {"kind": kind, **settled}}
 
 
 def _reads_images(catalogue: Catalogue, kind: str) -> bool:
-    cls = None if kind == "auto" else catalogue.cls("backbone", kind)
+    cls = catalogue.cls("backbone", kind)
     return isinstance(cls, type) and issubclass(cls, ImageNetwork)

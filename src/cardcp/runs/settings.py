@@ -1,8 +1,8 @@
 """Settings as plain nested dicts, from what was asked for to what a run is made with.
 
 Each config group is a dict whose `kind` names the choice: `data=yacht` gives `data.kind: yacht`.
-Settings never name a class. The catalogue finds the class of a kind, so that nothing stored in a
-run is imported, and classes can move without breaking runs.
+Settings name a class only where the user gave a `_target_`. The catalogue finds the class of a
+kind, so that nothing stored in a run is imported, and classes can move without breaking runs.
 """
 
 import copy
@@ -13,7 +13,13 @@ from typing import Any
 
 Settings = dict[str, Any]
 
-TRAINING = ("data", "model", "backbone", "seed")  # these decide what is trained
+PARTS = ("data", "model", "backbone", "denoiser", "schedule", "sampler", "method", "score")
+MODEL = ("model", "backbone", "denoiser", "schedule", "seed")  # these build it
+# These decide what is trained. `training` has the Trainer's arguments and callbacks that matter.
+TRAINING = ("data", *MODEL, "training")
+# Format 1 had none of these. While they are open they enter no hash, so its runs keep their names.
+LATER = ("denoiser.", "schedule.", "data.validation", "objective", "score.recalibration")
+ABSENT = {"denoiser": {"kind": "auto"}, "schedule": {"kind": "auto"}, "training": {}}
 SAMPLING = ("sampler", "n_samples")
 CALIBRATION = ("method", "score", "alpha", "empty")
 SOURCE = ("data.root", "data.url", "data.sha256", "data.file", "data.members")  # where, not what
@@ -45,6 +51,7 @@ def updated(settings: Settings, values: Mapping[str, Any]) -> Settings:
 def select(settings: Settings, parts: Iterable[str], without: Iterable[str] = ()) -> dict[str, Any]:
     """Return some top-level parts, by dotted key."""
     flat, without = flatten({part: settings[part] for part in parts}), set(without)
+    without |= {k for k, value in flat.items() if k.startswith(LATER) and value in (None, "auto")}
     return {key: value for key, value in flat.items() if key not in without}
 
 
@@ -74,7 +81,10 @@ def inherit(stored: Settings, asked: Settings, named: Iterable[str]) -> Settings
     What belongs to one launch, such as the trainer and the logger, is never inherited.
     """
     settings = asked | {part: stored[part] for part in (*TRAINING, *SAMPLING, *CALIBRATION)}
-    for key in sorted(named):
+    settings["training"] = asked["training"] or stored["training"]
+    for key in sorted({key.removesuffix("._target_") for key in named}):
+        if key.partition(".")[0] in ("trainer", "callbacks", "logger"):
+            continue
         if not isinstance(asked.get(key), dict):
             values = flatten(asked).items()
             settings = updated(settings, {k: v for k, v in values if f"{k}.".startswith(f"{key}.")})

@@ -3,12 +3,13 @@
 import math
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from cardcp import files
-from cardcp.data.base import Data, Rows
+from cardcp.data.rows import Rows
 from cardcp.errors import CardcpError, UnsuitableError
 from cardcp.models.base import Model
 from cardcp.models.weights import file_digest
@@ -17,10 +18,13 @@ from cardcp.runs.folder import RunFolder
 from cardcp.runs.settings import Settings, flatten, updated
 from cardcp.runs.tensors import read_tensors, write_tensors
 
+if TYPE_CHECKING:
+    from cardcp.data.base import Data
+
 TRAINED_ON = "trained_on.safetensors"
 
 
-def record_rows(run: RunFolder, data: Data) -> None:
+def record_rows(run: RunFolder, data: "Data") -> None:
     """Keep a hash of each training row."""
     write_tensors(
         run.path / TRAINED_ON, {"keys": data.train_rows.keys()[: None if data.learns else 0]}
@@ -79,7 +83,7 @@ def with_source_settings(asked: Settings, named: Sequence[str]) -> Settings:
     return updated(asked, taken)
 
 
-def check_source(source: RunFolder, data: Data) -> None:
+def check_source(source: RunFolder, data: "Data") -> None:
     """Refuse an f_φ that trained on other rows than the data's training rows."""
     trained, own = trained_on(source), data.train_rows.keys()
     if storage.read_preprocessing(source.model).classes != data.preprocessing.classes:
@@ -103,9 +107,8 @@ def take_prior(source: RunFolder, model: Model, sha256: str) -> None:
     path: Path = source.model / storage.WEIGHTS
     if file_digest(path) != sha256:
         raise CardcpError(f"{source.path} has been trained anew. Train again with overwrite=true.")
-    state = {
-        k.removeprefix("prior."): v for k, v in read_tensors(path).items() if k.startswith("prior.")
-    }
+    stored = storage.read_weights(source.model, model)
+    state = {k.removeprefix("prior."): v for k, v in stored.items() if k.startswith("prior.")}
     try:
         model.get_submodule("prior").load_state_dict(state)
     except RuntimeError as error:

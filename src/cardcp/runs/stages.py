@@ -10,19 +10,19 @@ from functools import partial
 from pathlib import Path
 
 from cardcp import files
-from cardcp.errors import CardcpError, DivergenceError, warn
-from cardcp.models.base import Model
+from cardcp.errors import CardcpError, DivergenceError, suggestion, warn
 from cardcp.report.findings import Findings, Result
 from cardcp.report.page import render
-from cardcp.runs import sharing, storage
+from cardcp.runs import format_1, sharing, storage
 from cardcp.runs.assessment import assess, check_calibrations
 from cardcp.runs.calibrators import calibrations_of
 from cardcp.runs.folder import RunFolder
 from cardcp.runs.job import Job, Request
 from cardcp.runs.naming import calibration_folder, evaluation_folder, input_name
+from cardcp.runs.pipeline import Pipeline
 from cardcp.runs.preparation import prepare, prepare_with_input
 from cardcp.runs.settings import CALIBRATION, SAMPLING, digest, select
-from cardcp.tracking.base import Tracker
+from cardcp.tracking.loggers import JobInfo, Loggers
 from cardcp.training.hardware import Hardware
 
 
@@ -43,18 +43,18 @@ def train(request: Request, hardware: Hardware) -> Outcome | None:
         raise CardcpError("input= is for a trained run. To train on a file, use data.path=.")
     overwrite, first = request.settings["overwrite"], hardware.ranks.first
     job = hardware.ranks.first_then_rest(partial(prepare, request, hardware, retraining=overwrite))
-    model = storage.new_model(job.settings, job.data.preprocessing, job.catalogue)  # checks keys
-    with _at_work(job, "train") as tracker:
+    pipeline = Pipeline.new(job.settings, job.data, job.catalogue)
+    with _at_work(job, "train") as loggers:
         step = first(lambda: _next_step(job, overwrite))
         if step != "reuse":
             request.explain(job.data.understood)
             if step == "retrain":
-                _retrain(job, model, tracker)
+                _retrain(job, pipeline, loggers)
             else:
-                _train(job, model, job.run, tracker)
-        del model  # what is judged is the saved one
+                _train(job, pipeline, job.run, loggers)
+        del pipeline  # what is judged is the saved one
         calibrating = len(job.data.calibration_rows.y) > 0
-        outcome = _complete(job, tracker, calibration_folder(job) if calibrating else None)
+        outcome = _complete(job, loggers, calibration_folder(job) if calibrating else None)
     return outcome and replace(outcome, reused_model=step == "reuse" and job.data.learns)
 
 
@@ -70,10 +70,10 @@ def calibrate(request: Request, hardware: Hardware) -> Outcome | None:
             f"{job.run.path} held out no rows for calibration, and rows that a model trained on "
             "give no guarantee. Give new rows with input=, or train with data.calibration=0.2."
         )
-    with _at_work(job, "calibrate") as tracker:
+    with _at_work(job, "calibrate") as loggers:
         job.check_run_matches()
         folder = calibration_folder(job)
-        outcome = _complete(job, tracker, folder, recalibrate=job.settings["overwrite"])
+        outcome = _complete(job, loggers, folder, recalibrate=job.settings["overwrite"])
     return outcome and replace(outcome, calibration=folder.name)
 
 
@@ -83,9 +83,9 @@ def evaluate(request: Request, hardware: Hardware) -> Outcome | None:
     job.run.check_trained()
     if not request.in_sweep and any(key.split(".")[0] in CALIBRATION for key in request.named):
         warn("Evaluating makes no new calibration. Use cardcp-calibrate for that.")
-    with _at_work(job, "evaluate") as tracker:
+    with _at_work(job, "evaluate") as loggers:
         job.check_run_matches()
-        return _complete(job, tracker, None, reevaluate=True)
+        return _complete(job, loggers, None, reevaluate=True)
 
 
 def _prepare_trained(request: Request, hardware: Hardware, calibrating: bool) -> Job:
@@ -96,20 +96,20 @@ def _prepare_trained(request: Request, hardware: Hardware, calibrating: bool) ->
 
 
 @contextmanager
-def _at_work(job: Job, command: str) -> Iterator[Tracker | None]:
-    """Hold the run's lock, and on the first rank yield the job's tracker."""
+def _at_work(job: Job, command: str) -> Iterator[Loggers | None]:
+    """Hold the run's lock, and on the first rank yield the job's loggers."""
     asked = select(job.settings, (*SAMPLING, *CALIBRATION)) | {"input": input_name(job)}
     name = "-".join(
         [job.settings["method"]["kind"], job.settings["score"]["kind"], digest(asked, 6)]
     )
 
-    def enter() -> Tracker:
+    def enter() -> Loggers:
         job.run.check_usable()
         if job.source and command == "train" and (job.settings["overwrite"] or not job.run.trained):
             sharing.check_source(job.source, job.data)
         stack.enter_context(job.run.lock(job.request.progress))
-        tracker = job.build("logger", job.run.path, job.settings, job.request.launch, command, name)
-        return stack.enter_context(tracker)
+        info = JobInfo(job.run.path, job.settings, job.request.launch, command, name)
+        return stack.enter_context(Loggers(info, job.loggers()).running())
 
     with ExitStack() as stack:
         yield job.ranks.only_first(enter)
@@ -126,17 +126,24 @@ def _next_step(job: Job, overwrite: bool) -> str:
     return "reuse" if job.run.trained else "train"
 
 
-def _train(job: Job, model: Model, run: RunFolder, tracker: Tracker | None) -> None:
+def _train(job: Job, pipeline: Pipeline, run: RunFolder, loggers: Loggers | None) -> None:
     first, is_new = job.ranks.first, job.ranks.first(lambda: not run.started)
+    if (
+        not is_new
+        and first(run.read_config)["format_version"] == 1
+        and format_1.encoded_otherwise(job.data)
+    ):
+        warn(f"{run.path} has dates or outliers that are now read better. It starts again.")
+        first(partial(files.remove, run.path / "checkpoints"))
+        is_new = True
     if job.source:
-        sharing.take_prior(job.source, model, job.settings["model"]["prior"]["sha256"])
+        sharing.take_prior(job.source, pipeline.model, job.settings["model"]["prior"]["sha256"])
     if is_new or run != job.run:  # a replacement belongs to the launch that finishes it
         config = job.settings, job.automatic, job.request.launch, job.data.fingerprint
         first(partial(run.write_config, *config))
     try:
-        model.fit(
-            job.data,
-            job.fitter(run, partial(tracker.curves, run.path / "logs") if tracker else None),
+        pipeline.fit(
+            job.data, job.fitter(run, loggers.for_training(run.path / "logs") if loggers else ())
         )
     except CardcpError as error:
         # It would only fail again, and its settings would block the corrected ones.
@@ -145,15 +152,15 @@ def _train(job: Job, model: Model, run: RunFolder, tracker: Tracker | None) -> N
             run.clear()
         raise
     first(partial(sharing.record_rows, run, job.data))
-    first(lambda: storage.save_model(run.model, model, run.read_config()))
+    first(lambda: storage.save_model(run.model, pipeline.model, run.read_config()))
 
 
-def _retrain(job: Job, model: Model, tracker: Tracker | None) -> None:
+def _retrain(job: Job, pipeline: Pipeline, loggers: Loggers | None) -> None:
     """Train beside the old run, which gives way only to a finished model."""
     new = RunFolder(job.run.path / ".replacement")
     job.ranks.first(lambda: new.clear() if new.started and job.mismatches(new) else None)
     try:
-        _train(job, model, new, tracker)
+        _train(job, pipeline, new, loggers)
     except CardcpError:
         if not job.ranks.rank:
             files.remove(new.path)
@@ -163,7 +170,7 @@ def _retrain(job: Job, model: Model, tracker: Tracker | None) -> None:
 
 def _complete(
     job: Job,
-    tracker: Tracker | None,
+    loggers: Loggers | None,
     calibration: Path | None,
     *,
     reevaluate: bool = False,
@@ -184,11 +191,30 @@ def _complete(
         assess(job, model, evaluation if evaluate else None, calibration if calibrate else None)
         check_calibrations(job, model, checked, evaluation)
 
-    return job.ranks.only_first(lambda: _report(run, evaluation, calibration, tracker))
+    outcome = job.ranks.only_first(lambda: _report(run, evaluation, calibration, loggers))
+    return outcome and replace(outcome, objective=_objective(job, outcome.findings))
+
+
+def _objective(job: Job, findings: Findings) -> float | None:
+    """Return the metric that `objective` names, or else the first validation metric there is."""
+    results = [*findings.calibrations[:1], findings.evaluations[0]]
+    metrics = {k: v for each in results for k, v in each.figures.items() if type(v) in (int, float)}
+    if (name := job.settings["objective"]) is None:
+        names = (f"validation_{name}" for name in findings.preprocessing.target.validation_metrics)
+        return next((metrics[name] for name in names if name in metrics), None)
+    if name not in metrics:
+        choices = suggestion(str(name), [key for key in metrics if key.startswith("validation_")])
+        raise CardcpError(
+            f"objective is {name}, which this run lacks. {choices} A model that holds out no rows "
+            "has validation metrics only with data.validation=0.1."
+        )
+    if not name.startswith(("validation_", "denoiser_")):
+        warn(f"objective={name} is measured on the test rows. Once tuned on, they are no test.")
+    return float(metrics[name])
 
 
 def _report(
-    run: RunFolder, evaluation: Path, calibration: Path | None, tracker: Tracker | None
+    run: RunFolder, evaluation: Path, calibration: Path | None, loggers: Loggers | None
 ) -> Outcome:
     def results(*folders: Path) -> list[Result]:
         done = [folder for folder in folders if (folder / "metrics.json").exists()]
@@ -208,6 +234,6 @@ def _report(
     files.write_text(run.report, render(everything))
     shown = [calibration] if calibration else under(evaluation, "calibration") or calibrations
     asked = findings(results(evaluation), results(*shown))
-    if tracker:
-        tracker.finish(asked)
+    if loggers:
+        loggers.log_results(asked)
     return Outcome(asked, run.report)

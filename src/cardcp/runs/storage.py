@@ -1,68 +1,151 @@
 """Models and results on disk: JSON and safetensors, so that loading runs no code."""
 
+import copy
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
+from inspect import signature
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from cardcp import files
 from cardcp.data.preprocessing import Preprocessing
+from cardcp.diffusion.schedule import Schedule
+from cardcp.errors import CardcpError
 from cardcp.models.backbones import Started
 from cardcp.models.base import Model
+from cardcp.models.card import Card
+from cardcp.networks.members import Members
 from cardcp.randomness import derive_seed
 from cardcp.report.findings import Result
+from cardcp.runs import format_1
 from cardcp.runs.calibrators import DESCRIPTION
-from cardcp.runs.catalogue import Catalogue
-from cardcp.runs.settings import SAMPLING, Settings
+from cardcp.runs.catalogue import Catalogue, is_object
+from cardcp.runs.settings import ABSENT, MODEL, SAMPLING, Settings
 from cardcp.runs.tensors import read_tensors, write_tensors
 
-MODEL, WEIGHTS = "model.json", "weights.safetensors"
+DESCRIBED, WEIGHTS = "model.json", "weights.safetensors"
+OWN_SCHEDULE = "alpha_bar"  # stored among the weights, so that it opens without its class
 
 
 def new_model(settings: Settings, preprocessing: Preprocessing, catalogue: Catalogue) -> Model:
     """Build an untrained model, whose weights depend on the seed alone."""
-    backbone: Any = partial(catalogue.build, settings, "backbone")
-    if preprocessing.image:
-        keys = dict(settings["backbone"])
-        backbone = partial(Started, catalogue.cls("backbone", keys.pop("kind")), **keys)
+    keys, seed = dict(settings["model"]), settings["seed"]
+    cls = model_class(settings, catalogue)
+    backbone = partial(
+        _image_backbone if preprocessing.image else _table_backbone, settings, catalogue
+    )
+    parts, _ = partial(catalogue.part, settings), keys.pop("kind")
     with torch.random.fork_rng([]):
-        torch.default_generator.manual_seed(derive_seed(settings["seed"], "weights"))
-        return catalogue.build(settings, "model", preprocessing, backbone, settings["seed"])
+        torch.default_generator.manual_seed(derive_seed(seed, "weights"))
+        return cls.build(preprocessing, backbone, seed, parts, **catalogue.instantiate(keys))
+
+
+def model_class(settings: Settings, catalogue: Catalogue) -> type[Model]:
+    cls = catalogue.cls("model", kind := settings["model"]["kind"])
+    if not (isinstance(cls, type) and issubclass(cls, Model)):
+        raise CardcpError(f"The model {kind} must be a subclass of cardcp.Model or cardcp.Card.")
+    return cls
+
+
+def size_arguments(settings: Settings, catalogue: Catalogue) -> int:
+    """Return how many of a table's inputs, outputs and members its backbone takes.
+
+    An ensemble takes all three. A plain module takes those of the first two that have no value.
+    """
+    if is_object(cls := catalogue.cls("backbone", settings["backbone"]["kind"])):
+        return 0
+    first = [p for p in signature(cls).parameters.values() if p.kind < p.KEYWORD_ONLY][:3]
+    if any(each.kind == each.VAR_POSITIONAL or each.name == "members" for each in first):
+        return 3
+    return sum(p.default is p.empty and p.name not in settings["backbone"] for p in first)
+
+
+def _table_backbone(settings: Settings, catalogue: Catalogue, *sizes: int) -> nn.Module:
+    if (count := size_arguments(settings, catalogue)) == 3:
+        return catalogue.build(settings, "backbone", *sizes)
+    given, (inputs, outputs, members) = (
+        catalogue.cls("backbone", settings["backbone"]["kind"]),
+        sizes,
+    )
+    new = partial(catalogue.build, settings, "backbone", *sizes[:count])
+    return Members(
+        [copy.deepcopy(given) if is_object(given) else new() for _ in range(members)],
+        inputs,
+        outputs,
+    )
+
+
+def _image_backbone(settings: Settings, catalogue: Catalogue, known: Preprocessing) -> nn.Module:
+    keys = dict(settings["backbone"])
+    return Started(image_network(keys.pop("kind"), catalogue), known, **catalogue.instantiate(keys))
+
+
+def image_network(kind: str, catalogue: Catalogue) -> Any:
+    given = catalogue.cls("backbone", kind)
+    return (lambda: copy.deepcopy(given)) if is_object(given) else given
 
 
 def save_model(folder: Path, model: Model, settings: Settings) -> None:
     """Write `model.json` and `weights.safetensors`. The folder appears whole."""
-    description = {key: settings[key] for key in ("model", "backbone", "seed", *SAMPLING)}
-    description["preprocessing"] = asdict(model.preprocessing)
+    description = {key: settings[key] for key in (*MODEL, *SAMPLING)}
+    description |= {
+        "preprocessing": asdict(model.preprocessing),
+        "metrics": model.validation_metrics,
+    }
+    weights = model.state_dict()
+    if isinstance(model, Card) and not Catalogue().has_file(
+        "schedule", settings["schedule"]["kind"]
+    ):
+        weights[OWN_SCHEDULE] = model.denoiser.schedule.alpha_bar
     with files.atomic(folder) as scratch:
-        files.write_json(scratch / MODEL, {"format_version": files.FORMAT_VERSION} | description)
-        write_tensors(scratch / WEIGHTS, model.state_dict())
+        files.write_json(
+            scratch / DESCRIBED, {"format_version": files.FORMAT_VERSION} | description
+        )
+        write_tensors(scratch / WEIGHTS, weights)
 
 
 def read_description(folder: Path) -> dict[str, Any]:
-    return files.check_version(folder / MODEL, files.read_json(folder / MODEL))
+    return ABSENT | files.check_version(folder / DESCRIBED, files.read_json(folder / DESCRIBED))
 
 
 def read_preprocessing(folder: Path) -> Preprocessing:
     try:
         return Preprocessing.restored(read_description(folder)["preprocessing"])
     except (KeyError, TypeError) as error:
-        raise files.damaged(folder / MODEL, repr(error)) from error
+        raise files.damaged(folder / DESCRIBED, repr(error)) from error
+
+
+def read_weights(folder: Path, model: Model) -> dict[str, Tensor]:
+    """Return them under the names that `model` has for them."""
+    stored = read_tensors(folder / WEIGHTS)
+    return (
+        format_1.weights(stored, model)
+        if read_description(folder)["format_version"] == 1
+        else stored
+    )
 
 
 def load_model(folder: Path, catalogue: Catalogue) -> Model:
+    description, known = read_description(folder), read_preprocessing(folder)
+    weights, old = read_tensors(folder / WEIGHTS), description["format_version"] == 1
+    if OWN_SCHEDULE in weights and description["schedule"]["kind"] != "auto":
+        own = {"schedule": Schedule(weights.pop(OWN_SCHEDULE))}
+        catalogue = replace(catalogue, supplied={**catalogue.supplied, **own})
     try:
-        model = new_model(read_description(folder), read_preprocessing(folder), catalogue)
+        model = new_model(
+            description, format_1.with_extremes(known, weights) if old else known, catalogue
+        )
     except (KeyError, TypeError) as error:
-        raise files.damaged(folder / MODEL, repr(error)) from error
+        raise files.damaged(folder / DESCRIBED, repr(error)) from error
     try:
-        model.load_state_dict(read_tensors(folder / WEIGHTS))
+        model.load_state_dict(format_1.weights(weights, model) if old else weights)
     except RuntimeError as error:
-        raise files.damaged(folder / WEIGHTS, f"it does not fit {MODEL}") from error
+        raise files.damaged(folder / WEIGHTS, f"it does not fit {DESCRIBED}") from error
+    model.validation_metrics = description.get("metrics", {})
     return model.eval()
 
 

@@ -8,7 +8,11 @@ from cardcp.report.sweep.results import data_label
 from cardcp.runs.settings import SAMPLING, SOURCE, Settings, digest, select
 
 MOST_KEYS = 3  # in a label
-RECIPE = ("data.scaling", "data.augment")  # how a model trains, not what it is judged on
+RECIPE = (
+    "data.scaling",
+    "data.augment",
+    "data.validation",
+)  # how a model trains, not what it is judged on
 Variant = dict[str, Any]
 
 
@@ -33,7 +37,11 @@ def _data_variant(config: Settings) -> Variant:
 
 
 def _model_variant(config: Settings) -> Variant:
-    variant = select(config, ("model", "backbone", *SAMPLING), ["model.prior.sha256"])
+    variant = select(
+        config,
+        ("model", "backbone", "denoiser", "schedule", "training", *SAMPLING),
+        ["model.prior.sha256"],
+    )
     variant |= {key: value for key, value in select(config, ["data"]).items() if key in RECIPE}
     if config["data"].get("group"):  # splits differ in their numbers of rows, and so in epochs
         variant |= {key: "auto" for key in config["automatic"] if key in variant}
@@ -69,7 +77,7 @@ def _chosen(config: Settings, variant: Variant, keys: list[str]) -> list[str]:
     """Return `key=value` for those keys that the run's user chose."""
     chosen = [key for key in keys if key in variant and key not in config["automatic"]]
     return [
-        f"{key.removeprefix('data.').removeprefix('model.').removesuffix('.kind')}={variant[key]}"
+        f"{key.removeprefix('data.').removeprefix('model.').removeprefix('training.').removesuffix('.kind')}={variant[key]}"
         for key in chosen
         if key != "fingerprint"
     ][:MOST_KEYS]

@@ -1,4 +1,4 @@
-"""`logger=csv`: a stage's losses, in a file that is always whole and that a resume extends."""
+"""Each stage's curves, in a file that is always whole and that a resumed stage extends."""
 
 import csv
 import io
@@ -9,49 +9,47 @@ from typing import Any
 from lightning.pytorch.loggers import Logger
 
 from cardcp.files import write_text
-from cardcp.tracking.base import Tracker
 
 COLUMNS = ("step", "epoch", "loss", "validation_loss")
 
 
-class CSVTracker(Tracker):
-    def curves(self, folder: Path, stage: str) -> Logger:
-        return CSVCurves(folder, stage)
+class CurvesLogger(Logger):
+    """Writes `<folder>/<stage>.csv`, with a row for each logged epoch.
 
+    Lightning's `CSVLogger` would start a new file on resuming.
+    """
 
-class CSVCurves(Logger):
-    """Writes `<folder>/<stage>.csv`."""
+    name, version = "", ""
 
-    def __init__(self, folder: Path, stage: str) -> None:
+    def __init__(self, folder: Path) -> None:
         super().__init__()
-        self.path, self.stage = folder / f"{stage}.csv", stage
-        self.rows: list[dict[str, Any]] = []
-        if self.path.exists():
-            self.rows = list(csv.DictReader(self.path.read_text(encoding="utf-8").splitlines()))
-
-    @property
-    def name(self) -> str:
-        return self.stage
-
-    @property
-    def version(self) -> int:
-        return 0
+        self.folder, self.pending = folder, dict[str, Any]()
 
     def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
         """The run's `config.yaml` holds them."""
 
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
-        """Add a row, in place of any that an interrupted stage wrote past its checkpoint."""
-        while self.rows and int(self.rows[-1]["step"]) >= (step or 0):
-            self.rows.pop()
-        self.rows.append({"step": step, **metrics})
-
-    def save(self) -> None:
-        text = io.StringIO()
-        writer = csv.DictWriter(text, COLUMNS, lineterminator="\n")
+        """A training loss ends a row. It replaces any that were written past a checkpoint."""
+        self.pending |= metrics
+        if (stage := stage_of(metrics, "/loss")) is None:
+            return
+        row = {key.removeprefix(f"{stage}/"): value for key, value in self.pending.items()}
+        row |= {"step": (step or 0) + 1, "epoch": int(self.pending[f"{stage}/epoch"])}
+        path, text, self.pending = self.folder / f"{stage}.csv", io.StringIO(), {}
+        rows = [*(each for each in read_curves(path) if int(each["step"]) < row["step"]), row]
+        columns = dict.fromkeys([*COLUMNS, *rows[0], *row, *(key for each in rows for key in each)])
+        writer = csv.DictWriter(text, columns, lineterminator="\n")
         writer.writeheader()
-        writer.writerows(self.rows)
-        write_text(self.path, text.getvalue())
+        writer.writerows(rows)
+        write_text(path, text.getvalue())
 
-    def finalize(self, status: str) -> None:
-        self.save()
+
+def read_curves(path: Path) -> list[dict[str, Any]]:
+    lines = path.read_text(encoding="utf-8").splitlines() if path.exists() else []
+    return list(csv.DictReader(lines))
+
+
+def stage_of(metrics: Mapping[str, float], ending: str = "loss") -> str | None:
+    stages = ("prior", "refit", "diffusion")
+    found = (key.partition("/")[0] for key in metrics if key.endswith(ending))
+    return next((stage for stage in found if stage in stages), None)

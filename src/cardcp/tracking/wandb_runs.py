@@ -5,140 +5,145 @@ job's is kept under `<run>/logs`, and so is forgotten when the model is.
 """
 
 import hashlib
+import io
 import json
 import os
-import uuid
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
 from pathlib import Path
-from types import TracebackType
-from typing import Any, Self
+from typing import Any
 
+import wandb
 from lightning.pytorch.loggers import Logger
-from wandb import Run
+from PIL import Image
 
 from cardcp import files
-from cardcp.errors import CardcpError, UnsuitableError
+from cardcp.errors import CardcpError
+from cardcp.report.calibration_plots import calibration_plots
+from cardcp.report.canvas import Plot, styled
 from cardcp.report.findings import Findings
+from cardcp.report.model_plots import model_plots
 from cardcp.report.sweep.results import data_label
-from cardcp.tracking import wandb_content
-from cardcp.tracking.base import Tracker
-from cardcp.tracking.wandb_content import WandbCurves
+from cardcp.tracking.csv_files import read_curves, stage_of
+from cardcp.tracking.loggers import JobInfo, JobLogger
 from cardcp.tracking.wandb_session import start
 
 
-@dataclass
-class WandbTracker(Tracker):
-    project: str | None = None
-    entity: str | None = None
-    group: str | None = None
-    tags: Sequence[str] | str | None = None
+class WandbLogger(Logger, JobLogger):
+    """Each stage counts its steps from 0, so it has its own axis."""
 
-    def __post_init__(self) -> None:
-        for key in ("project", "entity", "group"):
-            if isinstance(getattr(self, key), list | dict):
-                raise CardcpError(f"logger.{key} is {getattr(self, key)}. Set it to one name.")
-        self._open: Run | None = None
-        self._known: dict[str, Any] = {}
+    name, version = "", ""
+
+    def __init__(self, project: Any, entity: Any, group: Any, tags: Any) -> None:
+        super().__init__()
+        self.keys = {"project": project, "entity": entity, "group": group}
+        for key, value in self.keys.items():
+            if isinstance(value, list | dict):
+                raise CardcpError(f"logger.{key} is {value}. Set it to one name.")
+        self.tags = [str(t) for t in (tags if isinstance(tags, list) else [tags]) if t is not None]
+        self._open: wandb.Run | None = None
         self._needs_curves = False
 
-    def __enter__(self) -> Self:
-        self._known = self._continued() or self._new()
-        if not self._known["finished"] or self.command == "evaluate":
+    def start_job(self, job: JobInfo) -> None:
+        self.job, group = job, os.environ.get("WANDB_RUN_GROUP") or f"{job.command}-{job.launch}"
+        self._known = self._continued() or {"id": None, "group": group, "finished": False}
+        if not self._known["finished"] or job.command == "evaluate":
             self._run()
-        return self
 
-    def curves(self, folder: Path, stage: str) -> Logger:
-        self._needs_curves = False
-        for path in self.run.glob("logs/wandb-*.json"):  # what is finished was of an older model
+    def start_training(self, curves: Path) -> None:
+        for path in self.job.run.glob(
+            "logs/wandb-*.json"
+        ):  # what is finished was of an older model
             if files.read_json(path).get("finished"):
                 files.remove(path)
-        return WandbCurves(folder, stage, self._run())
+        self._run()
+        self._replay(curves)
 
-    def finish(self, findings: Findings) -> None:
+    def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
+        """The run's config holds the job's settings."""
+
+    def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
+        axis = {f"{stage}/step": (step or 0) + 1} if (stage := stage_of(metrics)) else {}
+        self._run().log({**metrics, **axis})
+
+    def log_results(self, findings: Findings, metrics: Mapping[str, Any]) -> None:
         if self._open is None:  # a rerun, with nothing new to say
             return
-        if self._needs_curves:  # another job trained the model
-            wandb_content.replay_curves(self._open, self.run / "logs")
-        self._open.log(wandb_content.plots(findings))
-        self._open.summary.update(wandb_content.summary(findings, self.command != "evaluate"))
+        self._replay(self.job.run / "logs")  # if another job trained the model
+        self._open.log(_plots(findings))
+        self._open.summary.update(dict(metrics))
         self._remember(finished=True)
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        if self._open is None:
-            return
-        status = _status(error)
-        reason = str(error) if status in ("failed", "skipped") else ""
-        self._open.summary.update({"status": status, "reason": reason})
-        if status == "stopped":
-            self._open.mark_preempting()
-        self._open.finish(exit_code=int(status in ("failed", "stopped")))
+    def end_job(self, status: str, reason: str) -> None:
+        if self._open is not None:
+            self._open.summary.update({"status": status, "reason": reason})
+            if status == "stopped":
+                self._open.mark_preempting()
+            self._open.finish(exit_code=int(status in ("failed", "stopped")))
 
-    def _run(self) -> Run:
+    def _run(self) -> wandb.Run:
         if self._open is None:
-            self._open = start(
-                dir=Path(os.environ.get("WANDB_DIR") or self.run).absolute(),
-                project=_text(self.project),
-                entity=_text(self.entity),
-                group=_text(self.group) or self._known["group"],
-                tags=list(self._tags()) or None,
-                id=self._known["id"],
+            job, known = self.job, self._known
+            # Hydra reads a name such as 2026 as a number.
+            keys = {key: str(value) for key, value in self.keys.items() if value is not None}
+            self._open = run = start(
+                **{"group": known["group"]} | keys,
+                dir=Path(os.environ.get("WANDB_DIR") or job.run).absolute(),
+                tags=self.tags or None,
+                id=known["id"],
                 name=self._name(),
-                job_type=self.command,
-                config={**self.settings, "run": str(self.run), "command": self.command},
+                job_type=job.command,
+                config={**job.settings, "run": str(job.run), "command": job.command},
             )
+            for stage in ("prior", "refit", "diffusion"):
+                run.define_metric(f"{stage}/*", step_metric=f"{stage}/step")
+            self._needs_curves, known["id"] = run.id != known["id"], None if run.offline else run.id
             self._remember(finished=False)
         return self._open
+
+    def _replay(self, folder: Path) -> None:
+        """Give a new wandb run the curves that were logged before it began."""
+        for path in sorted(folder.glob("[!.]*.csv")) if self._needs_curves else ():
+            for row in read_curves(path):
+                self._run().log({f"{path.stem}/{k}": float(v) for k, v in row.items() if v})
+        self._needs_curves = False
 
     def _continued(self) -> dict[str, Any] | None:
         if not self._path().exists():
             return None
-        known = files.check_version(self._path(), files.read_json(self._path()))
-        anew = self.settings["overwrite"] and known["finished"] and known["launch"] != self.launch
+        known, job = files.check_version(self._path(), files.read_json(self._path())), self.job
+        anew = job.settings["overwrite"] and known["finished"] and known["launch"] != job.launch
         return None if anew else known
 
-    def _new(self) -> dict[str, Any]:
-        self._needs_curves = True
-        group = os.environ.get("WANDB_RUN_GROUP") or f"{self.command}-{self.launch}"
-        return {"id": uuid.uuid4().hex[:12], "group": group, "finished": False}
-
     def _remember(self, *, finished: bool) -> None:
-        now = {"format_version": files.FORMAT_VERSION, "launch": self.launch, "finished": finished}
-        files.write_json(self._path(), self._known | now)
+        now = {"format_version": files.FORMAT_VERSION, "launch": self.job.launch}
+        files.write_json(self._path(), self._known | now | {"finished": finished})
 
     def _path(self) -> Path:
         """Training and calibrating to the same end are one job."""
-        asked = [self.settings.get(key) for key in ("model", "backbone", "seed", "input")]
-        asked += [self.project, self.entity, self.command == "evaluate"]
-        text = json.dumps(asked, sort_keys=True)
-        code = hashlib.sha256(text.encode()).hexdigest()[:6]
-        return self.run / "logs" / f"wandb-{self.job}-{code}.json"
+        job = self.job
+        asked = [job.settings.get(key) for key in ("model", "backbone", "seed", "input")]
+        asked += [self.keys["project"], self.keys["entity"], job.command == "evaluate"]
+        code = hashlib.sha256(json.dumps(asked, sort_keys=True).encode()).hexdigest()[:6]
+        return job.run / "logs" / f"wandb-{job.name}-{code}.json"
 
     def _name(self) -> str:
-        model, method, score = (self.settings[key]["kind"] for key in ("model", "method", "score"))
-        repeat = f"split{self.settings['data']['split']}-seed{self.settings['seed']}"
-        end = "evaluate" if self.command == "evaluate" else f"{method}-{score}"
-        return f"{data_label(self.settings)}-{model}-{repeat}-{end}"
-
-    def _tags(self) -> Iterator[str]:
-        for tag in self.tags if isinstance(self.tags, list | tuple) else [self.tags]:
-            if tag is not None:
-                yield str(tag)
+        settings = self.job.settings
+        model, method, score = (settings[key]["kind"] for key in ("model", "method", "score"))
+        repeat = f"split{settings['data']['split']}-seed{settings['seed']}"
+        end = "evaluate" if self.job.command == "evaluate" else f"{method}-{score}"
+        return f"{data_label(settings)}-{model}-{repeat}-{end}"
 
 
-def _status(error: BaseException | None) -> str:
-    if error is None:
-        return "done"
-    if isinstance(error, UnsuitableError):
-        return "skipped"
-    return "failed" if isinstance(error, Exception) else "stopped"
+def _plots(findings: Findings) -> dict[str, list[wandb.Image]]:
+    def image(plot: Plot, lead: str = "") -> wandb.Image:
+        return wandb.Image(Image.open(io.BytesIO(plot.png())), caption=lead + plot.caption)
 
-
-def _text(value: object) -> str | None:
-    """Hydra reads a name such as 2026 as a number."""
-    return None if value is None else str(value)
+    with styled():
+        model = [image(plot) for plot in model_plots(findings)]
+        coverage = [
+            image(plot, f"{result.name}: ")
+            for result in findings.calibrations
+            for plot in calibration_plots(findings, result)
+        ]
+    named = {"plots/model": model, "plots/calibration": coverage}
+    return {name: images for name, images in named.items() if images}

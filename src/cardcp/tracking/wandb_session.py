@@ -6,18 +6,24 @@ import wandb
 
 from cardcp.errors import CardcpError, warn
 
+SECONDS_TO_CONNECT = 15
+_unreachable: list[str] = []  # why, once a job of this process has found it so
+
 
 def start(**keys: Any) -> wandb.Run:
     """Return a run, given the arguments of `wandb.init`."""
     mode = configured_mode()
     if mode in ("offline", "dryrun", "disabled"):
         return _start_unconnected("disabled" if mode == "disabled" else "offline", keys)
+    why = "There is no wandb login (run wandb login, or set WANDB_API_KEY)"
     try:
-        if wandb.login(prompt=False, verify=False):
-            return _init(keys | {"mode": mode, "resume": "allow"}, quiet=True)
-        why = "There is no wandb login (run wandb login, or set WANDB_API_KEY)"
+        if _unreachable:
+            why = _unreachable[0]
+        elif wandb.login(prompt=False, verify=False):
+            online = keys | {"mode": mode, "resume": "allow"}
+            return _init(online, quiet=True, init_timeout=SECONDS_TO_CONNECT)
     except wandb.Error as error:
-        why = f"wandb could not start online ({_brief(error)})"
+        _unreachable.append(why := f"wandb could not start online ({_brief(error)})")
     run = _start_unconnected("offline", keys)
     warn(f"{why}, so this job logs offline. Upload it with: wandb sync {run.settings.sync_dir}")
     return run
@@ -29,8 +35,9 @@ def configured_mode() -> str:
 
 
 def _start_unconnected(mode: str, keys: dict[str, Any]) -> wandb.Run:
+    """It gets a new id, since offline folders that share one replace each other on upload."""
     try:
-        return _init(keys | {"mode": mode}, silent=True)
+        return _init(keys | {"mode": mode, "id": None}, silent=True)
     except (wandb.Error, ValueError) as error:
         raise CardcpError(
             f"wandb did not start ({_brief(error)}). Check the keys under logger."

@@ -1,14 +1,15 @@
-"""Progress and checkpoints for a stage."""
+"""The callbacks that every stage of a run gets."""
 
 import time
 from pathlib import Path
 from typing import Any
 
-from lightning.pytorch import Callback, LightningModule, Trainer
+import torch
+from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
+from cardcp.data.batches import Batches
 from cardcp.progress import Advance
-from cardcp.training.stage import Stage
 
 SECONDS_BETWEEN_CHECKPOINTS = 10.0
 
@@ -19,31 +20,49 @@ class ReportProgress(Callback):
     def __init__(self, advance: Advance) -> None:
         self.advance = advance
 
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         self.advance(trainer.global_step)
 
     def on_train_batch_end(self, *_: Any) -> None:
         self.advance(1)
 
 
+class StartEpoch(Callback):
+    """Reseeds the batches and dropout, so that resuming is exact. The last epoch validates."""
+
+    def __init__(self, batches: Batches) -> None:
+        self.batches = batches
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: Any) -> None:
+        self.batches.epoch = trainer.current_epoch
+        seed, device = pl_module.epoch_seed() + 1, pl_module.device
+        torch.default_generator.manual_seed(seed)
+        if device.type == "cuda":
+            torch.cuda.default_generators[device.index].manual_seed(seed)
+        if trainer.current_epoch + 1 == trainer.max_epochs and trainer.check_val_every_n_epoch:
+            trainer.check_val_every_n_epoch = 1
+
+
 class SaveLast(Checkpoint):
-    """Saves at the end of an epoch, now and then, and when the stage is finished."""
+    """Saves at the end of an epoch, now and then, and once more when the stage is finished."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self.saved_at = path, time.monotonic()
+        self.path, self.saved_at, self.finished = path, time.monotonic(), False
 
-    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        assert isinstance(pl_module, Stage)
-        due = pl_module.batches.ranks.first(
-            lambda: time.monotonic() - self.saved_at >= SECONDS_BETWEEN_CHECKPOINTS
-        )
-        if due or pl_module.finished:
-            for logger in trainer.loggers:
-                logger.save()
-            trainer.save_checkpoint(self.path, weights_only=False)
-            self.saved_at = time.monotonic()
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
+        due = time.monotonic() - self.saved_at >= SECONDS_BETWEEN_CHECKPOINTS
+        if trainer.strategy.broadcast(due) and not pl_module.ending:
+            self._save(trainer)
 
-    def on_save_checkpoint(
-        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
-    ) -> None:
-        checkpoint["finished"] = pl_module.finished
+    def on_fit_end(self, trainer: Trainer, pl_module: Any) -> None:
+        self.finished = True
+        self._save(trainer)
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: Any, checkpoint: Any) -> None:
+        checkpoint["finished"] = self.finished
+
+    def _save(self, trainer: Trainer) -> None:
+        for logger in trainer.loggers if trainer.is_global_zero else ():
+            logger.save()
+        trainer.save_checkpoint(self.path, weights_only=False)
+        self.saved_at = time.monotonic()

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from cardcp.data.batches import Folds
+from cardcp.folds import Folds
 from cardcp.networks.kriging import Kernel, nearest
 from cardcp.randomness import derive_seed
 
@@ -20,10 +20,10 @@ CHUNK = 512
 
 
 class Corrected(NamedTuple):
-    """Each member's f on training rows, shape (K, n, d), their doubt, (n, 1), and the kernel."""
+    """Each member's f on training rows, (K, n, d), their log variance, (n, 1), and the kernel."""
 
     members: Tensor
-    doubt: Tensor
+    log_variance: Tensor
     kernel: Kernel | None
 
 
@@ -41,12 +41,14 @@ class Sample:
         with torch.no_grad():
             scaled = kernel.scaled(self.x)
             near = nearest(scaled[rows], scaled, k, (self.groups[rows], self.groups))
-        w, doubt = kernel.weights(self.x[rows], self.x, near)
-        return Corrected(kernel(self.g[:, rows], self.g[:, near], self.y[near], w), doubt, kernel)
+        w, log_variance = kernel.weights(self.x[rows], self.x, near)
+        return Corrected(
+            kernel(self.g[:, rows], self.g[:, near], self.y[near], w), log_variance, kernel
+        )
 
     def error(self, members: Tensor, rows: Tensor) -> Tensor:
         """Return the mean over the targets of the log of the held-out RMSE."""
-        errors = Folds(self.folds.held_out[:, rows]).average(members) - self.y[rows]
+        errors = self.folds[rows].average(members) - self.y[rows]
         return (errors.square().mean(0) + 1e-30).log().mean() / 2
 
 
@@ -61,17 +63,17 @@ def fit_kriging(sample: Sample, k: int, seed: int) -> Corrected:
     halves = torch.randperm(n, generator=generator).chunk(2)
     kernels = [_fitted(sample, half[torch.isin(half, unseen)], k, generator) for half in halves]
 
-    members, doubt = torch.empty_like(sample.g), torch.empty(n, 1)
+    members, log_variance = torch.empty_like(sample.g), torch.empty(n, 1)
     with torch.no_grad():
         for kernel, others in zip(kernels, reversed(halves), strict=True):
             for rows in others.split(CHUNK):
-                members[:, rows], doubt[rows], _ = sample.corrected(kernel, rows, k)
+                members[:, rows], log_variance[rows], _ = sample.corrected(kernel, rows, k)
     before, after = (sample.error(each[:, unseen], unseen) for each in (sample.g, members))
     if not after < before - LEAST_GAIN:
         return unchanged
     first, second = (kernel.state_dict() for kernel in kernels)
     kernels[0].load_state_dict({name: (first[name] + second[name]) / 2 for name in first})
-    return Corrected(members, doubt, kernels[0])
+    return Corrected(members, log_variance, kernels[0])
 
 
 @torch.enable_grad()

@@ -11,11 +11,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from cardcp.data.base import Rows
 from cardcp.data.download import data_folders, destination, download
 from cardcp.data.images.base import Collection, ImageData
 from cardcp.data.images.collections import ImageArray
 from cardcp.data.number_files import DAMAGE, REMEDY, open_bytes
+from cardcp.data.rows import Rows
 from cardcp.errors import CardcpError
 
 Bytes = NDArray[np.uint8]

@@ -7,10 +7,11 @@ from functools import cached_property
 
 import numpy as np
 
-from cardcp.data.base import Data, Rows, fingerprint
+from cardcp.data.base import Data
 from cardcp.data.columns import Number
 from cardcp.data.images.imagenet import from_imagenet
 from cardcp.data.preprocessing import Preprocessing
+from cardcp.data.rows import Rows, fingerprint
 from cardcp.data.splits import FEWEST_TRAINING_ROWS, Numbers, Shares
 from cardcp.errors import CardcpError, UnsuitableError, check_choice, warn
 

@@ -115,3 +115,13 @@ class ImageFiles(Images):
 
 def content_key(content: bytes) -> int:
     return int.from_bytes(hashlib.sha256(content).digest()[:8], signed=True)
+
+
+def is_images(x: Tensor) -> bool:
+    return x.ndim == 4 and x.shape[1] in (1, 3) and x.shape[2] == x.shape[3] >= 8
+
+
+def as_image_array(x: Tensor, scale: list[list[float]]) -> ImageArray:
+    """`scale` has each channel's black, and each one's white."""
+    black, white = torch.tensor(scale)[..., None, None]
+    return ImageArray.of((255 * (x - black) / (white - black)).round().clamp(0, 255).byte().numpy())

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from cardcp.data.batches import Batch, Batches, Folds
+from cardcp.data.batches import Batch, Batches
 from cardcp.data.images.collections import Images
 from cardcp.data.images.view import RANDOM_NUMBERS, SMALL, View, flipped, shifted
+from cardcp.folds import Folds
 from cardcp.randomness import RowRandom, derive_seed
 from cardcp.ranks import Ranks
 

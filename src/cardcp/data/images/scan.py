@@ -34,6 +34,15 @@ STRAYS = ("__MACOSX", "@eaDir", "$RECYCLE.BIN")
 RECORD = np.dtype([("key", np.int64), ("side", np.int64), ("extremes", np.float64, 3)])
 
 
+def images_at(path: Path, progress: Progress) -> ImageFiles:
+    """Return one image, or all under a folder, in the order of their paths."""
+    if path.is_file():
+        return checked(path.parent, [path.name], progress)
+    if not (names := image_names(path)):
+        raise CardcpError(f"{path} holds no images. Name a folder that does.")
+    return checked(path, names, progress)
+
+
 def subfolders(folder: Path) -> list[str]:
     return sorted(entry.name for entry in _entries(folder) if entry.is_dir())
 

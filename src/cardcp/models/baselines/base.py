@@ -3,8 +3,16 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
+from cardcp.data.batches import Batches
+from cardcp.diffusion.samplers import Ancestral
+from cardcp.diffusion.sampling import Sampling
+from cardcp.folds import Folds
 from cardcp.models import budget
 from cardcp.models.base import Model
+from cardcp.training.fitter import Fitter
+from cardcp.training.recipe import PriorRecipe
+
+VALIDATION = Sampling(Ancestral(), 100)  # they run no sampler, and take only the number of draws
 
 
 class Baseline(Model):
@@ -12,6 +20,7 @@ class Baseline(Model):
 
     scaling = "plain"
     dropout: ClassVar[float] = 0.0
+    recipe: PriorRecipe
 
     @classmethod
     def automatic(cls, settings: Mapping[str, Any], data: Any) -> dict[str, Any]:
@@ -21,3 +30,8 @@ class Baseline(Model):
     @classmethod
     def steps(cls, settings: Mapping[str, Any], data: Any) -> dict[str, Any]:
         return budget.table_steps(settings, data, "prior", budget.ADAM)
+
+    def _train(self, label: str, module: Any, data: Any, folds: Folds, on: Fitter) -> None:
+        x, y = data.encoded
+        batches = Batches(x, y, folds, self.recipe.batch_size, self.seed, on.ranks)
+        on.fit(label, module, batches, self.recipe.epochs)

@@ -4,19 +4,18 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.functional import cross_entropy, softplus
 
-from cardcp.data.batches import Batches, Folds
 from cardcp.data.preprocessing import Preprocessing
 from cardcp.diffusion.sampling import Sampling
 from cardcp.errors import check_count
-from cardcp.models.base import Backbone
-from cardcp.models.baselines.base import Baseline
-from cardcp.models.predictor import PriorRecipe
+from cardcp.folds import Folds
+from cardcp.models.base import MOST_VALIDATED, Backbone
+from cardcp.models.baselines.base import VALIDATION, Baseline
 from cardcp.prediction import Prediction
-from cardcp.training.baselines import LikelihoodModule
 from cardcp.training.fitter import Fitter
+from cardcp.training.recipe import PriorRecipe
 
 
 class Ensemble(Baseline):
@@ -35,18 +34,26 @@ class Ensemble(Baseline):
         self.network = backbone(preprocessing.inputs, outputs, members)
 
     def fit(self, data: Any, fitter: Fitter) -> None:
-        (x, y), folds = data.encoded, Folds.cross(data.groups, self.recipe.members, 1, self.seed)
-        batches = Batches(x, y, folds, self.recipe.batch_size, self.seed, fitter.ranks)
-        stage = LikelihoodModule(self.network, batches, self.recipe, self.seed, _nll)
-        fitter.fit("prior", "Ensemble", stage)
+        from cardcp.training.baselines import LikelihoodModule
+
+        folds = Folds.cross(data.groups, self.recipe.members, 1, self.seed)
+        module = LikelihoodModule(self.network, _nll, self.seed, **self.recipe.optimization)
+        self._train("Ensemble", module, data, folds, fitter)
+        x, rows = data.encoded.x[:MOST_VALIDATED], slice(MOST_VALIDATED)
+        outputs = folds[rows].average(self.network(x).detach())  # one member holds each row out
+        self._validate(self._mixed(x, VALIDATION, outputs[:, None], x), data.train_rows.y[rows])
 
     @torch.no_grad()
     def predict(self, x: Tensor, sampling: Sampling) -> Prediction:
         hidden = self.network.features(self.encode(x))
-        outputs = self.network.head(hidden).movedim(0, 1)
+        return self._mixed(x, sampling, self.network.head(hidden).movedim(0, 1), hidden[0])
+
+    def _mixed(
+        self, x: Tensor, sampling: Sampling, outputs: Tensor, features: Tensor
+    ) -> Prediction:
         if self.preprocessing.classes:
-            return self.from_logits(x, outputs.log_softmax(-1).logsumexp(1), hidden[0])
-        return self.from_gaussians(x, sampling, *_gaussians(outputs), hidden[0])
+            return self.from_logits(x, outputs.log_softmax(-1).logsumexp(1), features)
+        return self.from_gaussians(x, sampling, *_gaussians(outputs), features)
 
 
 def _gaussians(outputs: Tensor) -> tuple[Tensor, Tensor]:
@@ -54,8 +61,7 @@ def _gaussians(outputs: Tensor) -> tuple[Tensor, Tensor]:
     return means, softplus(raw) + 1e-6
 
 
-def _nll(network: nn.Module, x: Tensor, y: Tensor) -> Tensor:
-    outputs = network(x)
+def _nll(outputs: Tensor, y: Tensor) -> Tensor:
     if not y.is_floating_point():
         return cross_entropy(outputs.movedim(-1, 1), y, reduction="none")
     means, variances = _gaussians(outputs)

@@ -6,18 +6,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cardcp.data.batches import Batches, Folds
 from cardcp.data.preprocessing import Preprocessing
 from cardcp.diffusion.sampling import Sampling
 from cardcp.errors import check_count
+from cardcp.folds import Folds
 from cardcp.models import budget
-from cardcp.models.base import Backbone
-from cardcp.models.baselines.base import Baseline
-from cardcp.models.predictor import PriorRecipe
+from cardcp.models.base import MOST_VALIDATED, Backbone
+from cardcp.models.baselines.base import VALIDATION, Baseline
 from cardcp.networks.adversaries import Adversaries
 from cardcp.prediction import Prediction
-from cardcp.training.baselines import AdversarialModule
 from cardcp.training.fitter import Fitter
+from cardcp.training.recipe import PriorRecipe
 
 POINTS = 8192  # draws made at once
 
@@ -47,15 +46,20 @@ class Gcds(Baseline):
         return budget.table_steps(settings, data, "prior", budget.ADVERSARIAL)
 
     def fit(self, data: Any, fitter: Fitter) -> None:
-        (x, y), folds = data.encoded, Folds.single(data.groups, self.recipe.validation, self.seed)
-        batches = Batches(x, y, folds, self.recipe.batch_size, self.seed, fitter.ranks)
-        fitter.fit(
-            "prior", "GCDS", AdversarialModule(self.network, batches, self.recipe, self.seed)
-        )
+        from cardcp.training.baselines import AdversarialModule
+
+        folds = Folds.single(data.groups, self.recipe.validation, self.seed)
+        module = AdversarialModule(self.network, self.seed, self.recipe)
+        self._train("GCDS", module, data, folds, fitter)
+        x, y = data.train_rows.take(rows := folds.unseen(MOST_VALIDATED))
+        self._validate(self._predict(x, data.encoded.x[rows], VALIDATION), y)
+
+    def predict(self, x: Tensor, sampling: Sampling) -> Prediction:
+        return self._predict(x, self.encode(x), sampling)
 
     @torch.no_grad()
-    def predict(self, x: Tensor, sampling: Sampling) -> Prediction:
-        encoded, size = self.encode(x), max(1, POINTS // sampling.n_samples)
+    def _predict(self, x: Tensor, encoded: Tensor, sampling: Sampling) -> Prediction:
+        size = max(1, POINTS // sampling.n_samples)
         noise = self.noise(x, sampling.n_samples, self.network.noise).to(encoded)
         draws = torch.cat(list(map(self.network.draws, encoded.split(size), noise.split(size))))
         quiet = torch.nn.functional.pad(encoded, (0, self.network.noise))

@@ -7,18 +7,17 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from cardcp.data.batches import Batches, Folds
 from cardcp.data.preprocessing import Preprocessing
 from cardcp.diffusion.posterior import Mixture
 from cardcp.diffusion.sampling import Sampling
 from cardcp.errors import UnsuitableError, check_count
-from cardcp.models.base import Backbone
-from cardcp.models.baselines.base import Baseline
-from cardcp.models.predictor import PriorRecipe
+from cardcp.folds import Folds
+from cardcp.models.base import MOST_VALIDATED, Backbone
+from cardcp.models.baselines.base import VALIDATION, Baseline
 from cardcp.networks.mlp import MLP
 from cardcp.prediction import Prediction
-from cardcp.training.baselines import LikelihoodModule
 from cardcp.training.fitter import Fitter
+from cardcp.training.recipe import PriorRecipe
 
 
 class McDropout(Baseline):
@@ -50,17 +49,22 @@ class McDropout(Baseline):
         self.register_buffer("variance", torch.ones(preprocessing.outputs))
 
     def fit(self, data: Any, fitter: Fitter) -> None:
+        from cardcp.training.baselines import LikelihoodModule
+
         (x, y), folds = data.encoded, Folds.single(data.groups, self.recipe.validation, self.seed)
-        batches = Batches(x, y, folds, self.recipe.batch_size, self.seed, fitter.ranks)
-        stage = LikelihoodModule(self.network, batches, self.recipe, self.seed, _loss)
-        fitter.fit("prior", "MC dropout", stage)
+        module = LikelihoodModule(self.network, _loss, self.seed, **self.recipe.optimization)
+        self._train("MC dropout", module, data, folds, fitter)
         if not self.preprocessing.classes:
             rows = folds.unseen(2000)
             self._fit_noise(self._passes(x[rows]), y[rows])
+        raw, truth = data.train_rows.take(rows := folds.unseen(MOST_VALIDATED))
+        self._validate(self._predict(raw, x[rows], VALIDATION), truth)
+
+    def predict(self, x: Tensor, sampling: Sampling) -> Prediction:
+        return self._predict(x, self.encode(x), sampling)
 
     @torch.no_grad()
-    def predict(self, x: Tensor, sampling: Sampling) -> Prediction:
-        encoded = self.encode(x)
+    def _predict(self, x: Tensor, encoded: Tensor, sampling: Sampling) -> Prediction:
         passes, features = self._passes(encoded), self.network.features(encoded)[0]
         if self.preprocessing.classes:
             return self.from_logits(x, passes.log_softmax(-1).logsumexp(1), features)
@@ -81,7 +85,7 @@ class McDropout(Baseline):
         self.variance = choices[fits.argmax()]
 
 
-def _loss(network: nn.Module, x: Tensor, y: Tensor) -> Tensor:
+def _loss(outputs: Tensor, y: Tensor) -> Tensor:
     if y.is_floating_point():
-        return (network(x) - y).square().sum(-1)
-    return cross_entropy(network(x).movedim(-1, 1), y, reduction="none")
+        return (outputs - y).square().sum(-1)
+    return cross_entropy(outputs.movedim(-1, 1), y, reduction="none")

@@ -12,9 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import silu
 
-from cardcp.diffusion.denoiser import Denoiser, Encoding
+from cardcp.diffusion.denoiser import Denoiser, Encoding, HeldOut
 from cardcp.diffusion.posterior import Mixture
-from cardcp.diffusion.schedule import Schedule
 from cardcp.networks.mlp import MLP, usual_waves
 
 LOG_SD_RANGE = (-9.0, 5.0)  # of a component, in units of f_φ's error
@@ -27,25 +26,19 @@ SHIFTS, SPREADS = (1, 0.75, 0.5, 0.25, 0), (1, 1.03, 1.06, 1.1, 1.15, 1.2, 1.3)
 class MixtureDenoiser(Denoiser):
     """The mixture pools those of K members, each of which holds out its own rows."""
 
-    error_scale: Tensor
     atom: Tensor
     adjustment: Tensor
 
-    def __init__(
-        self,
-        schedule: Schedule,
-        inputs: int,
-        targets: int,
-        members: int,
-        components: int,
-        width: int,
-    ) -> None:
-        super().__init__(schedule)
-        self.targets, self.components, self.width = targets, components, width
-        self.register_buffer("error_scale", torch.ones(targets))
+    def __init__(self, width: int = 64, members: int = 5, components: int = 4) -> None:
+        super().__init__()
+        self.width, self.members, self.components = width, members, components
+
+    def setup(self, inputs: int, outputs: int) -> None:
+        self.targets = targets = outputs
+        width, members = self.width, self.members
         self.register_buffer("atom", torch.tensor(math.inf))  # none
         self.register_buffer("adjustment", torch.ones(2))
-        outputs = components * (1 + 2 * targets)
+        outputs = self.components * (1 + 2 * targets)
         waves = usual_waves(inputs + targets)
         self.encoder = MLP(inputs + targets, outputs, members, widths=[width, width], waves=waves)
         self.condition = nn.Sequential(
@@ -56,45 +49,54 @@ class MixtureDenoiser(Denoiser):
         self.exit = nn.Linear(width, targets)
         self._start_as_gaussian()
 
-    def suit(self, y: Tensor, error_scale: Tensor) -> None:
-        """Take the units of the residual from f_φ, and look for an atom in the training targets.
+    def prepare(self, y: Tensor, error_scale: Tensor) -> None:
+        """Look for an atom in the training targets.
 
         Where one value is common, as zero is among counts, the first component is pinned to it.
         A learned mean would have to cancel f exactly, and would miss.
         """
-        self.error_scale.copy_(error_scale)
+        super().prepare(y, error_scale)
         value = y[:, 0].mode().values
         is_common = (y == value).sum() >= max(COMMON * len(y), 20)
         if is_common and self.targets == 1 and self.components > 1:
             self.atom.copy_(value)
 
-    @torch.no_grad()
-    def adjust(self, x: Tensor, f: Tensor, y: Tensor, held_out: Tensor, seed: int) -> None:
+    def finish(self, rows: HeldOut, generator: torch.Generator) -> tuple[bool, float]:
         """Undo what training overfitted, as far as the rows that the members held out show it.
 
         On few rows the members move the mean by chance, and are a little too sure. So their mean
         may be drawn back to f, and their spread widened. It is never narrowed. And the correction
         is dropped unless it clearly helps.
         """
+        (x, f, y, _), held_out = rows, rows.folds.held_out
         inputs = torch.cat([x, f], -1)
         mixtures, r = self._mixtures(inputs), (y - f) / self.error_scale
         choices = torch.cartesian_prod(torch.tensor(SHIFTS), torch.tensor(SPREADS))
         fits = [mixtures.adjusted(*choice).log_prob(r)[held_out].mean() for choice in choices]
         self.adjustment.copy_(choices[torch.stack(fits).argmax()])
 
-        own, generator = held_out[0], torch.Generator().manual_seed(seed)
+        own = held_out[0]
         first = self._encoding(mixtures.adjusted(*self.adjustment)[:1, own], inputs[own], f[own])
-        harm = self._harm(first, y[own], 32, generator)
-        if len(harm) < 2 or harm.mean() > -2 * harm.std() / math.sqrt(len(harm)):
+        start, learned = self._losses(first, y[own], 32, generator)
+        gains = start - learned
+        kept = len(gains) > 1 and bool(gains.mean() >= 2 * gains.std() / math.sqrt(len(gains)))
+        if not kept:
             self.exit.weight.zero_()
             self.exit.bias.zero_()
+        return kept, (gains.mean() / start.mean()).item()
 
     def encode(self, x: Tensor, f: Tensor) -> Encoding:
         inputs = torch.cat([x, f], -1)
         return self._encoding(self._mixtures(inputs).adjusted(*self.adjustment), inputs, f)
 
+    def encode_held_out(self, rows: HeldOut) -> Encoding:
+        inputs, holder = torch.cat([rows.x, rows.f], -1), rows.folds.held_out.byte().argmax(0)
+        mixtures = self._mixtures(inputs).adjusted(*self.adjustment)
+        return self._encoding(mixtures[holder[None], torch.arange(len(holder))], inputs, rows.f)
+
     def forward(self, r_t: Tensor, t: int | Tensor, context: Tensor) -> Tensor:
-        return self._estimates(r_t, t, context)[1]
+        r0 = self._closed_form(r_t, t, context)
+        return self._corrected(r0, r_t, t, context) if self.exit.weight.any() else r0
 
     def loss(self, x: Tensor, f: Tensor, y: Tensor, generator: torch.Generator) -> Tensor:
         """Each member's negative log likelihood, and the squared error of the velocity.
@@ -105,8 +107,10 @@ class MixtureDenoiser(Denoiser):
         inputs = torch.cat([x, f], -1)
         mixtures = self._mixtures(inputs)
         likelihood = -mixtures.log_prob((y - f) / self.error_scale)
-        harm = self._harm(self._encoding(mixtures[:1], inputs[0], f[0]), y[0], NOISINGS, generator)
-        return torch.cat([likelihood[:1] + len(x) * harm, likelihood[1:]])
+        first = self._encoding(mixtures[:1], inputs[0], f[0])
+        start, learned = self._losses(first, y[0], NOISINGS, generator)
+        # Counting from the bare mixture, whose units change as it learns, makes epochs comparable.
+        return torch.cat([likelihood[:1] + len(x) * (learned - start), likelihood[1:]])
 
     def _encoding(self, members: Mixture, inputs: Tensor, f: Tensor) -> Encoding:
         """Pool the members' mixtures, and standardise the result."""
@@ -122,29 +126,27 @@ class MixtureDenoiser(Denoiser):
         parts = [self.condition(inputs), log_weights, means.flatten(1), variances.flatten(1)]
         return Encoding(torch.cat(parts, 1), f + self.error_scale * mean, self.error_scale * sd)
 
-    def _harm(
+    def _losses(
         self, encoding: Encoding, y: Tensor, times: int, generator: torch.Generator
-    ) -> Tensor:
-        """Return what the correction adds to each row's squared error of the velocity.
-
-        Counting from the bare mixture, whose units change as it learns, makes epochs comparable.
-        """
+    ) -> list[Tensor]:
+        """Return each row's squared error of the velocity, without the correction and with it."""
         r0 = ((y - encoding.centre) / encoding.scale)[:, None].expand(-1, times, -1)
         r_t, t, _ = self.schedule.diffuse(r0, generator)
-        before, after = (
+        start = self._closed_form(r_t, t, encoding.context)
+        return [
             ((estimate - r0) / self.schedule.scales(t)[1]).square().sum(-1).mean(1)
-            for estimate in self._estimates(r_t, t, encoding.context)
-        )
-        return after - before
+            for estimate in (start, self._corrected(start, r_t, t, encoding.context))
+        ]
 
-    def _estimates(self, r_t: Tensor, t: int | Tensor, context: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the mixture's estimate of r_0, and the corrected one."""
-        a, b = self.schedule.scales(t)
-        condition, mixture = context[:, None, : self.width], context[:, self.width :].detach()
-        r0 = Mixture(*self._split(mixture)).denoise(r_t, a, b)
+    def _closed_form(self, r_t: Tensor, t: int | Tensor, context: Tensor) -> Tensor:
+        mixture = Mixture(*self._split(context[:, self.width :].detach()))
+        return mixture.denoise(r_t, *self.schedule.scales(t))
+
+    def _corrected(self, r0: Tensor, r_t: Tensor, t: int | Tensor, context: Tensor) -> Tensor:
+        (a, b), condition = self.schedule.scales(t), context[:, None, : self.width]
         time = torch.cat([a, b.log() / 2], -1).expand(*r_t.shape[:2], 2)
         h = self.entry(torch.cat([r_t, (r_t - a * r0) / b, time], -1)) + condition
-        return r0, r0 - a * b * self.exit(silu(self.hidden(silu(h))))
+        return r0 - a * b * self.exit(silu(self.hidden(silu(h))))
 
     def _mixtures(self, inputs: Tensor) -> Mixture:
         """Return each member's mixture, with the leading axes (K, B)."""

@@ -1,11 +1,14 @@
 """The paper's noise network ε_θ(x, y_t, f, t), trained by its Algorithm 1."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import one_hot, softplus
+from torch.nn.functional import softplus
 
-from cardcp.diffusion.denoiser import Denoiser, Encoding
-from cardcp.diffusion.schedule import Schedule
+from cardcp.diffusion.denoiser import Denoiser, Encoding, HeldOut
+from cardcp.errors import check_count
+from cardcp.networks.images.small import lenet5
 
 
 class TimedLinear(nn.Module):
@@ -23,26 +26,34 @@ class TimedLinear(nn.Module):
 
 
 class PaperDenoiser(Denoiser):
-    """Three timed layers and a linear output.
+    """`depth` timed layers and a linear output.
 
     For numbers, the first layer reads (y_t, f, x). For classes it reads (y_t, f), its output is
     multiplied by the `encoder`'s output for x, and every layer has batch norm.
     """
 
+    default_schedule = "linear"
+    image_input = "pixels"
+
     def __init__(
-        self, schedule: Schedule, inputs: int, outputs: int, width: int, encoder: nn.Module | None
+        self, width: int = 128, depth: int = 3, image: Sequence[int] | None = None
     ) -> None:
-        super().__init__(schedule)
-        self.outputs, self.classes = outputs, (classes := encoder is not None)
-        self.encoder = nn.Identity() if encoder is None else encoder
-        first = 2 * outputs + (0 if classes else inputs)
+        """`image` has the channels and the side of the images, if x is their pixels."""
+        super().__init__()
+        self.width, self.depth, self.image = width, check_count("denoiser.depth", depth), image
+
+    def setup(self, inputs: int, outputs: int) -> None:
+        self.outputs, self.classes, width = outputs, not self.target.continuous, self.width
+        self.encoder = self._encoder(inputs) if self.classes else nn.Identity()
+        first = 2 * outputs + (0 if self.classes else inputs)
         self.layers = nn.ModuleList(
-            TimedLinear(size, width, schedule.timesteps, classes) for size in (first, width, width)
+            TimedLinear(size, width, self.schedule.timesteps, self.classes)
+            for size in (first, *[width] * (self.depth - 1))
         )
         self.exit = nn.Linear(width, outputs)
 
     def encode(self, x: Tensor, f: Tensor) -> Encoding:
-        centre = f.softmax(-1) if self.classes else f
+        centre = self.target.centre(f)
         return Encoding(torch.cat([centre, self.encoder(x)], 1), centre, torch.ones_like(f))
 
     def forward(self, r_t: Tensor, t: int | Tensor, context: Tensor) -> Tensor:
@@ -57,18 +68,28 @@ class PaperDenoiser(Denoiser):
             h = self.layers[0](torch.cat([r_t + f, f], -1), t) * x
         else:
             h = self.layers[0](torch.cat([r_t + f, f, x], -1), t)
-        return self.exit(self.layers[2](self.layers[1](h, t), t))
+        for layer in list(self.layers)[1:]:
+            h = layer(h, t)
+        return self.exit(h)
 
     def loss(self, x: Tensor, f: Tensor, y: Tensor, generator: torch.Generator) -> Tensor:
         """‖ε - ε_θ‖², averaged over the coordinates. There is one member."""
         encoding = self.encode(x[0], f[0])
-        y0 = one_hot(y[0], self.outputs) if self.classes else y[0]
-        r_t, t, noise = self.schedule.diffuse((y0 - encoding.centre)[:, None], generator)
+        r0 = self.target.y0(y[0]) - encoding.centre
+        r_t, t, noise = self.schedule.diffuse(r0[:, None], generator)
         return (noise - self.noise(r_t, t, encoding.context)).square().mean(-1).T
 
+    def finish(self, rows: HeldOut, generator: torch.Generator) -> tuple[bool, None]:
+        """It starts from no closed form."""
+        return True, None
 
-def mlp_encoder(inputs: int, width: int) -> nn.Module:
-    layers: list[nn.Module] = []
-    for size in (inputs, width, width):
-        layers += [nn.Linear(size, width), nn.BatchNorm1d(width), nn.Softplus()]
-    return nn.Sequential(*layers[:-1])
+    def _encoder(self, inputs: int) -> nn.Module:
+        """LeNet-5 for small grey images, and an MLP for all else."""
+        (channels, side), width = self.image or (0, 0), self.width
+        if channels == 1 and inputs == side * side and side >= 24:
+            body = lenet5(1, width, side)
+            return nn.Sequential(nn.Unflatten(1, (1, side, side)), body, nn.BatchNorm1d(width))
+        layers: list[nn.Module] = []
+        for size in (inputs, width, width):
+            layers += [nn.Linear(size, width), nn.BatchNorm1d(width), nn.Softplus()]
+        return nn.Sequential(*layers[:-1])

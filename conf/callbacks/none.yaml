@@ -1,0 +1,1 @@
+# Add your own as +callbacks.<name>._target_=<class>.

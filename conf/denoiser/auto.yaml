@@ -1,0 +1,1 @@
+# The model chooses: paper for card_paper, else mixture.

@@ -1,0 +1,1 @@
+# The denoiser chooses: linear for paper, else cosine.

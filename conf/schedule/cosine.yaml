@@ -1,0 +1,2 @@
+_target_: cardcp.diffusion.schedule.Schedule.cosine
+timesteps: null  # model.diffusion.timesteps

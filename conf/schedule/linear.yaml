@@ -1,0 +1,5 @@
+# The CARD paper's.
+_target_: cardcp.diffusion.schedule.Schedule.linear
+timesteps: null  # model.diffusion.timesteps
+beta_start: 0.0001
+beta_end: 0.02

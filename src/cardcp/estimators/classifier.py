@@ -1,0 +1,75 @@
+"""CARD as a scikit-learn classifier. Shapes: n rows, C classes, N draws."""
+
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+import torch
+from sklearn.base import ClassifierMixin
+from sklearn.utils.multiclass import check_classification_targets
+
+from cardcp.errors import CardcpError
+from cardcp.estimators.base import Array, CardEstimator, joined
+from cardcp.estimators.conformal import plain_number
+from cardcp.estimators.inputs import as_labels, is_torch_data
+from cardcp.metrics.classification import piw, t_test
+from cardcp.prediction import ClassPrediction
+from cardcp.targets.classification import draws_of
+
+
+class CARDClassifier(ClassifierMixin, CardEstimator):  # type: ignore[misc]
+    """Predicts classes, and sets of them. `CardEstimator` describes the arguments."""
+
+    _task = "classification"
+
+    def fit(self, X: Any, y: Any) -> Self:
+        """Train on all the rows. The labels, shape (n,), come back as they are given."""
+        if is_torch_data(X) and y is None:
+            return self._train(X)
+        labels = as_labels(y)
+        check_classification_targets(labels)
+        classes, places = np.unique(labels, return_inverse=True)
+        if len(classes) == 1:
+            raise CardcpError(f"y has only one class, {classes[0]}. Add rows of another.")
+        return self._fit(X, y, places, classes.tolist())
+
+    @property
+    def classes_(self) -> Array:
+        """The label of each column of the probabilities, the draws and the sets."""
+        return np.array(self._pipeline.model.preprocessing.classes)
+
+    def predict(self, X: Any) -> Array:
+        """Return the labels, shape (n,)."""
+        return self.classes_[joined(each.label for _, each in self._predictions(self._x(X)))]
+
+    def predict_proba(self, X: Any) -> Array:
+        """Return shape (n, C)."""
+        return joined(each.probabilities for _, each in self._predictions(self._x(X)))
+
+    def predict_set(self, X: Any) -> Array:
+        """Return which classes are in each row's calibrated set, shape (n, C)."""
+        return joined(sets.members for _, sets in self._regions(self._x(X)))
+
+    def sample(self, X: Any, n_samples: int = 100, random_state: Any = None) -> Array:
+        """Return draws of the one-hot label, shape (n, N, C), as `CARDRegressor.sample` does."""
+        return self._sample(X, n_samples, random_state)
+
+    def confidence(self, X: Any, n_samples: int = 100, significance: float = 0.05) -> pd.DataFrame:
+        """Return the CARD paper's measures of each row's prediction.
+
+        The columns are the `label`, its `probability` and its `piw`, then the `p_value` of the
+        t-test between the two most voted classes, and whether it `rejected` their being equal.
+        """
+        settings = self._pipeline.settings | {"n_samples": plain_number(n_samples)}
+        predictions = self._predictions(self._x(X), replace(self._pipeline, settings=settings))
+        label, probability, width, p_value = joined(_confidence(p) for _, p in predictions).T
+        columns = {"label": self.classes_[label.astype(int)], "probability": probability}
+        columns |= {"piw": width, "p_value": p_value, "rejected": p_value < significance}
+        return pd.DataFrame(columns, index=X.index if isinstance(X, pd.DataFrame) else None)
+
+
+def _confidence(prediction: ClassPrediction) -> torch.Tensor:
+    draws, label = draws_of(prediction), prediction.label[:, None]
+    own = (each.gather(1, label) for each in (prediction.probabilities, piw(draws)))
+    return torch.cat([label, *own, t_test(draws)[:, None]], 1)

@@ -1,0 +1,79 @@
+"""CARD as a scikit-learn regressor. Shapes: n rows, d targets, N draws."""
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+import numpy as np
+import torch
+from sklearn.base import RegressorMixin
+from sklearn.utils import Tags
+
+from cardcp.conformal.regions import Intervals
+from cardcp.errors import CardcpError
+from cardcp.estimators.base import Array, CardEstimator, joined
+from cardcp.estimators.inputs import as_numbers, is_torch_data
+from cardcp.targets.regression import distribution_of
+
+
+class CARDRegressor(RegressorMixin, CardEstimator):  # type: ignore[misc]
+    """Learns the whole distribution p(y | x). `CardEstimator` describes the arguments.
+
+    Results have an axis d if the y of `fit` had one, and intervals if it had several columns.
+    """
+
+    _task = "regression"
+
+    def fit(self, X: Any, y: Any) -> Self:
+        """Train on all the rows. `y` has shape (n,) or (n, d)."""
+        return (
+            self._train(X)
+            if is_torch_data(X) and y is None
+            else self._fit(X, y, as_numbers(y), None)
+        )
+
+    def predict(self, X: Any) -> Array:
+        """Return the mean, shape (n,) or (n, d)."""
+        return self._shaped(joined(each.mean for _, each in self._predictions(self._x(X))))
+
+    def sample(self, X: Any, n_samples: int = 1000, random_state: Any = None) -> Array:
+        """Return draws, shape (n, N) or (n, N, d). They are independent, also between equal rows.
+
+        Without a `random_state` the model's own is used, so the same call gives the same draws.
+        """
+        return self._sample(X, n_samples, random_state)
+
+    def predict_quantiles(self, X: Any, quantiles: Sequence[float]) -> Array:
+        """Return the model's own quantiles, which are not calibrated: (n, q) or (n, q, d)."""
+        levels = torch.from_numpy(np.array(quantiles, np.float64, ndmin=1))
+        if levels.ndim > 1 or not len(levels) or not ((levels > 0) & (levels < 1)).all():
+            raise CardcpError(f"quantiles is {quantiles}. Give numbers above 0 and below 1.")
+        predictions = self._predictions(self._x(X))
+        return self._shaped(joined(distribution_of(p).quantiles(levels) for _, p in predictions))
+
+    def log_prob(self, X: Any, y: Any) -> Array:
+        """Return the log of the joint density at each row's y, shape (n,)."""
+        x, truth = self._labelled(X, y)
+        return joined(distribution_of(p).log_prob(truth[rows]) for rows, p in self._predictions(x))
+
+    def predict_interval(self, X: Any) -> Array:
+        """Return the calibrated ends, shape (n, 2), or (n, d, 2) for a box that covers jointly."""
+        boxes = (region.hull for _, region in self._regions(self._x(X)))
+        ends = joined(torch.stack([box.lower, box.upper], -1) for box in boxes)
+        return ends[:, 0] if ends.shape[1] == 1 else ends
+
+    def predict_region(self, X: Any) -> list[Array]:
+        """Return each row's disjoint intervals, shape (m, 2). Only `density` gives several."""
+        if self._pipeline.target.outputs > 1:
+            raise CardcpError("A region of several targets is no list of intervals. Use covers.")
+        found: list[Any] = []
+        for _, region in self._regions(self._x(X)):
+            if isinstance(region, Intervals):
+                found += map(region.pieces, range(len(region.edges)))
+            else:
+                found += list(torch.stack([region.lower, region.upper], -1))
+        return [each.numpy() for each in found]
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.multi_output = True
+        return tags

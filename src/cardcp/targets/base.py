@@ -1,0 +1,159 @@
+"""All that differs between kinds of target, so that nothing else need ask which it has.
+
+Shapes: n rows, d outputs (targets or classes), K members of an ensemble, B rows of a batch.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from cardcp.diffusion.denoiser import Denoiser, Encoding
+from cardcp.diffusion.sampling import Sampling
+from cardcp.folds import Folds
+from cardcp.prediction import Prediction, Task
+
+Columns = dict[str, Tensor]
+Metrics = dict[str, Any]
+
+
+class Link(nn.Module, ABC):
+    """From a network's outputs to f, and from f to a prediction. Held-out rows fit it.
+
+    Attributes:
+        error_scale: The size of f's error, shape (d,), in the units of the diffusion.
+    """
+
+    error_scale: Tensor
+
+    def __init__(self, outputs: int) -> None:
+        super().__init__()
+        self.register_buffer("error_scale", torch.ones(outputs))
+
+    def prepare(self, y: Tensor) -> None:
+        """See the encoded targets of all training rows, before `fit`."""
+
+    @abstractmethod
+    def fit(self, outputs: Tensor, y: Tensor) -> None:
+        """Learn from held-out outputs, shape (n, d), and their targets as the user gave them."""
+
+    def bounded(self, outputs: Tensor) -> Tensor:
+        """Keep one member's outputs to what is plausible."""
+        return outputs
+
+    def forward(self, outputs: Tensor) -> Tensor:
+        """Return f, in the same shape."""
+        return self.bounded(outputs)
+
+    @abstractmethod
+    def prediction(self, f: Tensor, keys: Tensor, features: Tensor | None) -> Prediction:
+        """Return what f_φ alone predicts, on the CPU."""
+
+
+class Target(ABC):
+    """A kind of target.
+
+    Attributes:
+        continuous: Whether errors have a size, so that they can be weighted and kriged.
+        n_samples: The usual number of draws a row.
+        main_metrics: Those that every `metrics.json` has, if only as null.
+        validation_metrics: Those of held-out training rows. A tuner gets the first that exists.
+    """
+
+    task: ClassVar[Task]
+    continuous: ClassVar[bool]
+    n_samples: ClassVar[int]
+    main_metrics: ClassVar[tuple[str, ...]]
+    validation_metrics: ClassVar[tuple[str, ...]]
+    outputs: int
+
+    def recipe(self, settings: Mapping[str, Any], rows: int) -> dict[str, Any]:
+        """Return any defaults, by dotted key, that this kind needs in place of the usual ones."""
+        return {}
+
+    # f_φ
+
+    def encode(self, y: Tensor) -> Tensor:
+        """Return targets as the networks learn them."""
+        return y
+
+    def decode(self, y: Tensor) -> Tensor:
+        """Undo `encode`."""
+        return y
+
+    @staticmethod
+    @abstractmethod
+    def shaped(y: Tensor) -> Tensor:
+        """Return the targets of a user's batch in the usual shape and dtype."""
+
+    @staticmethod
+    @abstractmethod
+    def loss(outputs: Tensor, y: Tensor, noise_weighting: float = 0.0) -> Tensor:
+        """Return f_φ's training loss, from outputs and encoded targets with the axes (K, B)."""
+
+    @staticmethod
+    @abstractmethod
+    def validation_loss(outputs: Tensor, y: Tensor, folds: Folds) -> Tensor:
+        """Return the held-out loss in nats a row, from all members' outputs, (K, n, any)."""
+
+    @staticmethod
+    def out_of_fold(outputs: Tensor, y: Tensor, folds: Folds) -> Tensor:
+        """Return outputs, shape (n, d), that err on training rows as they will on new ones."""
+        return folds.average(outputs)
+
+    @abstractmethod
+    def link(self) -> Link:
+        """Return a link that has yet to be fitted."""
+
+    # The diffusion
+
+    def centre(self, f: Tensor) -> Tensor:
+        """Return the point that the forward process drifts to."""
+        return f
+
+    def y0(self, y: Tensor) -> Tensor:
+        """Return the point that it starts from, shape (n, d), given encoded targets."""
+        return y
+
+    @abstractmethod
+    def mixture_denoiser(self, width: int, members: int, components: int, images: bool) -> Denoiser:
+        """Return the denoiser that starts from a closed form."""
+
+    @abstractmethod
+    def diffused(
+        self, prior: Any, denoiser: Denoiser, encoding: Encoding, sampling: Sampling, tau: float
+    ) -> Prediction:
+        """Return CARD's prediction, given f_φ's. τ turns draws of a class into probabilities."""
+
+    def tempered(self, prediction: Any, y: Tensor) -> tuple[Prediction, float]:
+        """Fit τ to a prediction of held-out rows. Return that prediction under it, and τ."""
+        return prediction, 1.0
+
+    # Results
+
+    @abstractmethod
+    def default_score(self, has_distribution: bool) -> str:
+        """Return what `score=auto` means."""
+
+    @abstractmethod
+    def draws(self, prediction: Any) -> Tensor:
+        """Return shape (n, N, d), or refuse a model that makes none."""
+
+    @abstractmethod
+    def by_row(self, prediction: Any, y: Tensor, significance: float = 0.05) -> Columns:
+        """Return what `summary` and the plots need of each row."""
+
+    @abstractmethod
+    def summary(self, rows: Mapping[str, Tensor], seen: Tensor) -> Metrics:
+        """Return the metrics of `by_row`'s columns, and of the best constant for targets `seen`."""
+
+    def validation(self, prediction: Any, y: Tensor) -> Metrics:
+        """Return the metrics of held-out training rows."""
+        found = self.summary(self.by_row(prediction, y), y)
+        return {f"validation_{name}": found[name] for name in self.validation_metrics}
+
+    @abstractmethod
+    def table(self, prediction: Any, region: Any, quantiles: Sequence[float]) -> dict[str, Any]:
+        """Return the columns that `predict` writes. The region is None without a calibration."""

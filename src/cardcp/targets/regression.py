@@ -1,0 +1,187 @@
+"""One or several numbers."""
+
+import json
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import mse_loss
+
+from cardcp.conformal.regions import Intervals
+from cardcp.denoisers.mixture import MixtureDenoiser
+from cardcp.diffusion.denoiser import Denoiser, Encoding
+from cardcp.diffusion.sampling import Sampling
+from cardcp.distributions.units import Decoded, Units
+from cardcp.errors import CardcpError, check_count
+from cardcp.folds import Folds, ensemble_gain
+from cardcp.metrics import regression
+from cardcp.prediction import Distribution, NumberPrediction
+from cardcp.targets.base import Columns, Link, Metrics, Target
+
+GROUP = 500  # validation rows that share a variance
+# How far f_φ may predict beyond the training targets, as a share of their range. On a row with an
+# extreme input, a network that saw nothing like it can otherwise be off by any amount.
+MARGIN = 0.5
+
+
+class Regression(Target):
+    """`outputs` targets, learned in the networks' `units`: by default, as they are."""
+
+    task = "regression"
+    continuous = True
+    n_samples = 1000
+    main_metrics = ("rmse", "prior_rmse", "crps", "nll", "nll_card", "qice", "picp")
+    validation_metrics = ("crps", "rmse", "nll")
+
+    def __init__(
+        self, outputs: int = 1, units: Units | None = None, names: Sequence[str] = ()
+    ) -> None:
+        self.outputs, self.names = check_count("outputs", outputs), names
+        self.units = units or Units.identity(outputs)
+
+    def encode(self, y: Tensor) -> Tensor:
+        return self.units.encode(y).float()
+
+    def decode(self, y: Tensor) -> Tensor:
+        return self.units.bounded(y)
+
+    @staticmethod
+    def shaped(y: Tensor) -> Tensor:
+        return y.reshape(len(y), -1).float()
+
+    @staticmethod
+    def loss(outputs: Tensor, y: Tensor, noise_weighting: float = 0.0) -> Tensor:
+        """Squared error, which with a `noise_weighting` w is divided by σ(x)^w.
+
+        The network then also outputs log σ(x), the size of its error. The best fit is still
+        E[y | x], but it becomes precise where the noise is small, as the diffusion needs it to be.
+        """
+        if not noise_weighting:
+            return mse_loss(outputs, y)
+        mean, log_sigma = outputs.float().chunk(2, -1)
+        error, log_sigma = mean - y, log_sigma.clamp(-9, 3)
+        weights = (-noise_weighting * log_sigma.detach()).exp()
+        fit = (weights / weights.mean((0, 1)) * error.square()).mean()
+        # Laplace's likelihood for σ, scaled to stay a tenth as strong as the fit, and to add 0.
+        spread = (log_sigma + error.detach().abs() / log_sigma.exp()).mean()
+        return fit + 0.1 * fit.detach() * (spread - spread.detach())
+
+    @staticmethod
+    def validation_loss(outputs: Tensor, y: Tensor, folds: Folds) -> Tensor:
+        """A Gaussian's NLL up to a constant. With σ(x), rows of like σ share a variance."""
+        means, log_sigma = outputs.tensor_split([y.shape[1]], -1)
+        squared = _ensemble_errors(means - y, folds).square().mean(1) + 1e-30
+        groups: Sequence[Tensor] = [squared]
+        if log_sigma.numel():
+            order = folds.average(log_sigma).mean(1).argsort()
+            groups = squared[order].tensor_split(1 + len(y) // GROUP)
+        return torch.stack([0.5 * group.mean().log() for group in groups]).mean()
+
+    @staticmethod
+    def out_of_fold(outputs: Tensor, y: Tensor, folds: Folds) -> Tensor:
+        return y + _ensemble_errors(outputs - y, folds)
+
+    def link(self) -> Link:
+        return MeanLink(self.units)
+
+    def mixture_denoiser(self, width: int, members: int, components: int, images: bool) -> Denoiser:
+        return MixtureDenoiser(width, members, components)
+
+    def diffused(
+        self, prior: Any, denoiser: Denoiser, encoding: Encoding, sampling: Sampling, tau: float
+    ) -> NumberPrediction:
+        own = Decoded(sampling.distribution(denoiser, encoding, prior.keys), self.units)
+        return replace(prior, mean=own.robust_mean(prior.mean), distribution=own)
+
+    def default_score(self, has_distribution: bool) -> str:
+        return "quantile" if has_distribution else "residual"
+
+    def draws(self, prediction: NumberPrediction) -> Tensor:
+        return distribution_of(prediction).draws
+
+    def by_row(self, prediction: Any, y: Tensor, significance: float = 0.05) -> Columns:
+        return regression.by_row(prediction, y)
+
+    def summary(self, rows: Mapping[str, Tensor], seen: Tensor) -> Metrics:
+        return regression.summary(rows) | regression.of_constant(seen, rows["y"])
+
+    def table(self, prediction: Any, region: Any, quantiles: Sequence[float]) -> dict[str, Any]:
+        def at(levels: Sequence[float]) -> tuple[Tensor, ...]:
+            wanted = torch.tensor(levels, dtype=torch.float64)
+            return distribution_of(prediction).quantiles(wanted).unbind(1) if levels else ()
+
+        found = {"mean": prediction.mean}
+        if region is not None:
+            found |= {"lower": region.hull.lower, "upper": region.hull.upper}
+        elif prediction.distribution is not None:  # the model's own central 90%
+            found |= zip(("lower", "upper"), at([0.05, 0.95]), strict=True)
+        found |= zip((f"q_{level:g}" for level in quantiles), at(quantiles), strict=True)
+        endings = [f"_{name}" for name in self.names] if self.outputs > 1 else [""]
+        columns: dict[str, Any] = {
+            name + ending: values[:, j].numpy().copy()
+            for j, ending in enumerate(endings)
+            for name, values in found.items()
+        }
+        if isinstance(region, Intervals):
+            pieces = (region.pieces(row).tolist() for row in range(len(prediction)))
+            columns["region"] = list(map(json.dumps, pieces))
+        return columns
+
+
+class MeanLink(Link):
+    """Keeps f near the training targets, and decodes it to a mean.
+
+    Attributes:
+        own_error: f's root mean square error, in the targets' own units.
+        smearing: A floor, and the factor that corrects the height above it. Where a heavy tail was
+            compressed, the mean in the network's units decodes to less than the mean of y.
+    """
+
+    own_error: Tensor
+    smearing: Tensor
+    bounds: Tensor
+
+    def __init__(self, units: Units) -> None:
+        super().__init__(d := len(units.centre))
+        self.units = units
+        self.register_buffer("own_error", torch.ones(d, dtype=torch.float64))
+        self.register_buffer("smearing", torch.tensor([[0.0], [1.0]]).double().repeat(1, d))
+        self.register_buffer("bounds", torch.tensor([[-math.inf], [math.inf]]).repeat(1, d))
+
+    def prepare(self, y: Tensor) -> None:
+        low, high = y.aminmax(dim=0)
+        margin = MARGIN * (high - low)
+        self.bounds.copy_(torch.stack([low - margin, high + margin]))
+
+    def fit(self, outputs: Tensor, y: Tensor) -> None:
+        units, floor = self.units, y.amin(0)
+        self.error_scale.copy_((outputs - units.encode(y)).square().mean(0).sqrt().clamp(min=1e-6))
+        factor = ((y - floor).sum(0) / (units.bounded(outputs) - floor).sum(0)).clamp(0.5, 3)
+        self.smearing.copy_(torch.stack([floor, factor]).where(units.knee > 0, self.smearing))
+        self.own_error.copy_((self._decoded(outputs) - y).square().mean(0).sqrt())
+        self.own_error.clamp_(min=1e-6 * units.slope(units.centre))
+
+    def bounded(self, outputs: Tensor) -> Tensor:
+        return outputs.clamp(*self.bounds)
+
+    def prediction(self, f: Tensor, keys: Tensor, features: Tensor | None) -> NumberPrediction:
+        mean, scale = self._decoded(f), self.own_error.cpu()
+        return NumberPrediction(mean, keys, scale, prior_mean=mean, features=features)
+
+    def _decoded(self, f: Tensor) -> Tensor:
+        units, (floor, factor) = self.units, self.smearing.cpu()
+        return (floor + factor * (units.bounded(f.cpu()) - floor)).clamp(units.low, units.high)
+
+
+def distribution_of(prediction: NumberPrediction) -> Distribution:
+    if prediction.distribution is None:
+        raise CardcpError('This model predicts only points. Use model="card".')
+    return prediction.distribution
+
+
+def _ensemble_errors(errors: Tensor, folds: Folds) -> Tensor:
+    """Return the errors of the members that held each row out, shrunk to the whole ensemble's."""
+    return ensemble_gain(errors, folds) * folds.average(errors)
