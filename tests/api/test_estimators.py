@@ -131,7 +131,8 @@ def test_it_prints_nothing_and_leaves_nothing(parts, tmp_path, monkeypatch, capf
     before = state()
     CARDRegressor(None, prior_epochs=1, diffusion_epochs=1).fit(*parts[0]).calibrate(*parts[1])
     assert state() == before and not list(tmp_path.iterdir())
-    assert capfd.readouterr() == ("", "") and not recwarn.list
+    assert capfd.readouterr() == ("", "")
+    assert [" id" in str(each.message) for each in recwarn] == [True]  # the column that is dropped
     CARDRegressor(prior_epochs=1, diffusion_epochs=1, verbose=True).fit(*parts[0])
     assert "Diffusion" in capfd.readouterr().err
 
@@ -185,7 +186,7 @@ def test_a_damaged_or_newer_model_is_refused(tmp_path, name, change, said):
         load(folder)
 
 
-@pytest.mark.parametrize("name", ["table_to_intervals", "classifier_to_sets"])
+@pytest.mark.parametrize("name", ["table_to_intervals", "classifier_to_sets", "own_trainer"])
 def test_the_examples_run_and_cover(name, tmp_path):
     line = [sys.executable, TESTS.parent / f"examples/{name}.py"]
     out = subprocess.run(line, cwd=tmp_path, capture_output=True, text=True, check=True).stdout

@@ -17,7 +17,16 @@ from cardcp.runs.settings import flatten
 PINNED = Path(__file__).with_name("interface.txt")
 # Of these classes, only some attributes are public. Of the others, all with no underscore.
 ONLY = {
-    "DataModule": "read order encoded",
+    "DataModule": "read order encoded train_dataloader val_dataloader test_dataloader",
+    "Card": "predict prepare sample trajectory",
+    "Classification": "outputs",
+    "Denoiser": "setup velocity forward encode loss prepare",
+    "DiffusionModule": "stage",
+    "MLPDenoiser": "forward",
+    "MixtureDenoiser": "forward",
+    "Prior": "fit out_of_fold forward",
+    "PriorModule": "forward",
+    "Regression": "outputs",
     "Model": "automatic fit predict encode noise from_logits from_points from_gaussians "
     "from_draws tasks gives_distribution scaling",
 }

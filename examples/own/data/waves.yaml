@@ -1,0 +1,2 @@
+_target_: waves.Waves
+rows: 1000

@@ -1,0 +1,2 @@
+_target_: gated.Gated
+width: 32

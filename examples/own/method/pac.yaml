@@ -1,0 +1,2 @@
+_target_: pac.Pac
+delta: 0.1

@@ -1,0 +1,3 @@
+_target_: sigmoid.Sigmoid
+timesteps: null  # model.diffusion.timesteps
+steepness: 3.0
