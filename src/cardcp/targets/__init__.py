@@ -1,5 +1,8 @@
 """The kinds of target. Each owns its encoding, f_φ's loss, its predictions and its metrics."""
 
+from importlib import import_module
+from pkgutil import iter_modules
+
 from cardcp.diffusion.denoiser import Denoiser
 from cardcp.targets.base import Target
 from cardcp.targets.classification import Classification
@@ -7,7 +10,10 @@ from cardcp.targets.regression import Regression
 
 __all__ = ["TARGETS", "Classification", "Regression", "Target"]
 
-TARGETS: dict[str, type[Target]] = {kind.task: kind for kind in (Regression, Classification)}
+for _module in iter_modules(__path__):  # a new kind needs only its file in this folder
+    import_module(f"{__name__}.{_module.name}")
+
+TARGETS: dict[str, type[Target]] = {kind.task: kind for kind in Target.__subclasses__()}
 
 
 def mixture_denoiser(
