@@ -35,7 +35,8 @@ CASES = {  # alpha, and the largest ratio of sizes allowed
     "fashion_mnist_cnn": (0.04, 1.01),
     "noisy": (0.1, 0.85),
     "shifted": (0.1, 0.85),
-    "long_tailed": (0.1, 0.75),
+    "long_tailed_100": (0.1, 0.75),
+    "long_tailed_1000": (0.1, 0.75),
 }
 
 
@@ -49,14 +50,14 @@ def fashion(part: str) -> tuple[Tensor, Tensor]:
 
 def outputs(case: str) -> tuple[Tensor, Tensor, Tensor | None]:
     """Return logits, labels and any features: of a file, or of a small network trained here."""
-    if case not in ("noisy", "shifted", "long_tailed"):
+    if case.startswith(("cifar", "fashion")):
         with np.load(data_folders(None)[0] / "logits" / f"{case}.npz") as file:
             features = torch.tensor(file["features"]).float() if "features" in file else None
             return torch.tensor(file["logits"]), torch.tensor(file["labels"]).long(), features
     torch.manual_seed(0)
     (x, y), (images, labels) = fashion("train"), fashion("t10k")
-    if case == "long_tailed":  # the last class is a hundred times rarer than the first
-        kept = torch.rand(len(y)) < 0.01 ** (y / 9)
+    if case.startswith("long_tailed"):  # the last class is this many times rarer than the first
+        kept = torch.rand(len(y)) < int(case.rpartition("_")[2]) ** (-y / 9)
         x, y = x[kept], y[kept]
     elif case == "noisy":
         images = (images + 0.4 * torch.randn_like(images)).clamp(0, 1)
@@ -85,7 +86,7 @@ def measure(case: str, splits: int) -> Any:
             rows = {key: value.numpy() for key, value in coverage.by_row(test, region, y).items()}
             slab = coverage.worst_slab(rows["projections"], rows["covered"])
             results.append((rows["size"].mean(), rows["covered"].mean(), slab))
-    return np.reshape(results, (splits, 2, 3)).mean(0)
+    return np.array(results).reshape(splits, 2, 3).mean(0)
 
 
 def cost(settings: dict[str, Any]) -> tuple[float, float]:

@@ -1,7 +1,8 @@
 """Weighted CP on real tables whose new rows are drawn with a known tilt, at 90%, over 30 splits.
 
-A linear model trains on a third of the rows. 1,000 others calibrate, and the rest are resampled in
-proportion to the tilt: once to be the unlabelled rows of `shift=`, and once to test.
+A linear model trains on a third of the rows. Up to 1,000 others calibrate. The last third is
+resampled in proportion to the tilt: once for the unlabelled rows of `shift=`, and once to test.
+The tilts were chosen so that plain CP fails.
 """
 
 import sys
@@ -18,16 +19,15 @@ from cardcp.data.download import data_folders
 
 SPLITS, ROWS = 30, 1000
 TILTS = {  # the log of the density ratio, from standardised inputs
-    "kin8nm": lambda z: -z[:, 2] + 0.5 * z[:, 4],
-    "concrete": lambda z: 0.8 * z[:, 0] + 0.5 * z[:, 7].clip(max=2),
-    "protein-tertiary-structure": lambda z: 1.2 * np.abs(z[:, 3]).clip(max=2.5),
-    "turbine": lambda z: -1.2 * z[:, 0],
+    "concrete": lambda z: z[:, 1].clip(max=2.5),  # more slag
+    "turbine_cool": lambda z: -z[:, 5].clip(min=-2.5),  # a cooler inlet
+    "turbine_extremes": lambda z: np.abs(z[:, 5]).clip(max=2.5),  # an inlet far from its mean
 }
 
 
 def load(name: str) -> Any:
     root = data_folders(None)[0]
-    if name == "turbine":  # NOx, from the nine sensors
+    if name.startswith("turbine"):  # NOx, from the nine sensors
         rows = np.loadtxt(root / "gas_turbine" / "gt_2013.csv", delimiter=",", skiprows=1)
         return np.delete(rows, -2, 1)
     return np.loadtxt(root / "UCI_Datasets" / name / "data" / "data.txt")

@@ -90,7 +90,8 @@ class ClassScore(Score):
         temperature = self.temperature
         if temperature is None:
             temperature = fit_temperature(lambda t: prediction.logits / t, y) if len(y) else 1.0
-        learned, logits, scale, way = {}, prediction.logits, temperature, self.recalibration
+        learned: dict[str, Tensor] = {}
+        logits, scale, way = prediction.logits, temperature, self.recalibration
         if way == "neighbours" and len(y) >= recalibration.FEWEST_REFERENCE_ROWS:
             learned, rows, logits = recalibration.fit(prediction, y, temperature)
             prediction, y, scale = prediction[rows], y[rows], 1.0

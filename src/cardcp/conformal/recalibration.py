@@ -40,7 +40,7 @@ def fit(prediction: ClassPrediction, y: Tensor, temperature: float) -> tuple[Sta
     points = _projected(phi, basis)
     order = torch.arange(len(y), device=y.device)
     rows = order[: max(500, MOST_FITTED_CELLS // log_p.shape[1])]
-    folds = []
+    folds: list[Tensor] = []
     for held in rows.split(math.ceil(len(y) / FOLDS)):
         rest = ~torch.isin(order, held)
         state = _summary(log_p[rest], points[rest], y[rest])
