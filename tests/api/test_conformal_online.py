@@ -40,7 +40,7 @@ def test_it_starts_as_split_cp():
 def test_drifting_streams_are_covered_by_finite_intervals(name, late):
     made = started()
     hits, lengths = replay(made, F, F + STREAMS[name], late=late)
-    assert hits.mean() == pytest.approx(0.9, abs=0.025) and np.isfinite(lengths).all()
+    assert hits.mean() == pytest.approx(0.9, abs=0.02) and np.isfinite(lengths).all()
     assert made.fitted_["running_coverage"] == pytest.approx(hits[: 4000 - 20 * late].mean())
 
 

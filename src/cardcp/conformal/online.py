@@ -1,13 +1,14 @@
 """Online conformal prediction, for rows that arrive in time and may drift.
 
-The threshold is a quantile of the latest scores. As in adaptive conformal inference (Gibbs and
-Candès 2021), its level follows the excess of misses, E = Σ_t (miss_t - alpha):
+The threshold is a quantile of the latest scores, pushed by the excess of misses,
 
-    level = 1 - alpha + E / horizon.
+    push = Σ_t (miss_t - alpha) / horizon.
 
-Above 1 it passes the largest score smoothly, and is infinite only at 2. So E never exceeds
-(1 + alpha) · horizon by more than the rows that await labels, and the share of misses among T rows
-is at most alpha + O(1/T), on any sequence. An interval also moves with the latest residuals.
+For sets the push raises the quantile's level, as in adaptive conformal inference (Gibbs and Candès
+2021). For intervals it raises the threshold itself, as in conformal PID (Angelopoulos, Candès and
+Tibshirani 2023), and the interval also moves with the latest residuals. Either threshold is
+infinite from a push of 1 + alpha at the latest. So the excess is bounded, and the share of misses
+among T rows is at most alpha + O(1/T), on any sequence.
 """
 
 import math
@@ -24,10 +25,10 @@ from cardcp.errors import check_count, check_number, warn
 from cardcp.prediction import NumberPrediction, Prediction
 from cardcp.randomness import derive_seed, row_keys
 
-SPANS = (4, 16, 64, 256)  # an offset is the median of this many of the latest residuals
-SHARES = (0.5, 1.0)  # or a share of that median
+SPANS = (4, 16, 64, 256, 900)  # offsets are taken from this many of the latest residuals
+GAIN = 1.5  # of an interval's threshold for a small push, in units of the scores' spread
 LAGS = 4  # the horizon is at least this many times the longest wait for a label, in rows
-CREDIT = 0.08  # the most that the level falls below 1 - alpha
+SET_CREDIT, INTERVAL_CREDIT = 0.08, 0.15  # the most that the push falls below 0
 MOST_ISSUED, MOST_UPDATES = 50_000, 10_000  # that are remembered
 FEWEST_DISTINCT_ROWS = 10  # a smaller batch may equal an earlier one by chance
 
@@ -40,7 +41,7 @@ class Online(Method):
     update it followed, under the batch's key and each row's. The latest note of a key holds.
 
     Attributes:
-        step: How far a miss raises the level: 1 / horizon.
+        step: How far a miss pushes the threshold: 1 / horizon.
         window: How many of the latest scores the threshold is a quantile of.
         delay: How many rows before each batch still lacked labels when it was predicted. It
             replaces the notes of `predict`, for predictions that another process makes.
@@ -119,25 +120,28 @@ class Online(Method):
         then = noted.where(noted >= 0, seen - (self.delay or 0))
         then = (torch.searchsorted(state["seen"], then, right=True) - 1).clamp(min=0)
         offsets = state["offsets"][then].to(y.device).unbind(1)
-        moved = [y - each for each in offsets] if isinstance(self.score, BoxScore) else [y]
+        is_box = isinstance(self.score, BoxScore)
+        moved = [y - each for each in offsets] if is_box else [y]
         scores = torch.stack([self.score(prediction, each).cpu() for each in moved], 1)
         own = scores.gather(1, state["chosen"][then, None])[:, 0]
         misses = (own > state["thresholds"][then]).sum()
         lag = state["lag"].maximum(seen + len(y) - state["seen"][then].min())
         horizon = max(1 / self.step, LAGS * int(lag))
-        excess = (state["excess"] + misses - alpha * len(y)).clamp(min=-CREDIT * horizon)
+        credit = INTERVAL_CREDIT if is_box else SET_CREDIT
+        excess = (state["excess"] + misses - alpha * len(y)).clamp(min=-credit * horizon)
 
         scores = torch.cat([state["scores"], scores])[-self._memory :]
         residuals = torch.cat([state["residuals"], self._residuals(prediction, y)])[-max(SPANS) :]
         # The mean of the highest share alpha of the scores is in proportion to the interval score.
         chosen = scores.topk(math.ceil(alpha * len(scores)), 0).values.mean(0).argmin()
-        latest = scores[-max(self.window, math.ceil(5 / alpha)) :, chosen]
+        latest = scores[-self._memory // 3 :, chosen]
+        pushed = _pushed_threshold if is_box else _pushed_level
         entry = {
             "seen": torch.tensor(seen + len(y)),
             "batches": torch.tensor(code),
             "offsets": self._offsets(residuals),
             "chosen": chosen,
-            "thresholds": extended_quantile(latest, 1 - alpha + excess.item() / horizon),
+            "thresholds": pushed(latest, alpha, excess.item() / horizon),
         }
         history = {k: torch.cat([state[k], new[None]])[-MOST_UPDATES:] for k, new in entry.items()}
         totals = {"misses": state["misses"] + misses, "excess": excess, "lag": lag}
@@ -179,16 +183,34 @@ class Online(Method):
         """Return the ways to offset the next intervals, shape (ways, d). The first is not to."""
         if not residuals.numel():
             return residuals.new_zeros(1, 0)
-        medians = torch.stack([residuals[-span:].quantile(0.5, 0) for span in SPANS])
-        return torch.cat([0 * medians[:1], *(share * medians for share in SHARES)])
+        tail = self.score.alpha / (2 * residuals.shape[1])
+        levels = residuals.new_tensor([tail, 0.5, 1 - tail])
+        quantiles = torch.stack([residuals[-span:].quantile(levels, 0) for span in SPANS])
+        medians, middles = quantiles[:-1, 1], quantiles[2:, ::2].mean(1)  # middles allow for skew
+        both = middles[1:] + (medians[1] - medians[-1]) / 2
+        return torch.cat([0 * medians[:1], medians / 2, medians, middles, both])
 
 
-def extended_quantile(scores: Tensor, level: float) -> Tensor:
-    """Return the scores' quantile. From level 1 to 2, it goes from the largest to infinity."""
+def _pushed_threshold(scores: Tensor, alpha: float, push: float) -> Tensor:
+    """Average the quantiles of three windows, and keep up with a burst of the very latest."""
+    if push >= 1:
+        return scores.new_tensor(math.inf)
+    windows = [max(len(scores) // part, math.ceil(3 / alpha)) for part in (1, 3, 10)]
+    usual = torch.stack([_quantile(scores[-rows:], 1 - alpha) for rows in windows]).mean()
+    base = usual.maximum(_quantile(scores[-math.ceil(1.6 / alpha) :], 1 - 1.5 * alpha))
+    spread = (base - _quantile(scores, (1 - alpha) / 9)).abs()
+    return base + GAIN * spread * push / (1 - max(push, 0)) ** 4
+
+
+def _pushed_level(scores: Tensor, alpha: float, push: float) -> Tensor:
+    """From level 1 to 2, the quantile goes from the largest score to infinity."""
+    level, finite = 1 - alpha + push, scores[scores.isfinite()]
     if level <= 1:
-        rank = math.ceil((len(scores) + 1) * level)
-        return scores.kthvalue(min(max(rank, 1), len(scores))).values
-    finite = scores[scores.isfinite()]
+        return _quantile(scores, level)
     if level >= 2 or not len(finite):
         return scores.new_tensor(math.inf)
     return finite.max() + (finite.max() - finite.min()) * (level - 1) / (2 - level)
+
+
+def _quantile(scores: Tensor, level: float) -> Tensor:
+    return scores.kthvalue(min(max(math.ceil((len(scores) + 1) * level), 1), len(scores))).values

@@ -183,7 +183,7 @@ class ConformalClassifier(_Conformal):
         radius: Of NCP's ball.
         weighting: `exponential` or `ball`. The three settings above imply it.
         exact: False gives the paper's form of NCP, which has no guarantee.
-        step: Of `online`: how far a miss raises the level. Likewise `window` and `delay`.
+        step: Of `online`: how far a miss moves the threshold. Likewise `window` and `delay`.
     """
 
     method: str | Method | type[Method] = "cp"
