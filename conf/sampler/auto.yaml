@@ -1,1 +1,1 @@
-# The model chooses: ancestral for card_paper, else ode.
+# The model chooses: closed_form for card, ancestral for card_paper, else ode.

@@ -61,7 +61,8 @@ def test_a_run_holds_the_documented_files(run, contents):
     }
     assert torch.load(run / "checkpoints/prior/last.ckpt", weights_only=True)["finished"]
     assert read(run / "model/model.json")["format_version"] == 2
-    assert read(run / calibration / "calibrator.json")["sampler"] == {"kind": "ode", "steps": 16}
+    sampler = read(run / calibration / "calibrator.json")["sampler"]
+    assert sampler == {"kind": "closed_form", "steps": 16}
     figures = read(run / "metrics.json")
     assert all(figures[key] > 0 for key in ["crps", "nll", "nll_card", "qice", "picp", "n_test"])
     assert 40 < figures["rmse"] < figures["constant_rmse"]
@@ -99,7 +100,7 @@ def test_a_sweep_trains_once_and_the_other_commands_find_its_run(call, tiny, tmp
         *(f"cp-quantile-{alpha}" for alpha in (0.1, 0.2, 0.3)),
         "cp-residual-0.1",
     ]
-    assert (folder / "evaluation/ode-steps16-n50/metrics.json").exists()
+    assert (folder / "evaluation/closed_form-steps16-n50/metrics.json").exists()
 
 
 def test_other_settings_never_replace_a_runs_results(call, run, contents):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from cardcp.diffusion.samplers import Ancestral, ProbabilityFlow
+from cardcp.diffusion.samplers import Ancestral, ClosedForm, ProbabilityFlow
 from cardcp.diffusion.sampling import Sampling
 from cardcp.prediction import ClassPrediction
 from cardcp.runs import storage
@@ -72,7 +72,11 @@ def test_it_learns_in_the_targets_own_units(fitted):
         assert ((mean - y).square().mean(0) < 0.2 * y.var(0)).all()
 
 
-@pytest.mark.parametrize("sampling", [ODE, Sampling(Ancestral(10), 50)], ids=["ode", "ancestral"])
+@pytest.mark.parametrize(
+    "sampling",
+    [ODE, Sampling(Ancestral(10), 50), Sampling(ClosedForm(16), 50)],
+    ids=["ode", "ancestral", "closed_form"],
+)
 def test_a_row_gets_the_same_answer_in_any_batch(fitted, sampling):
     model, data, _ = fitted
     x = data.test_rows.x[:15]

@@ -14,6 +14,9 @@ from torch.nn.functional import silu
 
 from cardcp.diffusion.denoiser import Denoiser, Encoding, HeldOut
 from cardcp.diffusion.posterior import Mixture
+from cardcp.diffusion.samplers import ClosedForm
+from cardcp.diffusion.sampling import Sampling
+from cardcp.distributions.mixture_quantiles import MixtureQuantiles
 from cardcp.networks.mlp import MLP, usual_waves
 
 LOG_SD_RANGE = (-9.0, 5.0)  # of a component, in units of f_φ's error
@@ -93,6 +96,18 @@ class MixtureDenoiser(Denoiser):
         inputs, holder = torch.cat([rows.x, rows.f], -1), rows.folds.held_out.byte().argmax(0)
         mixtures = self._mixtures(inputs).adjusted(*self.adjustment)
         return self._encoding(mixtures[holder[None], torch.arange(len(holder))], inputs, rows.f)
+
+    def distribution(
+        self, encoding: Encoding, keys: Tensor, sampling: Sampling
+    ) -> MixtureQuantiles | None:
+        """With one target and no correction, the reverse process would only return the mixture."""
+        if self.targets > 1 or self.exit.weight.any() or type(sampling.sampler) is not ClosedForm:
+            return None
+        parts = encoding.context[:, self.width :], encoding.centre, encoding.scale
+        flat, centre, scale = (part.cpu().double() for part in parts)
+        logits, means, variances = flat.chunk(3, 1)
+        components = torch.stack([logits.softmax(1), means, variances.sqrt()], 1)
+        return MixtureQuantiles(components, centre, scale, keys, sampling.n_samples)
 
     def forward(self, r_t: Tensor, t: int | Tensor, context: Tensor) -> Tensor:
         r0 = self._closed_form(r_t, t, context)

@@ -90,6 +90,11 @@ class ProbabilityFlow:
         return r
 
 
+@dataclass(frozen=True)
+class ClosedForm(ProbabilityFlow):
+    """Lets a denoiser give the ODE's exact solution, if it has one. Otherwise it is the ODE."""
+
+
 def _times(timesteps: int, steps: int, power: float) -> list[int]:
     """Return at most `steps` + 1 distinct times that fall from T to 0."""
     steps = min(steps, timesteps)

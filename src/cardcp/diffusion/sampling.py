@@ -10,6 +10,7 @@ from cardcp.diffusion.denoiser import Denoiser, Encoding
 from cardcp.diffusion.samplers import Noise, Sampler
 from cardcp.distributions.draws import Draws
 from cardcp.distributions.quantiles import KNOTS, QuantileFunction, spline_through, trace
+from cardcp.distributions.units import Base
 from cardcp.errors import check_count
 from cardcp.progress import Advance, ignore
 from cardcp.randomness import RowRandom
@@ -29,11 +30,10 @@ class Sampling:
     def __post_init__(self) -> None:
         check_count("n_samples", self.n_samples, least=2)
 
-    def distribution(
-        self, denoiser: Denoiser, encoding: Encoding, keys: Tensor
-    ) -> QuantileFunction | Draws:
+    def distribution(self, denoiser: Denoiser, encoding: Encoding, keys: Tensor) -> Base:
         """Return p(y | x): a quantile function where the sampler gives one, and else draws."""
-        if (own := denoiser.distribution(encoding, keys, self)) is not None:
+        own: Base | None = denoiser.distribution(encoding, keys, self)
+        if own is not None:
             return own
         if not self.sampler.deterministic or encoding.centre.shape[1] > 1:
             return Draws(self.draws(denoiser, encoding, keys))
@@ -69,7 +69,10 @@ class Sampling:
 
         r0 = self.sampler(denoise, denoiser.schedule, noise)
         r = torch.stack([*path, r0], 2)
-        return (encoding.centre[:, None, None] + encoding.scale[:, None, None] * r).cpu().double()
+        y = (encoding.centre[:, None, None] + encoding.scale[:, None, None] * r).cpu().double()
+        if isinstance(own := denoiser.distribution(encoding, keys, self), QuantileFunction):
+            y[:, :, -1] = own.draws  # the same noise, without the solver's error
+        return y
 
     def _trace(self, denoiser: Denoiser, context: Tensor) -> tuple[Tensor, Tensor]:
         def transport(rows: Tensor, z: Tensor) -> Tensor:

@@ -74,6 +74,10 @@ class Gaussians:
             low, high = middle.where(short, low), high.where(short, middle)
         return high
 
+    def cdf(self, y: Tensor) -> Tensor:
+        """Return each target's P(Y ≤ y), in the shape of `y`, (n, d)."""
+        return self._below(y[:, None])[:, 0]
+
     def log_prob(self, y: Tensor) -> Tensor:
         each = Normal(self.means, self.variances.sqrt(), validate_args=False).log_prob(y[:, None])
         return each.sum(-1).logsumexp(1) - math.log(self.means.shape[1])

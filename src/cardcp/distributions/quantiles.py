@@ -128,14 +128,35 @@ class QuantileFunction:
         return QuantileFunction(spline, *parts, self.n_samples)
 
     def quantiles(self, levels: Tensor) -> Tensor:
-        return self._at(torch.special.ndtri(levels.double()).expand(len(self.keys), -1))[..., None]
+        z = _stretched(torch.special.ndtri(levels.double())).expand(len(self.keys), -1)
+        return (self.centre + self.scale * self._map(z))[..., None]
+
+    def cdf(self, y: Tensor) -> Tensor:
+        """Return P(Y ≤ y), in the shape of `y`, (n, 1)."""
+        return torch.special.ndtr(self._noise(y)[0])
 
     def log_prob(self, y: Tensor) -> Tensor:
-        z, slope = self.spline.invert((y - self.centre) / self.scale)
-        beyond = TAIL * (z - z.clamp(-REACH, REACH))
-        z, slope = z.clamp(-REACH, REACH) + beyond.asinh() / TAIL, slope * beyond.asinh().cosh()
+        z, slope = self._noise(y)
         return (-z * z / 2 - (slope * self.scale * math.sqrt(2 * math.pi)).log())[:, 0]
 
+    def _noise(self, y: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the z that leads to y, and T'(z)."""
+        z, slope = self._invert((y - self.centre) / self.scale)
+        beyond = TAIL * (z - z.clamp(-REACH, REACH))
+        return z.clamp(-REACH, REACH) + beyond.asinh() / TAIL, slope * beyond.asinh().cosh()
+
     def _at(self, z: Tensor) -> Tensor:
-        inside = z.clamp(-REACH, REACH)
-        return self.centre + self.scale * self.spline(inside + (TAIL * (z - inside)).sinh() / TAIL)
+        return self.centre + self.scale * self.spline(_stretched(z))
+
+    def _map(self, z: Tensor) -> Tensor:
+        """Return T(z), continued straight beyond the reach."""
+        return self.spline(z)
+
+    def _invert(self, r: Tensor) -> tuple[Tensor, Tensor]:
+        """Undo `_map`, and give its slope too."""
+        return self.spline.invert(r)
+
+
+def _stretched(z: Tensor) -> Tensor:
+    inside = z.clamp(-REACH, REACH)
+    return inside + (TAIL * (z - inside)).sinh() / TAIL

@@ -4,21 +4,27 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Self
+from typing import Any, Protocol, Self
 
 import torch
 from torch import Tensor
 
-from cardcp.distributions.draws import Draws
-from cardcp.distributions.gaussians import Gaussians
-from cardcp.distributions.quantiles import QuantileFunction
+from cardcp.prediction import Distribution
 
 FARTHEST = 50.0  # keeps sinh finite
 # When the tails beyond the training targets move the mean by these shares of the mean absolute
 # deviation, it starts to be distrusted, and is distrusted wholly.
 TAIL_SHARES = 0.1, 0.25
 
-Base = QuantileFunction | Gaussians | Draws
+
+class Base(Distribution, Protocol):
+    """A `Distribution` in the network's units. It may also have a `cdf`, like `Decoded`'s."""
+
+    def __getitem__(self, rows: Tensor | slice) -> "Base":
+        """Return the distributions of some rows."""
+
+    def expectation(self, function: Callable[[Tensor], Tensor]) -> Tensor:
+        """Return the mean of a function of each target, (n, any, d) to the same, shape (n, d)."""
 
 
 @dataclass(frozen=True)
@@ -126,6 +132,13 @@ class Decoded:
 
     def quantiles(self, levels: Tensor) -> Tensor:
         return self.units.bounded(self.base.quantiles(levels))
+
+    def cdf(self, y: Tensor) -> Tensor:
+        """Return each target's P(Y ≤ y), shape (n, d): failing a closed form, that of the draws."""
+        base: Any = self.base
+        z = self.units.encode(y)
+        below = base.cdf(z) if hasattr(base, "cdf") else (base.draws <= z[:, None]).double().mean(1)
+        return below.where(y >= self.units.low, 0.0).where(y < self.units.high, 1.0)
 
     def log_prob(self, y: Tensor) -> Tensor:
         return self.base.log_prob(self.units.encode(y)) - self.units.slope(y).log().sum(1)

@@ -9,7 +9,7 @@ from torch import Tensor
 from cardcp.data.batches import Batches
 from cardcp.data.preprocessing import Preprocessing
 from cardcp.diffusion.denoiser import Denoiser, Encoding, HeldOut
-from cardcp.diffusion.samplers import Ancestral, ProbabilityFlow
+from cardcp.diffusion.samplers import Ancestral, ClosedForm
 from cardcp.diffusion.sampling import Sampling
 from cardcp.diffusion.schedule import Schedule
 from cardcp.errors import CardcpError
@@ -24,7 +24,7 @@ from cardcp.targets import Target
 from cardcp.training.fitter import Fitter
 from cardcp.training.recipe import DiffusionRecipe
 
-ODE = ProbabilityFlow(16)
+SAMPLER = ClosedForm(16)
 VALIDATION_DRAWS, MOST_DRAWN = 100, 10**7  # for each held-out row, and in numbers for them all
 
 
@@ -38,6 +38,7 @@ class Card(Model):
     """
 
     reads_images = True
+    sampler = "closed_form"
     default_denoiser: ClassVar[str] = "mixture"  # what `denoiser=auto` means
     recipe = DiffusionRecipe()
     temperature: Tensor
@@ -108,14 +109,14 @@ class Card(Model):
     @torch.no_grad()
     def predict(self, x: Tensor, sampling: Sampling | None = None) -> Prediction:
         prior, encoding = self._encode(x)
-        sampling = sampling or Sampling(ODE, self.target.n_samples)
+        sampling = sampling or Sampling(SAMPLER, self.target.n_samples)
         return self.target.diffused(
             prior, self.denoiser, encoding, sampling, self.temperature.item()
         )
 
     def sample(self, x: Tensor, n_samples: int) -> Tensor:
         """Return independent draws of y, shape (n, N, d)."""
-        return self.target.draws(self.independent().predict(x, Sampling(ODE, n_samples)))
+        return self.target.draws(self.independent().predict(x, Sampling(SAMPLER, n_samples)))
 
     @torch.no_grad()
     def trajectory(self, x: Tensor, sampling: Sampling) -> Tensor:
@@ -146,7 +147,7 @@ class Card(Model):
         parts = vars(self.denoiser.encode_held_out(rows))
         encoding = Encoding(**{name: part.to(device) for name, part in parts.items()})
         with (fitter.progress if slow else silent)("Validation", len(y)) as advance:
-            sampling = Sampling(Ancestral() if slow else ODE, VALIDATION_DRAWS, advance)
+            sampling = Sampling(Ancestral() if slow else SAMPLER, VALIDATION_DRAWS, advance)
             prediction = target.diffused(prior, self.denoiser.to(device), encoding, sampling, 1.0)
         self.denoiser.cpu()
         prediction, tau = target.tempered(prediction, y)
