@@ -1,1 +1,2 @@
-# The model chooses: paper for card_paper, else mixture.
+# The model chooses: paper for card_paper, else mixture. For several targets it trains mlp too, and
+# keeps whichever is better on held-out training rows.

@@ -7,7 +7,7 @@ from typing import Any
 from cardcp.conformal.class_scores import APS, LAC, RAPS, SAPS
 from cardcp.conformal.methods import Classwise, Method, Naive, SplitCP, own_keys
 from cardcp.conformal.ncp import NCP
-from cardcp.conformal.number_scores import Density, Quantile, Residual
+from cardcp.conformal.number_scores import Density, HighestDensity, Quantile, Residual
 from cardcp.conformal.online import Online
 from cardcp.conformal.scores import Score
 from cardcp.errors import CardcpError, check_choice, warn
@@ -27,6 +27,7 @@ SCORES: dict[str, type[Score]] = {
     "residual": Residual,
     "quantile": Quantile,
     "density": Density,
+    "hdr": HighestDensity,
 }
 _DEFAULTS = {"alpha": 0.1, "empty": "never", "seed": 0}
 

@@ -10,8 +10,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from cardcp.conformal.level_sets import JointDensity, LevelSets
 from cardcp.conformal.regions import Balls, Boxes, Intervals, nearest_distance
 from cardcp.conformal.scores import Score
+from cardcp.diffusion.joint import Joint
+from cardcp.distributions.units import Decoded
+from cardcp.errors import UnsuitableError
 from cardcp.prediction import Distribution, NumberPrediction, Task
 
 FEWEST_ROWS_FOR_UNITS = 40
@@ -91,16 +95,19 @@ class Quantile(BoxScore):
 
 @dataclass(frozen=True, kw_only=True)
 class Density(NumberScore):
-    """-p(y | x): the smallest regions. For several targets, the distance to the nearest draw.
+    """-p(y | x): the smallest regions.
 
-    The density is the distribution's histogram, so a region is exactly the y that score low enough.
-    The mode's cell scores -∞, and is in every region. Beyond the histogram, where the density is
-    nil, the score is the distance to it.
+    For several targets it is -log p(y | x), or if the model has only draws, the distance to the
+    nearest. For one, the density is the distribution's histogram, so a region is exactly the y that
+    score low enough. The mode's cell scores -∞, and is in every region. Beyond the histogram, where
+    the density is nil, the score is the distance to it.
     """
 
     needs_distribution: ClassVar[bool] = True
 
     def __call__(self, prediction: NumberPrediction, y: Tensor) -> Tensor:
+        if density := _joint_density(prediction):
+            return _below(density, 0.0, y)
         if y.shape[1] > 1:
             return nearest_distance(_distribution(prediction).draws, y, self._units(prediction))
         edges, scores = _cells(prediction)
@@ -108,7 +115,11 @@ class Density(NumberScore):
         beyond = torch.maximum(edges[:, :1] - y, y - edges[:, -1:]).clamp(min=0)
         return (pad(scores, (1, 1)).gather(1, cell) + beyond)[:, 0]
 
-    def region(self, prediction: NumberPrediction, threshold: Tensor) -> Intervals | Balls:
+    def region(
+        self, prediction: NumberPrediction, threshold: Tensor
+    ) -> Intervals | Balls | LevelSets:
+        if density := _joint_density(prediction):
+            return _level_sets(density, 0.0, threshold)
         if prediction.mean.shape[1] > 1:
             draws = _distribution(prediction).draws
             return Balls(draws, threshold, self._units(prediction), prediction.keys)
@@ -117,6 +128,48 @@ class Density(NumberScore):
         reach = reach + 1e-15 * (reach + edges[:, :1].abs() + edges[:, -1:].abs())  # for rounding
         edges = torch.cat([edges[:, :1] - reach, edges, edges[:, -1:] + reach], 1)
         return Intervals(edges, pad(scores, (1, 1)) <= threshold)
+
+
+@dataclass(frozen=True, kw_only=True)
+class HighestDensity(NumberScore):
+    """log t(x) - log p(y | x), where the model gives {y: p(y | x) ≥ t(x)} the mass 1 - alpha.
+
+    Each row has its own level, so easy and hard rows are covered alike. It is for several targets.
+    """
+
+    needs_distribution: ClassVar[bool] = True
+
+    def __call__(self, prediction: NumberPrediction, y: Tensor) -> Tensor:
+        return _below(*self._reference(prediction), y)
+
+    def region(self, prediction: NumberPrediction, threshold: Tensor) -> LevelSets:
+        return _level_sets(*self._reference(prediction), threshold)
+
+    def _reference(self, prediction: NumberPrediction) -> tuple[JointDensity, Tensor]:
+        if (density := _joint_density(prediction)) is None:
+            raise UnsuitableError(
+                "score=hdr needs the joint density of several targets, which this model lacks. Use "
+                "score=quantile, or train model=card with denoiser=auto on several targets."
+            )
+        return density, density.usual_level(self.alpha)
+
+
+def _joint_density(prediction: NumberPrediction) -> JointDensity | None:
+    own = prediction.distribution
+    if isinstance(own, Decoded) and isinstance(own.base, Joint):
+        return JointDensity(own.base, own.units)
+    return None
+
+
+def _below(density: JointDensity, reference: Tensor | float, y: Tensor) -> Tensor:
+    """Return how far log p(y | x) is below the `reference`, or -∞ around the mode."""
+    log_density = density.at(y)
+    return (reference - log_density).where(log_density < density.core[1], -math.inf)
+
+
+def _level_sets(density: JointDensity, reference: Tensor | float, threshold: Tensor) -> LevelSets:
+    level = (reference - threshold).minimum(density.core[1])
+    return LevelSets(density, level - 1e-11 * (1 + level.abs()))  # for rounding
 
 
 def _distribution(prediction: NumberPrediction) -> Distribution:

@@ -50,8 +50,17 @@ class Boxes:
         return (self.upper - self.lower).prod(1)
 
     @property
+    def log_size(self) -> Tensor:
+        return (self.upper - self.lower).log().sum(1)
+
+    @property
     def hull(self) -> "Boxes":
         return self
+
+    def outline(self, row: int) -> list[Tensor]:
+        """Return the closed curve round one row's box of two targets, shape (5, 2)."""
+        corners = torch.cartesian_prod(*torch.stack([self.lower[row], self.upper[row]], 1))
+        return [corners[[0, 1, 3, 2, 0]]]
 
     def covers(self, y: Tensor) -> Tensor:
         return ((self.lower <= y) & (y <= self.upper)).all(1)

@@ -8,7 +8,7 @@ import torch
 from sklearn.base import RegressorMixin
 from sklearn.utils import Tags
 
-from cardcp.conformal.regions import Intervals
+from cardcp.conformal.regions import Balls, Intervals
 from cardcp.errors import CardcpError
 from cardcp.estimators.base import Array, CardEstimator, joined
 from cardcp.estimators.inputs import as_numbers, is_torch_data
@@ -64,7 +64,10 @@ class CARDRegressor(RegressorMixin, CardEstimator):  # type: ignore[misc]
     def predict_region(self, X: Any) -> list[Array]:
         """Return each row's disjoint intervals, shape (m, 2). Only `density` gives several."""
         if self._pipeline.target.outputs > 1:
-            raise CardcpError("A region of several targets is no list of intervals. Use covers.")
+            raise CardcpError(
+                "A region of several targets is no list of intervals. Use covers, region_size or "
+                "region_outline."
+            )
         found: list[Any] = []
         for _, region in self._regions(self._x(X)):
             if isinstance(region, Intervals):
@@ -72,6 +75,28 @@ class CARDRegressor(RegressorMixin, CardEstimator):  # type: ignore[misc]
             else:
                 found += list(torch.stack([region.lower, region.upper], -1))
         return [each.numpy() for each in found]
+
+    def region_size(self, X: Any) -> Array:
+        """Return the length or the volume of each calibrated region, shape (n,).
+
+        Unless it is a box, a volume is a Monte Carlo estimate, the same in every call.
+        """
+        return joined(region.size for _, region in self._regions(self._x(X)))
+
+    def region_outline(self, X: Any) -> list[list[Array]]:
+        """Return the closed curves round each row's region of two targets, each of shape (m, 2)."""
+        if (d := self._pipeline.target.outputs) != 2:
+            raise CardcpError(f"An outline needs two targets, not {d}. Use predict_interval.")
+        found = []
+        for _, region in self._regions(self._x(X)):
+            if isinstance(region, Balls):
+                raise CardcpError(
+                    "This model has no joint density, so its regions are balls around draws, and "
+                    'have no outline. Use covers, or train model="card" anew.'
+                )
+            rows = range(len(region.hull.lower))
+            found += [[curve.numpy() for curve in region.outline(row)] for row in rows]
+        return found
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from scipy.stats import betabinom
 from torch import Tensor
 
+from cardcp.conformal.level_sets import LevelSets
 from cardcp.conformal.regions import Balls, Boxes, Intervals, LabelSets, Region
 from cardcp.prediction import ClassPrediction, Prediction
 
@@ -18,6 +19,7 @@ SLAB_EDGES = 20
 THINNEST_SLAB = 0.2  # as a share of the rows
 FEWEST_SLAB_ROWS = 100
 PLOTTED_PIECES = 4
+OUTLINE_POINTS = 128
 LISTED_CLASSES = 5  # of each set, likeliest first, and -1 where there are no more
 
 Rows = Mapping[str, NDArray[Any]]
@@ -49,10 +51,19 @@ def by_row(prediction: Prediction, region: Region, y: Tensor) -> dict[str, Tenso
         kept = p.where(region.members, -1).topk(min(LISTED_CLASSES, p.shape[1]))
         rows["members"] = kept.indices.where(kept.values >= 0, -1).int()
     else:
-        assert isinstance(region, Boxes | Intervals | Balls)
+        assert isinstance(region, Boxes | Intervals | Balls | LevelSets)
         outputs, hull = prediction.mean, region.hull
         rows |= {"lower": hull.lower, "upper": hull.upper}
         rows |= {} if region is hull else {"span": hull.size}
+        if y.shape[1] > 1:
+            log_size = (
+                region.log_size if isinstance(region, Boxes | LevelSets) else rows["size"].log()
+            )
+            rows["side"] = (log_size / y.shape[1]).exp()
+    if isinstance(region, LevelSets) and y.shape[1] == 2:
+        rows["outline"] = torch.full((len(y), OUTLINE_POINTS, 2), torch.nan)
+        curves = _thinned(region.outline(0))[:OUTLINE_POINTS]  # a few rows are enough for a plot
+        rows["outline"][0, : len(curves)] = curves
     if isinstance(region, Intervals):
         pieces = [region.pieces(row) for row in range(len(y))]
         rows["pieces"] = torch.tensor([len(each) for each in pieces])
@@ -80,7 +91,7 @@ def groups(rows: Rows, classes: Sequence[object] | None) -> dict[str, dict[str, 
 
     found = {"decile": parts(rows["predicted"], 10)}
     if not classes:  # sizes that differ by rounding alone are one group
-        return found | {"size": parts(rows["size"].astype(np.float32), 5)}
+        return found | {"size": parts(rows.get("side", rows["size"]).astype(np.float32), 5)}
     strata = np.digitize(rows["size"], list(SET_SIZES.values())) - 1
     return found | {
         "size": coverage(strata, list(SET_SIZES)),
@@ -112,22 +123,29 @@ def worst_slab(projections: NDArray[Any], covered: NDArray[Any]) -> float | None
 def summary(rows: Rows, alpha: float, classes: Sequence[object] | None) -> dict[str, Any]:
     """Return the figures of a calibration's `metrics.json`."""
     size, found = rows["size"], groups(rows, classes)
+    extent = rows.get("side", size)  # the volume of many targets overflows, and its d-th root not
     figures = {
         "coverage": float(rows["covered"].mean()),
         "size": float(size.mean()),
-        "infinite_share": float((size == len(classes) if classes else np.isinf(size)).mean()),
+        "infinite_share": float((size == len(classes) if classes else np.isinf(extent)).mean()),
         "worst_slab_coverage": worst_slab(rows["projections"], rows["covered"]),
     }
     if classes:
         gaps = [abs(group.coverage - (1 - alpha)) for group in found["class"].values()]
         figures["singleton_share"] = float((size == 1).mean())
         figures["class_coverage_gap"] = float(np.mean(gaps))
-    figures |= {name: float(rows[name].mean()) for name in ("span", "pieces") if name in rows}
+    figures |= {key: float(rows[key].mean()) for key in ("span", "pieces", "side") if key in rows}
     for by, each in found.items():
         figures[f"worst_{by}_coverage"] = min(group.coverage for group in each.values())
     for by, each in found.items():
         figures |= {f"coverage_{by}_{name}": group.coverage for name, group in each.items()}
     return figures
+
+
+def _thinned(curves: list[Tensor]) -> Tensor:
+    """Return about `OUTLINE_POINTS` of the curves' points, with NaN before each curve."""
+    step, gap = 1 + sum(map(len, curves)) * 5 // (4 * OUTLINE_POINTS), torch.full((1, 2), torch.nan)
+    return torch.cat([gap, *(torch.cat([curve[::step], curve[:1], gap]) for curve in curves)])
 
 
 def _first_pieces(pieces: Tensor) -> Tensor:

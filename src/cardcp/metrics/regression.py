@@ -1,7 +1,8 @@
 """Figures for numbers. Draws have shape (n, N, d) and targets (n, d).
 
 `by_row` needs only its own rows, so it can run on any pieces of a test set. `summary` takes its
-columns, joined. With several targets the likelihoods are joint, and the rest are averages.
+columns, joined. With several targets the likelihoods and the `JOINT` metrics are joint, and the
+rest are averages.
 """
 
 import math
@@ -15,6 +16,9 @@ from cardcp.prediction import NumberPrediction
 BINS = 10
 CENTRAL = 0.95
 LEVELS = (*(i / BINS for i in range(1, BINS)), (1 - CENTRAL) / 2, (1 + CENTRAL) / 2)
+JOINT = ("energy", "variogram", "sum_coverage")
+MOST_PAIRS = 1000  # of targets, in the variogram score
+PLOTTED_DRAWS = 8
 
 
 def crps(draws: Tensor, y: Tensor) -> Tensor:
@@ -22,6 +26,27 @@ def crps(draws: Tensor, y: Tensor) -> Tensor:
     count = draws.shape[1]
     weights = (2 * torch.arange(count).to(draws) - count + 1) / (count * (count - 1))
     return (draws - y[:, None]).abs().mean(1) - (weights[:, None] * draws.sort(1).values).sum(1)
+
+
+def energy(draws: Tensor, y: Tensor) -> Tensor:
+    """Return E‖Y - y‖ - E‖Y - Y'‖ / 2, without bias, from N pairs of draws. Shape (n,)."""
+    apart = (draws - draws.roll(1, 1)).norm(dim=2)
+    return ((draws - y[:, None]).norm(dim=2) - apart / 2).mean(1)
+
+
+def variogram(draws: Tensor, y: Tensor) -> Tensor:
+    """Return (E√|Y_i - Y_j| - √|y_i - y_j|)², without bias, averaged over pairs i < j. Shape (n,).
+
+    Of very many pairs, it takes the same random ones every time.
+    """
+    pairs = torch.triu_indices(y.shape[1], y.shape[1], 1)
+    order = torch.randperm(pairs.shape[1], generator=torch.Generator().manual_seed(0))
+    i, j = pairs[:, order[:MOST_PAIRS]]
+    scores = []
+    for own, truth in zip(draws.mT.contiguous(), (y[:, i] - y[:, j]).abs().sqrt(), strict=True):
+        variance, mean = torch.var_mean((own[i] - own[j]).abs_().sqrt_(), 1)
+        scores.append(((mean - truth).square() - variance / draws.shape[1]).mean())
+    return torch.stack(scores)
 
 
 def gaussian_crps(mean: Tensor, sd: Tensor, y: Tensor) -> Tensor:
@@ -73,6 +98,14 @@ def by_row(prediction: NumberPrediction, y: Tensor) -> dict[str, Tensor]:
             "nll": -prediction.distribution.log_prob(y),
             "nll_card": nll_card(draws, y),
         }
+        if y.shape[1] > 1:
+            sums = draws.sum(2, keepdim=True).quantile(levels, dim=1).movedim(0, 1)
+            rows |= {
+                "energy": energy(draws, y),
+                "variogram": variogram(draws, y),
+                "sum_coverage": _placement(sums, y.sum(1, keepdim=True))["inside"][:, 0],
+                "draws": draws[:, :PLOTTED_DRAWS].float(),
+            }
     return rows
 
 
@@ -95,6 +128,7 @@ def summary(rows: Mapping[str, Tensor]) -> dict[str, float | None]:
             f"{prefix}qice": None if bins is None else qice(bins),
             f"{prefix}picp": mean(f"{prefix}inside"),
         }
+    figures |= {name: mean(name) for name in JOINT if name in rows}
     return figures | {"nll_card": mean("nll_card"), "n_test": len(rows["y"])}
 
 

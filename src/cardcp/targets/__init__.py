@@ -3,6 +3,8 @@
 from importlib import import_module
 from pkgutil import iter_modules
 
+from cardcp.denoisers.joint import JointDenoiser
+from cardcp.denoisers.mlp import MLPDenoiser
 from cardcp.diffusion.denoiser import Denoiser
 from cardcp.targets.base import Target
 from cardcp.targets.classification import Classification
@@ -17,7 +19,28 @@ TARGETS: dict[str, type[Target]] = {kind.task: kind for kind in Target.__subclas
 
 
 def mixture_denoiser(
-    target: Target, image: object, width: int, members: int, components: int
+    target: Target,
+    image: object,
+    width: int,
+    members: int,
+    components: int,
+    depth: int | None = None,
+    rank: int | None = None,
 ) -> Denoiser:
     """`denoiser=mixture`: of Gaussians for regression, and of one-hot points for classes."""
+    if _is_joint(target):
+        return JointDenoiser(width, members, components, 3 if depth is None else depth, rank)
     return target.mixture_denoiser(width, members, components, bool(image))
+
+
+def mlp_denoiser(
+    target: Target, width: int, members: int, components: int, depth: int, rank: int | None = None
+) -> Denoiser:
+    """`denoiser=mlp`: a residual network, which for several targets starts from their mixture."""
+    if _is_joint(target):
+        return JointDenoiser(width, members, components, depth, rank, always=True)
+    return MLPDenoiser(width, depth)
+
+
+def _is_joint(target: Target) -> bool:
+    return target.continuous and target.outputs > 1

@@ -13,7 +13,10 @@ from torch.nn.functional import mse_loss
 from cardcp.conformal.regions import Intervals
 from cardcp.denoisers.mixture import MixtureDenoiser
 from cardcp.diffusion.denoiser import Denoiser, Encoding
+from cardcp.diffusion.joint import Joint
+from cardcp.diffusion.likelihood import MOST_EXACT
 from cardcp.diffusion.sampling import Sampling
+from cardcp.distributions.factors import FactorMixture
 from cardcp.distributions.units import Decoded, Units
 from cardcp.errors import CardcpError, check_count
 from cardcp.folds import Folds, ensemble_gain
@@ -41,6 +44,27 @@ class Regression(Target):
     ) -> None:
         self.outputs, self.names = check_count("outputs", outputs), names
         self.units = units or Units.identity(outputs)
+
+    def recipe(self, settings: Mapping[str, Any], rows: int) -> dict[str, Any]:
+        """Several targets need a longer and wider second stage, and many need fewer members."""
+        kind, many = settings["denoiser"]["kind"], self.outputs > MOST_EXACT
+        if self.outputs == 1 or kind not in ("auto", "mixture", "mlp"):
+            return {}
+        members = 1 if many or kind == "mlp" else 5
+        given = settings["model"]["diffusion"]["batch_size"]
+        size = 128 if rows < 20_000 else 256
+        size = size if given is None else check_count("model.diffusion.batch_size", given)
+        steps = min((1500 if members == 1 else 350) * (rows / 1000) ** 0.5, 8000)
+        own = {
+            "members": members,
+            "width": 512 if many else 64 if rows < 20_000 and members > 1 else 128,
+            "lr": 0.002 if many else 0.005,
+            "batch_size": size,
+            "epochs": math.ceil(steps / math.ceil(0.8 * rows / size)),
+        }
+        found: dict[str, Any] = {f"model.diffusion.{key}": value for key, value in own.items()}
+        found |= {"denoiser.depth": 0} if kind == "mixture" else {}
+        return found | ({"n_samples": 100} if many else {})
 
     def encode(self, y: Tensor) -> Tensor:
         return self.units.encode(y).float()
@@ -94,6 +118,8 @@ class Regression(Target):
         self, prior: Any, denoiser: Denoiser, encoding: Encoding, sampling: Sampling, tau: float
     ) -> NumberPrediction:
         own = Decoded(sampling.distribution(denoiser, encoding, prior.keys), self.units)
+        if isinstance(own.base, Joint):
+            return replace(prior, mean=_mean(own.base.mixture, self.units), distribution=own)
         return replace(prior, mean=own.robust_mean(prior.mean), distribution=own)
 
     def default_score(self, has_distribution: bool) -> str:
@@ -180,6 +206,22 @@ def distribution_of(prediction: NumberPrediction) -> Distribution:
     if prediction.distribution is None:
         raise CardcpError('This model predicts only points. Use model="card".')
     return prediction.distribution
+
+
+def _mean(mixture: FactorMixture, units: Units) -> Tensor:
+    """Return the mean in the targets' own units, by three Gauss-Hermite nodes in each component.
+
+    A node goes no further than the training targets do, lest one wide component decide the mean.
+    """
+    means = mixture.means
+    if not units.knee.any():
+        return units.bounded(mixture.average(means))
+    reach = 3**0.5 * mixture.marginal_sds
+    low = (means - reach).maximum(units.encode(units.lowest)).minimum(means)
+    high = (means + reach).minimum(units.encode(units.highest)).maximum(means)
+    curved = mixture.average(units.decode(low) + 4 * units.decode(means) + units.decode(high)) / 6
+    mean = curved.where(units.knee > 0, units.decode(mixture.average(means)))
+    return mean.clamp(units.low, units.high)
 
 
 def _ensemble_errors(errors: Tensor, folds: Folds) -> Tensor:

@@ -13,13 +13,16 @@ STATES = ("failed", "missing", "skipped")
 MAIN = [figure.key for figure in FIGURES]
 KEYS = list(dict.fromkeys([*MAIN, *CONFIDENCE]))
 COLUMNS = [
-    *(field.name for field in fields(Line) if field.name != "splits"),
+    *(field.name for field in fields(Line) if field.name not in ("splits", "side")),
     "model_runs",
     *STATES,
     *(f"{key}{end}" for key in KEYS for end in ("", "_sd")),
     *(f"prior_{key}{end}" for key in MAIN if key != "nll_card" for end in ("", "_sd")),
     *(f"published_{key}{end}" for key in ("rmse", "nll_card", "qice") for end in ("", "_sd")),
     *(f"published_{key}" for key in CONFIDENCE),
+    "side",
+    "side_sd",
+    "published_side",
 ]
 
 
@@ -35,7 +38,10 @@ def as_csv(survey: Survey) -> str:
 def _rows(survey: Survey) -> list[dict[str, Any]]:
     """A model with no calibration, or with no figures at all, has a row too."""
     models = {(m.data, m.model): _model_cells(m) for m in gather_models(survey.evaluations)}
-    rows = [asdict(line) for line in gather(survey.calibrations)]
+    rows = [
+        asdict(line) | dict(zip(("side", "side_sd"), line.side or (), strict=False))
+        for line in gather(survey.calibrations)
+    ]
     calibrated = {(row["data"], row["model"]) for row in rows}
     others = {*models, *((gap.data, gap.model) for gap in survey.gaps)} - calibrated
     rows += [{"data": data, "model": model} for data, model in others]

@@ -31,6 +31,8 @@ FIGURES = (
     Figure("picp", "PICP, %: nearer to 95 is better", PERCENT, lambda share: abs(share - 0.95)),
     Figure("accuracy", "Accuracy, %: higher is better", PERCENT, lambda share: -share),
     Figure("nll", "NLL: lower is better", Style(decimals=3)),
+    Figure("energy", "Energy score: lower is better", Style()),
+    Figure("variogram", "Variogram score: lower is better", Style()),
     Figure("ece", "ECE, %: lower is better", PERCENT),
 )
 CONFIDENCE = {

@@ -1,4 +1,4 @@
-"""The CARD paper's figures (Han, Zheng and Zhou, NeurIPS 2022), and the runs that they fit.
+"""Published figures, most of them from Han, Zheng and Zhou (2022), and the runs that they fit.
 
 Left out are those whose protocol a run's files cannot confirm: Year, whose split may not be the
 paper's, CIFAR and ImageNet, and the NCP paper's, which need its authors' classifiers and splits.
@@ -25,12 +25,31 @@ UCI = {
     "yacht": ("resistance", 308, 20),
 }
 
+# Braun, Berta, Jordan and Bach (2025): each set's targets, and the least mean volume^(1/d) at 90%
+# among their methods.
+JOINT = {
+    "bias": (2, 1.07),
+    "casp": (2, 1.30),
+    "house": (2, 1.00),
+    "taxi": (2, 2.64),
+    "rf1": (8, 0.28),
+    "scm20d": (16, 1.29),
+}
+
+
+def _joint(config: Mapping[str, Any]) -> dict[str, Mean]:
+    data = config["data"]
+    targets, side = JOINT.get(data["kind"], (0, 0.0))
+    whole = targets and data["target"] == [f"y{j}" for j in range(targets)]
+    same = whole and data.get("normal_scores") and not data.get("time") and data["test"] == 0.1
+    return {"side": Mean(side, None, 10)} if same else {}
+
 
 def published(config: Mapping[str, Any], n_test: int) -> dict[str, Mean]:
     """Return the paper's figures for a run's data and model, or none if its protocol differs."""
     data, model = config["data"]["kind"], config["model"]["kind"]
-    if config["data"]["calibration"] != 0:  # the paper trains on all rows but the test rows
-        return {}
+    if config["data"]["calibration"] != 0:  # CARD's paper trains on all rows but the test rows
+        return _joint(config)
     if not (_is_uci_protocol(config) or _is_fashion_protocol(config, n_test)):
         return {}
     return _figures().get((data, "card" if model == "card_paper" else model), {})

@@ -82,6 +82,7 @@ class Line:
     input: str
     guaranteed: bool
     splits: frozenset[int]
+    side: Mean | None = None  # volume^(1/d), for several targets
 
 
 @dataclass(frozen=True)
@@ -169,6 +170,7 @@ def _line(entries: list[Entry]) -> Line:
         input=first.input,
         guaranteed=all(run.get("chance_low") is not None for run in runs),
         splits=frozenset(entry.split for entry in entries),
+        side=_mean(run["side"] or math.inf for run in runs if "side" in run),
         **means,
     )
 

@@ -16,6 +16,10 @@ PAPER_LEGEND = (
     "The paper is Han, Zheng and Zhou (2022). Its figures are shown only beside runs with its "
     "splits, training rows and number of draws; they are means over all of its splits."
 )
+JOINT_NOTE = (
+    "Published: the best method of Braun, Berta, Jordan and Bach (2025), over ten splits of their "
+    "own. They train on 70% of the rows, and stop early on another 10%."
+)
 SHARE = Style(100, 1)
 
 
@@ -24,6 +28,7 @@ def tables(survey: Survey) -> list[Table]:
     groups = groupby(lines, lambda line: (line.data, line.model, line.input, line.alpha))
     return [
         *model_tables(gather_models(survey.evaluations), survey.gaps),
+        *_joint_tables([line for line in lines if line.side], survey),
         *(_calibration_table(list(some)) for _, some in groups),
         *_gap_tables(survey.gaps),
     ]
@@ -32,7 +37,29 @@ def tables(survey: Survey) -> list[Table]:
 def legend(survey: Survey) -> list[str]:
     if not survey.evaluations and not survey.calibrations:
         return []
-    return [LEGEND, PAPER_LEGEND] if any(e.published for e in survey.evaluations) else [LEGEND]
+    cited = any(e.published.keys() - {"side"} for e in survey.evaluations)
+    return [LEGEND, PAPER_LEGEND] if cited else [LEGEND]
+
+
+def _joint_tables(lines: list[Line], survey: Survey) -> Iterator[Table]:
+    """The regions of several targets, with any published figure beneath each data set."""
+    published, rows = {e.data: e.published.get("side") for e in survey.evaluations}, []
+    for (data, alpha), some in groupby(
+        sorted(lines, key=lambda line: (line.data, line.alpha)), lambda x: (x.data, x.alpha)
+    ):
+        for line in some:
+            assert line.side
+            names = data, line.model, f"{line.calibration} {line.input}".strip()
+            shares = 1 - alpha, line.coverage, line.worst_slab_coverage
+            figures = [_cell(Style(), *line.side[:2]), *(_cell(SHARE, v) for v in shares)]
+            rows.append([*map(Cell, names), *figures, Cell(str(line.runs))])
+        if alpha == 0.1 and (paper := published.get(data)):
+            cells = "  published", "", "", f"{paper.value:.2f}", "90.0", "", "", str(paper.runs)
+            rows.append([Cell(text, quiet=True) for text in cells])
+    if rows:
+        header = ["data", "model", "", "side", "target, %", "coverage, %", "worst slab", "runs"]
+        notes = [JOINT_NOTE] if len(rows) > len(lines) else []
+        yield Table("Joint regions: side = mean volume^(1/d)", header, rows, 3, notes)
 
 
 def _calibration_table(lines: list[Line]) -> Table:

@@ -1,0 +1,138 @@
+"""The distribution of several targets that has a density: a mixture's, or a diffusion's."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from cardcp.diffusion.denoiser import Denoiser, Encoding
+from cardcp.diffusion.likelihood import flow
+from cardcp.diffusion.samplers import ClosedForm
+from cardcp.distributions.draws import Draws
+from cardcp.distributions.factors import FactorMixture
+from cardcp.randomness import RowRandom
+
+NUMBERS = 2**18  # points × components × targets at once, so that work stays in cache
+FLOW_POINTS = 2048
+HALVINGS = 40
+
+
+@dataclass(frozen=True)
+class Joint:
+    """The `Distribution` of centre + scale · r, in the network's units. Nothing is drawn unasked.
+
+    Attributes:
+        encoding: On the CPU. Its context starts with the `packed` mixture of r.
+        columns: How many columns that takes.
+        rank: Of its loadings.
+        learned: Whether the denoiser is more than that mixture's own. If so the density is the
+            ODE's, and the mixture gives only the point prediction and the scale of a score.
+        sampling: The `Sampling` that was asked for.
+    """
+
+    denoiser: Denoiser
+    encoding: Encoding
+    keys: Tensor
+    sampling: Any
+    columns: int
+    rank: int
+    learned: bool
+
+    @classmethod
+    def joined(cls, parts: Sequence[Self]) -> Self:
+        columns = zip(*((part.keys, *vars(part.encoding).values()) for part in parts), strict=True)
+        keys, *encoding = map(torch.cat, columns)
+        return replace(parts[0], encoding=Encoding(*encoding), keys=keys)
+
+    def __getitem__(self, rows: Tensor | slice) -> "Joint":
+        encoding = Encoding(*(part[rows] for part in vars(self.encoding).values()))
+        return replace(self, encoding=encoding, keys=self.keys[rows])
+
+    @cached_property
+    def mixture(self) -> FactorMixture:
+        centre, scale = self.encoding.centre.double(), self.encoding.scale.double()
+        flat = self.encoding.context[:, : self.columns].double()
+        return FactorMixture.unpacked(flat, self.rank, centre.shape[1]).affine(centre, scale)
+
+    @property
+    def closed_form(self) -> bool:
+        return not self.learned and isinstance(self.sampling.sampler, ClosedForm)
+
+    @cached_property
+    def draws(self) -> Tensor:
+        if self.closed_form:
+            return self.mixture.sample(RowRandom(self.keys, "draws"), self.sampling.n_samples)
+        encoding = replace(
+            self.encoding, context=self.encoding.context.to(self.denoiser.error_scale)
+        )
+        return self.sampling.draws(self.denoiser, encoding, self.keys)
+
+    @property
+    def mean(self) -> Tensor:
+        return self.mixture.average(self.mixture.means)
+
+    def expectation(self, function: Callable[[Tensor], Tensor]) -> Tensor:
+        return function(self.draws).mean(1)
+
+    @property
+    def histogram(self) -> tuple[Tensor, Tensor]:
+        return Draws(self.draws).histogram
+
+    def quantiles(self, levels: Tensor) -> Tensor:
+        if not self.closed_form:
+            return Draws(self.draws).quantiles(levels)
+        return torch.cat(
+            [_quantiles(self.mixture[rows], levels) for rows in self.lots(len(levels))]
+        )
+
+    def cdf(self, y: Tensor) -> Tensor:
+        if not self.closed_form:
+            return (self.draws <= y[:, None]).double().mean(1)
+        return self.mixture.cdf(y)
+
+    def log_prob(self, y: Tensor) -> Tensor:
+        return self.log_density(y[:, None])[:, 0]
+
+    def log_density(self, y: Tensor) -> Tensor:
+        """Return it at several points a row, shape (n, m, d), as shape (n, m)."""
+        lots = self.lots(y.shape[1])
+        if not self.learned:
+            return torch.cat([self.mixture[rows].log_prob(y[rows]) for rows in lots])
+        r = (y - self.encoding.centre[:, None]) / self.encoding.scale[:, None]
+        return self._flow(r, to_noise=True)[1]
+
+    def from_noise(self, noise: Tensor) -> tuple[Tensor, Tensor]:
+        """Return where the ODE takes `noise`, shape (n, m, d), and the log density there."""
+        r, log_density = self._flow(noise, to_noise=False)
+        return self.encoding.centre[:, None] + self.encoding.scale[:, None] * r, log_density
+
+    def lots(self, points: int) -> list[slice]:
+        """Cut the rows into lots that are small enough to work on, with so many points each."""
+        size = NUMBERS // ((points + self.rank) * self.columns // (2 + self.rank))
+        size = max(1, min(size, FLOW_POINTS // points) if self.learned else size)
+        return [slice(start, start + size) for start in range(0, max(1, len(self.keys)), size)]
+
+    def _flow(self, r: Tensor, to_noise: bool) -> tuple[Tensor, Tensor]:
+        parts = (
+            flow(self.denoiser, self.encoding.context[i], self.keys[i], r[i], to_noise=to_noise)
+            for i in self.lots(r.shape[1])
+        )
+        ends, log_density = map(torch.cat, zip(*parts, strict=True))
+        return ends, log_density - self.encoding.scale.log().sum(1, keepdim=True)
+
+
+def bisect(short: Callable[[Tensor], Tensor], low: Tensor, high: Tensor) -> Tensor:
+    """Return a point just beyond that where `short` turns false, between `low` and `high`."""
+    for _ in range(HALVINGS):
+        below = short(middle := (low + high) / 2)
+        low, high = middle.where(below, low), high.where(below, middle)
+    return high
+
+
+def _quantiles(mixture: FactorMixture, levels: Tensor) -> Tensor:
+    each = mixture.means + mixture.marginal_sds * torch.special.ndtri(levels)[:, None, None, None]
+    found = bisect(lambda y: mixture.cdf(y) < levels[:, None, None], each.amin(2), each.amax(2))
+    return found.movedim(0, 1)
