@@ -19,6 +19,7 @@ import signal
 import sys
 import tempfile
 import time
+import traceback
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
@@ -81,10 +82,11 @@ def _measure(way: str, jobs: list[list[str]], folder: Path, targets: Targets) ->
     moments, same, stages, ends = random.Random(way), 0, Counter[str](), list[Ended]()
     for done, keys in enumerate(jobs, 1):
         unbroken = Path(tempfile.mkdtemp(dir=folder))
-        seconds = _run(unbroken, keys).seconds
+        whole = _run(unbroken, keys)
+        assert whole.code == 0, whole.output
         while len(ends) < BREAKS * done // len(jobs):
             run = Path(tempfile.mkdtemp(dir=folder))
-            end = _run(run, keys, way, moments.uniform(0, seconds), len(ends))
+            end = _run(run, keys, way, moments.uniform(0, whole.seconds), len(ends))
             if end.code == 0 and "Raising" not in end.output and (run / "report.html").exists():
                 continue  # it finished first
             if not _is_right(way, end):
@@ -112,6 +114,7 @@ def _run(run: Path, keys: list[str], way: str = "", after: float = 0, turn: int 
         os.setsid()
         for stream in (1, 2):
             os.dup2(writer, stream)
+        sys.stdout = sys.stderr = os.fdopen(writer, "w", buffering=1)
         if way.startswith("error"):
             _raise_on(int(way[-1]), moment)
         sys.argv, code = ["train", f"run={run}", *keys], 1
@@ -120,6 +123,8 @@ def _run(run: Path, keys: list[str], way: str = "", after: float = 0, turn: int 
             code = 0
         except SystemExit as stop:
             code = int(stop.args[0])
+        except Exception:
+            traceback.print_exc()
         finally:
             os._exit(code)
     os.close(writer)
