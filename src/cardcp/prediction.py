@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-Task = Literal["regression", "classification"]
+Task = Literal["regression", "classification", "multilabel"]
 
 
 class Distribution(Protocol):
@@ -176,7 +176,39 @@ class ClassPrediction(RowContext):
         return self.logits.argmax(1) if self.vote is None else self.vote
 
 
-Prediction = NumberPrediction | ClassPrediction
+@dataclass(frozen=True)
+class LabelPrediction(RowContext):
+    """A prediction of any number of L labels.
+
+    Attributes:
+        logits: Of each label's chance, shape (n, L).
+        keys: The source of each row's random numbers, shape (n,).
+        label: The likeliest whole set, as a mask of shape (n, L).
+        distribution: The `SetMixture` of whole sets, if it is known without counting draws.
+        draw: Makes masks of shape (n, N, L). None if the model has none.
+        features: Φ(x), shape (n, any).
+    """
+
+    logits: Tensor
+    keys: Tensor
+    label: Tensor
+    distribution: Any = None
+    draw: Callable[[], Tensor] | None = None
+    features: Tensor | None = None
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    def __getitem__(self, rows: Tensor | slice) -> "LabelPrediction":
+        return LabelPrediction(**_taken(self, rows))
+
+    @property
+    def probabilities(self) -> Tensor:
+        """Shape (n, L)."""
+        return self.logits.double().sigmoid()
+
+
+Prediction = NumberPrediction | ClassPrediction | LabelPrediction
 
 
 def joined(parts: Sequence[Any]) -> Prediction:

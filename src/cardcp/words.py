@@ -6,7 +6,7 @@ from cardcp.errors import check_choice
 
 WORDS = {
     "empty": ("never", "pad", "allow"),
-    "data.task": ("auto", "regression", "classification"),
+    "data.task": ("auto", "regression", "classification", "multilabel"),
     "data.scaling": ("robust", "plain"),
     "backbone.mode": ("auto", "frozen", "finetune", "scratch"),
     "backbone.activation": ("silu", "relu", "leaky_relu"),

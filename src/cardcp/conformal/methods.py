@@ -17,7 +17,7 @@ from cardcp.conformal.scores import Score
 from cardcp.conformal.threshold import rows_needed, threshold
 from cardcp.conformal.weighted import WeightedScores, effective_rows
 from cardcp.errors import CardcpError, UnsuitableError, warn
-from cardcp.prediction import ClassPrediction, Prediction, Task
+from cardcp.prediction import ClassPrediction, NumberPrediction, Prediction, Task
 from cardcp.randomness import derive_seed
 
 MOST_TUNING_ROWS = 2500  # a score has few settings, and more rows would not change them
@@ -340,6 +340,8 @@ class Naive(Method):
 
     def check_fits(self, task: Task, has_distribution: bool) -> None:
         super().check_fits(task, has_distribution)
+        if task == "multilabel":
+            raise UnsuitableError("method=naive is not for several labels. Use method=risk or cp.")
         if task == "regression" and not has_distribution:
             raise UnsuitableError(
                 "method=naive needs the model's own interval, and these predictions are only "
@@ -354,7 +356,7 @@ class Naive(Method):
 
     def predict(self, prediction: Prediction) -> Region:
         alpha = self.score.alpha
-        if not isinstance(prediction, ClassPrediction):
+        if isinstance(prediction, NumberPrediction):
             return Quantile(alpha=alpha).proposal(prediction)
         assert isinstance(self.score, ClassScore)
         score = _MassAbove(alpha=alpha, temperature=self.score.temperature or 1.0)

@@ -24,7 +24,7 @@ class Data(LightningDataModule, ABC):
     """The fields are the keys under `data`.
 
     Attributes:
-        task: `regression`, `classification`, or `auto` to tell from the target's values.
+        task: `regression`, `classification`, `multilabel`, or `auto` to tell from the target.
         split: Which split into training and test rows. It does not depend on the seed.
         splits: How many splits there are, if the data set has standard ones.
         test: The share of rows held out for testing.

@@ -39,6 +39,11 @@ class NewRows(Data):
 
     def setup(self, stage: str = "fit") -> None:
         path, preprocessing = Path(str(self.path)), self.preprocessing
+        if preprocessing.image and preprocessing.multilabel:
+            raise CardcpError(
+                "A folder gives an image one class, and this model has several labels. In Python, "
+                "load the run and pass images and their 0/1 matrix to calibrate."
+            )
         if preprocessing.image:
             classes = preprocessing.classes or ()
             rows = labelled_images(path, [list_classes(_folder(path))], classes, self.progress)
@@ -59,11 +64,13 @@ class NewRows(Data):
     def _table(self, path: Path) -> Rows:
         preprocessing, classes = self.preprocessing, self.preprocessing.classes
         targets = [column.name for column in preprocessing.targets]
-        kind = "category" if classes and isinstance(classes[0], str | bool) else "number"
-        kinds = preprocessing.kinds | dict.fromkeys(targets, kind)
+        words = preprocessing.multilabel or (classes and isinstance(classes[0], str | bool))
+        kinds = preprocessing.kinds | dict.fromkeys(targets, "category" if words else "number")
         pieces = [frame for frame, _ in _stream(path, preprocessing, self.dialect, kinds, [])]
         frame = labelled(pd.concat(pieces, ignore_index=True), targets, classes)
-        return Rows(preprocessing.parse(frame), as_y(frame[targets], classes))
+        return Rows(
+            preprocessing.parse(frame), as_y(frame[targets], classes, preprocessing.multilabel)
+        )
 
 
 def unlabelled(

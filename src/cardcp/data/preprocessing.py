@@ -17,6 +17,7 @@ from cardcp.data.outliers import check_scale, outliers
 from cardcp.distributions.units import Units
 from cardcp.prediction import Task
 from cardcp.targets import Classification, Regression, Target
+from cardcp.targets.multilabel import Multilabel
 
 MOST_OUTCOMES = 8  # targets or classes, on which a category's effect is measured
 
@@ -34,6 +35,7 @@ class Preprocessing:
         image: For images, their channels and the usual length of their shorter side.
         source: How the training file was laid out, which settles doubts about later files.
         extremes: The least and the greatest training value of each target, if they are known.
+        multilabel: Whether the targets are labels, each 0 or 1. Only their names count.
     """
 
     features: list[Column]
@@ -42,6 +44,7 @@ class Preprocessing:
     image: list[int] | None = None
     source: dict[str, Any] = field(default_factory=dict)
     extremes: list[list[float]] | None = None
+    multilabel: bool = False
 
     @classmethod
     def fit(
@@ -51,10 +54,11 @@ class Preprocessing:
         names: Sequence[str],
         classes: list[Label] | None,
         robust: bool,
+        multilabel: bool = False,
     ) -> Self:
         """Fit to training rows. `y` has shape (n, d), or holds class numbers, shape (n,)."""
-        targets, extremes = [Number(names[0])], None
-        if not classes:
+        targets, extremes = [Number(name) for name in names], None
+        if not classes and not multilabel:
             check_size("The target", y)
             usual = y[~outliers(y)] if robust else y
             check_scale(usual, names)
@@ -64,9 +68,9 @@ class Preprocessing:
                 y.clamp(*usual.aminmax(dim=0)),
                 torch.stack(usual.aminmax(dim=0), 1).tolist(),
             )
-        outcomes = cls([], targets, classes)._outcomes(y)
+        outcomes = cls([], targets, classes, multilabel=multilabel)._outcomes(y)
         features = [fit_column(str(n), values, outcomes, robust) for n, values in inputs.items()]
-        return cls(features, targets, classes, extremes=extremes)
+        return cls(features, targets, classes, extremes=extremes, multilabel=multilabel)
 
     @classmethod
     def restored(cls, stored: Mapping[str, Any]) -> Self:
@@ -79,7 +83,10 @@ class Preprocessing:
     def target(self) -> Target:
         if self.classes:
             return Classification(len(self.classes), self.classes)
-        return Regression(len(self.targets), self.units, [column.name for column in self.targets])
+        names = [column.name for column in self.targets]
+        if self.multilabel:
+            return Multilabel(len(names), names)
+        return Regression(len(names), self.units, names)
 
     @property
     def task(self) -> Task:
@@ -92,7 +99,7 @@ class Preprocessing:
 
     @property
     def outputs(self) -> int:
-        """The number of classes or of targets."""
+        """The number of classes, labels or targets."""
         return len(self.classes or self.targets)
 
     @property
@@ -132,11 +139,14 @@ class Preprocessing:
         return self.target.encode(y)
 
     def _outcomes(self, y: Tensor) -> Tensor:
-        """Return the first targets, or the commonest classes one-hot, standardised."""
-        if not self.classes:
+        """Return the first targets, or the commonest classes or labels, standardised."""
+        if self.target.continuous:
             return self.units.encode(y)[:, :MOST_OUTCOMES]
-        common = y.bincount(minlength=self.outputs).argsort(descending=True, stable=True)
-        hot = (y[:, None] == common[: min(self.outputs - 1, MOST_OUTCOMES)]).double()
+        if self.multilabel:
+            hot = y[:, y.sum(0).argsort(descending=True, stable=True)[:MOST_OUTCOMES]].double()
+        else:
+            common = y.bincount(minlength=self.outputs).argsort(descending=True, stable=True)
+            hot = (y[:, None] == common[: min(self.outputs - 1, MOST_OUTCOMES)]).double()
         return (hot - hot.mean(0)) / hot.std(0).clamp(min=1e-6)
 
 

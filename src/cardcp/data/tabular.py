@@ -66,12 +66,14 @@ class DataModule(Data):
         targets = [check_choice("data.target", name, reading.kinds) for name in names(self.target)]
         inputs = self._inputs(reading, targets)
         frame = labelled(reading.frame, targets)
+        if self.task == "classification" and len(targets) > 1:
+            self.task = "multilabel"
         classes = find_classes(frame[targets], self.task)
-        y, parts = as_y(frame[targets], classes), self._parts(frame)
+        y, parts = as_y(frame[targets], classes, self.task == "multilabel"), self._parts(frame)
         self.preprocessing = self._trained or self._fit(
             frame[inputs].iloc[parts[0]], y[parts[0]], classes, reading.dialect
         )
-        if not classes and self.scaling == "robust" and not self._trained:
+        if self.preprocessing.target.continuous and self.scaling == "robust" and not self._trained:
             parts[0] = self._without_outliers(parts[0], y)
         splitting = names(self.group) + names(self.time)
         self.fingerprint = _fingerprint(frame[[*dict.fromkeys(inputs + splitting)]], y, classes)
@@ -114,7 +116,8 @@ class DataModule(Data):
         classes: list[Label] | None,
         dialect: tables.Dialect,
     ) -> Preprocessing:
-        fitted = Preprocessing.fit(inputs, y, names(self.target), classes, self.scaling == "robust")
+        robust, multilabel = self.scaling == "robust", self.task == "multilabel"
+        fitted = Preprocessing.fit(inputs, y, names(self.target), classes, robust, multilabel)
         if fitted.inputs > MOST_INPUTS:
             raise CardcpError(
                 f"The columns make {fitted.inputs:,} inputs, and at most {MOST_INPUTS:,} are "

@@ -6,22 +6,40 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from cardcp.data.preprocessing import Label
-from cardcp.errors import CardcpError
+from cardcp.errors import CardcpError, warn
 from cardcp.tables import Levels
 
 MOST_CLASSES = 1000
 MOST_TARGETS = 100
 FEW, SEVERAL = 5, 20
+FLAGS = {
+    "0": 0.0,
+    "1": 1.0,
+    "0.0": 0.0,
+    "1.0": 1.0,
+    "false": 0.0,
+    "true": 1.0,
+    "no": 0.0,
+    "yes": 1.0,
+}
 
 
 def find_classes(targets: pd.DataFrame, task: str) -> list[Label] | None:
-    """Return the classes in sorted order, or None if the targets are numbers."""
+    """Return the classes in sorted order, or None if the targets are numbers or labels."""
+    if task == "multilabel":
+        return None
     name, values = targets.columns[0], targets.iloc[:, 0]
     if task == "regression" or (task == "auto" and not _seem_classes(targets)):
         _check_numbers(targets)
+        if task == "auto" and targets.shape[1] > 1 and targets.isin([0, 1]).all(axis=None):
+            warn(
+                f"The {targets.shape[1]} targets hold only 0 and 1, and are taken as numbers. If "
+                "they are labels, set data.task=multilabel. data.task=regression ends this warning."
+            )
         return None
     levels = values.unique().tolist()
     if targets.shape[1] > 1 or values.dtype.kind in "mM":
@@ -41,8 +59,12 @@ def find_classes(targets: pd.DataFrame, task: str) -> list[Label] | None:
     return sorted(int(v) if isinstance(v, float) and v.is_integer() else v for v in levels)
 
 
-def as_y(targets: pd.DataFrame, classes: Sequence[Label] | None) -> Tensor:
-    """Return numbers, shape (n, d), or each row's place among the classes, shape (n,)."""
+def as_y(
+    targets: pd.DataFrame, classes: Sequence[Label] | None, multilabel: bool = False
+) -> Tensor:
+    """Return numbers or 0/1 labels, shape (n, d), or each row's place among the classes, (n,)."""
+    if multilabel:
+        return torch.from_numpy(np.stack([_flags(values) for _, values in targets.items()], 1))
     if not classes:
         return torch.from_numpy(targets.to_numpy(np.float64, copy=True))
     labels = as_trained(targets.iloc[:, 0], classes)
@@ -64,6 +86,17 @@ def as_trained(labels: pd.Series, classes: Sequence[Label]) -> pd.Series:
     return pd.Series([words.get(v, v) for v in found], labels.index, object)
 
 
+def _flags(values: pd.Series) -> NDArray[np.float64]:
+    codes, found = pd.factorize(values, use_na_sentinel=False)
+    words = [str(value).strip().lower() for value in found]
+    if wrong := [word for word in words if word not in FLAGS]:
+        raise CardcpError(
+            f"The label {values.name} holds {wrong[0]}. With several labels a row, each has a "
+            "column of 0 and 1, false and true, or no and yes. Correct it."
+        )
+    return np.array([FLAGS[word] for word in words])[codes]
+
+
 def _seem_classes(targets: pd.DataFrame) -> bool:
     """Words are classes. So are a few whole numbers, or several that are all common.
 
@@ -80,10 +113,14 @@ def _seem_classes(targets: pd.DataFrame) -> bool:
 
 def _check_numbers(targets: pd.DataFrame) -> None:
     if targets.shape[1] > MOST_TARGETS:
-        raise CardcpError(f"There may be at most {MOST_TARGETS} targets. Name fewer.")
+        raise CardcpError(
+            f"There may be at most {MOST_TARGETS} targets. Name fewer, or for labels set "
+            "data.task=multilabel."
+        )
     for name, values in targets.items():
         if values.dtype.kind != "f":
             raise CardcpError(
                 f"The target {name} holds {values.iloc[0]!r}, and regression needs numbers. "
-                "Choose another data.target, or for one column of words data.task=classification."
+                "Choose another data.target, or for one column of words data.task=classification, "
+                "or for columns of yes and no data.task=multilabel."
             )

@@ -22,6 +22,7 @@ from cardcp.data.rows import Rows
 from cardcp.data.splits import Shares
 from cardcp.data.tabular import DataModule
 from cardcp.errors import CardcpError, warn
+from cardcp.targets.multilabel import Multilabel
 
 PARTS = ("train", "val", "test")  # a datamodule's validation rows calibrate
 
@@ -29,16 +30,27 @@ Numbers = NDArray[np.int64]
 
 
 def as_data(source: Any, **keys: Any) -> Data:
-    """Images of shape (1 or 3, S, S) with class numbers are images. Any other x is flattened."""
+    """Images of shape (1 or 3, S, S) with classes or labels are images. Other x is flattened."""
     parts = read_parts(source)
     x, y = (torch.cat(column) for column in zip(*parts.values(), strict=True))
     places = np.split(np.arange(len(y)), np.cumsum([len(y) for _, y in parts.values()])[:-1])
     own = dict(zip(parts, places, strict=True))
-    if not is_images(x) or y.is_floating_point() or keys.get("task") == "regression":
+    task, is_matrix = keys.get("task"), y.numel() > len(y)
+    if task == "classification" and is_matrix:
+        task = keys["task"] = "multilabel"
+    numbers = task == "regression" or (
+        task != "multilabel" and (y.is_floating_point() or is_matrix)
+    )
+    if not is_images(x) or numbers:
         return TensorTable(x=x, y=y, own=own, target=None, **keys)
-    classes, y = y.flatten().unique(return_inverse=True)
+    if task == "multilabel":
+        y = Multilabel.shaped(y)
+        names = [f"y{j}" for j in range(y.shape[1])]
+    else:
+        classes, y = y.flatten().unique(return_inverse=True)
+        names = classes.tolist()
     scale = _pixel_scale(x[own["train"]])
-    rows, names = Rows(as_image_array(x, scale), y), classes.tolist()
+    rows = Rows(as_image_array(x, scale), y)
     found = Collection(rows, names, [*x.shape[1:3]], own["train"], own.get("test"), own.get("val"))
     if "test" not in own:  # the validation rows are all that the user holds out
         found = replace(found, test=found.validation, validation=None)
@@ -71,7 +83,7 @@ class TensorTable(DataModule):
     def read(self) -> pd.DataFrame:
         x, y = (each.reshape(len(each), -1).double().numpy() for each in (self.x, self.y))
         self.target = ["y"] if y.shape[1] == 1 else [f"y{j}" for j in range(y.shape[1])]
-        if self.task == "auto" and self.y.is_floating_point():
+        if self.task == "auto" and self.y.is_floating_point() and y.shape[1] == 1:
             self.task = "regression"
         if np.isnan(y).any():
             raise CardcpError("Some of the data set's targets are NaN. Leave out those items.")

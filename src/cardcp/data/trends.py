@@ -87,8 +87,7 @@ def _error_ratios(preprocessing: Preprocessing, x: Tensor, y: Tensor, days: Tens
     if len(days.unique()) < 2:
         return []
     inputs, times = preprocessing.encode_x(x, y).double().numpy(), days.numpy()
-    classes = preprocessing.classes
-    outcomes = (torch.eye(len(classes))[y] if classes else preprocessing.encode_y(y)).numpy()
+    outcomes = preprocessing.target.y0(preprocessing.encode_y(y)).float().numpy()
     ratios = []
     for origin in np.quantile(times, ORIGINS):
         early = times <= min(origin, times[times < times.max()].max())

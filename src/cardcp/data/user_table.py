@@ -40,9 +40,9 @@ class UserTable(DataModule):
         return reading
 
     def describe(self, reading: tables.Reading) -> None:
-        classes, targets = self.preprocessing.classes, names(self.target)
-        task = f"classification into {len(classes)} classes" if classes else "regression"
-        other = "regression" if classes else "classification"
+        task, targets = self.preprocessing.target, names(self.target)
+        other = "multilabel" if len(targets) > 1 else "classification"
+        other = other if task.continuous else "regression"
         roles = dict.fromkeys(names(self.ignore), "ignored; ") | dict.fromkeys(targets, "target; ")
         roles |= dict.fromkeys(names(self.group), "splits by group; ")
         roles |= dict.fromkeys(names(self.time), "splits by time; ")

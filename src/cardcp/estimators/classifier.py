@@ -1,4 +1,4 @@
-"""CARD as a scikit-learn classifier. Shapes: n rows, C classes, N draws."""
+"""CARD as a scikit-learn classifier. Shapes: n rows, C classes or labels, N draws."""
 
 from dataclasses import replace
 from typing import Any, Self
@@ -9,24 +9,30 @@ import torch
 from sklearn.base import ClassifierMixin
 from sklearn.utils.multiclass import check_classification_targets
 
+from cardcp.data.names import is_default, plain
 from cardcp.errors import CardcpError
 from cardcp.estimators.base import Array, CardEstimator, joined
 from cardcp.estimators.conformal import plain_number
-from cardcp.estimators.inputs import as_labels, is_torch_data
+from cardcp.estimators.inputs import as_labels, as_numbers, dense, is_torch_data
 from cardcp.metrics.classification import piw, t_test
 from cardcp.prediction import ClassPrediction
 from cardcp.targets.classification import draws_of
 
 
 class CARDClassifier(ClassifierMixin, CardEstimator):  # type: ignore[misc]
-    """Predicts classes, and sets of them. `CardEstimator` describes the arguments."""
+    """Predicts a class or several labels a row. `CardEstimator` describes the arguments."""
 
     _task = "classification"
 
     def fit(self, X: Any, y: Any) -> Self:
-        """Train on all the rows. The labels, shape (n,), come back as they are given."""
+        """Train on all the rows. Classes, shape (n,), come back as they are given.
+
+        A y of shape (n, C) holds 0 and 1, for several labels a row.
+        """
         if is_torch_data(X) and y is None:
             return self._train(X)
+        if np.ndim(matrix := np.asarray(plain(y := dense(y)))) == 2 and matrix.shape[1] > 1:
+            return self._fit(X, y, as_numbers(y), None)
         labels = as_labels(y)
         check_classification_targets(labels)
         classes, places = np.unique(labels, return_inverse=True)
@@ -36,12 +42,18 @@ class CARDClassifier(ClassifierMixin, CardEstimator):  # type: ignore[misc]
 
     @property
     def classes_(self) -> Array:
-        """The label of each column of the probabilities, the draws and the sets."""
-        return np.array(self._pipeline.model.preprocessing.classes)
+        """The label of each column of the probabilities, the draws and the sets.
+
+        With several labels a row they are y's column names, or else 0, 1, ….
+        """
+        known, names = self._pipeline.model.preprocessing, self._fitted.schema.y_labels
+        named = names and not is_default(names)
+        return np.array(known.classes or (names if named else range(known.outputs)))
 
     def predict(self, X: Any) -> Array:
-        """Return the labels, shape (n,)."""
-        return self.classes_[joined(each.label for _, each in self._predictions(self._x(X)))]
+        """Return the classes, shape (n,), or the likeliest whole sets as 0 and 1, shape (n, C)."""
+        label = joined(each.label for _, each in self._predictions(self._x(X)))
+        return self.classes_[label] if label.ndim == 1 else label.astype(np.int64)
 
     def predict_proba(self, X: Any) -> Array:
         """Return shape (n, C)."""
@@ -52,7 +64,7 @@ class CARDClassifier(ClassifierMixin, CardEstimator):  # type: ignore[misc]
         return joined(sets.members for _, sets in self._regions(self._x(X)))
 
     def sample(self, X: Any, n_samples: int = 100, random_state: Any = None) -> Array:
-        """Return draws of the one-hot label, shape (n, N, C), as `CARDRegressor.sample` does."""
+        """Return draws of the one-hot class, or of whole sets of labels, shape (n, N, C)."""
         return self._sample(X, n_samples, random_state)
 
     def confidence(self, X: Any, n_samples: int = 100, significance: float = 0.05) -> pd.DataFrame:
@@ -61,6 +73,8 @@ class CARDClassifier(ClassifierMixin, CardEstimator):  # type: ignore[misc]
         The columns are the `label`, its `probability` and its `piw`, then the `p_value` of the
         t-test between the two most voted classes, and whether it `rejected` their being equal.
         """
+        if self._pipeline.model.preprocessing.multilabel:
+            raise CardcpError("confidence is for one class a row. Use predict_proba or sample.")
         settings = self._pipeline.settings | {"n_samples": plain_number(n_samples)}
         predictions = self._predictions(self._x(X), replace(self._pipeline, settings=settings))
         label, probability, width, p_value = joined(_confidence(p) for _, p in predictions).T

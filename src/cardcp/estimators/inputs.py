@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 import torch
 from numpy.typing import NDArray
+from scipy.sparse import issparse
 from sklearn.utils import check_array, column_or_1d
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
@@ -118,7 +119,7 @@ class Schema:
 
     def y(self, y: Any, preprocessing: Preprocessing) -> Tensor:
         """Return the targets of new rows: shape (n, d), or each label's place, shape (n,)."""
-        y, width = plain(y), len(preprocessing.targets)
+        y, width = plain(dense(y)), len(preprocessing.targets)
         if isinstance(y, pd.Series) and width > 1:
             y = as_row(y)
         if places := match("y", labels_of(y), self.y_labels):
@@ -128,7 +129,13 @@ class Schema:
         values = as_numbers(y)
         if values.size != len(values) * width:
             raise CardcpError(f"y has shape {values.shape}. Give it {width} column(s).")
-        return torch.from_numpy(values).view(len(values), -1)
+        numbers = pd.DataFrame(values.reshape(len(values), -1)).add_prefix("y")
+        return as_y(numbers, None, preprocessing.multilabel)
+
+
+def dense(y: Any) -> Any:
+    """Return a sparse matrix of labels as an array, and anything else as it is."""
+    return y.toarray() if issparse(y) else y
 
 
 def as_numbers(y: Any) -> NDArray[np.float64]:

@@ -28,7 +28,7 @@ FEWEST_TO_FINETUNE = 2000  # images. With fewer, a new head on frozen features d
 
 
 class Started(nn.Module):
-    """Gives logits for the data's classes.
+    """Gives the target's outputs: logits of the data's classes or labels, or means.
 
     Attributes:
         weights: `none`, `pretrained` or a file.
@@ -56,14 +56,14 @@ class Started(nn.Module):
         **keys: Any,
     ) -> None:
         super().__init__()
-        assert preprocessing.image and preprocessing.classes
-        (channels, side), classes = preprocessing.image, preprocessing.classes
+        assert preprocessing.image
+        (channels, side), classes = preprocessing.image, preprocessing.classes or ()
         self.weights, self.sha256, self.mode, self.head = weights, sha256, mode, head
         self.mirror = bool(mirror)
-        outputs = IMAGENET if head == "imagenet" else len(classes)
+        outputs = IMAGENET if head == "imagenet" else preprocessing.outputs
         self.network = _network_class(cls)(channels, outputs, size, **keys)
         source, config = preprocessing.source, self.network.input_config  # format 1 has no source
-        columns = imagenet_columns(classes) if head == "imagenet" else range(len(classes))
+        columns = imagenet_columns(classes) if head == "imagenet" else range(outputs)
         if sha256 and head != "new" and len(order := source.get("head_order") or ()) == outputs:
             columns = [order.index(name) for name in classes]
         self.register_buffer("columns", torch.tensor(columns))

@@ -15,8 +15,8 @@ MOST_ROWS = 8192
 
 def check_head_order(embedder: Embedder, data: "ImageData", fitter: Fitter) -> None:
     """Refuse a frozen head that fits far better in another order. Warn, if the order was given."""
-    backbone, classes = embedder.backbone, data.collection.classes
-    if backbone.head != "own" or backbone.mode != "frozen":
+    backbone, classes = embedder.backbone, data.preprocessing.classes
+    if not classes or backbone.head != "own" or backbone.mode != "frozen":
         return
     images, y = data.train_rows if data.learns else data.calibration_rows
     if not len(y):

@@ -76,8 +76,10 @@ class ImagePrior(Prior):
         if self.probe is not None:
             scaled = _Mapped(rows, lambda some: self.scale_features(self._parts(some)[2]))
             size, seed = self.recipe.batch_size, int(self.seed)
-            self._train(self.probe, Batches(scaled, y, folds, size, seed, fitter.ranks), fitter)
+            batches = Batches(scaled, self.target.encode(y), folds, size, seed, fitter.ranks)
+            self._train(self.probe, batches, fitter)
         held_out = folds.unseen(MOST_HELD_OUT)
+        self.link.prepare(self.target.encode(y))
         self.link.fit(self._outputs(rows[held_out]), y[held_out])
         self._held_out_mirrored(data, fitter)  # so that the cache is whole for runs that share it
 
@@ -86,6 +88,7 @@ class ImagePrior(Prior):
         if self.shows == "pixels":
             rows = _Beside(rows, self.embedder.pixels(images, fitter))
         joined = _Mapped(rows, lambda some: torch.cat([self._outputs(some), self._x(some)], -1))
+        y = self.target.encode(y)
         return OutOfFold(joined, y, self.folds(data), self._held_out_mirrored(data, fitter))
 
     def read(self, x: Images, fitter: Fitter) -> Any:
@@ -118,7 +121,8 @@ class ImagePrior(Prior):
 
     def _train_backbone(self, data: "ImageData", folds: Folds, fitter: Fitter) -> None:
         batches = ImageBatches(
-            *data.train_rows,
+            data.train_rows.x,
+            self.target.encode(data.train_rows.y),
             folds,
             self.recipe.batch_size,
             int(self.seed),

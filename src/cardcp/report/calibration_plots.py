@@ -7,6 +7,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 from scipy.stats import binom
 
 from cardcp.metrics.coverage import Group, groups
+from cardcp.report import multilabel
 from cardcp.report.canvas import BLUE, GREY, MOST_TARGETS, PALE, RED, Plot, canvas, finish
 from cardcp.report.findings import Findings, Result
 
@@ -17,7 +18,9 @@ def calibration_plots(findings: Findings, result: Result) -> Iterator[Plot]:
     if not result.figures["n_test"] or result.figures["size"] is None:
         return
     classes, target = findings.preprocessing.classes, 1 - result.figures["alpha"]
-    if classes:
+    if findings.preprocessing.multilabel:
+        yield from multilabel.calibration_plots(findings, result)
+    elif classes:
         yield _set_sizes(result)
     else:
         for column in range(min(findings.preprocessing.outputs, MOST_TARGETS)):

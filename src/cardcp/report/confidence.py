@@ -10,7 +10,7 @@ from PIL import Image
 from cardcp.metrics.classification import confidence_table, extreme_classes
 from cardcp.report.findings import Findings
 from cardcp.report.formats import percent
-from cardcp.report.plain_words import listed
+from cardcp.report.plain_words import answer, listed
 from cardcp.report.summary import PRIOR, Table
 
 COLUMNS: dict[str, tuple[str, Callable[[float], str]]] = {
@@ -50,7 +50,7 @@ def table(findings: Findings) -> Table:
 
 def doubtful_images(findings: Findings) -> list[dict[str, object]]:
     """Return each image with its true class, the prediction, and its set in each calibration."""
-    rows, classes = findings.evaluations[0].rows, findings.preprocessing.classes or []
+    rows = findings.evaluations[0].rows
     on_same_rows = [each for each in findings.calibrations if "input" not in each.figures]
     cards: list[dict[str, object]] = []
     for row, pixels in zip(rows.get("doubtful", ()), rows.get("thumbnails", ()), strict=True):
@@ -59,11 +59,12 @@ def doubtful_images(findings: Findings) -> list[dict[str, object]]:
         for result in on_same_rows[:3]:
             words = listed(findings, result, row)
             sets.append((result.name if len(on_same_rows) > 1 else "Set", f"{{{words}}}"))
+        label = answer(findings, rows["label"][row])
         cards.append(
             {
                 "png": base64.b64encode(png.getvalue()).decode(),
-                "truth": classes[rows["y"][row]],
-                "label": f"{classes[rows['label'][row]]}, {percent(rows['confidence'][row])}",
+                "truth": answer(findings, rows["y"][row]),
+                "label": f"{label}, {percent(rows['confidence'][row])}",
                 "sets": sets,
             }
         )

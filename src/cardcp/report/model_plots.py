@@ -6,6 +6,7 @@ import numpy as np
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 from scipy.stats import binom
 
+from cardcp.report import multilabel
 from cardcp.report.canvas import BLUE, GREY, MOST_TARGETS, ORANGE, PALE, RED, Plot, canvas, finish
 from cardcp.report.findings import Findings, Result
 from cardcp.report.summary import PRIOR
@@ -19,6 +20,9 @@ def model_plots(findings: Findings) -> Iterator[Plot]:
         return
     if "paths" in result.rows:
         yield _reverse_process(findings, result)
+    if findings.preprocessing.multilabel:
+        yield from multilabel.model_plots(findings, result)
+        return
     if findings.preprocessing.classes:
         yield _reliability(findings, result)
         if "piw" in result.rows:
@@ -33,11 +37,16 @@ def model_plots(findings: Findings) -> Iterator[Plot]:
 def _reverse_process(findings: Findings, result: Result) -> Plot:
     paths, steps, (row,) = (result.rows[key] for key in ("paths", "path_steps", "path_row"))
     classes, truth = findings.preprocessing.classes, result.rows["y"][row]
-    name = f"y of class {classes[truth]}" if classes else findings.preprocessing.targets[0].name
+    (output,) = result.rows.get("path_output", [0])
+    name = (
+        f"y of class {classes[truth]}" if classes else findings.preprocessing.targets[output].name
+    )
     figure, axes = canvas("step of the sampler, from noise to y", name)
     lines = axes.plot(steps, paths.T, color=BLUE, linewidth=0.5, alpha=0.45)
     lines[0].set_label("paths")
-    axes.plot(steps[-1], 1 if classes else truth[0], "*", color=RED, markersize=11, label="truth")
+    axes.plot(
+        steps[-1], 1 if classes else truth[output], "*", color=RED, markersize=11, label="truth"
+    )
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     ending = " Those that end at 1 draw the true class." if classes else ""
     return finish(

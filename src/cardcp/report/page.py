@@ -21,7 +21,7 @@ def render(findings: Findings) -> str:
         "page.html",
         title=findings.title,
         figures=findings.evaluations[0].figures,
-        several=len(findings.preprocessing.targets) > 1,
+        several=findings.preprocessing.target.continuous and findings.preprocessing.outputs > 1,
         has_prior=findings.has_prior,
         in_short=plain_words.sentences(findings),
         examples=plain_words.examples(findings),

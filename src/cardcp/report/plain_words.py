@@ -1,5 +1,8 @@
 """The top of a run's page, for a reader who knows the data and none of the methods."""
 
+from typing import Any
+
+from cardcp.report import multilabel
 from cardcp.report.findings import Findings, Result
 from cardcp.report.formats import number
 from cardcp.report.summary import Table
@@ -9,16 +12,18 @@ EXAMPLES = 5
 
 def sentences(findings: Findings) -> list[str]:
     """Say what a prediction is, what it promises, and how it did."""
-    figures, classes = findings.evaluations[0].figures, findings.preprocessing.classes
-    n, targets = figures["n_test"], findings.preprocessing.targets
+    figures, known = findings.evaluations[0].figures, findings.preprocessing
+    n, targets, classes = figures["n_test"], known.targets, not known.target.continuous
     name = ", ".join(target.name for target in targets[:3]) + ", …" * (len(targets) > 3)
     name = name if findings.preprocessing.features else "its class"  # an image's, or of logits
+    name = f"which of {len(targets)} labels it has" if known.multilabel else name
     kind = "a short list of answers" if classes else "a range"
     said = [f"For each new row, the model gives a best guess of {name}."]
     if calibration := _shown(findings):
-        share = f"{100 * (1 - calibration.figures['alpha']):g} of every 100 rows"
+        share = f"the truth for {100 * (1 - calibration.figures['alpha']):g} of every 100 rows"
+        share = multilabel.promise(calibration) if known.multilabel else share
         said[0] += (
-            f" It also gives {kind}, which is meant to hold the truth for {share}. That is for "
+            f" It also gives {kind}, which is meant to hold {share}. That is for "
             "rows like those that it learned from, taken together: it is no promise for any one."
         )
         split = any(findings.config["data"].get(key) for key in ("time", "group"))
@@ -38,7 +43,9 @@ def sentences(findings: Findings) -> list[str]:
             f"Its best guess was typically off by {number(figures['rmse'])}; always guessing the "
             f"average is off by {number(figures['constant_rmse'])}."
         )
-    if calibration:
+    if calibration and known.multilabel:
+        tried += f" The list held {multilabel.outcome(calibration)} of the rows."
+    elif calibration:
         held = round(n * calibration.figures["coverage"])
         tried += f" The {'list' if classes else 'range'} held the truth for {held:,} of them."
     return [*said, tried]
@@ -47,15 +54,15 @@ def sentences(findings: Findings) -> list[str]:
 def examples(findings: Findings) -> Table:
     """Return the first test rows: the truth, the best guess, and what was kept around it."""
     model, calibration = findings.evaluations[0].rows, _shown(findings)
-    classes = findings.preprocessing.classes
+    classes = not findings.preprocessing.target.continuous
     if not calibration or not model:
         return Table([], [])
     rows, lines = calibration.rows, []
     for row in range(min(EXAMPLES, len(model["y"]))):
         if classes:
-            cells = [str(classes[model[key][row]]) for key in ("y", "label")]
+            cells = [answer(findings, model[key][row]) for key in ("y", "label")]
             cells.append(listed(findings, calibration, row))
-            held = rows["covered"][row]
+            held = rows["covered"][row] == 1
         else:
             cells = [number(model[key][row, 0]) for key in ("y", "mean")]
             lower, upper = rows["lower"][row, 0], rows["upper"][row, 0]  # around all its pieces
@@ -65,9 +72,17 @@ def examples(findings: Findings) -> Table:
     return Table(["Truth", "Best guess", "List" if classes else "Range", "Held?"], lines)
 
 
+def answer(findings: Findings, y: Any) -> str:
+    """Return one row's class, or its labels."""
+    classes = findings.preprocessing.classes
+    return str(classes[y]) if classes else multilabel.named(findings, y)
+
+
 def listed(findings: Findings, calibration: Result, row: int) -> str:
-    """Return a test row's set of classes, likeliest first."""
+    """Return a test row's set of classes, likeliest first, or of labels."""
     classes, rows = findings.preprocessing.classes or [], calibration.rows
+    if not classes:
+        return answer(findings, rows["members"][row])
     names = [str(classes[place]) for place in rows["members"][row] if place >= 0]
     more = int(rows["size"][row]) - len(names)
     return ", ".join([*names, *[f"{more} more"] * (more > 0)])

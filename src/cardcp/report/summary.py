@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from cardcp.conformal.threshold import rows_needed
+from cardcp.report import multilabel
 from cardcp.report.findings import Findings, Result
 from cardcp.report.formats import number, percent
 
@@ -21,6 +22,8 @@ Format = Callable[[float], str]
 FIGURES: dict[str, tuple[str, Format, str]] = {
     "rmse": ("RMSE", number, "error of the mean; lower is better"),
     "accuracy": ("Accuracy", percent, "higher is better"),
+    "f1": ("F1", number, "overlap with the true labels; higher is better"),
+    "hamming_loss": ("Hamming loss", percent, "single labels wrong; lower is better"),
     "crps": ("CRPS", number, "error of the distribution; lower is better"),
     "nll": ("NLL", number, "surprise at the truth; lower is better"),
     "qice": ("QICE", percent, "misplaced quantiles; lower is better"),
@@ -35,6 +38,7 @@ COVERAGE_FIGURES: dict[str, tuple[str, Format]] = {
     "worst_slab_coverage": ("Coverage in the worst slab of the features", percent),
     "worst_decile_coverage": ("In the worst decile of the prediction", percent),
     "worst_class_coverage": ("In the worst class", percent),
+    "worst_label_coverage": ("Of the worst label, where it is true", percent),
     "singleton_share": ("Sets with exactly one class", percent),
     "pieces": ("Intervals in a region", number),
     "span": ("Mean size of the one interval or box around a region", number),
@@ -78,17 +82,21 @@ def paper_figures(figures: Mapping[str, Any]) -> list[tuple[str, str]]:
 
 def remarks(findings: Findings) -> list[str]:
     """Return what a reader must know to judge the table."""
-    figures = findings.evaluations[0].figures
+    figures, known = findings.evaluations[0].figures, findings.preprocessing
+    classes = not known.target.continuous
     if not figures["n_test"]:
         return [
             "No rows were held out for testing, so there are no metrics.",
-            *_denoiser(figures, bool(findings.preprocessing.classes)),
+            *_denoiser(figures, classes),
         ]
     if figures.get("constant_rmse") == 0:
         return ["Warning: the target is the same in every row, so there is nothing to learn."]
     prefix, judged = ("prior_", PRIOR) if findings.has_prior else ("", "the model")
     said = []
-    if findings.preprocessing.classes:
+    if known.multilabel:  # f_φ alone is not meant to get whole sets right
+        prefix, judged = "", "the model"
+        said.append(f"Accuracy and NLL are of whole sets, whose labels {PRIOR} takes one by one.")
+    if classes:
         ours, constant = figures[f"{prefix}accuracy"], figures["constant_accuracy"]
         useless, shown = ours <= constant, f"accuracy {percent(ours)} against {percent(constant)}"
     else:
@@ -96,7 +104,7 @@ def remarks(findings: Findings) -> list[str]:
         useless, shown = ours >= 0.99 * constant, f"RMSE {number(ours)} against {number(constant)}"
     if figures.get("prior_crps") is not None:
         said.append(f"Beyond its RMSE, {PRIOR} is judged as a Gaussian of one width for all rows.")
-    said += _denoiser(findings.evaluations[0].figures, bool(findings.preprocessing.classes))
+    said += _denoiser(figures, classes)
     if useless:
         crps = figures.get("crps")
         why = "Either x says little about y, or training failed."
@@ -111,15 +119,19 @@ def coverage_sentence(findings: Findings, calibration: Result) -> str:
     figures, preprocessing = calibration.figures, findings.preprocessing
     noun, measure = ("intervals", "length") if preprocessing.outputs == 1 else ("boxes", "volume")
     noun = "regions" if figures["score"] == "density" else noun
-    noun, measure = ("sets", "size") if preprocessing.classes else (noun, measure)
+    noun, measure = (noun, measure) if preprocessing.target.continuous else ("sets", "size")
     subject = f"The {100 * (1 - figures['alpha']):g}% {noun} ({calibration.name})"
     if not figures["n_test"]:
         return f"{subject} were calibrated on {figures['n_calibration']:,} rows, and not tested."
     tested = f"rows of {figures['input']}" if "input" in figures else "test rows"
     size = "infinite" if figures["size"] is None else number(figures["size"])
+    held = f"covered {percent(figures['coverage'])}"
+    verdict = _verdict(figures, bool(preprocessing.classes))
+    if preprocessing.multilabel:
+        held = f"held {multilabel.outcome(calibration)}"
+        verdict = f"They are meant to hold {multilabel.promise(calibration)}. {verdict}"
     said = (
-        f"{subject} covered {percent(figures['coverage'])} of {figures['n_test']:,} {tested}, "
-        f"with mean {measure} {size}. {_verdict(figures, bool(preprocessing.classes))}"
+        f"{subject} {held} of {figures['n_test']:,} {tested}, with mean {measure} {size}. {verdict}"
     )
     said += "".join(f" {text}" for key, text in SPLITS.items() if findings.config["data"].get(key))
     worst = figures["worst_decile_coverage"]

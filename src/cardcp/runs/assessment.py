@@ -61,14 +61,15 @@ def check_calibrations(job: Job, model: Model, stored: Sequence[Path], evaluatio
 
 def _test(job: Job, pipeline: Pipeline, evaluating: bool) -> tuple[Columns, Columns]:
     """Return the columns of the model's metrics on the test rows, and those of its regions'."""
-    x, y = job.data.test_rows
+    (x, y), target = job.data.test_rows, pipeline.target
     found: tuple[Columns, Columns] = {}, {}
 
     def chunks() -> Iterator[tuple[slice, Columns, Columns]]:
         for rows, prediction in pipeline.predictions(x, job.fitter(), "Evaluation"):
             region, significance = pipeline.region(prediction), job.data.significance
-            own = pipeline.target.by_row(prediction, y[rows], significance) if evaluating else {}
-            yield rows, own, {} if region is None else coverage.by_row(prediction, region, y[rows])
+            own = target.by_row(prediction, y[rows], significance) if evaluating else {}
+            covered = {} if region is None else target.covered_by_row(prediction, region, y[rows])
+            yield rows, own, covered
 
     if not len(y):
         return found
@@ -105,7 +106,7 @@ def _save_evaluation(job: Job, folder: Path, pipeline: Pipeline, rows: Columns) 
 
 
 def _reverse_process(job: Job, pipeline: Pipeline, rows: Columns) -> Columns:
-    """Return paths, (draws, steps), of the class or the first target of an uncertain row."""
+    """Return paths, (draws, steps), of one output of an uncertain row."""
     if not isinstance(pipeline.model, Card):
         return {}
     spread = -rows["confidence"] if "confidence" in rows else (rows["upper"] - rows["lower"])[:, 0]
@@ -114,8 +115,9 @@ def _reverse_process(job: Job, pipeline: Pipeline, rows: Columns) -> Columns:
     (_, x), sampling = next(pipeline.chunks(job.data.test_rows.x[row], alone)), pipeline.sampling
     paths = pipeline.model.trajectory(x, replace(sampling, n_samples=PATHS))[0]
     steps = torch.linspace(0, paths.shape[1] - 1, STEPS + 1).round().long().unique()
-    output = 0 if pipeline.target.continuous else int(rows["y"][row])
-    return {"paths": paths[:, steps, output], "path_steps": steps, "path_row": row}
+    output = pipeline.target.plotted_output(rows, int(row))
+    where = {"path_steps": steps, "path_row": row, "path_output": torch.tensor([output])}
+    return {"paths": paths[:, steps, output], **where}
 
 
 def _description(job: Job, model: Model) -> dict[str, Any]:
@@ -158,7 +160,7 @@ def _calibration_figures(
     }
     if rows:
         columns = {name: column.numpy() for name, column in rows.items()}
-        figures |= coverage.summary(columns, alpha, job.data.preprocessing.classes)
+        figures |= job.data.preprocessing.target.coverage_summary(columns, alpha)
         del rows["projections"]
     return figures | _origin(job)
 

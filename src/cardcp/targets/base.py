@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from cardcp.diffusion.denoiser import Denoiser, Encoding
 from cardcp.diffusion.sampling import Sampling
 from cardcp.folds import Folds
+from cardcp.metrics import coverage
 from cardcp.prediction import Prediction, Task
 
 Columns = dict[str, Tensor]
@@ -68,6 +69,9 @@ class Target(ABC):
     main_metrics: ClassVar[tuple[str, ...]]
     validation_metrics: ClassVar[tuple[str, ...]]
     outputs: int
+
+    def __str__(self) -> str:
+        return self.task
 
     def recipe(self, settings: Mapping[str, Any], rows: int) -> dict[str, Any]:
         """Return any defaults, by dotted key, that this kind needs in place of the usual ones."""
@@ -153,6 +157,18 @@ class Target(ABC):
         """Return the metrics of held-out training rows."""
         found = self.summary(self.by_row(prediction, y), y)
         return {f"validation_{name}": found[name] for name in self.validation_metrics}
+
+    def covered_by_row(self, prediction: Any, region: Any, y: Tensor) -> Columns:
+        """Return what `coverage_summary` and the plots need of each row's calibrated region."""
+        return coverage.by_row(prediction, region, y)
+
+    def coverage_summary(self, rows: coverage.Rows, alpha: float) -> Metrics:
+        """Return the metrics of a calibration."""
+        return coverage.summary(rows, alpha, None)
+
+    def plotted_output(self, rows: Mapping[str, Tensor], row: int) -> int:
+        """Return the output whose reverse process the report shows, for a row of `by_row`'s."""
+        return 0
 
     @abstractmethod
     def table(self, prediction: Any, region: Any, quantiles: Sequence[float]) -> dict[str, Any]:

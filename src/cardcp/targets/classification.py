@@ -15,7 +15,7 @@ from cardcp.diffusion.denoiser import Denoiser, Encoding
 from cardcp.diffusion.sampling import Sampling
 from cardcp.errors import CardcpError, check_count
 from cardcp.folds import Folds
-from cardcp.metrics import classification
+from cardcp.metrics import classification, coverage
 from cardcp.prediction import ClassDraws, ClassPrediction
 from cardcp.targets.base import Columns, Link, Metrics, Target
 
@@ -31,6 +31,9 @@ class Classification(Target):
 
     def __init__(self, outputs: int, names: Sequence[Any] = ()) -> None:
         self.outputs, self.names = check_count("outputs", outputs, 2), names or range(outputs)
+
+    def __str__(self) -> str:
+        return f"classification into {self.outputs} classes"
 
     @staticmethod
     def shaped(y: Tensor) -> Tensor:
@@ -91,6 +94,12 @@ class Classification(Target):
 
     def validation(self, prediction: Any, y: Tensor) -> Metrics:
         return super().validation(replace(prediction, draw=None), y)
+
+    def coverage_summary(self, rows: coverage.Rows, alpha: float) -> Metrics:
+        return coverage.summary(rows, alpha, self.names)
+
+    def plotted_output(self, rows: Mapping[str, Tensor], row: int) -> int:
+        return int(rows["y"][row])
 
     def table(self, prediction: Any, region: Any, quantiles: Sequence[float]) -> dict[str, Any]:
         p, names = prediction.probabilities, self.names

@@ -25,6 +25,7 @@ class Collection:
     """Every image of a data set, and the numbers of the rows in each of its own parts.
 
     Attributes:
+        classes: Their names, or those of the labels if y is a 0/1 matrix.
         shape: The images' channels, and the usual length of their shorter side.
         test: None if it has no standard test part.
         validation: A third part, if it has one.
@@ -69,19 +70,26 @@ class ImageData(Data):
 
     def setup(self, stage: str = "fit") -> None:
         found = self.collection
+        if (multilabel := self.task == "multilabel") and found.rows.y.ndim == 1:
+            raise UnsuitableError("Each of these images has one class. Leave out data.task.")
         self.divide(found.rows, self._parts(found))
-        self.task, self.fingerprint = (
-            "classification",
-            fingerprint(found.rows, names=[found.classes, len(found.train)]),
-        )
+        self.fingerprint = fingerprint(found.rows, names=[found.classes, len(found.train)])
         source = {
             "ranges": (self.train_rows if len(self.train_rows.y) else found.rows).x.ranges(),
             "crop_mode": "published",
             "head_order": found.head_order,
             "pretrained_head": self.comes_trained,
         }
-        label = [Number("label")]
-        self.preprocessing = Preprocessing([], label, [*found.classes], found.shape, source)
+        targets = [Number(name) for name in (found.classes if multilabel else ["label"])]
+        self.preprocessing = Preprocessing(
+            [],
+            targets,
+            None if multilabel else [*found.classes],
+            found.shape,
+            source,
+            multilabel=multilabel,
+        )
+        self.task = self.preprocessing.task
         if self.learns and len(self.train_rows.y) < FEWEST_TRAINING_ROWS:
             raise CardcpError(
                 f"There are {len(self.train_rows.y)} training images, and this model needs "

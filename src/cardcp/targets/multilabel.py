@@ -1,0 +1,151 @@
+"""Several labels a row, diffused as their vector of 0 and 1."""
+
+import json
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import binary_cross_entropy_with_logits
+
+from cardcp.conformal.temperature import fit_temperature
+from cardcp.denoisers.label_sets import SCALE, LabelSetDenoiser
+from cardcp.diffusion.denoiser import Denoiser, Encoding
+from cardcp.diffusion.sampling import Sampling
+from cardcp.distributions.label_sets import SetMixture
+from cardcp.errors import CardcpError, check_count
+from cardcp.folds import Folds
+from cardcp.metrics import coverage, multilabel
+from cardcp.prediction import LabelPrediction
+from cardcp.targets.base import Columns, Link, Metrics, Target
+
+
+class Multilabel(Target):
+    """`outputs` labels. A y holds 1 for each that a row has, and f holds their logits."""
+
+    task = "multilabel"
+    continuous = False
+    n_samples = 100
+    main_metrics = ("accuracy", "prior_accuracy", "hamming_loss", "f1", "nll")
+    validation_metrics = ("nll", "accuracy", "hamming_loss")
+
+    def __init__(self, outputs: int, names: Sequence[str] = ()) -> None:
+        self.outputs, self.names = check_count("outputs", outputs), names or range(outputs)
+
+    def __str__(self) -> str:
+        return f"any of {self.outputs} labels a row"
+
+    def recipe(self, settings: Mapping[str, Any], rows: int) -> dict[str, Any]:
+        """Labels overfit sooner than numbers do, so a table's f_φ is shallow, with dropout."""
+        if settings["backbone"]["kind"] not in ("auto", "mlp"):
+            return {}
+        epochs = math.ceil(60 * (1000 / rows) ** (0.4 if rows < 1000 else 0.25))
+        network = {"backbone.widths": [128, 128], "backbone.dropout": 0.3}
+        return network | {"model.prior.lr": 0.003, "model.prior.epochs": epochs}
+
+    def encode(self, y: Tensor) -> Tensor:
+        return y.float()
+
+    @staticmethod
+    def shaped(y: Tensor) -> Tensor:
+        if ((y != 0) & (y != 1)).any():
+            raise CardcpError("y must hold 0 or 1 for each label of each row. Correct it.")
+        return y.reshape(len(y), -1).float()
+
+    @staticmethod
+    def loss(outputs: Tensor, y: Tensor, noise_weighting: float = 0.0) -> Tensor:
+        return binary_cross_entropy_with_logits(outputs, y.to(outputs)) * y.shape[-1]
+
+    @staticmethod
+    def validation_loss(outputs: Tensor, y: Tensor, folds: Folds) -> Tensor:
+        """At the best of some temperatures, since the link will mend mere overconfidence."""
+        logits = folds.average(outputs)
+        return torch.stack([Multilabel.loss(logits / 2 ** (i / 4), y) for i in range(-2, 9)]).min()
+
+    def link(self) -> Link:
+        return ChanceLink(self.outputs)
+
+    def centre(self, f: Tensor) -> Tensor:
+        return f.sigmoid()
+
+    def mixture_denoiser(self, width: int, members: int, components: int, images: bool) -> Denoiser:
+        return LabelSetDenoiser(width, members)
+
+    def diffused(
+        self, prior: Any, denoiser: Denoiser, encoding: Encoding, sampling: Sampling, tau: float
+    ) -> LabelPrediction:
+        """The chances stay f_φ's. Without a closed form, the commonest draw is the answer."""
+
+        def draw() -> Tensor:
+            return sampling.draws(denoiser, encoding, prior.keys) > 0.5
+
+        if isinstance(denoiser, LabelSetDenoiser):
+            own = denoiser.mixture(encoding.context.detach().cpu().double())
+            return replace(prior, label=own.mode, distribution=own, draw=draw)
+        draws = draw()
+        counted = (row.unique(dim=0, return_counts=True) for row in draws)
+        label = torch.stack([sets[counts.argmax()] for sets, counts in counted])
+        return replace(prior, label=label, distribution=None, draw=lambda: draws)
+
+    def default_score(self, has_distribution: bool) -> str:
+        return "worst_label"
+
+    def draws(self, prediction: LabelPrediction) -> Tensor:
+        if prediction.draw is None:
+            raise CardcpError('This model makes no draws. Use model="card".')
+        return prediction.draw().long()
+
+    def by_row(self, prediction: Any, y: Tensor, significance: float = 0.05) -> Columns:
+        return multilabel.by_row(prediction, y)
+
+    def summary(self, rows: Mapping[str, Tensor], seen: Tensor) -> Metrics:
+        return multilabel.summary(rows, seen)
+
+    def covered_by_row(self, prediction: Any, region: Any, y: Tensor) -> Columns:
+        return multilabel.covered_by_row(prediction, region, y)
+
+    def coverage_summary(self, rows: coverage.Rows, alpha: float) -> Metrics:
+        return multilabel.coverage_summary(rows, alpha)
+
+    def plotted_output(self, rows: Mapping[str, Tensor], row: int) -> int:
+        return int((rows["chance"][row] - 0.5).abs().argmin())
+
+    def table(self, prediction: Any, region: Any, quantiles: Sequence[float]) -> dict[str, Any]:
+        if quantiles:
+            raise CardcpError("This model has no quantiles to give. Leave out quantiles=.")
+        p, names = prediction.probabilities, self.names
+        order = p.argsort(dim=1, descending=True, stable=True)
+        masks = {"labels": prediction.label} | ({"set": region.members} if region else {})
+        columns: dict[str, Any] = {
+            name: [
+                json.dumps([names[i] for i in places[inside].tolist()], ensure_ascii=False)
+                for places, inside in zip(order, mask.gather(1, order), strict=True)
+            ]
+            for name, mask in masks.items()
+        }
+        return columns | {f"p_{name}": each for name, each in zip(names, p.T.numpy(), strict=True)}
+
+
+class ChanceLink(Link):
+    """Temperature scaling, with one temperature for all labels."""
+
+    temperature: Tensor
+
+    def __init__(self, outputs: int) -> None:
+        super().__init__(outputs)
+        self.error_scale.fill_(SCALE)
+        self.register_buffer("temperature", torch.tensor(1.0))
+
+    def fit(self, outputs: Tensor, y: Tensor) -> None:
+        pairs = torch.stack([torch.zeros_like(outputs), outputs], -1).view(-1, 2)
+        self.temperature.fill_(fit_temperature(lambda t: pairs / t, y.flatten().long()))
+
+    def forward(self, outputs: Tensor) -> Tensor:
+        return outputs / self.temperature
+
+    def prediction(self, f: Tensor, keys: Tensor, features: Tensor | None) -> LabelPrediction:
+        logits = f.float().cpu()
+        own = SetMixture.independent(logits.double())
+        return LabelPrediction(logits, keys, logits > 0, own, features=features)
