@@ -26,6 +26,7 @@ RANK = 8
 PACE = 10.0  # what all rows share is learned this much faster than what depends on x
 LEAST_GAIN = 0.02  # of the regions' side, for which the ODE is worth its cost
 COMPARED = 300  # held-out rows
+MOST_NUMBERS = 2**17  # held-out rows × targets that choose the spread
 SPREADS = (1.0, 1.03, 1.06, 1.1, 1.15, 1.2, 1.3)
 
 
@@ -114,10 +115,12 @@ class JointDenoiser(Denoiser):
                 return nll
             encoding = self._encoding(members[0].map(Tensor.detach), f[0], inputs[0])
             r0 = ((y[0] - encoding.centre) / encoding.scale)[:, None]
-            r_t, t, _ = self.schedule.diffuse(r0, generator)
+            r_t, t, noise = self.schedule.diffuse(r0, generator)
+            b = self.schedule.scales(t)[1]
+            if self.always or self.many:  # the opposite noise too, which shares the mixture's work
+                r_t = torch.cat([r_t, r_t - 2 * b * noise], 1)
             estimates = torch.stack(self._estimates(r_t, t, encoding.context, True))
-        noise = self.schedule.scales(t)[1].clamp(min=LEAST_NOISE)
-        start, learned = ((estimates - r0) / noise).square().mean((2, 3))
+        start, learned = ((estimates - r0) / b.clamp(min=LEAST_NOISE)).square().mean((2, 3))
         # A network that will probably be dropped has no say in the choice of epoch.
         change = learned - (start if self.always or self.many else learned.detach())
         return torch.cat([nll[:1] + len(x) * change, nll[1:]])
@@ -128,12 +131,14 @@ class JointDenoiser(Denoiser):
         The gain is 1 - exp(-ΔNLL / d), the share by which a region's side shrinks. The network
         must also make up for what pooling the members gains.
         """
-        (x, f, y, _), held_out, d = rows, rows.folds.held_out, rows.y.shape[1]
+        d = rows.y.shape[1]
+        x, f, y, folds = rows.take(slice(MOST_NUMBERS // d))
+        held_out = folds.held_out
         inputs, r = torch.cat([x, f], -1), ((y - f) / self.error_scale)[:, None]
         members = self._mixtures(inputs)
         fits = torch.stack([members.widened(torch.tensor(s)).log_prob(r)[..., 0] for s in SPREADS])
         best = int(fits[:, held_out].mean(1).argmax())
-        own, gain = held_out[0].nonzero()[:COMPARED, 0], None
+        own, gain = held_out[0].nonzero()[: COMPARED // (3 if self.many else 1), 0], None
         if self.depth and len(own) > 1:
             self.kept.fill_(True)
             encoding, each = (

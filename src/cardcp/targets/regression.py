@@ -52,9 +52,10 @@ class Regression(Target):
             return {}
         members = 1 if many or kind == "mlp" else 5
         given = settings["model"]["diffusion"]["batch_size"]
-        size = 128 if rows < 20_000 else 256
+        size = 128 if many or rows < 20_000 else 256
         size = size if given is None else check_count("model.diffusion.batch_size", given)
-        steps = min((1500 if members == 1 else 350) * (rows / 1000) ** 0.5, 8000)
+        steps = 1500 * (rows / 1000) ** 0.4 if members == 1 else 130 * (rows / 1000) ** 0.75
+        steps = min(max(steps, 100), 8000)
         own = {
             "members": members,
             "width": 512 if many else 64 if rows < 20_000 and members > 1 else 128,
