@@ -115,7 +115,8 @@ class LevelSets:
         axes = torch.lerp(-low, high, steps).T
         heights = (own.density(torch.cartesian_prod(*axes)[None]) - own.level).view(GRID, GRID)
         heights[[0, -1]] = heights[:, [0, -1]] = -1.0  # which closes every curve
-        curves = contour_generator(*axes.numpy(), heights.T.clamp(min=-50).numpy()).lines(0.0)
+        across, up = axes.numpy()
+        curves = contour_generator(across, up, heights.T.clamp(min=-50).numpy()).lines(0.0)
         return [self.density.units.decode(torch.tensor(curve)) for curve in curves]
 
     @property

@@ -38,7 +38,7 @@ def as_csv(survey: Survey) -> str:
 def _rows(survey: Survey) -> list[dict[str, Any]]:
     """A model with no calibration, or with no figures at all, has a row too."""
     models = {(m.data, m.model): _model_cells(m) for m in gather_models(survey.evaluations)}
-    rows = [
+    rows: list[dict[str, Any]] = [
         asdict(line) | dict(zip(("side", "side_sd"), line.side or (), strict=False))
         for line in gather(survey.calibrations)
     ]
