@@ -8,6 +8,7 @@ import hashlib
 import math
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import cache
 from itertools import count
 
 import torch
@@ -27,7 +28,7 @@ def row_keys(x: Tensor, seed: int) -> Tensor:
 
     Values are rounded to single precision first, so the dtype they came in does not matter.
     """
-    weights = _mix(torch.arange(1, x.shape[1] + 1, device=x.device) * _GOLDEN) | 1
+    weights = _column_weights(x.shape[1], x.device)
     sums = [  # adding zero turns -0.0 into 0.0, and NaN has many forms
         (rows.float() + 0.0)
         .nan_to_num_(math.inf)
@@ -69,6 +70,11 @@ class RowRandom:
     def normal(self, *shape: int) -> Tensor:
         """Return the next standard normal numbers, shape (n, *shape), in float64."""
         return (2 * self.uniform(*shape) - 1).erfinv() * math.sqrt(2)
+
+
+@cache
+def _column_weights(columns: int, device: torch.device) -> Tensor:
+    return _mix(torch.arange(1, columns + 1, device=device) * _GOLDEN) | 1
 
 
 def _shift(z: Tensor, bits: int) -> Tensor:

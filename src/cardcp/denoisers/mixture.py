@@ -104,7 +104,7 @@ class MixtureDenoiser(Denoiser):
         if self.targets > 1 or self.exit.weight.any() or type(sampling.sampler) is not ClosedForm:
             return None
         parts = encoding.context[:, self.width :], encoding.centre, encoding.scale
-        flat, centre, scale = (part.cpu().double() for part in parts)
+        flat, centre, scale = (part.detach().cpu().double() for part in parts)
         logits, means, variances = flat.chunk(3, 1)
         components = torch.stack([logits.softmax(1), means, variances.sqrt()], 1)
         return MixtureQuantiles(components, centre, scale, keys, sampling.n_samples)

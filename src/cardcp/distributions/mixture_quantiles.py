@@ -9,7 +9,10 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Self
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
+from scipy.special import ndtr, ndtri
 from torch import Tensor
 
 from cardcp.distributions.quantiles import REACH, QuantileFunction, trace
@@ -18,6 +21,8 @@ from cardcp.distributions.spline import MonotoneSpline
 TOLERANCE = 1e-6  # of the last step. After one of Newton's, the error is about its square
 MOST_STEPS = 100
 NODES = 32  # of the midpoint rule in each component, which a kink at a bound hardly disturbs
+
+Array = NDArray[np.float64]
 
 
 class MixtureQuantiles(QuantileFunction):
@@ -52,6 +57,14 @@ class MixtureQuantiles(QuantileFunction):
         values = function(self.centre.addcmul(self.scale, r)[..., None]).view(len(r), -1, NODES)
         return (values * (-nodes * nodes / 2).softmax(0) * weights).sum((1, 2))[:, None]
 
+    def clamped_mean(self, low: Tensor, high: Tensor) -> Tensor:
+        """Return the mean of y clamped to bounds that may be infinite, shape (n, 1)."""
+        weights, means, sds = self.components.unbind(1)
+        means, sds = self.centre + self.scale * means, self.scale * sds
+        u = (torch.stack([means - low, means - high]) / sds).abs().clamp(max=25)
+        excess = (-u * u / 2).exp() / math.sqrt(2 * math.pi) - u * (u / math.sqrt(2)).erfc() / 2
+        return (weights * (means.clamp(low, high) + sds * (excess[0] - excess[1]))).sum(1, True)
+
     def __getitem__(self, rows: Tensor | slice) -> "MixtureQuantiles":
         parts = self.components[rows], self.centre[rows], self.scale[rows], self.keys[rows]
         return MixtureQuantiles(*parts, self.n_samples)
@@ -68,8 +81,8 @@ class MixtureQuantiles(QuantileFunction):
 
     def _invert(self, r: Tensor) -> tuple[Tensor, Tensor]:
         inside = r.clamp(*self._ends.split(1, 1))
-        weights, means, sds = self.components[:, None].unbind(2)
-        z, slope = _noise(inside, weights, means, 1 / (math.sqrt(2) * sds))
+        parts = (part.numpy() for part in (inside, *self.components[:, None].unbind(2)))
+        z, slope = map(torch.from_numpy, _noise(*parts))
         return z + (r - inside) / slope, slope
 
 
@@ -79,32 +92,30 @@ def transport(components: Tensor, z: Tensor) -> Tensor:
     The components' own quantiles bracket the root. A step that would leave the bracket, or that
     fails to shrink, is replaced by bisection. Each point stops by itself, whatever its batch.
     """
-    weights, means, sds = components.repeat_interleave(z.shape[1], 0).unbind(1)
-    wanted, sharpness = z.flatten(), 1 / (math.sqrt(2) * sds)
-    low, high = means.addcmul(sds, wanted[:, None]).aminmax(dim=1)
-    r, last = wanted.clamp(low, high), high - low
-    found, active = torch.empty_like(r), torch.arange(len(r))
+    weights, means, sds = components.numpy().repeat(z.shape[1], 0).swapaxes(0, 1)
+    wanted = z.numpy().ravel()  # NumPy's calls cost less than torch's, which counts for one row
+    own = means + sds * wanted[:, None]
+    low, high = own.min(1), own.max(1)
+    r, last = wanted.clip(low, high), high - low
+    found, active = np.empty_like(r), np.arange(len(r))
     for _ in range(MOST_STEPS):
-        reached, slope = _noise(r, weights, means, sharpness)
-        short, step = reached < wanted, (wanted - reached) * slope
-        low, high, newton = r.where(short, low), high.where(short, r), r + step
-        safe = (newton >= low) & (newton <= high) & (step.abs() <= 0.9 * last)
-        new = newton.where(safe, low.lerp(high, 0.5))
-        found[active], r, last = new, new, (new - r).abs()
-        going = (last > TOLERANCE).nonzero()[:, 0]
-        if not len(going):
+        with np.errstate(all="ignore"):  # a step that is not finite is not safe
+            reached, slope = _noise(r, weights, means, sds)
+            short, newton = reached < wanted, r + (wanted - reached) * slope
+        low, high = np.where(short, r, low), np.where(short, high, r)
+        safe = (newton >= low) & (newton <= high) & (abs(newton - r) <= 0.9 * last)
+        new = np.where(safe, newton, (low + high) / 2)
+        found[active], r, last = new, new, abs(new - r)
+        if not (going := last > TOLERANCE).any():
             break
-        if len(going) < len(r):
-            state = active, r, last, low, high, wanted, weights, means, sharpness
-            active, r, last, low, high, wanted, weights, means, sharpness = (
-                each.index_select(0, going) for each in state
-            )
-    return found.view(z.shape)
+        if not going.all():
+            state = active, r, last, low, high, wanted, weights, means, sds
+            active, r, last, low, high, wanted, weights, means, sds = (v[going] for v in state)
+    return torch.from_numpy(found).view(z.shape)
 
 
-def _noise(r: Tensor, weights: Tensor, means: Tensor, sharpness: Tensor) -> tuple[Tensor, Tensor]:
-    """Return z = Φ⁻¹(F(r)) and dr/dz, where the `sharpness` is 1 / (σ √2)."""
-    u = (r[..., None] - means).mul_(sharpness).clamp_(-25, 25)  # exp is slow where it underflows
-    half = (u.erf().mul_(weights).sum(-1)).clamp_(-1, 1).erfinv_()
-    density = u.square_().neg_().exp_().mul_(weights).mul_(sharpness).sum(-1)
-    return math.sqrt(2) * half, (-half * half).exp_() / (math.sqrt(2) * density)
+def _noise(r: Array, weights: Array, means: Array, sds: Array) -> tuple[Array, Array]:
+    """Return z = Φ⁻¹(F(r)), and dr/dz."""
+    u = (r[..., None] - means) / sds
+    z = ndtri(np.vecdot(ndtr(u), weights))
+    return z, np.exp(-z * z / 2) / np.vecdot(np.exp(-np.minimum(u * u / 2, 500)), weights / sds)

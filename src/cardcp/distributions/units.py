@@ -9,6 +9,7 @@ from typing import Any, Protocol, Self
 import torch
 from torch import Tensor
 
+from cardcp.distributions.mixture_quantiles import MixtureQuantiles
 from cardcp.prediction import Distribution
 
 FARTHEST = 50.0  # keeps sinh finite
@@ -91,7 +92,12 @@ class Decoded:
 
     @cached_property
     def mean(self) -> Tensor:
-        return self.base.expectation(self.units.bounded)
+        base, units = self.base, self.units
+        if isinstance(base, MixtureQuantiles) and not units.knee.any():
+            return units.bounded(
+                base.clamped_mean(*units.encode(torch.stack([units.low, units.high])))
+            )
+        return base.expectation(units.bounded)
 
     def robust_mean(self, fallback: Tensor | None = None) -> Tensor:
         """Return the mean, except where it rests on tails that no training row supports.

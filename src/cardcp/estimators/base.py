@@ -166,7 +166,8 @@ class CardEstimator(BaseEstimator):  # type: ignore[misc]
 
     @property
     def _pipeline(self) -> Pipeline:
-        check_is_fitted(self)
+        if not self.__sklearn_is_fitted__():
+            check_is_fitted(self)
         return self._fitted.pipeline
 
     def _fit(self, x: Any, y: Any, values: Any, classes: list[Any] | None) -> Self:
@@ -218,7 +219,8 @@ class CardEstimator(BaseEstimator):  # type: ignore[misc]
             x = as_tensors(x, not preprocessing.image)[0]
         if preprocessing.image:
             return as_images(x, preprocessing.source.get("tensor_scale"))
-        return self._fitted.schema.x(x, preprocessing, self)
+        rows = self._fitted.plain_rows(x)
+        return self._fitted.schema.x(x, preprocessing, self) if rows is None else rows
 
     def _labelled(self, x: Any, y: Any) -> Rows:
         preprocessing = self._pipeline.model.preprocessing

@@ -2,13 +2,17 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
 from cardcp import files
+from cardcp.data.columns import Number
 from cardcp.errors import CardcpError
 from cardcp.estimators.inputs import Schema
 from cardcp.runs import storage
@@ -16,6 +20,7 @@ from cardcp.runs.calibrators import save_calibrator
 from cardcp.runs.pipeline import Pipeline
 from cardcp.runs.sharing import TRAINED_ON
 from cardcp.runs.tensors import read_tensors, write_tensors
+from cardcp.tables.source import column_names
 
 ESTIMATOR = "estimator.json"
 
@@ -47,6 +52,24 @@ class Fitted:
             return cls(pipeline, trained_on, schema), stored["parameters"] | {"device": "auto"}
         except (KeyError, TypeError) as error:
             raise files.damaged(path, repr(error)) from error
+
+    def plain_rows(self, x: Any) -> Tensor | None:
+        """Return finite numbers in the columns of `fit` as raw rows. All else needs parsing."""
+        if self._takes_plain_rows and type(x) is pd.DataFrame:
+            x = x.to_numpy() if x.columns.tolist() == self.schema.x_labels else None
+        if not self._takes_plain_rows or type(x) is not np.ndarray or x.dtype.kind not in "fiu":
+            return None
+        if not x.size or x.shape[1:] != (len(self.schema.columns),):
+            return None
+        rows = np.array(x, np.float64, order="C")
+        return torch.from_numpy(rows) if np.isfinite(rows).all() else None
+
+    @cached_property
+    def _takes_plain_rows(self) -> bool:
+        known = self.pipeline.model.preprocessing
+        names = [c.name for c in known.features if isinstance(c, Number) and not c.unused]
+        whole = names == column_names(self.schema.columns) and len(names) == len(known.features)
+        return whole and not known.source.get("missing")
 
     def save(self, folder: Path, arguments: Mapping[str, Any]) -> None:
         pipeline, there = self.pipeline, {path.name for path in folder.glob("*")} - {".DS_Store"}

@@ -45,6 +45,7 @@ class Model(nn.Module, ABC):
     sampler: ClassVar[str] = "ode"  # what `sampler=auto` means for it
     scaling: ClassVar[str] = "robust"  # what `data.scaling` is, unless it is set
     _repeats: Repeats | None = None
+    _placed: torch.device | None = None  # where a pipeline has made it ready to predict
 
     def __init__(self, preprocessing: Preprocessing, backbone: Backbone | None, seed: int) -> None:
         super().__init__()
@@ -80,6 +81,10 @@ class Model(nn.Module, ABC):
     @abstractmethod
     def predict(self, x: Tensor, sampling: Sampling) -> Prediction:
         """Predict for a slice of what `read` gave, shape (n, p). The result is on the CPU."""
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        self._placed = None  # `to`, `cpu` and `float` all come here
+        return super()._apply(*args, **kwargs)  # type: ignore[no-untyped-call]
 
     def independent(self, seed: int | None = None) -> Self:
         """Return a view of this model in which equal rows get different draws."""

@@ -16,9 +16,12 @@ import math
 from typing import Any
 
 import torch
+from scipy.spatial import KDTree
 from torch import Tensor, nn
 
 LEAST_NUGGET = 1e-3  # keeps the system solvable where rows repeat
+TREE_INPUTS = 12  # with more, a k-d tree prunes too little to beat a matrix product
+SYSTEMS = 32  # solved at once, so that their matrices stay in cache
 DISTANCES = 2**20  # worked out at once
 
 
@@ -71,9 +74,7 @@ def nearest(
     With the `groups` of both, no row has a neighbour in its own group. Ties go to the earlier row,
     by a margin far above double precision's rounding, so the batch cannot matter.
     """
-    norms = known.square().sum(1)
-    order = torch.linspace(0, 1e-7, len(known), dtype=known.dtype, device=known.device)
-    norms, found = norms + order * (1 + norms.mean()), []
+    norms, found = known.square().sum(1) + _tie_breaks(known), []
     for rows in torch.arange(len(x), device=x.device).split(max(1, DISTANCES // len(known))):
         distances = torch.addmm(norms, x[rows], known.T, alpha=-2)
         if groups is not None:
@@ -82,12 +83,35 @@ def nearest(
     return torch.cat(found)
 
 
+def _tie_breaks(known: Tensor) -> Tensor:
+    """Return what is added to the squared distance to each row."""
+    order = torch.linspace(0, 1e-7, len(known), dtype=known.dtype, device=known.device)
+    return order * (1 + known.square().sum(1).mean())
+
+
+class Index:
+    """`nearest` among fixed rows. In the tree, one more coordinate breaks ties in the same way."""
+
+    def __init__(self, known: Tensor) -> None:
+        self.known, self.tree = known, None
+        if known.is_cpu and known.shape[1] <= TREE_INPUTS:
+            points = torch.cat([known, _tie_breaks(known).sqrt()[:, None]], 1)
+            self.tree = KDTree(points.numpy(), leafsize=32, balanced_tree=False)
+
+    def nearest(self, x: Tensor, k: int) -> Tensor:
+        if self.tree is None:
+            return nearest(x, self.known, k)
+        found = self.tree.query(nn.functional.pad(x.detach(), (0, 1)).numpy(), k)[1]
+        return torch.from_numpy(found).view(len(x), k)
+
+
 class Kriging(nn.Module):
     """The fitted kernel, with the training rows that it reads. With no rows it changes nothing."""
 
     x: Tensor
     y: Tensor
     g: Tensor
+    _indexed: tuple[Tensor, Index] | None = None  # loading or moving replaces x, and so the index
 
     def __init__(self, inputs: int, targets: int, k: int) -> None:
         super().__init__()
@@ -106,8 +130,13 @@ class Kriging(nn.Module):
         if not len(self.x):
             return g, g.new_zeros(len(g), 1)
         x, known = x.double(), self.x.double()
-        near = nearest(self.kernel.scaled(x), self.kernel.scaled(known), min(self.k, len(known)))
-        w, log_variance = self.kernel.weights(x, known, near)
+        if self._indexed is None or self._indexed[0] is not self.x:
+            self._indexed = self.x, Index(self.kernel.scaled(known))
+        near = self._indexed[1].nearest(self.kernel.scaled(x), min(self.k, len(known)))
+        size = SYSTEMS if x.is_cpu else len(x)
+        blocks = zip(x.split(size), near.split(size), strict=True)
+        solved = (self.kernel.weights(rows, known, theirs) for rows, theirs in blocks)
+        w, log_variance = map(torch.cat, zip(*solved, strict=True))
         return self.kernel(g, self.g[near], self.y[near], w).to(g), log_variance.to(g)
 
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -65,13 +66,14 @@ class Pipeline:
     def target(self) -> Target:
         return self.model.preprocessing.target
 
-    @property
+    @cached_property
     def sampling(self) -> Sampling:
         return sampling_of(self.settings, self.catalogue)
 
     def fit(self, data: "Data", fitter: Fitter) -> None:
         """Train. The rows of `data.validation`, if any, then give the validation metrics."""
         self.model.fit(data, fitter)
+        self.model._placed = None
         names = (f"validation_{name}" for name in self.target.validation_metrics)
         metrics = dict.fromkeys(names) | self.model.validation_metrics
         if data.validation_rows is not None:
@@ -99,11 +101,14 @@ class Pipeline:
         Where they end depends on the rows alone, so any number of ranks gives the same results.
         A table's model runs in double precision, so that no row's result shows its chunk.
         """
-        n, rows = len(x), self.model.to(fitter.hardware.device).eval().read(x, fitter)
-        if self.model.preprocessing.features:
-            self.model.double()
+        model, device = self.model, fitter.hardware.device
+        if not (is_table := bool(model.preprocessing.features)):
+            model.to(device).eval()
+        elif model.training or model._placed != device:  # once, since it visits every layer
+            model.to(device).eval().double()._placed = device
+        n, rows = len(x), model.read(x, fitter)
         most = min(MOST_ROWS, MOST_DRAWN // (self.settings["n_samples"] * self.target.outputs))
-        size = max(1, min(most, max(64, math.ceil(n / 64))))
+        size = max(1, min(most, max(256 if is_table else 64, math.ceil(n / 64))))
         for start in fitter.ranks.mine(range(0, n, size)):
             yield slice(start, start + size), rows[start : start + size]
 

@@ -1,5 +1,7 @@
 """`predict`: a file of inputs in, and a file with a row for each out, a piece at a time."""
 
+import re
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -48,7 +50,7 @@ def predict(request: Request, hardware: Hardware) -> Written | None:
 
     dialect = {key: settings["data"][key] for key in DIALECT}
     preprocessing, keep = pipeline.model.preprocessing, names(settings["keep"])
-    pieces = unlabelled(source, preprocessing, dialect, keep, request.progress)
+    pieces = _warning_once(unlabelled(source, preprocessing, dialect, keep, request.progress))
     alone = Fitter(replace(hardware, ranks=Ranks(local=ranks.local)))
     written = Written(
         output, 0, [], 1 - method.score.alpha if method and method.guaranteed else None
@@ -63,6 +65,21 @@ def predict(request: Request, hardware: Hardware) -> Written | None:
 
     ranks.write(partial(tables.writing, output), frames())
     return None if ranks.rank else written
+
+
+def _warning_once(pieces: Iterator[Piece]) -> Iterator[Piece]:
+    """Drop a warning that an earlier chunk gave, whatever its count of rows."""
+    said = set()
+    while True:
+        with warnings.catch_warnings(record=True) as caught:
+            piece = next(pieces, None)
+        for each in caught:
+            if (text := re.sub(r"^[\d,]+ of [\d,]+ rows \S+", "", str(each.message))) not in said:
+                said.add(text)
+                warnings.warn(each.message, stacklevel=1)
+        if piece is None:
+            return
+        yield piece
 
 
 def _files(request: Request) -> tuple[Path, Path]:

@@ -10,7 +10,6 @@ from itertools import chain, islice
 from pathlib import Path
 
 import pyarrow as pa
-from clevercsv import Detector
 
 from cardcp.errors import CardcpError
 from cardcp.tables.cells import TEXT
@@ -91,6 +90,8 @@ def _split(lines: Iterable[str], separator: str, is_padded: bool) -> Iterator[Ro
 
 def _sniff(sample: Sequence[str], request: Request) -> str:
     """Return the separator. Telling spaces and decimal commas from one takes our number grammar."""
+    from clevercsv import Detector  # slow to import, and only files need it
+
     if not isinstance(request.dialect.header, bool | None):
         sample = sample[request.dialect.header - 1 :]
     lines = [line.rstrip("\r\n") for line in sample if line.strip()]

@@ -1,0 +1,140 @@
+"""Prediction's CPU time on one thread, beside a pair of 500-tree LightGBM quantile models.
+
+python -m benchmarks.latency FOLDER [intervals | accuracy | load | file]
+
+Models are trained into FOLDER once, and read from it afterwards. It needs `pip install lightgbm`.
+"""
+
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import joblib
+import lightgbm
+import numpy as np
+import pandas as pd
+import torch
+
+import cardcp
+from benchmarks.harness import Targets, command
+from benchmarks.scale import write_table
+
+TABLES = {"power": "power-plant", "protein": "protein-tertiary-structure", "wide": None}
+
+
+def split(folder: Path, name: str) -> list[tuple[pd.DataFrame, pd.Series]]:
+    """Return 70% of a table's rows to train on, 10% to calibrate on and 20% to predict."""
+    if source := TABLES[name]:
+        root = Path(os.environ.get("CARDCP_DATA", "data"))
+        table = pd.DataFrame(np.loadtxt(root / "UCI_Datasets" / source / "data/data.txt"))
+    else:
+        if not (path := folder / "wide.csv").exists():
+            write_table(path, 50_000, 90)
+        table = pd.read_csv(path, engine="pyarrow")
+    table = table.rename(columns="c{}".format).sample(frac=1, random_state=0)
+    a, b = int(0.7 * len(table)), int(0.8 * len(table))
+    return [(part.iloc[:, :-1], part.iloc[:, -1]) for part in (table[:a], table[a:b], table[b:])]
+
+
+def ours(folder: Path, name: str) -> Any:
+    if not (folder / name).exists():
+        train, calibration, _ = split(folder, name)
+        cardcp.CARDRegressor().fit(*train).calibrate(*calibration).save(folder / name)
+    return cardcp.load(folder / name)
+
+
+def peer(folder: Path, name: str) -> list[Any]:
+    if not (path := folder / f"{name}.joblib").exists():
+        train = split(folder, name)[0]
+        keys = {"objective": "quantile", "n_estimators": 500, "n_jobs": 1, "verbose": -1}
+        pair = [lightgbm.LGBMRegressor(alpha=alpha, **keys).fit(*train) for alpha in (0.05, 0.95)]
+        joblib.dump(pair, path)
+    return joblib.load(path)
+
+
+def seconds(work: Callable[[], object], repeats: int) -> float:
+    """Return the least CPU time of one call, after a first that fills any caches."""
+    times = []
+    for _ in range(repeats + 1):
+        start = time.process_time()
+        work()
+        times.append(time.process_time() - start)
+    return min(times[1:])
+
+
+def both(pair: list[Any], x: Any) -> list[Any]:
+    return [each.predict(x) for each in pair]
+
+
+def intervals(folder: Path, targets: Targets) -> None:
+    for name in TABLES:
+        model, pair, x = ours(folder, name), peer(folder, name), split(folder, name)[2][0][:2048]
+        for label, rows in {"batch": x, "frame row": x[:1], "array row": x[:1].to_numpy()}.items():
+            works = partial(model.predict_interval, rows), partial(both, pair, rows)
+            a, b = (1e6 * seconds(work, 2 if len(rows) > 1 else 20) / len(rows) for work in works)
+            targets.check(f"{name}, {label}: {a:.0f} µs a row over {b:.0f}", a / b, high=1)
+        layers = [p for p in model._pipeline.model.parameters() if p.ndim == 3 and p.shape[1] > 1]
+        pairs = [(w.new_ones(len(w), 256, w.shape[1]), w.detach()) for w in layers]
+        bare = sum(seconds(partial(torch.bmm, *each), 5) for each in pairs) / 256
+        print(f"       {name}: the networks' bare matrix products take {1e6 * bare:.0f} µs a row")
+
+
+def accuracy(folder: Path, targets: Targets) -> None:
+    """Compare the closed form with the ODE, on the same rows and noise."""
+    for name in TABLES:
+        model, (x, y), found = ours(folder, name), split(folder, name)[2], []
+        x, y, fitted = x[:500], y[:500].to_numpy()[:, None], model._fitted
+        levels = (np.arange(50) + 0.5) / 50
+        for kind in ("closed_form", "ode"):
+            settings = fitted.pipeline.settings | {"sampler": {"kind": kind, "steps": 16}}
+            model._keep(replace(fitted, pipeline=replace(fitted.pipeline, settings=settings)))
+            errors = y - (quantiles := model.predict_quantiles(x, levels))
+            crps = 2 * (errors * (levels - (errors < 0))).mean()
+            found.append([crps, (quantiles[:, -3] - quantiles[:, 2]).mean()])
+        for label, a, b in zip(("CRPS", "90% length"), *found, strict=True):
+            targets.check(f"{name}: change of {label}, %", 100 * (a / b - 1), -0.5, 0.5)
+
+
+def load(folder: Path, targets: Targets) -> None:
+    ours(folder, "power")
+    code = (
+        "import sys, time, torch; start = time.process_time(); import cardcp, numpy;"
+        "cardcp.load(sys.argv[1]).predict_interval(numpy.ones((1, 4)));"
+        "print(time.process_time() - start)"
+    )
+    taken = subprocess.check_output([sys.executable, "-c", code, folder / "power"])
+    targets.check("CPU seconds to load and predict, after torch's import", float(taken), high=1)
+
+
+def file(folder: Path, targets: Targets) -> None:
+    ours(folder, "power")
+    x, costs = split(folder, "power")[2][0], []
+    keys = f"run={folder}/power", f"input={folder}/rows.csv", f"output={folder}/predictions.csv"
+    for rows in (100_000, 1_000_000):
+        x.sample(rows, replace=True, random_state=0).to_csv(folder / "rows.csv", index=False)
+        costs.append(command("predict", *keys))
+    small, large = costs
+    targets.check("CPU seconds for a million rows", large.cpu_seconds, high=120)
+    targets.check("growth of memory", large.gigabytes / small.gigabytes, high=1.02)
+    two = command("predict", *keys, "trainer=ddp_cpu", "trainer.devices=2")
+    targets.check("speed on two cores", large.seconds / two.seconds, low=1.7)
+
+
+def main() -> None:
+    folder, targets = Path(sys.argv[1]).absolute(), Targets()
+    folder.mkdir(parents=True, exist_ok=True)
+    torch.set_num_threads(1)
+    parts = {part.__name__: part for part in (intervals, accuracy, load, file)}
+    for name in sys.argv[2:] or parts:
+        parts[name](folder, targets)
+    targets.finish()
+
+
+if __name__ == "__main__":
+    main()
