@@ -23,8 +23,10 @@ from cardcp.networks.mlp import MLP, usual_waves
 from cardcp.progress import ignore
 
 RANK = 8
+FEW = 3  # targets, for which many components are cheap, and the network seldom wins
 PACE = 10.0  # what all rows share is learned this much faster than what depends on x
 LEAST_GAIN = 0.02  # of the regions' side, for which the ODE is worth its cost
+NOISINGS = 4  # of each training row in a step
 COMPARED = 300  # held-out rows
 MOST_NUMBERS = 2**17  # held-out rows × targets that choose the spread
 SPREADS = (1.0, 1.03, 1.06, 1.1, 1.15, 1.2, 1.3)
@@ -62,7 +64,7 @@ class JointDenoiser(Denoiser):
     def setup(self, inputs: int, outputs: int) -> None:
         self.inputs, d, members = inputs, outputs, self.members
         self.many, self.rank = d > MOST_EXACT, min(self.rank, d - 1)
-        count, width = self.components ** (2 if d <= 3 else 1), self.width
+        count, width = self.components ** (2 if d <= FEW else 1), self.width
         # Of each component: its logit, log size, means, log sds and loadings, or only their gains.
         self.sizes = [1, 1, d, d, self.rank * (1 if self.many else d)]
         self.encoder = MLP(
@@ -114,13 +116,15 @@ class JointDenoiser(Denoiser):
             if not self.depth:
                 return nll
             encoding = self._encoding(members[0].map(Tensor.detach), f[0], inputs[0])
-            r0 = ((y[0] - encoding.centre) / encoding.scale)[:, None]
+            times = NOISINGS if not self.many and (self.always or y.shape[-1] > FEW) else 1
+            r0 = ((y[0] - encoding.centre) / encoding.scale).repeat(times, 1)[:, None]
             r_t, t, noise = self.schedule.diffuse(r0, generator)
             b = self.schedule.scales(t)[1]
-            if self.always or self.many:  # the opposite noise too, which shares the mixture's work
+            if self.many:  # the opposite noise too, which shares the mixture's work
                 r_t = torch.cat([r_t, r_t - 2 * b * noise], 1)
-            estimates = torch.stack(self._estimates(r_t, t, encoding.context, True))
-        start, learned = ((estimates - r0) / b.clamp(min=LEAST_NOISE)).square().mean((2, 3))
+            estimates = torch.stack(self._estimates(r_t, t, encoding.context.repeat(times, 1), True))
+        errors = ((estimates - r0) / b.clamp(min=LEAST_NOISE)).square().mean((2, 3))
+        start, learned = errors.unflatten(1, (times, -1)).mean(1)
         # A network that will probably be dropped has no say in the choice of epoch.
         change = learned - (start if self.always or self.many else learned.detach())
         return torch.cat([nll[:1] + len(x) * change, nll[1:]])
