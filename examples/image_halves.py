@@ -5,6 +5,7 @@
 It scores the diffusion and a mixture alone, and saves their draws as halves.png.
 """
 
+import gzip
 import sys
 import time
 
@@ -13,28 +14,27 @@ import torch
 from matplotlib.image import imsave
 
 from cardcp import CARDRegressor
-from cardcp.data.images.view import View
 from cardcp.metrics.regression import energy, variogram
-from cardcp.runs.catalogue import Catalogue
 
+FOLDER = "/usr/share/datasets/fashion-mnist"  # apt install dataset-fashion-mnist
 EPOCHS = int(sys.argv[1]) if len(sys.argv) > 1 else 10
 TRAIN, TEST, DRAWS, SHOWN = 50_000, 200, 20, 12
 PRIOR = {"model.prior.members": 1, "model.prior.optimizer": "adam", "model.prior.lr": 0.003}
 PRIOR |= {"model.prior.noise_weighting": 0.0, "backbone.widths": [256, 256]}
 PRIOR |= {"data.scaling": "plain"}
 
-catalogue = Catalogue()
-data = catalogue.build(catalogue.compose({"data": "fashion_mnist"}), "data")
-data.setup()
-train, test = (
-    rows.x[:count].pixels(View(1, 28)).double().numpy().reshape(-1, 2, 392) / 255
-    for rows, count in ((data.train_rows, TRAIN), (data.test_rows, TEST))
-)
 
+def halves(part, count):
+    """Return the upper and the lower half of each image, shape (count, 2, 392)."""
+    with gzip.open(f"{FOLDER}/{part}-images-idx3-ubyte.gz") as file:
+        return np.frombuffer(file.read(), np.uint8, offset=16).reshape(-1, 2, 392)[:count] / 255
+
+
+train, test = halves("train", TRAIN), halves("t10k", TEST)
 lower_halves = [test[:SHOWN, 1]]
 for denoiser, rank, shown in (("mixture", 8, 1), ("mlp", 4, 3)):
     start, settings = time.process_time(), PRIOR | {"denoiser.rank": rank}
-    model = CARDRegressor(denoiser=denoiser, prior_epochs=5, diffusion_epochs=EPOCHS)
+    model = CARDRegressor(denoiser=denoiser, prior_epochs=3, diffusion_epochs=EPOCHS)
     model.set_params(settings=settings).fit(train[:, 0], train[:, 1])
     minutes = (time.process_time() - start) / 60
     draws, truth = model.sample(test[:, 0], DRAWS).clip(0, 1), torch.from_numpy(test[:, 1])

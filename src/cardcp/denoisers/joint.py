@@ -122,7 +122,9 @@ class JointDenoiser(Denoiser):
             b = self.schedule.scales(t)[1]
             if self.many:  # the opposite noise too, which shares the mixture's work
                 r_t = torch.cat([r_t, r_t - 2 * b * noise], 1)
-            estimates = torch.stack(self._estimates(r_t, t, encoding.context.repeat(times, 1), True))
+            estimates = torch.stack(
+                self._estimates(r_t, t, encoding.context.repeat(times, 1), True)
+            )
         errors = ((estimates - r0) / b.clamp(min=LEAST_NOISE)).square().mean((2, 3))
         start, learned = errors.unflatten(1, (times, -1)).mean(1)
         # A network that will probably be dropped has no say in the choice of epoch.

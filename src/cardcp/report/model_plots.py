@@ -9,6 +9,7 @@ from scipy.stats import binom
 from cardcp.report import multilabel
 from cardcp.report.canvas import BLUE, GREY, MOST_TARGETS, ORANGE, PALE, RED, Plot, canvas, finish
 from cardcp.report.findings import Findings, Result
+from cardcp.report.joint_plots import joint_plots
 from cardcp.report.summary import PRIOR
 
 MOST_POINTS = 2500
@@ -28,6 +29,7 @@ def model_plots(findings: Findings) -> Iterator[Plot]:
         if "piw" in result.rows:
             yield _widths(result)
         return
+    yield from joint_plots(findings, result)
     for target in range(min(findings.preprocessing.outputs, MOST_TARGETS)):
         yield _draws(findings, result, target)
         if result.rows.keys() & {"bin", "prior_bin"}:

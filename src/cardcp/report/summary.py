@@ -25,9 +25,12 @@ FIGURES: dict[str, tuple[str, Format, str]] = {
     "f1": ("F1", number, "overlap with the true labels; higher is better"),
     "hamming_loss": ("Hamming loss", percent, "single labels wrong; lower is better"),
     "crps": ("CRPS", number, "error of the distribution; lower is better"),
+    "energy": ("Energy score", number, "error of the joint distribution; lower is better"),
+    "variogram": ("Variogram score", number, "error in how targets differ; lower is better"),
     "nll": ("NLL", number, "surprise at the truth; lower is better"),
     "qice": ("QICE", percent, "misplaced quantiles; lower is better"),
     "picp": ("PICP", percent, "truths in the central 95% range"),
+    "sum_coverage": ("PICP of the sum", percent, "sums of the targets in their 95% range"),
     "ece": ("ECE", percent, "gap of confidence to accuracy; lower is better"),
     "auroc": ("AUROC", number, "confidence tells right from wrong; higher is better"),
 }
@@ -41,6 +44,7 @@ COVERAGE_FIGURES: dict[str, tuple[str, Format]] = {
     "worst_label_coverage": ("Of the worst label, where it is true", percent),
     "singleton_share": ("Sets with exactly one class", percent),
     "pieces": ("Intervals in a region", number),
+    "side": ("Mean side of a cube with a region's volume", number),
     "span": ("Mean size of the one interval or box around a region", number),
     "infinite_share": ("Rows that keep every y", percent),
 }
@@ -118,13 +122,15 @@ def coverage_sentence(findings: Findings, calibration: Result) -> str:
     """Say what was promised, what happened on the test rows, and whether the two agree."""
     figures, preprocessing = calibration.figures, findings.preprocessing
     noun, measure = ("intervals", "length") if preprocessing.outputs == 1 else ("boxes", "volume")
-    noun = "regions" if figures["score"] == "density" else noun
+    noun = "regions" if figures["score"] in ("density", "hdr") else noun
     noun, measure = (noun, measure) if preprocessing.target.continuous else ("sets", "size")
     subject = f"The {100 * (1 - figures['alpha']):g}% {noun} ({calibration.name})"
     if not figures["n_test"]:
         return f"{subject} were calibrated on {figures['n_calibration']:,} rows, and not tested."
     tested = f"rows of {figures['input']}" if "input" in figures else "test rows"
     size = "infinite" if figures["size"] is None else number(figures["size"])
+    if figures["size"] is None and figures.get("side"):  # the volume of many targets overflows
+        measure, size = "volume^(1/d)", number(figures["side"])
     held = f"covered {percent(figures['coverage'])}"
     verdict = _verdict(figures, bool(preprocessing.classes))
     if preprocessing.multilabel:
@@ -152,6 +158,8 @@ def _denoiser(figures: Mapping[str, Any], classes: bool) -> list[str]:
     kept, gain = figures.get("denoiser_kept"), figures.get("denoiser_gain")
     if kept is None:
         return []
+    if gain is None and not kept:
+        return ["The model is a mixture of Gaussians, with no learned denoiser."]
     if gain is None:
         return ["The learned denoiser was kept. It has no closed-form start to be compared with."]
     change = f"{'lowered' if gain >= 0 else 'raised'} the loss of its closed-form start by"
