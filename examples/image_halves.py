@@ -24,7 +24,7 @@ PRIOR |= {"model.prior.noise_weighting": 0.0, "backbone.widths": [256, 256]}
 PRIOR |= {"data.scaling": "plain"}
 
 
-def halves(part, count):
+def halves(part: str, count: int) -> np.ndarray:
     """Return the upper and the lower half of each image, shape (count, 2, 392)."""
     with gzip.open(f"{FOLDER}/{part}-images-idx3-ubyte.gz") as file:
         return np.frombuffer(file.read(), np.uint8, offset=16).reshape(-1, 2, 392)[:count] / 255
