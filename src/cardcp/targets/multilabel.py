@@ -38,12 +38,11 @@ class Multilabel(Target):
         return f"any of {self.outputs} labels a row"
 
     def recipe(self, settings: Mapping[str, Any], rows: int) -> dict[str, Any]:
-        """Labels overfit sooner than numbers do, so a table's f_φ is shallow, with dropout."""
+        """Labels overfit sooner than numbers do, so a table's f_φ has one hidden layer."""
         if settings["backbone"]["kind"] not in ("auto", "mlp"):
             return {}
         epochs = math.ceil(60 * (1000 / rows) ** (0.4 if rows < 1000 else 0.25))
-        network = {"backbone.widths": [128, 128], "backbone.dropout": 0.3}
-        return network | {"model.prior.lr": 0.003, "model.prior.epochs": epochs}
+        return {"backbone.widths": [128], "model.prior.lr": 0.006, "model.prior.epochs": epochs}
 
     def encode(self, y: Tensor) -> Tensor:
         return y.float()
