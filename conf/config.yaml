@@ -3,6 +3,7 @@ defaults:
   - _self_
   - data: digits
   - model: card
+  - prior: auto
   - backbone: auto
   - denoiser: auto
   - schedule: auto
@@ -64,12 +65,14 @@ trainer:          # +trainer.<name> adds any other argument of Lightning's Train
 model:
   prior: {from: null, epochs: null, batch_size: null, lr: null}
   diffusion: {epochs: null, batch_size: null, lr: null, timesteps: null}
+prior: {_target_: null}
 backbone: {_target_: null, widths: null, activation: null, dropout: null, waves: null,
            name: null, weights: null, mode: null, size: null, mirror: null}
 denoiser: {_target_: null, depth: null}
 schedule: {_target_: null, beta_start: null, beta_end: null}
 sampler: {steps: null, _target_: null}
-method: {k: null, bandwidth: null, radius: null, weighting: null, exact: null}
+method: {k: null, bandwidth: null, radius: null, weighting: null, exact: null,
+         step: null, window: null, delay: null}
 score: {_target_: null, temperature: null, penalty: null, k_reg: null, recalibration: null}
 callbacks: {}
 logger: {_target_: null}

@@ -2,7 +2,7 @@
 _target_: cardcp.data.images.archives.FashionMNIST
 test: null
 calibration: null
-augment: [move, flip]
+augment: null  # [move, flip], but none for model=card_paper
 classes: [T-shirt/top, Trouser, Pullover, Dress, Coat, Sandal, Shirt, Sneaker, Bag, Ankle boot]
 url: http://fashion-mnist.s3-website.eu-central-1.amazonaws.com
 sha256:

@@ -1,4 +1,4 @@
 # The CARD paper's noise network.
 _target_: cardcp.denoisers.paper.PaperDenoiser
-depth: 3
+depth: null  # 3
 width: null  # model.diffusion.width

@@ -20,5 +20,7 @@ diffusion:
   amsgrad: null
   clip: 1.0
   ema: 0.9999
-  timesteps: 1000
+  timesteps: null
+  beta_end: null  # 0.02, but 0.4 on the two toys with 50 timesteps
   width: null
+  depth: null     # 3, but 2 on ImageNet

@@ -16,3 +16,4 @@ prior:
   members: null     # 8 for a table; 1 for images, or with a paper's backbone
   noise_weighting: null
   neighbours: null  # training rows that correct each number. With 0, none is saved in the model
+  trees: null       # whether boosted trees join the networks, for a table of classes

@@ -2,4 +2,4 @@
 _target_: cardcp.diffusion.schedule.Schedule.linear
 timesteps: null  # model.diffusion.timesteps
 beta_start: 0.0001
-beta_end: 0.02
+beta_end: null   # 0.02

@@ -7,7 +7,7 @@ from cardcp.errors import check_choice
 WORDS = {
     "empty": ("never", "pad", "allow"),
     "data.task": ("auto", "regression", "classification", "multilabel"),
-    "data.scaling": ("robust", "plain"),
+    "data.scaling": ("robust", "plain", "none"),
     "backbone.mode": ("auto", "frozen", "finetune", "scratch"),
     "backbone.activation": ("silu", "relu", "leaky_relu"),
     "method.weighting": ("exponential", "ball"),

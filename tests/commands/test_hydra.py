@@ -183,3 +183,34 @@ def test_validation_metrics_touch_no_test_or_calibration_row(call, tiny, houses)
 
 def test_a_folder_that_holds_other_data_says_so(call, run):
     call("train", "data=digits", "run=run").refused("data is diabetes there and digits here")
+
+
+@pytest.mark.parametrize(
+    "prior",
+    [
+        ["prior=lightgbm", "prior.n_estimators=60", "+prior.max_depth=3"],
+        ["prior._target_=sklearn.linear_model.Ridge", "+prior.alpha=2.0"],
+    ],
+)
+def test_an_estimator_as_the_prior(call, tiny, prior):
+    call("train", *tiny, *prior, "run=a").ok()
+    assert read("a/metrics.json")["rmse"] < 0.95 * read("a/metrics.json")["constant_rmse"]
+    assert not Path("a/checkpoints/prior").exists()
+    call("calibrate", "run=a", "alpha=0.2").ok()  # with no _target_ given again
+
+
+@pytest.mark.parametrize(
+    ("toy", "scaling", "timesteps"), [("8gaussians", "none", 1000), ("loglog_cubic", "plain", 50)]
+)
+def test_card_paper_follows_the_authors_on_the_toys(call, toy, scaling, timesteps):
+    short = "data.rows=100", "model.prior.epochs=1", "model.diffusion.epochs=1", "n_samples=2"
+    call("train", f"data=toy_{toy}", "model=card_paper", *short, "sampler.steps=2", "run=a").ok()
+    config, model = (
+        yaml.safe_load(Path("a/config.yaml").read_text()),
+        cardcp.load("a")._pipeline.model,
+    )
+    assert (config["data"]["scaling"], config["backbone"]["dropout"]) == (scaling, 0)
+    assert (model.recipe.batch_size, model.recipe.amsgrad) == (256, False)
+    assert (model.preprocessing.targets[0].scale == 1) == (scaling == "none")
+    alpha_bar = model.denoiser.schedule.alpha_bar
+    assert len(alpha_bar) == timesteps + 1 and alpha_bar[-1] < 1e-4

@@ -132,3 +132,9 @@ def test_every_model_key_is_in_the_reference():
 def test_the_readme_says_what_coverage_needs_and_what_card_does_not_know():
     limits = " ".join(PAGES["README.md"].read_text().partition("## Limits")[2].split())
     assert "exchangeable" in limits and "noise in y, not its own ignorance" in limits
+
+
+def test_the_python_for_ones_own_trainer(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    draws = python_example("training.md")["draws"]
+    assert draws.shape == (5, 100, 1) and draws.std(1).mean() == pytest.approx(0.3, abs=0.1)

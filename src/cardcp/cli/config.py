@@ -29,7 +29,7 @@ def read_job(config: DictConfig) -> tuple[Settings, list[str]]:
     """Return the settings of the job now running, and the keys that its command line named."""
     overrides, settings = list(HydraConfig.get().overrides.task), _plain(config)
     choices, named = HydraConfig.get().runtime.choices, list(map(key_of, overrides))
-    open_groups, known = ["trainer", "callbacks", "logger"], catalogue()
+    open_groups, known = ["prior", "trainer", "callbacks", "logger"], catalogue()
     for group in PARTS:
         kind, target = choices[group], settings[group].get("_target_")
         if target != known.target(group, kind):

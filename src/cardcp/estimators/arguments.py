@@ -13,7 +13,7 @@ from cardcp.runs.catalogue import Catalogue, is_object
 from cardcp.runs.settings import MODEL, SAMPLING, Settings, flatten, updated
 
 NOT_OURS = (".kind", ".from", ".sha256")  # keys that only a command can set
-GROUPS = ("model", "backbone", "denoiser", "schedule")  # each is a name, a class or an object
+GROUPS = ("model", "prior", "backbone", "denoiser", "schedule")  # names, classes or objects
 
 
 def plain_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
@@ -36,7 +36,7 @@ def training_settings(arguments: Mapping[str, Any], data: Any) -> tuple[Settings
     known = [*flatten({part: settings[part] for part in (*MODEL[:-1], *SAMPLING)})]
     known = [key for key in known if not key.endswith(NOT_OURS)]
     for key in given:
-        if key.partition(".")[0] not in supplied:
+        if key.partition(".")[0] not in (*supplied, "prior"):
             check_choice("A key of settings", key, [*known, "data.scaling", "data.validation"])
     for stage in ("prior", "diffusion"):
         if arguments[f"{stage}_epochs"] is not None:

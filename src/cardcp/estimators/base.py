@@ -49,6 +49,8 @@ class CardEstimator(BaseEstimator):  # type: ignore[misc]
         random_state: With a row's own values, it decides that row's draws and its interval or set.
         model: `card`, `prior`, `card_paper`, `ensemble`, `mc_dropout`, `pbp` or `gcds`, or a
             subclass of `Model`.
+        prior: f_φ's learner: `auto` for networks, `lightgbm`, `catboost`, or any scikit-learn
+            estimator.
         backbone: f_φ's network: a name, or any `nn.Module` or its class.
         denoiser: `auto`, `mixture`, `mlp` or `paper`, or a `Denoiser` or its class.
         schedule: `auto`, `cosine` or `linear`, or a `Schedule` or its class.
@@ -69,6 +71,7 @@ class CardEstimator(BaseEstimator):  # type: ignore[misc]
         random_state: Any = 0,
         *,
         model: Any = "card",
+        prior: Any = "auto",
         backbone: Any = "auto",
         denoiser: Any = "auto",
         schedule: Any = "auto",
@@ -82,7 +85,7 @@ class CardEstimator(BaseEstimator):  # type: ignore[misc]
     ) -> None:
         self.random_state, self.model = random_state, model
         self.backbone, self.denoiser, self.schedule = backbone, denoiser, schedule
-        self.trainer = trainer
+        self.prior, self.trainer = prior, trainer
         self.prior_epochs, self.diffusion_epochs = prior_epochs, diffusion_epochs
         self.categorical, self.settings = categorical, settings
         self.device, self.verbose = device, verbose

@@ -20,6 +20,7 @@ def load(
     score_class: type | None = None,
     method_class: type | None = None,
     denoiser_class: type | None = None,
+    prior_class: Any = None,
 ) -> Any:
     """Return the estimator or the calibrator that a folder holds. No stored code is run.
 
@@ -27,11 +28,11 @@ def load(
         folder: What `save` wrote, or a run folder.
         calibration: The name of one of a run's calibrations, if it has several.
         model_class: That of the run's model, if it is not one of cardcp's. Nothing that a file
-            names is imported. Likewise the other classes. A backbone or a denoiser may also be
+            names is imported. Likewise the other classes. A backbone, denoiser or prior may also be
             an object like the one that was trained. A schedule is stored whole, and needs none.
     """
     given = {"model": model_class, "backbone": backbone_class, "score": score_class}
-    given |= {"method": method_class, "denoiser": denoiser_class}
+    given |= {"method": method_class, "denoiser": denoiser_class, "prior": prior_class}
     catalogue = Catalogue(supplied={group: cls for group, cls in given.items() if cls is not None})
     folder = Path(folder).expanduser()
     chosen = folder if (folder / DESCRIPTION).exists() else only_calibration(folder, calibration)

@@ -41,7 +41,13 @@ def diffusion(settings: Settings, data: "Data") -> dict[str, Any]:
 
 def plain_module(settings: Settings, data: "Data") -> dict[str, Any]:
     """What differs for a table's backbone that is any `nn.Module`."""
-    recipe = {"members": 5, "noise_weighting": 0.0, "optimizer": "adam", "lr": 0.005}
+    recipe: dict[str, Any] = {
+        "members": 5,
+        "noise_weighting": 0.0,
+        "optimizer": "adam",
+        "lr": 0.005,
+    }
+    recipe |= {"trees": None}
     return under("model.prior", recipe) | table_steps(settings, data, "prior", ADAM)
 
 
@@ -53,6 +59,7 @@ def _table_prior(settings: Settings, data: "Data") -> dict[str, Any]:
     )
     if plain or data.preprocessing.classes:  # on classes SOAP did no better
         recipe |= {"optimizer": "adam", "neighbours": 0}
+        recipe |= {"trees": True} if not plain and _suits_trees(data) else {}
     else:
         recipe |= {"optimizer": "soap", "neighbours": 32 if _suits_kriging(data) else 0}
         recipe |= {"lr": 0.04} if len(data.train_rows.y) < 2000 else {}
@@ -115,6 +122,13 @@ def _image_diffusion(settings: Settings, data: "Data") -> dict[str, Any]:
 
 def under(prefix: str, values: Settings) -> dict[str, Any]:
     return {f"{prefix}.{key}": value for key, value in values.items()}
+
+
+def _suits_trees(data: "Data") -> bool:
+    """Their cost is the product of the rows, the inputs and the classes."""
+    known, rows = data.preprocessing, len(data.train_rows.y)
+    small = rows >= FEW_ROWS and rows * known.inputs * known.outputs <= 20_000_000
+    return small and known.task == "classification" and known.outputs <= 50
 
 
 def _suits_kriging(data: "Data") -> bool:

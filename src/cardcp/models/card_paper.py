@@ -1,8 +1,9 @@
 """`model=card_paper`: the recipe of Han, Zheng and Zhou (2022)."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import Tensor
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 DROPOUT = {"boston": 0.2, "wine": 0.2, "yacht": 0.2, "year": 0.2, "energy": 0.05, "naval": 0.0}
 BATCH_SIZE = {"kin8nm": 64, "naval": 64, "power": 64, "protein": 256, "year": 256}
 EPOCHS = {"yacht": 10_000, "year": 500}
+FEW_TIMESTEPS = ("toy_inverse_sinusoidal", "toy_loglog_cubic")
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,21 @@ class CardPaper(Card):
     default_denoiser = "paper"
 
     @classmethod
+    def build(
+        cls,
+        preprocessing: Preprocessing,
+        backbone: Any,
+        seed: int,
+        parts: Any,
+        *,
+        diffusion: Any = None,
+        **keys: Any,
+    ) -> Self:
+        diffusion = dict(diffusion)
+        parts = partial(parts, **{key: diffusion.pop(key, None) for key in ("beta_end", "depth")})
+        return super().build(preprocessing, backbone, seed, parts, diffusion=diffusion, **keys)
+
+    @classmethod
     def automatic(cls, settings: Mapping[str, Any], data: Any) -> dict[str, Any]:
         own = _for_images if data.preprocessing.image else _for_tables
         return budget.prior(settings, data) | own(settings, data.preprocessing)
@@ -61,7 +78,7 @@ class CardPaper(Card):
     @classmethod
     def image_backbone(cls, found: "Collection") -> dict[str, str]:
         if super().image_backbone(found)["kind"] == "timm":
-            return {"kind": "timm", "name": "resnet50.tv_in1k"}
+            return {"kind": "timm", "name": "resnet50.tv2_in1k"}
         return {"kind": "lenet5" if found.shape[0] == 1 else "resnet18"}
 
     def _training_set(self, data: Any, fitter: Fitter, seed: int) -> tuple[OutOfFold, Batches]:
@@ -82,30 +99,55 @@ class CardPaper(Card):
         return rows, batches
 
 
+def for_data(name: str) -> dict[str, Any]:
+    """Return the authors' keys under `data`. They scale one toy, and augment no FashionMNIST."""
+    unscaled = name.startswith("toy_") and name != "toy_loglog_cubic"
+    return {"scaling": "none"} if unscaled else {"augment": []} if name == "fashion_mnist" else {}
+
+
+def unscaled(known: Preprocessing) -> Preprocessing:
+    """`data.scaling=none`: the networks see a table's numbers as they are."""
+
+    def plain(column: Any) -> Any:
+        return (
+            replace(column, centre=0.0, mean=0.0, scale=1.0) if column.kind == "number" else column
+        )
+
+    return replace(
+        known, features=[*map(plain, known.features)], targets=[*map(plain, known.targets)]
+    )
+
+
 def _for_tables(settings: Mapping[str, Any], preprocessing: Preprocessing) -> dict[str, Any]:
     name, classes = settings["data"]["kind"], bool(preprocessing.classes)
     batch_size = 256 if classes else BATCH_SIZE.get(name, 32)
-    prior = {"epochs": 1000, "patience": 50, "lr": 0.001, "batch_size": batch_size}
+    prior: dict[str, Any] = {"epochs": 1000, "patience": 50, "lr": 0.001, "batch_size": batch_size}
     prior |= {"validation": 0.1 if classes else 0.4, "refit": not classes}
-    diffusion = {
+    diffusion: dict[str, Any] = {
         "batch_size": batch_size,
         "epochs": 1000 if classes else EPOCHS.get(name, 5000),
         "lr_schedule": "cosine" if classes else "constant",
         "amsgrad": not classes,
         "width": 128,
+        "timesteps": 1000,
     }
-    return {
-        "backbone.kind": "mlp_paper",
-        "backbone.dropout": DROPOUT.get(name, 0.1),
-        **under(
-            "model.prior", prior | {"lr_schedule": "constant", "weight_decay": 0.0, "amsgrad": True}
-        ),
-        **under("model.diffusion", diffusion),
-    }
+    prior |= {"lr_schedule": "constant", "weight_decay": 0.0, "amsgrad": True}
+    backbone = {"kind": "mlp_paper", "dropout": DROPOUT.get(name, 0.1)}
+    if name.startswith("toy_"):
+        prior |= {"epochs": 100, "patience": None, "batch_size": 256, "validation": 0.1}
+        diffusion |= {"batch_size": 256, "amsgrad": False}
+        diffusion |= {"timesteps": 50, "beta_end": 0.4} if name in FEW_TIMESTEPS else {}
+        backbone |= {"dropout": 0.0}
+    return (
+        under("backbone", backbone)
+        | under("model.prior", prior)
+        | under("model.diffusion", diffusion)
+    )
 
 
 def _for_images(settings: Mapping[str, Any], preprocessing: Preprocessing) -> dict[str, Any]:
     """The paper trains only LeNet-5 itself. Other backbones get the default recipe."""
+    name = settings["data"]["kind"]
     grey = preprocessing.image is not None and preprocessing.image[0] == 1
     prior = {"refit": False, "lr_schedule": "cosine", "weight_decay": 0.05, "amsgrad": False}
     if settings["backbone"]["kind"] == "lenet5":
@@ -113,4 +155,7 @@ def _for_images(settings: Mapping[str, Any], preprocessing: Preprocessing) -> di
         prior |= {"weight_decay": 1e-4, "amsgrad": True}
     diffusion = {"batch_size": 256, "lr_schedule": "cosine", "amsgrad": False}
     diffusion |= {"epochs": 5000, "width": 2048} if grey else {"epochs": 1000, "width": 4096}
+    diffusion |= {"timesteps": 1000} | ({"width": 6144} if name == "cifar100" else {})
+    if name.startswith("imagenet"):
+        diffusion |= {"epochs": 200, "width": 2048, "depth": 2, "timesteps": 10}
     return under("model.prior", prior) | under("model.diffusion", diffusion)

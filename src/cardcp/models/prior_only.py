@@ -9,6 +9,7 @@ from cardcp.data.preprocessing import Preprocessing
 from cardcp.diffusion.sampling import Sampling
 from cardcp.models import budget
 from cardcp.models.base import MOST_VALIDATED, Backbone, Model
+from cardcp.models.estimator_prior import EstimatorPrior, Learner
 from cardcp.models.image_prior import ImagePrior
 from cardcp.models.prior import Prior
 from cardcp.models.table_prior import TablePrior
@@ -53,6 +54,8 @@ def new_prior(
     preprocessing: Preprocessing, backbone: Backbone, seed: int, keys: Mapping[str, Any], shows: str
 ) -> Prior:
     """Return the f_φ for this kind of input. `shows` is a denoiser's `image_input`."""
+    if isinstance(backbone, Learner):
+        return EstimatorPrior(preprocessing, backbone, seed, PriorRecipe.of(keys))
     if preprocessing.image:
         return ImagePrior(preprocessing, backbone, seed, PriorRecipe.of(keys), shows)
     return TablePrior(preprocessing, backbone, seed, PriorRecipe.of(keys))

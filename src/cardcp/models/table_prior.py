@@ -1,4 +1,4 @@
-"""f_φ for a table: the mean of an ensemble of MLPs, corrected by the nearest training rows."""
+"""f_φ for a table: an ensemble of MLPs, with kriging for regression and trees for classes."""
 
 import copy
 from dataclasses import replace
@@ -7,12 +7,15 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from cardcp.conformal.temperature import fit_blend, fit_temperature
 from cardcp.data.batches import Batches
 from cardcp.data.preprocessing import Preprocessing
 from cardcp.folds import Folds
 from cardcp.models.base import Backbone
 from cardcp.models.prior import Conditions, OutOfFold, Prior
 from cardcp.networks.kriging import Kriging
+from cardcp.networks.trees import Trees
+from cardcp.randomness import derive_seed
 from cardcp.training.fitter import Fitter
 from cardcp.training.kriging import Sample, fit_kriging
 from cardcp.training.recipe import PriorRecipe
@@ -22,6 +25,7 @@ if TYPE_CHECKING:
 
 CHUNK = 1024  # rows through the network at once
 MOST_OUTPUTS = 2**24  # of all members, held at once
+TREE_FOLDS = 5
 VARIANCE_SCALE = 2.0  # brings the kriging's log variance to the size of a standardised input
 
 
@@ -38,6 +42,8 @@ class TablePrior(Prior):
         super().__init__(target, backbone(inputs, outputs, recipe.members), inputs + bool(k), seed)
         self.preprocessing, self.recipe = preprocessing, recipe
         self.kriging = Kriging(inputs, target.outputs, k) if k else None
+        boosts = recipe.trees and target.task == "classification" and recipe.members > 1
+        self.trees = Trees(TREE_FOLDS, target.outputs) if boosts else None
         self._fitted: tuple[Tensor, Tensor] | None = None  # from `fit` to `out_of_fold`
 
     @property
@@ -52,7 +58,8 @@ class TablePrior(Prior):
         self.link.fit(self._fitted[0][rows], data.train_rows.y[rows])
         if self.refits:
             self.network.load_state_dict(start)
-            recipe = replace(self.recipe, epochs=max(1, best_epoch), patience=None)
+            epochs = max(1, best_epoch) if self.recipe.patience else self.recipe.epochs
+            recipe = replace(self.recipe, epochs=epochs, patience=None)
             every_row = Folds.single(data.groups, 0, 0)
             self._train("refit", "Prior, refit", data, every_row, recipe, fitter)
             self._fitted = None
@@ -70,6 +77,8 @@ class TablePrior(Prior):
         if self.kriging:
             outputs, log_variance = self.kriging(x, outputs)
             x = torch.cat([x, log_variance / VARIANCE_SCALE], 1)
+        if self.trees:
+            outputs = self.trees.blended(outputs, self.trees(x).mean(0))
         return Conditions(self.link(outputs), x, hidden[0])
 
     def _train(
@@ -99,13 +108,27 @@ class TablePrior(Prior):
         if not self.kriging:
             size = max(1, MOST_OUTPUTS // (self.recipe.members * self.target.outputs))
             chunks = torch.arange(len(x)).split(size)
-            return torch.cat([combined(self._members(x[i]), y[i], folds[i]) for i in chunks]), x
+            outputs = torch.cat([combined(self._members(x[i]), y[i], folds[i]) for i in chunks])
+            return self._with_trees(self.trees, outputs, data) if self.trees else outputs, x
         sample = Sample(x, y, self._members(x), folds, data.groups)
         members, log_variance, kernel = fit_kriging(sample, self.kriging.k, int(self.seed))
         if kernel and not self.trained:
             self.kriging.keep(kernel, x, y, sample.g.mean(0))
         x = torch.cat([x, log_variance / VARIANCE_SCALE], 1)
         return combined(self.link.bounded(members), y, folds), x
+
+    def _with_trees(self, trees: Trees, outputs: Tensor, data: "DataModule") -> Tensor:
+        """Blend both sets of out-of-fold logits. The first call fits the trees and the weights."""
+        (x, y), seed = data.encoded, derive_seed(int(self.seed), "trees")
+        folds = Folds.cross(data.groups, TREE_FOLDS, 1, seed)
+        if not self.trained:
+            trees.fit(x, y, folds.held_out, torch.Generator().manual_seed(seed))
+        own = folds.average(torch.cat([trees(rows) for rows in x.split(CHUNK)], 1))
+        if not self.trained:
+            temperature = fit_temperature(lambda t: outputs / t, y)
+            first, second = fit_blend(outputs / temperature, [own], y)
+            trees.weights.copy_(torch.tensor([first / temperature, second]))
+        return trees.blended(outputs, own)
 
     @torch.no_grad()
     def _members(self, x: Tensor) -> Tensor:

@@ -42,6 +42,9 @@ class Catalogue:
         kinds = {settings[group]["kind"] for group in PARTS}
         return replace(self, trusted=frozenset({*kinds, *_targets(settings)}))
 
+    def has(self, group: str, kind: str) -> bool:
+        return self.has_file(group, kind) or group in self.supplied or kind in self.trusted
+
     def has_file(self, group: str, kind: str) -> bool:
         return self._path(group, kind) is not None
 
@@ -99,6 +102,8 @@ class Catalogue:
         for name, parameter in signature(cls).parameters.items():
             if name in offered and keys.get(name, parameter.default) in (None, Parameter.empty):
                 keys[name] = offered[name]
+            if name in keys and keys[name] is None and parameter.default is not Parameter.empty:
+                del keys[name]
         return cls(**self.instantiate(keys))
 
     def instantiate(self, config: Any) -> Any:
@@ -135,6 +140,8 @@ class Catalogue:
                 continue
             if not self.has_file(group, kind):
                 settings[group] = self.accepted(group, given)
+            elif group == "prior":  # a library's parameters are too many to list
+                settings[group] = given if kind != "auto" else {"kind": kind}
             elif group == "model":
                 known = ("kind", *self.defaults(group, kind))
                 settings[group] = {key: value for key, value in given.items() if key in known}

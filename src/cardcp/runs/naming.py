@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from cardcp.runs.job import Job
-from cardcp.runs.settings import CALIBRATION, SAMPLING, digest, flatten, select
+from cardcp.runs.settings import CALIBRATION, SAMPLING, digest, select
 
 
 def evaluation_folder(job: Job) -> Path:
@@ -22,14 +22,13 @@ def calibration_folder(job: Job) -> Path:
     """Return `calibration/<method>-<score>-<alpha>`, with a hash if anything else is unusual."""
     settings = job.settings
     method, score = settings["method"]["kind"], settings["score"]["kind"]
-    usual = select(job.run.read_config(), SAMPLING) | flatten(
-        {
-            "method": {"kind": method, **job.catalogue.defaults("method", method)},
-            "score": {"kind": score, **job.catalogue.defaults("score", score)},
-            "alpha": settings["alpha"],
-            "empty": "never",
-        }
-    )
+    defaults = {
+        "method": {"kind": method, **job.catalogue.defaults("method", method)},
+        "score": {"kind": score, **job.catalogue.defaults("score", score)},
+        "alpha": settings["alpha"],
+        "empty": "never",
+    }
+    usual = select(job.run.read_config(), SAMPLING) | select(defaults, CALIBRATION)
     actual = select(settings, (*SAMPLING, *CALIBRATION))
     if input_name(job) is not None:
         actual |= {"rows": job.data.fingerprint, "test": job.data.test}

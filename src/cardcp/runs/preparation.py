@@ -17,6 +17,8 @@ from cardcp.runs.pipeline import sampling_of
 from cardcp.runs.settings import DIALECT, SAMPLING, SOURCE, TRAINING, Settings, differences
 from cardcp.training.hardware import Hardware
 
+FIXED_IN_FORMAT_1 = {"data.augment": ["move", "flip"], "model.diffusion.timesteps": 1000}
+
 
 def prepare(request: Request, hardware: Hardware, *, retraining: bool = False) -> Job:
     """Return a job on the run's own data."""
@@ -37,7 +39,7 @@ def prepare(request: Request, hardware: Hardware, *, retraining: bool = False) -
             for k, v in keys.select(stored, (*TRAINING, *SAMPLING)).items()
             if k in job.automatic
         }
-        kept |= {"backbone": stored["backbone"], "run": str(earlier.path)}
+        kept |= {"model": stored["model"], "backbone": stored["backbone"], "run": str(earlier.path)}
         asked = keys.updated(asked, kept)
         job = _resolved(request, hardware, asked, retraining)
     data = job.data
@@ -93,7 +95,11 @@ def _format_1_run(job: Job) -> RunFolder | None:
     for path in () if settings["run"] else sorted(folder.parent.glob(f"{folder.name[:-8]}*")):
         with suppress(CardcpError, OSError):  # another run's damage is not this job's
             stored = RunFolder(path).read_config()
-            chosen = {*stored["automatic"]} & {*job.automatic}
+            flat = keys.flatten(stored)
+            fixed = {key for key, value in FIXED_IN_FORMAT_1.items() if flat.get(key) == value}
+            chosen = {
+                k for k in job.automatic if k in {*stored["automatic"], *fixed} or k not in flat
+            }
             old, new = (
                 keys.select(each, TRAINING, {*SOURCE, *chosen}) for each in (stored, settings)
             )
@@ -135,7 +141,7 @@ def _checked(job: Job) -> Job:
     idle = [key for key in request.named if given.get(key) is not None and key not in kept]
     idle += [
         key
-        for key in ("denoiser", "schedule")
+        for key in ("prior", "denoiser", "schedule")
         if key in request.named and request.settings[key]["kind"] != job.settings[key]["kind"]
     ]
     if idle and not request.in_sweep and job.settings["input"] is None:

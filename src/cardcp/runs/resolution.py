@@ -11,11 +11,12 @@ from cardcp.data.preprocessing import Preprocessing
 from cardcp.data.tabular import keep_schema
 from cardcp.data.torch_data import as_data
 from cardcp.errors import UnsuitableError
-from cardcp.models import budget
+from cardcp.models import budget, card_paper
 from cardcp.models.backbones import settle
 from cardcp.models.base import Model
 from cardcp.models.budget import PAPERS_BACKBONES
 from cardcp.models.card import Card
+from cardcp.models.card_paper import CardPaper
 from cardcp.models.prior_only import PriorOnly
 from cardcp.networks.images.base import ImageNetwork
 from cardcp.networks.mlp import MLP
@@ -54,6 +55,8 @@ def load_data(
     if trained:
         keep_schema(data, trained)
     data.setup()
+    if asked["data"]["scaling"] == "none":
+        data.preprocessing = card_paper.unscaled(data.preprocessing)
     if share := asked["data"].get("validation"):
         data.set_aside(share)
     shares = {"data.task": data.task, "data.test": data.test, "data.calibration": data.calibration}
@@ -91,9 +94,13 @@ def _new_data(asked: Settings, catalogue: Catalogue) -> tuple[Settings, Data]:
 
 
 def with_scaling(asked: Settings, catalogue: Catalogue) -> Settings:
-    usual = model_class(asked, catalogue).scaling
-    usual = "plain" if asked["backbone"]["kind"] in PAPERS_BACKBONES else usual
-    return updated(asked, {"data.scaling": asked["data"]["scaling"] or usual})
+    """Resolve the keys under `data` that follow the model."""
+    model, given = model_class(asked, catalogue), asked["data"]
+    usual = {"scaling": "plain" if asked["backbone"]["kind"] in PAPERS_BACKBONES else model.scaling}
+    usual |= {"augment": ["move", "flip"]} | (
+        card_paper.for_data(given["kind"]) if model is CardPaper else {}
+    )
+    return asked | {"data": given | {k: v for k, v in usual.items() if given.get(k, 0) is None}}
 
 
 def for_training(asked: Settings, data: Data, catalogue: Catalogue) -> Settings:
@@ -101,9 +108,18 @@ def for_training(asked: Settings, data: Data, catalogue: Catalogue) -> Settings:
     model = model_class(asked, catalogue)
     if not issubclass(model, Card):
         asked = asked | {part: ABSENT[part] for part in ("denoiser", "schedule")}
+    if not issubclass(model, Card | PriorOnly):
+        asked = asked | {"prior": ABSENT["prior"]}
     if (task := data.preprocessing.task) not in model.tasks:
         raise UnsuitableError(f"model={asked['model']['kind']} is not for {task}. Use model=card.")
     automatic = _for_use(model, data.preprocessing.target) | model.automatic(asked, data)
+    if asked["prior"]["kind"] != "auto":  # its members are folds, and there is no network
+        automatic |= {
+            "model.prior.members": 5,
+            "model.prior.neighbours": 0,
+            "model.prior.trees": None,
+            "backbone.kind": "auto",
+        }
     settings = catalogue.resolve(asked, automatic)
     kind = settings["backbone"]["kind"]
     if kind == "auto" or isinstance(data, ImageData | Logits):

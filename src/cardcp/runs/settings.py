@@ -13,13 +13,22 @@ from typing import Any
 
 Settings = dict[str, Any]
 
-PARTS = ("data", "model", "backbone", "denoiser", "schedule", "sampler", "method", "score")
-MODEL = ("model", "backbone", "denoiser", "schedule", "seed")  # these build it
+PARTS = ("data", "model", "prior", "backbone", "denoiser", "schedule", "sampler", "method", "score")
+MODEL = ("model", "prior", "backbone", "denoiser", "schedule", "seed")  # these build it
 # These decide what is trained. `training` has the Trainer's arguments and callbacks that matter.
 TRAINING = ("data", *MODEL, "training")
 # Format 1 had none of these. While they are open they enter no hash, so its runs keep their names.
-LATER = ("denoiser.", "schedule.", "data.validation", "objective", "score.recalibration")
-ABSENT = {"denoiser": {"kind": "auto"}, "schedule": {"kind": "auto"}, "training": {}}
+LATER: tuple[str, ...] = (
+    "denoiser.",
+    "schedule.",
+    "data.validation",
+    "objective",
+    "score.recalibration",
+)
+LATER += ("prior.", "model.diffusion.beta_end", "model.diffusion.depth", "model.prior.trees")
+LATER += ("method.step", "method.window", "method.delay")
+ABSENT: Settings = {group: {"kind": "auto"} for group in ("prior", "denoiser", "schedule")}
+ABSENT["training"] = {}
 SAMPLING = ("sampler", "n_samples")
 CALIBRATION = ("method", "score", "alpha", "empty")
 SOURCE = ("data.root", "data.url", "data.sha256", "data.file", "data.members")  # where, not what

@@ -78,6 +78,7 @@ def with_source_settings(asked: Settings, named: Sequence[str]) -> Settings:
     taken = {
         "model.prior": config["model"]["prior"] | own,
         "backbone": config["backbone"],
+        "prior": config["prior"],
         "data.scaling": config["data"]["scaling"],
     }
     return updated(asked, taken)

@@ -18,6 +18,7 @@ from cardcp.errors import CardcpError
 from cardcp.models.backbones import Started
 from cardcp.models.base import Model
 from cardcp.models.card import Card
+from cardcp.models.estimator_prior import Learner
 from cardcp.networks.members import Members
 from cardcp.randomness import derive_seed
 from cardcp.report.findings import Result
@@ -35,9 +36,12 @@ def new_model(settings: Settings, preprocessing: Preprocessing, catalogue: Catal
     """Build an untrained model, whose weights depend on the seed alone."""
     keys, seed = dict(settings["model"]), settings["seed"]
     cls = model_class(settings, catalogue)
-    backbone = partial(
+    backbone: Any = partial(
         _image_backbone if preprocessing.image else _table_backbone, settings, catalogue
     )
+    if (kind := settings["prior"]["kind"]) != "auto":
+        at_hand, task = catalogue.has("prior", kind), preprocessing.task
+        backbone = Learner(catalogue.part(settings, "prior", "", task=task) if at_hand else None)
     parts, _ = partial(catalogue.part, settings), keys.pop("kind")
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(derive_seed(seed, "weights"))

@@ -39,7 +39,7 @@ def _data_variant(config: Settings) -> Variant:
 def _model_variant(config: Settings) -> Variant:
     variant = select(
         config,
-        ("model", "backbone", "denoiser", "schedule", "training", *SAMPLING),
+        ("model", "prior", "backbone", "denoiser", "schedule", "training", *SAMPLING),
         ["model.prior.sha256"],
     )
     variant |= {key: value for key, value in select(config, ["data"]).items() if key in RECIPE}

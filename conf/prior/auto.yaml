@@ -1,0 +1,1 @@
+# Networks, as backbone and model.prior set them. Any scikit-learn estimator: prior._target_=<class>.
