@@ -125,10 +125,10 @@ def under(prefix: str, values: Settings) -> dict[str, Any]:
 
 
 def _suits_trees(data: "Data") -> bool:
-    """Their cost is the product of the rows, the inputs and the classes."""
+    """Each tree costs a histogram for every input and class, over all the rows."""
     known, rows = data.preprocessing, len(data.train_rows.y)
-    small = rows >= FEW_ROWS and rows * known.inputs * known.outputs <= 20_000_000
-    return small and known.task == "classification" and known.outputs <= 50
+    small = (histograms := known.inputs * known.outputs) <= 500 and rows * histograms <= 5_000_000
+    return small and rows >= FEW_ROWS and known.task == "classification"
 
 
 def _suits_kriging(data: "Data") -> bool:

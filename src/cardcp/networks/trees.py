@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, one_hot
 
-DEPTH, BINS = 5, 32
-RATE, PENALTY = 0.1, 3.0  # the learning rate, and the L2 penalty on a leaf
+DEPTH, BINS = 6, 64
+RATE, PENALTY = 0.075, 1.0  # the learning rate, and the L2 penalty on a leaf
 COLUMNS = 0.3  # the share of the inputs that each level may split on
-MOST_TREES, PATIENCE = 400, 30
+MOST_TREES, PATIENCE = 600, 40
 
 
 class Trees(nn.Module):
@@ -69,7 +69,7 @@ class Trees(nn.Module):
             columns, cuts, place = _grow(bins, sums, generator)
             totals = sums.new_zeros(members * 2**DEPTH, classes + 1)
             totals.index_add_(0, place.flatten(), sums.flatten(0, 1))
-            leaves = RATE / 2 * totals[:, :-1] / (totals[:, -1:] + PENALTY)
+            leaves = RATE * totals[:, :-1] / (totals[:, -1:] + PENALTY)
             logits = logits + leaves[place]
             trees.append((columns, edges[columns, cuts], leaves.view(members, -1, classes)))
             loss = cross_entropy(logits[held_out], y.expand(members, -1)[held_out]).item()
