@@ -39,6 +39,8 @@ def files(tmp_path, houses, draw_images, monkeypatch):
     random = np.random.default_rng(0)
     for seed, name in enumerate(["houses", "new", "next_year", "this_year"]):
         houses(seed=seed).to_csv(tmp_path / f"{name}.csv", index=False)
+    flags = {name: random.integers(0, 2, 300) for name in ("urgent", "legal", "spam")}
+    houses().assign(**flags).to_csv(tmp_path / "mail.csv", index=False)
     houses(5).to_excel(tmp_path / "new.xlsx", index=False)
     draw_images(tmp_path / "photos")
     draw_images(tmp_path / "unsorted", count=1)

@@ -96,10 +96,13 @@ def _show_written(written: "Written") -> None:
     out.print(f"Wrote {written.rows:,} rows to {written.path}: {columns}", soft_wrap=True)
     if written.coverage is not None:
         what = "The set holds" if "set" in written.columns else "From lower to upper lies"
-        out.print(
-            f"{what} the truth for {100 * written.coverage:g}% of rows like the calibration rows.",
-            soft_wrap=True,
+        share = f"{100 * written.coverage:g}% of"
+        held = (
+            f"{share} the true labels, on average over"
+            if written.by_share
+            else f"the truth for {share}"
         )
+        out.print(f"{what} {held} rows like the calibration rows.", soft_wrap=True)
 
 
 def show_briefly(outcome: "Outcome | Written") -> None:

@@ -9,6 +9,7 @@ from cardcp.conformal.methods import Classwise, Method, Naive, SplitCP, own_keys
 from cardcp.conformal.ncp import NCP
 from cardcp.conformal.number_scores import Density, HighestDensity, Quantile, Residual
 from cardcp.conformal.online import Online
+from cardcp.conformal.risk import RiskControl, WorstLabel
 from cardcp.conformal.scores import Score
 from cardcp.errors import CardcpError, check_choice, warn
 
@@ -18,6 +19,7 @@ METHODS: dict[str, type[Method]] = {
     "classwise": Classwise,
     "naive": Naive,
     "online": Online,
+    "risk": RiskControl,
 }
 SCORES: dict[str, type[Score]] = {
     "aps": APS,
@@ -27,6 +29,7 @@ SCORES: dict[str, type[Score]] = {
     "residual": Residual,
     "quantile": Quantile,
     "density": Density,
+    "worst_label": WorstLabel,
     "hdr": HighestDensity,
 }
 _DEFAULTS = {"alpha": 0.1, "empty": "never", "seed": 0}

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from cardcp.conformal.level_sets import LevelSets
 from cardcp.conformal.regions import Balls, Boxes, Intervals, LabelSets, Region
-from cardcp.prediction import ClassPrediction, Prediction
+from cardcp.prediction import ClassPrediction, NumberPrediction, Prediction
 
 SET_SIZES = {"0": 0, "1": 1, "2_3": 2, "4_10": 4, "11_100": 11, "101_up": 101}  # by their least
 DIRECTIONS = 200  # along which slabs are looked for
@@ -52,6 +52,7 @@ def by_row(prediction: Prediction, region: Region, y: Tensor) -> dict[str, Tenso
         rows["members"] = kept.indices.where(kept.values >= 0, -1).int()
     else:
         assert isinstance(region, Boxes | Intervals | Balls | LevelSets)
+        assert isinstance(prediction, NumberPrediction)
         outputs, hull = prediction.mean, region.hull
         rows |= {"lower": hull.lower, "upper": hull.upper}
         rows |= {} if region is hull else {"span": hull.size}

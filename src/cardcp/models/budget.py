@@ -57,7 +57,7 @@ def _table_prior(settings: Settings, data: "Data") -> dict[str, Any]:
     recipe |= (
         {"members": 1, "noise_weighting": 0.0} if plain else {"members": 8, "noise_weighting": 1.0}
     )
-    if plain or data.preprocessing.classes:  # on classes SOAP did no better
+    if plain or not data.preprocessing.target.continuous:  # on classes SOAP did no better
         recipe |= {"optimizer": "adam", "neighbours": 0}
         recipe |= {"trees": True} if not plain and _suits_trees(data) else {}
     else:

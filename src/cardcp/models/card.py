@@ -20,7 +20,7 @@ from cardcp.models.prior_only import new_prior
 from cardcp.prediction import Prediction
 from cardcp.progress import silent
 from cardcp.randomness import derive_seed
-from cardcp.targets import Target
+from cardcp.targets import TARGETS, Target
 from cardcp.training.fitter import Fitter
 from cardcp.training.recipe import DiffusionRecipe
 
@@ -37,6 +37,7 @@ class Card(Model):
         temperature: The paper's τ, for classes whose probabilities come from draws.
     """
 
+    tasks: ClassVar[tuple[str, ...]] = tuple(TARGETS)
     reads_images = True
     sampler = "closed_form"
     default_denoiser: ClassVar[str] = "mixture"  # what `denoiser=auto` means

@@ -14,6 +14,7 @@ from cardcp.models.image_prior import ImagePrior
 from cardcp.models.prior import Prior
 from cardcp.models.table_prior import TablePrior
 from cardcp.prediction import Prediction
+from cardcp.targets import TARGETS
 from cardcp.training.fitter import Fitter
 from cardcp.training.recipe import PriorRecipe
 
@@ -21,6 +22,7 @@ from cardcp.training.recipe import PriorRecipe
 class PriorOnly(Model):
     """For regression it is a point predictor."""
 
+    tasks = tuple(TARGETS)
     gives_distribution = False
     reads_images = True
 
@@ -32,7 +34,8 @@ class PriorOnly(Model):
 
     @classmethod
     def automatic(cls, settings: Mapping[str, Any], data: Any) -> dict[str, Any]:
-        return budget.prior(settings, data)
+        own = data.preprocessing.target.recipe(settings, len(data.train_rows.y))
+        return budget.prior(settings, data) | own
 
     def fit(self, data: Any, fitter: Fitter) -> None:
         prior, target = self.prior, self.prior.target

@@ -12,6 +12,7 @@ import pandas as pd
 import torch
 
 from cardcp import tables
+from cardcp.conformal.risk import RiskControl
 from cardcp.data.new_rows import Piece, unlabelled
 from cardcp.data.tabular import names
 from cardcp.errors import CardcpError, check_number, warn
@@ -32,6 +33,7 @@ class Written:
     rows: int
     columns: list[str]
     coverage: float | None
+    by_share: bool = False  # whether the coverage is of each row's true labels
 
 
 def predict(request: Request, hardware: Hardware) -> Written | None:
@@ -55,6 +57,8 @@ def predict(request: Request, hardware: Hardware) -> Written | None:
     written = Written(
         output, 0, [], 1 - method.score.alpha if method and method.guaranteed else None
     )
+
+    written = replace(written, by_share=isinstance(method, RiskControl))
 
     def frames() -> Iterator[pd.DataFrame]:
         nonlocal written
