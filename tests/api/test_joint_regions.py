@@ -34,6 +34,12 @@ def test_the_covariance_follows_x(model):
     assert model.validation_metrics_["denoiser_gain"] < 0.02
 
 
+def test_a_trajectory_ends_in_the_closed_forms_draws(model):
+    paths, draws = model.trajectory([[0.7]], 50), model.sample([[0.7]], 50)
+    np.testing.assert_allclose(paths[:, :, -1], draws)
+    np.testing.assert_allclose(paths[:, :, -2], draws, atol=0.1, rtol=0.1)
+
+
 @pytest.mark.parametrize("score", ["density", "hdr"])
 def test_level_sets_cover_beat_boxes_and_depend_on_the_row_alone(model, score, tmp_path):
     (x, y), calibration = table(600, 2), table(600, 1)

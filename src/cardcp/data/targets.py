@@ -14,7 +14,7 @@ from cardcp.errors import CardcpError, warn
 from cardcp.tables import Levels
 
 MOST_CLASSES = 1000
-MOST_TARGETS = 100
+MOST_TARGETS = 1000
 FEW, SEVERAL = 5, 20
 FLAGS = {
     "0": 0.0,
@@ -114,7 +114,7 @@ def _seem_classes(targets: pd.DataFrame) -> bool:
 def _check_numbers(targets: pd.DataFrame) -> None:
     if targets.shape[1] > MOST_TARGETS:
         raise CardcpError(
-            f"There may be at most {MOST_TARGETS} targets. Name fewer, or for labels set "
+            f"There may be at most {MOST_TARGETS:,} targets. Name fewer, or for labels set "
             "data.task=multilabel."
         )
     for name, values in targets.items():

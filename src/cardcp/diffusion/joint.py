@@ -101,8 +101,12 @@ class Joint:
         lots = self.lots(y.shape[1])
         if not self.learned:
             return torch.cat([self.mixture[rows].log_prob(y[rows]) for rows in lots])
+        return self.to_noise(y)[1]
+
+    def to_noise(self, y: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the noise that the ODE takes to `y`, shape (n, m, d), and the log density at y."""
         r = (y - self.encoding.centre[:, None]) / self.encoding.scale[:, None]
-        return self._flow(r, to_noise=True)[1]
+        return self._flow(r, to_noise=True)
 
     def from_noise(self, noise: Tensor) -> tuple[Tensor, Tensor]:
         """Return where the ODE takes `noise`, shape (n, m, d), and the log density there."""

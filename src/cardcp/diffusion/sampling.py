@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from cardcp.diffusion.denoiser import Denoiser, Encoding
+from cardcp.diffusion.joint import Joint
 from cardcp.diffusion.samplers import Noise, Sampler
 from cardcp.distributions.draws import Draws
 from cardcp.distributions.quantiles import KNOTS, QuantileFunction, spline_through, trace
@@ -59,18 +60,21 @@ class Sampling:
         """Return y_t at each step of the sampler, from noise to a draw: (n, N, steps + 1, d)."""
         path, context, d = [], encoding.context, encoding.centre.shape[1]
         random = RowRandom(keys.to(context.device), "draws")
+        own = denoiser.distribution(encoding, keys, self)
+        exact = isinstance(own, Joint) and own.closed_form
 
         def denoise(r_t: Tensor, t: int) -> Tensor:
             path.append(r_t)
             return denoiser(r_t, t, context)
 
         def noise() -> Tensor:
-            return random.normal(self.n_samples, d).to(context)
+            start = own.to_noise(own.draws)[0] if exact else random.normal(self.n_samples, d)
+            return start.to(context)
 
         r0 = self.sampler(denoise, denoiser.schedule, noise)
         r = torch.stack([*path, r0], 2)
         y = (encoding.centre[:, None, None] + encoding.scale[:, None, None] * r).cpu().double()
-        if isinstance(own := denoiser.distribution(encoding, keys, self), QuantileFunction):
+        if exact or isinstance(own, QuantileFunction):
             y[:, :, -1] = own.draws  # the same noise, without the solver's error
         return y
 

@@ -10,6 +10,7 @@ from cardcp.metrics.coverage import Group, groups
 from cardcp.report import multilabel
 from cardcp.report.canvas import BLUE, GREY, MOST_TARGETS, PALE, RED, Plot, canvas, finish
 from cardcp.report.findings import Findings, Result
+from cardcp.report.joint_plots import joint_plots
 
 MOST_LABELS = 12
 
@@ -23,6 +24,7 @@ def calibration_plots(findings: Findings, result: Result) -> Iterator[Plot]:
     elif classes:
         yield _set_sizes(result)
     else:
+        yield from joint_plots(findings, result)
         for column in range(min(findings.preprocessing.outputs, MOST_TARGETS)):
             yield _intervals(findings, result, column)
     labels = {
