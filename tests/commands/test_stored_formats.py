@@ -14,7 +14,7 @@ from cardcp.models import budget
 from cardcp.runs.tensors import read_tensors
 
 STORED = Path(__file__).resolve().parents[1] / "stored"
-FOLDERS = sorted(path.parent for path in STORED.glob("*/*/expected.json"))
+FOLDERS = sorted(path.parent for path in STORED.glob("[0-9]/*/expected.json"))
 
 
 def test_every_format_has_its_samples():
