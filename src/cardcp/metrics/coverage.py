@@ -19,7 +19,7 @@ SLAB_EDGES = 20
 THINNEST_SLAB = 0.2  # as a share of the rows
 FEWEST_SLAB_ROWS = 100
 PLOTTED_PIECES = 4
-OUTLINE_POINTS = 128
+OUTLINED_ROWS, OUTLINE_POINTS = 3, 128  # of each chunk, for the plots
 LISTED_CLASSES = 5  # of each set, likeliest first, and -1 where there are no more
 
 Rows = Mapping[str, NDArray[Any]]
@@ -63,8 +63,9 @@ def by_row(prediction: Prediction, region: Region, y: Tensor) -> dict[str, Tenso
             rows["side"] = (log_size / y.shape[1]).exp()
     if isinstance(region, LevelSets) and y.shape[1] == 2:
         rows["outline"] = torch.full((len(y), OUTLINE_POINTS, 2), torch.nan)
-        curves = _thinned(region.outline(0))[:OUTLINE_POINTS]  # a few rows are enough for a plot
-        rows["outline"][0, : len(curves)] = curves
+        for row in range(min(len(y), OUTLINED_ROWS)):
+            curves = _thinned(region.outline(row))[:OUTLINE_POINTS]
+            rows["outline"][row, : len(curves)] = curves
     if isinstance(region, Intervals):
         pieces = [region.pieces(row) for row in range(len(y))]
         rows["pieces"] = torch.tensor([len(each) for each in pieces])
