@@ -13,6 +13,7 @@ from typing import Any
 from cardcp.errors import CardcpError
 
 FORMAT_VERSION = 2
+ASIDE = ".cardcp-old"
 
 
 @contextmanager
@@ -26,15 +27,29 @@ def atomic(path: Path) -> Iterator[Path]:
             if file.is_file():
                 with file.open("r+b") as stream:
                     os.fsync(stream.fileno())
-        if scratch.is_dir():
-            remove(path)  # a rename cannot replace a folder
+        if scratch.is_dir() and path.exists():  # a rename cannot replace a folder
+            _recover(path)
+            _previous(path).parent.mkdir()
+            path.rename(_previous(path))
         scratch.replace(path)
     except OSError as error:
         if error.filename and scratch.name in str(error.filename):  # a name that no user knows
             error.filename = str(path)
         raise
     finally:
+        _recover(path)
         remove(scratch)
+
+
+def standing(path: Path) -> Path:
+    """Return where to read a folder: aside, if `atomic` is replacing it, or was killed doing so."""
+    return _previous(path) if not path.exists() and _previous(path).exists() else path
+
+
+def folders_in(parent: Path) -> list[Path]:
+    """Return the folders that are `standing` in one, by name."""
+    names = {path.name for pattern in ("[!.]*", f".*{ASIDE}/*") for path in parent.glob(pattern)}
+    return [path for name in sorted(names) if (path := standing(parent / name)).is_dir()]
 
 
 def remove(path: Path) -> None:
@@ -47,6 +62,8 @@ def remove(path: Path) -> None:
 
 def remove_scraps(folder: Path) -> None:
     """Remove what killed processes were writing. No other process may be at work in the folder."""
+    for aside in list(folder.rglob(f".*{ASIDE}/*")):
+        _recover(aside.parents[1] / aside.name)
     for path in list(folder.rglob(f".{'[0-9a-f]' * 12}.tmp")):
         remove(path)
 
@@ -93,6 +110,18 @@ def damaged(path: Path, reason: object) -> CardcpError:
         f"{path} is missing or damaged ({detail}). Restore it from a copy, "
         "or make it again with overwrite=true."
     )
+
+
+def _previous(path: Path) -> Path:
+    return path.parent / f".{path.name[:50]}{ASIDE}" / path.name
+
+
+def _recover(path: Path) -> None:
+    """Put back a folder that was moved aside, unless its successor has arrived."""
+    if standing(path) != path:
+        _previous(path).rename(path)
+    if _previous(path).parent.exists():
+        remove(_previous(path).parent)
 
 
 def _hidden_beside(path: Path) -> Path:
