@@ -26,7 +26,9 @@ objective: null   # the metric that a job returns to a tuner: validation_crps, o
 
 input: null       # new rows: labelled for calibrate and evaluate, or not for predict
 output: null      # what predict writes: predictions.csv
-calibration: null # which of a run's calibrations to predict with, or to check
+name: null        # of the calibration that train or calibrate makes
+calibration: null # which to predict with, or to check: a name, or latest; the run's first if null
+check: null       # true has evaluate exit with 3 if coverage is lower than chance allows
 quantiles: null   # extra ones for predict to write
 keep: null        # input columns for it to pass through
 
@@ -72,7 +74,8 @@ denoiser: {_target_: null, depth: null}
 schedule: {_target_: null, beta_start: null, beta_end: null}
 sampler: {steps: null, _target_: null}
 method: {k: null, bandwidth: null, radius: null, weighting: null, exact: null,
-         step: null, window: null, delay: null}
+         step: null, window: null, delay: null, folds: null,
+         by: null, weights: null, shift: null}
 score: {_target_: null, temperature: null, penalty: null, k_reg: null, recalibration: null}
 callbacks: {}
 logger: {_target_: null}

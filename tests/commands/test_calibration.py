@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from cardcp import CardcpError, ConformalClassifier, load
+from cardcp import CardcpWarning, ConformalClassifier, load
 
 
 def read(path):
@@ -63,8 +63,9 @@ def test_logits_are_calibrated_and_load_gives_the_same_sets(process, call, tmp_p
 
     assert "nothing is guaranteed" in call("calibrate", "run=theirs", "method=naive").ok().out
     call("calibrate", "run=theirs", "method=classwise", "score=saps").ok()
-    with pytest.raises(CardcpError, match=r"several calibrations.*classwise-saps-0\.1"):
-        load(tmp_path / "theirs")
+    with pytest.warns(CardcpWarning, match=r"several calibrations.*classwise-saps-0\.1"):
+        assert load(tmp_path / "theirs").method == "ncp"
+    assert load(tmp_path / "theirs", "latest").method == "classwise"
     assert load(tmp_path / "theirs", "classwise-saps-0.1").method == "classwise"
 
 

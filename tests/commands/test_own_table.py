@@ -116,12 +116,12 @@ def test_a_model_in_use_is_checked_and_recalibrated(call, run, houses, tmp_path)
     dearer = [houses(200, seed).eval("price = 2 * price") for seed in (2, 3)]
     dearer[0].to_csv("this year.csv", index=False), dearer[1].to_parquet("next.parquet")
     own = read(run / "metrics.json")
-    assert "unlike the others" in call("evaluate", "run=run", "input=this year.csv").ok().out
+    assert "Coverage is too low" in call("evaluate", "run=run", "input=this year.csv").ok().out
     (checked,) = run.glob("evaluation/this_year-*/metrics.json")
     assert read(checked)["n_test"] == 200 and read(run / "metrics.json") == own
 
     printed = call("calibrate", "run=run", "input=this year.csv").ok().out
-    call("predict", "run=run", "input=new.csv").refused("several calibrations")
+    assert "several calibrations" in call("predict", "run=run", "input=new.csv").ok().err
     keys = printed.split("cardcp-predict ")[1].split()[:2]
     call("predict", *keys, "input=new.csv").ok()
     assert "no test of it" in call("evaluate", *keys, "input=this year.csv").ok().err

@@ -4,6 +4,7 @@ import os
 import shutil
 from pathlib import Path
 
+import pandas as pd
 import pytest
 from playwright.sync_api import sync_playwright
 
@@ -60,6 +61,18 @@ def test_a_table_of_numbers_and_its_sweep(browser, call, houses, tiny, tmp_path)
         assert ("f_φ" in text) == (model == "card")
     call("report").ok()
     assert "cp-density" in read(browser, tmp_path / "runs/report.html", "sweep")
+
+
+def test_a_verdict_that_passes_and_one_that_fails(browser, call, houses, tmp_path):
+    houses(1500).to_csv(tmp_path / "houses.csv", index=False)
+    data = "data=table", "data.path=houses.csv", "data.target=price", "data.time=sold"
+    call("train", *data, "model=prior", "model.prior.epochs=10", "method.by=kind", "run=run").ok()
+    assert "Coverage holds: " in read(browser, tmp_path / "run/report.html", "passes")[:100]
+    later = houses(900, 1).eval("price = price * (1 + (sold > '2021-01-01'))")
+    later.assign(sold=later.sold + pd.Timedelta(days=900)).to_csv(tmp_path / "later.csv")
+    call("evaluate", "run=run", "input=later.csv").ok()
+    text = read(browser, tmp_path / "run/report.html", "fails")
+    assert "Coverage fails: " in text[:100] and "Coverage over time" in text[:800]
 
 
 def test_images(browser, call, draw_images, tiny, tmp_path):

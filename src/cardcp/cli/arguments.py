@@ -10,7 +10,7 @@ from cardcp.errors import CardcpError
 from cardcp.runs.folder import RunFolder
 
 PATH_KEYS: tuple[str, ...] = ("run", "runs", "input", "output", "data.root", "data.path")
-PATH_KEYS += ("backbone.weights", "model.prior.from")
+PATH_KEYS += ("backbone.weights", "model.prior.from", "method.shift")
 LIST_KEYS: tuple[str, ...] = (
     "keep",
     "data.target",
@@ -28,7 +28,8 @@ TEXT_KEYS: tuple[str, ...] = (
     "data.group",
     "data.time",
 )
-TEXT_KEYS += ("data.separator", "data.decimal", "data.sheet")
+TEXT_KEYS += ("data.separator", "data.decimal", "data.sheet", "name", "method.by")
+TEXT_KEYS += ("method.weights",)
 RUN_KEYS = ("run", "hydra.run.dir")
 HYDRA_OPTIONS = r"--(cfg|package|info|config-(path|name|dir)|experimental-rerun)="
 

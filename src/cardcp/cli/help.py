@@ -16,13 +16,15 @@ Train f_φ and the diffusion model, calibrate them, and evaluate them.
 Add a calibration to a trained run, with no retraining.
 
   cardcp-calibrate run=runs/digits score=lac alpha=0.01
-  cardcp-calibrate run=runs/houses input=this_year.csv
+  cardcp-calibrate run=runs/houses input=this_year.csv name=this_year
+  cardcp-calibrate run=runs/houses method.by=region
+  cardcp-calibrate run=runs/houses method=online input=last_week.csv
   cardcp-calibrate -m data=concrete method=cp,ncp score=quantile,density
   cardcp-calibrate data=logits data.path=scores.npz method=ncp run=runs/theirs""",
     "evaluate": """\
 Evaluate a trained run again, on new labelled rows or with another sampler.
 
-  cardcp-evaluate run=runs/houses input=next_year.csv
+  cardcp-evaluate run=runs/houses input=next_year.csv check=true
   cardcp-evaluate data=concrete sampler=ancestral n_samples=200""",
 }
 KEYS = """\
@@ -48,7 +50,7 @@ Keys:
   run=FOLDER              a trained run
   input=PATH              columns are matched by name
   output=predictions.csv  or .tsv, or .parquet
-  calibration=NAME        which to use, if the run has several
+  calibration=NAME        or latest; by default the run's first
   keep=[a,b]              input columns to pass through
   quantiles=[0.1,0.9]     the model's own, which are not calibrated
   data.decimal=comma      and the other keys on how a table is saved

@@ -15,7 +15,7 @@ from cardcp.cli import terminal, tuning
 from cardcp.cli.config import catalogue, read_job
 from cardcp.cli.report import show_tables
 from cardcp.cli.status import SweepStatus, close
-from cardcp.cli.task import Task, is_first_rank
+from cardcp.cli.task import TOO_LOW, Task, is_first_rank
 from cardcp.errors import CardcpError
 from cardcp.runs.sweep_records import Record
 
@@ -32,6 +32,7 @@ class Launch:
         sweep: The folder of its records, if it is a sweep.
         planned: The jobs of the sweep, by number.
         workers: How many jobs Hydra's launcher runs at once on this machine.
+        failures: The reason for each job that failed.
     """
 
     def __init__(self, command: str) -> None:
@@ -39,7 +40,12 @@ class Launch:
         self.sweep: Path | None = None
         self.planned: dict[int, Task] = {}
         self.workers = 1
-        self.failed = False
+        self.failures: list[str] = []
+
+    @property
+    def failure_code(self) -> int:
+        """3 if nothing failed but `check=true`."""
+        return 3 if set(self.failures) == {TOO_LOW} else 1
 
     def __call__(self, config: DictConfig) -> float | None:
         """Do a job, and return its objective. For a tuner, None is a failed trial."""
@@ -50,11 +56,11 @@ class Launch:
             task = self.task(config, job.job.num if self.sweep else 0)
         except CardcpError as error:  # Hydra would add a line of its own
             terminal.complain("Error", error)
-            self.failed = True
+            self.failures.append(str(error))
             return None
         self.planned[task.record.number] = task
         record = replace(task, workers=self.workers).run()
-        self.failed |= record.state == "failed"
+        self.failures += [record.reason] * (record.state == "failed")
         if "WANDB_SWEEP_ID" in os.environ and record.objective is not None and is_first_rank():
             tuning.tell_wandb_agent(record.objective)
         return record.objective
@@ -76,9 +82,10 @@ class Launch:
         Return whether all is well. A tuner expects some of its trials to fail.
         """
         if self.sweep is None or not is_first_rank():
-            return not self.failed
+            return not self.failures
         tasks = list(self.planned.values())
         records = [close(task) for task in tasks]
+        self.failures = [record.reason for record in records if record.state == "failed"]
         done = [task for task, record in zip(tasks, records, strict=True) if record.state == "done"]
         try:
             for runs in {t.settings["run"] or t.settings["runs"] for t in done if t.in_experiment}:

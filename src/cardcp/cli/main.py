@@ -54,7 +54,7 @@ def _main(command: str) -> None:
             sys.argv[1:] = arguments
             hydra.main(str(CONF), "config", version_base="1.3")(launch)()
         if not launch.conclude():
-            sys.exit(1)
+            sys.exit(launch.failure_code)
     except (HydraException, OmegaConfBaseException) as error:
         terminal.complain("Error", explain(error, sys.argv[1:]))
         sys.exit(1)

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from cardcp.training.hardware import Hardware
 
 LONGEST_REASON = 600
+TOO_LOW = "Coverage is lower than chance allows. The report says what to do."
 OUT_OF_MEMORY = "out of memory|can't allocate memory|bad_alloc"
 
 
@@ -122,6 +123,8 @@ class Task:
                 outcome = execute(self.command, request, hardware)
         if outcome is not None and not quiet:
             (terminal.show_briefly if self.in_experiment else terminal.show)(outcome)
+        if getattr(outcome, "check_failed", False):
+            raise CardcpError(TOO_LOW)
         objective = getattr(outcome, "objective", None)  # predict has none
         return float(objective) if objective is not None and math.isfinite(objective) else None
 

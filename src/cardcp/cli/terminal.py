@@ -6,7 +6,7 @@ import sys
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from typing import TYPE_CHECKING
 
 from rich import box, progress
@@ -60,7 +60,7 @@ def explain(understood: Sequence[tuple[str, str]]) -> None:
 
 
 def show(outcome: "Outcome | Written") -> None:
-    from cardcp.report import summary  # not needed for --help or for an early error
+    from cardcp.report import coverage_words, summary  # not needed for --help or for an early error
     from cardcp.runs.predicting import Written
 
     if isinstance(outcome, Written):
@@ -79,10 +79,13 @@ def show(outcome: "Outcome | Written") -> None:
         for row in comparison.rows:
             table.add_row(*row)
         out.print(table)
-    sentences = [summary.coverage_sentence(findings, result) for result in findings.calibrations]
+    sentences = []
+    for result in findings.calibrations:
+        sentences.append(coverage_words.coverage_sentence(findings, result))
+        sentences += coverage_words.remarks(findings, result)
     out.print()
-    for sentence in summary.remarks(findings) + (sentences or [summary.NOT_CALIBRATED]):
-        out.print(sentence, soft_wrap=not out.is_terminal)
+    for sentence in summary.remarks(findings) + (sentences or [coverage_words.NOT_CALIBRATED]):
+        out.print(sentence.translate(CONTROLS), soft_wrap=not out.is_terminal)
     out.print(f"Report: {outcome.report}", soft_wrap=True)
     if outcome.calibration:
         keys = f"run={outcome.report.parent}", f"calibration={outcome.calibration}"
@@ -129,8 +132,9 @@ def complain(kind: str, message: object) -> None:
 
 @contextmanager
 def plain_warnings() -> Iterator[None]:
-    """Show our own warnings as a sentence each, with no file and line."""
+    """Show our own warnings as a sentence each, with no file and line, and not once a chunk."""
+    once = cache(partial(complain, "Warning"))
     with warnings.catch_warnings():
         warnings.simplefilter("always", CardcpWarning)
-        warnings.showwarning = lambda message, *_, **__: complain("Warning", message)
+        warnings.showwarning = lambda message, *_, **__: once(str(message))
         yield

@@ -1,5 +1,6 @@
 """The mistakes that show in a command line alone, told before torch takes seconds to import."""
 
+import re
 from pathlib import Path
 
 from cardcp.errors import CardcpError, check_number
@@ -15,6 +16,17 @@ def check_arguments(command: str, settings: Settings, named: list[str]) -> None:
     check_number("alpha", settings["alpha"], below=1)
     if command == "predict" and settings["input"] is None:
         raise CardcpError("Name the rows to predict for with input=.")
+    if not isinstance(given.get("check", False), bool):
+        raise CardcpError(f"check is {given['check']!r}. Set it to true or false.")
+    if given.get("check") and command != "evaluate":
+        raise CardcpError("check=true is for cardcp-evaluate. Leave it out here.")
+    if (name := given.get("name")) is not None:
+        if command in ("evaluate", "predict"):
+            raise CardcpError("name= is for a new calibration. Choose one with calibration=.")
+        if name == "latest" or not re.fullmatch(r"\w[\w .+-]{0,49}(?<![ .])", str(name)):
+            raise CardcpError(
+                f"name cannot be {name!r}. Use up to 50 letters, digits and dashes, but not latest."
+            )
     if "input" in given and command != "train":
         _check_exists("input", given["input"])
     elif "data.path" in given:

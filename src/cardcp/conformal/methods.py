@@ -50,6 +50,7 @@ class Method(ABC):
         grouped: Whether the calibration rows come in groups, and new rows from other groups.
         segments: The size of each segment in the calibration split, if there are segments.
         shift_state: What `estimate_shift` learned.
+        input_marginals: The tensors of the `Marginals` of the rows that it is to cover, if known.
     """
 
     score: Score = None  # type: ignore[assignment]
@@ -60,6 +61,7 @@ class Method(ABC):
     grouped: bool = field(default=False, init=False)
     segments: dict[str, int] = field(default_factory=dict, init=False)
     shift_state: dict[str, Tensor] = field(default_factory=dict, init=False)
+    input_marginals: dict[str, Tensor] = field(default_factory=dict, init=False)
     _takes_context: ClassVar[bool] = False  # whether it heeds segments and weights
     _recalibration_share: ClassVar[float] = 2 / 3
 
@@ -115,6 +117,7 @@ class Method(ABC):
     def tensors(self) -> dict[str, Tensor]:
         """Return all the tensors of a calibrated method, for `restore`."""
         parts = {"recalibration/": getattr(self.score, "_learned", {}), "shift/": self.shift_state}
+        parts["marginals/"] = self.input_marginals
         return self.state | {k + name: v for k, part in parts.items() for name, v in part.items()}
 
     def restore(self, tensors: dict[str, Tensor]) -> None:
@@ -124,7 +127,7 @@ class Method(ABC):
             names = [name for name in tensors if name.startswith(prefix)]
             return {name.removeprefix(prefix): self.state.pop(name) for name in names}
 
-        self.shift_state = part("shift/")
+        self.shift_state, self.input_marginals = part("shift/"), part("marginals/")
         if isinstance(self.score, ClassScore):
             self.score._holding(part("recalibration/"))
 
@@ -358,7 +361,7 @@ class Naive(Method):
         alpha = self.score.alpha
         if isinstance(prediction, NumberPrediction):
             return Quantile(alpha=alpha).proposal(prediction)
-        assert isinstance(self.score, ClassScore)
+        assert isinstance(self.score, ClassScore) and isinstance(prediction, ClassPrediction)
         score = _MassAbove(alpha=alpha, temperature=self.score.temperature or 1.0)
         score = score._holding(self.score._learned)
         reached = 1 - alpha - 1e-6  # probabilities have single precision

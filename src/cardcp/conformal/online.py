@@ -107,7 +107,7 @@ class Online(Method):
         whole = self._issued.get(int(prediction.keys.sum()))  # rows may be equal, batches seldom
         each_row = [self._issued.get(key, -1) for key in prediction.keys.tolist()]
         noted = torch.tensor(each_row if whole is None else [whole] * len(y))
-        rows = row_keys(y.reshape(len(y), -1).double().contiguous().view(torch.int16), 0)
+        rows = row_keys(y.double().flatten().contiguous().view(torch.int16).view(len(y), -1), 0)
         code = derive_seed(batch) if batch is not None else int((rows ^ prediction.keys).sum())
         if len(earlier := state["seen"][state["batches"] == code]):
             recurs = batch is None and len(y) < FEWEST_DISTINCT_ROWS and noted.min() >= earlier[-1]
@@ -146,6 +146,10 @@ class Online(Method):
         history = {k: torch.cat([state[k], new[None]])[-MOST_UPDATES:] for k, new in entry.items()}
         totals = {"misses": state["misses"] + misses, "excess": excess, "lag": lag}
         self.state = history | totals | {"scores": scores, "residuals": residuals}
+
+    def knows(self, batch: str) -> bool:
+        """Whether a batch of this name has been given."""
+        return derive_seed(batch) in self.state["batches"].tolist()
 
     def fitted(self) -> dict[str, object]:
         seen, misses = int(self.state["seen"][-1]), int(self.state["misses"])

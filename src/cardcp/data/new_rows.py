@@ -24,18 +24,20 @@ from cardcp.progress import Progress
 
 PIECE = 8192  # images or rows of logits at once
 
-Piece = tuple[Any, pd.DataFrame]
-"""Raw inputs, and the columns that go with them into the output."""
+Piece = tuple[Any, pd.DataFrame, pd.DataFrame]
+"""Raw inputs, the columns that go with them into the output, and all the columns that were read."""
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class NewRows(Data):
     """Labelled rows, for a `preprocessing` that is set from outside.
 
-    All are test rows if `test` is None. Otherwise the rest calibrate.
+    All are test rows if `test` is None. Otherwise the rest calibrate. `parts` has the numbers of
+    each part's rows, which keep the file's order if all are test rows, or if it is `ordered`.
     """
 
     dialect: Mapping[str, Any]
+    ordered: bool = False
 
     def setup(self, stage: str = "fit") -> None:
         path, preprocessing = Path(str(self.path)), self.preprocessing
@@ -50,27 +52,29 @@ class NewRows(Data):
             if preprocessing.source.get("pretrained_head", from_imagenet(classes)):
                 check_unseen(rows.x)
         elif preprocessing.features:
-            rows = self._table(path)
+            frame, targets = self.table({}), [column.name for column in preprocessing.targets]
+            y = as_y(frame[targets], preprocessing.classes, preprocessing.multilabel)
+            rows = Rows(preprocessing.parse(frame), y)
         else:
             arrays = logits.read_arrays(path, labelled=True)
             x = logits.as_rows(arrays, preprocessing.source)
             rows = Rows(x, logits.layout_of(preprocessing.source).encode(arrays["labels"], len(x)))
         self.fingerprint, self.task, self.learns = fingerprint(rows), preprocessing.task, False
-        order = np.random.default_rng(0).permutation(len(rows.y))
-        self.divide(
-            rows, Shares(1 if self.test is None else self.test, 1, 0, False).at_random(order)
-        )
+        n, shares = len(rows.y), Shares(1 if self.test is None else self.test, 1, 0, False)
+        self.parts = shares.at_random(np.random.default_rng(0).permutation(n))
+        if self.ordered or self.test is None:
+            self.parts = shares.by_time(np.arange(float(n)))
+        self.divide(rows, self.parts)
 
-    def _table(self, path: Path) -> Rows:
+    def table(self, more: Mapping[str, Any]) -> pd.DataFrame:
+        """Return the labelled rows' inputs and targets, and the columns of `more` kinds."""
         preprocessing, classes = self.preprocessing, self.preprocessing.classes
         targets = [column.name for column in preprocessing.targets]
         words = preprocessing.multilabel or (classes and isinstance(classes[0], str | bool))
         kinds = preprocessing.kinds | dict.fromkeys(targets, "category" if words else "number")
-        pieces = [frame for frame, _ in _stream(path, preprocessing, self.dialect, kinds, [])]
-        frame = labelled(pd.concat(pieces, ignore_index=True), targets, classes)
-        return Rows(
-            preprocessing.parse(frame), as_y(frame[targets], classes, preprocessing.multilabel)
-        )
+        pieces = _stream(Path(str(self.path)), preprocessing, self.dialect, {**more, **kinds}, [])
+        whole = pd.concat([frame for frame, _ in pieces], ignore_index=True)
+        return labelled(whole, targets, classes)
 
 
 def unlabelled(
@@ -79,11 +83,16 @@ def unlabelled(
     dialect: Mapping[str, Any],
     keep: Sequence[str],
     progress: Progress,
+    more: Mapping[str, Any] | None = None,
 ) -> Iterator[Piece]:
-    """Yield every row of a table, a folder of images or an `.npz`, in order."""
+    """Yield every row of a table, a folder of images or an `.npz`, in order.
+
+    Of a table, the columns of `more` kinds are read too.
+    """
     if preprocessing.features:
-        for frame, kept in _stream(path, preprocessing, dialect, preprocessing.kinds, keep):
-            yield preprocessing.parse(frame), kept
+        kinds = {**(more or {}), **preprocessing.kinds}
+        for frame, kept in _stream(path, preprocessing, dialect, kinds, keep):
+            yield preprocessing.parse(frame), kept, frame
         return
     for name in keep:
         check_choice("keep", name, ["path"] if preprocessing.image else ["null"])
@@ -95,7 +104,8 @@ def unlabelled(
         x = logits.as_rows(logits.read_arrays(path, labelled=False), preprocessing.source)
         beside = pd.DataFrame(index=range(len(x)))
     for start in range(0, max(1, len(x)), PIECE):
-        yield x[start : start + PIECE], beside[start : start + PIECE].reset_index(drop=True)
+        kept = beside[start : start + PIECE].reset_index(drop=True)
+        yield x[start : start + PIECE], kept, kept
 
 
 def _folder(path: Path) -> Path:

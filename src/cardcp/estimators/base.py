@@ -18,15 +18,17 @@ from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from cardcp.conformal.builtin import build_method, describe
+from cardcp.conformal.cv_plus import NEEDS_FOLDS, CVPlus
+from cardcp.data.context_columns import ContextColumns
 from cardcp.data.rows import Rows
 from cardcp.data.splits import FEWEST_TRAINING_ROWS
-from cardcp.errors import CardcpError, check_choice, check_count, warn
+from cardcp.errors import CardcpError, check_choice, check_count, check_number, warn
 from cardcp.estimators.arguments import plain_arguments, seed_of, training_settings
 from cardcp.estimators.conformal import plain_number
 from cardcp.estimators.fitted import Fitted
-from cardcp.estimators.inputs import Schema, as_images, as_tensors, is_torch_data
+from cardcp.estimators.inputs import Inputs, Schema, as_images, as_tensors, is_torch_data
 from cardcp.models.card import Card
-from cardcp.prediction import Task
+from cardcp.prediction import RowContext, Task
 from cardcp.progress import Advance, ignore, silent
 from cardcp.randomness import derive_seed
 from cardcp.runs import sharing
@@ -97,36 +99,85 @@ class CardEstimator(BaseEstimator):  # type: ignore[misc]
         alpha: float = 0.1,
         method: Any = "cp",
         score: Any = "auto",
+        *,
+        by: str | int | None = None,
+        weights: str | int | None = None,
+        shift: Any = None,
         **options: Any,
     ) -> Self:
         """Learn from labelled rows that `fit` did not see. It replaces any earlier calibration.
 
         The method and the score are names, classes or objects. The `options` are `empty` and their
         keys, such as `k`.
+
+        Args:
+            by: A column whose every segment is covered. It need not be an input, and every later X
+                must have it.
+            weights: Likewise, a column of density ratios p_new(x) / p_calibration(x).
+            shift: Unlabelled new rows, from which those ratios are estimated.
         """
-        rows, pipeline = self._labelled(X, y), self._pipeline
-        options = {key: plain_number(value) for key, value in options.items()}
-        has_distribution, sampling = pipeline.model.gives_distribution, pipeline.settings
-        calibrator = build_method(
-            method,
-            score,
-            alpha=plain_number(alpha),
-            empty=options.pop("empty", "never"),
-            seed=pipeline.settings["seed"],
-            options=options,
-            automatic=pipeline.target.default_score(has_distribution),
-        )
-        calibrator.check_fits(pipeline.target.task, has_distribution)
+        if method == "cv_plus":
+            raise CardcpError(NEEDS_FOLDS)
+        (inputs, truth), schema = self._labelled(X, y), self._fitted.schema
+        columns = ContextColumns(schema.column("by", by), schema.column("weights", weights))
+        pipeline = self._with_method(method, score, alpha, options, columns)
+        rows, context = Rows(inputs.x, truth), self._context(inputs, pipeline)
+        if shift is not None and not pipeline.model.preprocessing.features:
+            raise CardcpError("shift compares the columns of tables. Leave it out for images.")
         if known := int(sharing.known_rows(self._fitted.trained_on, rows).sum()):
             warn(f"The model trained on {known:,} of these rows, so nothing is guaranteed.")
-        description = describe(calibrator) | {key: sampling[key] for key in SAMPLING}
-        description |= {"alpha": calibrator.score.alpha, "empty": calibrator.score.empty}
+        new = None if shift is None else self._x(shift).x
         with self._working() as fitter:
-            pipeline = pipeline.calibrate(calibrator, rows, description, fitter)
-        if calibrator.fell_back:
-            warn(f"NCP fell back to plain CP, because {calibrator.fell_back}.")
+            pipeline = pipeline.calibrate(rows, fitter, context, new)
+        if pipeline.method and pipeline.method.fell_back:
+            warn(f"NCP fell back to plain CP, because {pipeline.method.fell_back}.")
         self._fitted = replace(self._fitted, pipeline=pipeline)
         return self
+
+    def fit_calibrate(
+        self,
+        X: Any,
+        y: Any,
+        alpha: float = 0.1,
+        folds: int = 5,
+        score: Any = "auto",
+        **options: Any,
+    ) -> Self:
+        """CV+, for small tables: every row trains and calibrates. It costs `folds` more fits.
+
+        Coverage is at least 1 - 2 alpha - √(2/n), and in practice 1 - alpha. For regression the
+        `auto` score is `residual`.
+        """
+        from cardcp.runs.cross_fitting import outer_folds
+
+        if is_torch_data(X):
+            raise CardcpError("CV+ is for tables. Pass arrays or frames, or use fit and calibrate.")
+        method = CVPlus(folds=plain_number(folds))
+        check_number("alpha", plain_number(alpha), below=1)
+        inputs, truth = self.fit(X, y)._labelled(X, y)
+        pipeline = self._with_method(method, score, alpha, options, ContextColumns())
+        rows, known = Rows(inputs.x, truth), pipeline.model.preprocessing
+        parts = outer_folds(rows, torch.arange(len(truth)), method.folds, known, pipeline.settings)
+        catalogue = training_settings(self.get_params(deep=False), "table")[1]
+        with self._working(rows.x) as fitter:
+            pipeline = replace(pipeline, catalogue=catalogue).cross_calibrate(parts, fitter)
+        self._fitted = replace(self._fitted, pipeline=replace(pipeline, catalogue=Catalogue()))
+        return self
+
+    def update(self, X: Any, y: Any, batch: str | None = None) -> Self:
+        """Move `method="online"` forward by newly labelled rows, oldest first.
+
+        A batch that was given before is skipped. It is known by its rows, or by the name `batch`.
+        """
+        inputs, truth = self._labelled(X, y)
+        with self._working() as fitter:
+            self._calibrated.update(Rows(inputs.x, truth), fitter, batch)
+        return self
+
+    @property
+    def fitted_(self) -> dict[str, Any]:
+        """What calibration found, such as `segments`, `effective_rows` or `running_coverage`."""
+        return self._pipeline.method.fitted() if self._pipeline.method else {}
 
     def covers(self, X: Any, y: Any) -> Array:
         """Return whether each row's calibrated set or region, of any shape, holds its y: (n,)."""
@@ -143,7 +194,7 @@ class CardEstimator(BaseEstimator):  # type: ignore[misc]
             raise CardcpError('This model has no reverse process. Use model="card".')
         with self._working() as fitter:
             paths = joined(
-                card.trajectory(rows, pipeline.sampling) for _, rows in pipeline.chunks(x, fitter)
+                card.trajectory(rows, pipeline.sampling) for _, rows in pipeline.chunks(x.x, fitter)
             )
         return self._shaped(paths[:, :n_samples])
 
@@ -172,6 +223,39 @@ class CardEstimator(BaseEstimator):  # type: ignore[misc]
         if not self.__sklearn_is_fitted__():
             check_is_fitted(self)
         return self._fitted.pipeline
+
+    @property
+    def _calibrated(self) -> Pipeline:
+        if self._pipeline.method is None:
+            raise CardcpError(
+                f"This {type(self).__name__} is not calibrated. Call calibrate first, on labelled "
+                "rows that it did not train on."
+            )
+        return self._pipeline
+
+    def _with_method(
+        self, method: Any, score: Any, alpha: Any, options: dict[str, Any], columns: ContextColumns
+    ) -> Pipeline:
+        """Return the pipeline with a method that has yet to see any rows."""
+        pipeline, options = self._pipeline, {k: plain_number(v) for k, v in options.items()}
+        has_distribution = pipeline.model.gives_distribution
+        calibrator = build_method(
+            method,
+            score,
+            alpha=plain_number(alpha),
+            empty=options.pop("empty", "never"),
+            seed=pipeline.settings["seed"],
+            options=options,
+            automatic=pipeline.target.default_score(
+                has_distribution and not isinstance(method, CVPlus)
+            ),
+        )
+        calibrator.check_fits(pipeline.target.task, has_distribution)
+        description = describe(calibrator) | {key: pipeline.settings[key] for key in SAMPLING}
+        description |= {"alpha": calibrator.score.alpha, "empty": calibrator.score.empty}
+        if type(calibrator) is CVPlus:
+            description["method"]["kind"] = "cv_plus"
+        return pipeline.calibrated(calibrator, description | {"columns": vars(columns)})
 
     def _fit(self, x: Any, y: Any, values: Any, classes: list[Any] | None) -> Self:
         """Train on `values`, which are y as numbers, or each label's place among the classes."""
@@ -216,35 +300,41 @@ class CardEstimator(BaseEstimator):  # type: ignore[misc]
             self.feature_names_in_ = np.array(fitted.schema.columns, object)
         return self
 
-    def _x(self, x: Any) -> Any:
+    def _x(self, given: Any) -> Inputs:
         preprocessing = self._pipeline.model.preprocessing
-        if is_torch_data(x):
-            x = as_tensors(x, not preprocessing.image)[0]
+        if is_torch_data(given):
+            given = as_tensors(given, not preprocessing.image)[0]
         if preprocessing.image:
-            return as_images(x, preprocessing.source.get("tensor_scale"))
-        rows = self._fitted.plain_rows(x)
-        return self._fitted.schema.x(x, preprocessing, self) if rows is None else rows
+            return Inputs(as_images(given, preprocessing.source.get("tensor_scale")), given)
+        rows = self._fitted.plain_rows(given)
+        return Inputs(
+            self._fitted.schema.x(given, preprocessing, self) if rows is None else rows, given
+        )
 
-    def _labelled(self, x: Any, y: Any) -> Rows:
+    def _labelled(self, x: Any, y: Any) -> tuple[Inputs, Tensor]:
         preprocessing = self._pipeline.model.preprocessing
         if is_torch_data(x) and y is None:
             x, y = as_tensors(x, not preprocessing.image)
-        rows = Rows(self._x(x), self._fitted.schema.y(y, preprocessing))
-        _check_lengths(len(rows.x), len(rows.y))
-        return rows
+        inputs, truth = self._x(x), self._fitted.schema.y(y, preprocessing)
+        _check_lengths(len(inputs), len(truth))
+        return inputs, truth
 
-    def _predictions(self, x: Any, pipeline: Pipeline | None = None) -> Iterator[tuple[slice, Any]]:
+    def _context(self, inputs: Inputs, pipeline: Pipeline) -> RowContext:
+        names = [*pipeline.columns.kinds(pipeline.model.preprocessing)]
+        return pipeline.context(names and self._fitted.schema.select(inputs.given, names, self))
+
+    def _predictions(
+        self, inputs: Inputs, pipeline: Pipeline | None = None
+    ) -> Iterator[tuple[slice, Any]]:
         """Yield the place and the prediction of each chunk of rows."""
-        with self._working(x if not isinstance(x, Tensor) else None) as fitter:
-            yield from (pipeline or self._pipeline).predictions(x, fitter)
+        with self._working(None if isinstance(inputs.x, Tensor) else inputs.x) as fitter:
+            yield from (pipeline or self._pipeline).predictions(inputs.x, fitter)
 
-    def _regions(self, x: Any) -> Iterator[tuple[slice, Any]]:
-        if self._pipeline.method is None:
-            raise CardcpError(
-                f"This {type(self).__name__} is not calibrated. Call calibrate first, on labelled "
-                "rows that it did not train on."
-            )
-        return ((rows, self._pipeline.region(each)) for rows, each in self._predictions(x))
+    def _regions(self, inputs: Inputs) -> Iterator[tuple[slice, Any]]:
+        context = self._context(inputs, pipeline := self._calibrated)
+        with self._working(None if isinstance(inputs.x, Tensor) else inputs.x) as fitter:
+            for rows, _, region in pipeline.regions(inputs.x, fitter, context):
+                yield rows, region
 
     def _drawing(self, n_samples: Any, random_state: Any) -> Pipeline:
         """Return the pipeline that draws independently for every row, equal rows too."""

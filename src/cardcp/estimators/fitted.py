@@ -16,7 +16,6 @@ from cardcp.data.columns import Number
 from cardcp.errors import CardcpError
 from cardcp.estimators.inputs import Schema
 from cardcp.runs import storage
-from cardcp.runs.calibrators import save_calibrator
 from cardcp.runs.pipeline import Pipeline
 from cardcp.runs.sharing import TRAINED_ON
 from cardcp.runs.tensors import read_tensors, write_tensors
@@ -87,4 +86,4 @@ class Fitted:
             storage.save_model(scratch / "model", pipeline.model, pipeline.settings)
             if pipeline.method and (asked := pipeline.calibration):
                 name = f"{asked['method']['kind']}-{asked['score']['kind']}-{asked['alpha']}"
-                save_calibrator(scratch / "calibration" / name, pipeline.method, asked)
+                pipeline.save_calibration(scratch / "calibration" / name)

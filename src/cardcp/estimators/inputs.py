@@ -28,6 +28,17 @@ from cardcp.tables.source import column_names
 
 
 @dataclass(frozen=True)
+class Inputs:
+    """Raw rows `x`, and the X that they were read from, which may hold segments and weights too."""
+
+    x: Any
+    given: Any
+
+    def __len__(self) -> int:
+        return len(self.x)
+
+
+@dataclass(frozen=True)
 class Schema:
     """The form of the X and y of `fit`, against which every later X and y is matched.
 
@@ -116,6 +127,31 @@ class Schema:
         frame = frame.iloc[:, places or used].set_axis([names[place] for place in used], axis=1)
         reading = tables.interpret(frame, kinds, tables.Dialect(**preprocessing.source))
         return preprocessing.parse(reading.frame)
+
+    def column(self, key: str, label: Any) -> str | None:
+        """Return the model's name for a column, which may also be one that `fit` did not have."""
+        if label is not None and not isinstance(label, str | int):
+            raise CardcpError(
+                f"{key} must name a column of X, since new rows need it too. Add it to a data "
+                "frame: a column that fit did not have is no input."
+            )
+        own = str(label) if self.x_labels or isinstance(label, str) else f"x{label}"
+        return None if label is None else own
+
+    def select(self, x: Any, names: Sequence[str], estimator: Any) -> pd.DataFrame:
+        """Return some columns of X, whether they are inputs or not."""
+        frame, labels = _as_frame(as_row(x) if isinstance(x, pd.Series) else x, estimator)
+        found = {}
+        for name in names:
+            by_place = not labels or is_default(labels) or not self.x_labels
+            places = find(name, labels or []) or find(name, self.columns if by_place else [])
+            if not places:
+                raise CardcpError(
+                    f"The calibration needs the column {name!r}, which X lacks. Its columns are "
+                    f"{listed(labels or self.columns)}."
+                )
+            found[name] = frame.iloc[:, places[0]]
+        return pd.DataFrame(found)
 
     def y(self, y: Any, preprocessing: Preprocessing) -> Tensor:
         """Return the targets of new rows: shape (n, d), or each label's place, shape (n,)."""

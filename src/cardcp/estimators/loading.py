@@ -7,7 +7,7 @@ from typing import Any
 from cardcp import files
 from cardcp.errors import CardcpError, warn
 from cardcp.estimators.conformal import ConformalClassifier, ConformalRegressor
-from cardcp.runs.calibrators import DESCRIPTION, load_calibrator, only_calibration
+from cardcp.runs.calibrators import DESCRIPTION, chosen_calibration, load_calibrator
 from cardcp.runs.catalogue import Catalogue
 
 
@@ -26,7 +26,7 @@ def load(
 
     Args:
         folder: What `save` wrote, or a run folder.
-        calibration: The name of one of a run's calibrations, if it has several.
+        calibration: The name of one of a run's calibrations, or `latest`. By default, its first.
         model_class: That of the run's model, if it is not one of cardcp's. Nothing that a file
             names is imported. Likewise the other classes. A backbone, denoiser or prior may also be
             an object like the one that was trained. A schedule is stored whole, and needs none.
@@ -34,8 +34,8 @@ def load(
     given = {"model": model_class, "backbone": backbone_class, "score": score_class}
     given |= {"method": method_class, "denoiser": denoiser_class, "prior": prior_class}
     catalogue = Catalogue(supplied={group: cls for group, cls in given.items() if cls is not None})
-    folder = Path(folder).expanduser()
-    chosen = folder if (folder / DESCRIPTION).exists() else only_calibration(folder, calibration)
+    folder = files.standing(Path(folder).expanduser())
+    chosen = folder if (folder / DESCRIPTION).exists() else chosen_calibration(folder, calibration)
     if chosen is not None:
         method, description = load_calibrator(chosen, catalogue)
         if "inputs" in description:  # it calibrates someone else's model
@@ -51,7 +51,7 @@ def load(
         )
     from cardcp.estimators.restoring import restored  # only a model of our own needs Lightning
 
-    estimator = restored(folder, calibration, catalogue)
+    estimator = restored(folder, chosen.name if chosen else None, catalogue)
     if chosen is None:
         warn(f"{folder} has no calibration, so nothing is guaranteed until you call calibrate.")
     return estimator

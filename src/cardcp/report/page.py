@@ -5,21 +5,26 @@ from collections.abc import Iterable
 
 import yaml
 
-from cardcp.report import confidence, plain_words, summary
+from cardcp.report import confidence, coverage_words, plain_words, summary
 from cardcp.report.calibration_plots import calibration_plots
 from cardcp.report.canvas import Plot, styled
 from cardcp.report.findings import Findings, Result
 from cardcp.report.model_plots import model_plots
 from cardcp.report.templates import fill
+from cardcp.report.verdict import over_time, verdicts
 
 KEPT = 32
 _recent: dict[str, list[dict[str, str]]] = {}
 
 
-def render(findings: Findings) -> str:
+def render(findings: Findings, default: str | None = None) -> str:
+    """Take the name of the calibration that is used by default."""
+    by_age = sorted(findings.calibrations, key=lambda each: each.figures.get("sequence", 0))
+    newest = {(each.name, "input" in each.figures): each for each in by_age if each.rows}
     return fill(
         "page.html",
         title=findings.title,
+        verdicts=[(v, _draw(over_time(findings, v))) for v in verdicts(findings, default)],
         figures=findings.evaluations[0].figures,
         several=findings.preprocessing.target.continuous and findings.preprocessing.outputs > 1,
         has_prior=findings.has_prior,
@@ -33,15 +38,19 @@ def render(findings: Findings) -> str:
         images=_images(findings, findings.evaluations[0], model_plots(findings)),
         calibrations=[
             {
-                "sentence": summary.coverage_sentence(findings, result),
-                "name": result.name
-                + (f", {result.figures['input']}" if "input" in result.figures else ""),
+                "sentence": coverage_words.coverage_sentence(findings, result),
+                "remarks": coverage_words.remarks(findings, result),
+                "segments": coverage_words.segments(result),
+                "name": coverage_words.heading(result)
+                + (f", on {result.figures['input']}" if "input" in result.figures else ""),
                 "figures": summary.coverage_figures(result.figures),
-                "images": _images(findings, result, calibration_plots(findings, result)),
+                "images": _images(findings, result, calibration_plots(findings, result))
+                if any(result is each for each in newest.values())
+                else [],
             }
             for result in findings.calibrations
         ],
-        not_calibrated=summary.NOT_CALIBRATED,
+        not_calibrated=coverage_words.NOT_CALIBRATED,
         config=yaml.safe_dump(dict(findings.config), sort_keys=False, allow_unicode=True),
     )
 

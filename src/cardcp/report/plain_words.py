@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from cardcp.report import multilabel
 from cardcp.report.findings import Findings, Result
 from cardcp.report.formats import number
@@ -31,7 +33,7 @@ def sentences(findings: Findings) -> list[str]:
             said[0] += " Here it is an aim and not a guarantee, as Coverage explains below."
     if not n:
         return said
-    tried = f"It was tried on {n:,} rows. "
+    tried = f"After training, it was tried on {n:,} rows. "
     if classes:
         right, usual = (round(n * figures[key]) for key in ("accuracy", "constant_accuracy"))
         tried += (
@@ -39,9 +41,11 @@ def sentences(findings: Findings) -> list[str]:
             f"for {usual:,}."
         )
     else:
+        y, mean = (findings.evaluations[0].rows[key][:, 0] for key in ("y", "mean"))
+        ours, constant = (number(np.median(abs(y - guess))) for guess in (mean, np.median(y)))
         tried += (
-            f"Its best guess was typically off by {number(figures['rmse'])}; always guessing the "
-            f"average is off by {number(figures['constant_rmse'])}."
+            f"Its best guess{f' of {targets[0].name}' * (len(targets) > 1)} was typically off by "
+            f"{ours} (the median error); always guessing the middle value is off by {constant}."
         )
     if calibration and known.multilabel:
         tried += f" The list held {multilabel.outcome(calibration)} of the rows."

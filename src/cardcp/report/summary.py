@@ -4,19 +4,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from cardcp.conformal.threshold import rows_needed
-from cardcp.report import multilabel
-from cardcp.report.findings import Findings, Result
+from cardcp.report.findings import Findings
 from cardcp.report.formats import number, percent
 
 PRIOR = "f_φ"
-NOT_CALIBRATED = "Not calibrated, so no coverage is guaranteed."
-SPLITS = {
-    "group": "The rows were split by group, so this is for new groups. Rows of a group are alike, "
-    "so coverage is only approximate, and varies by more than that.",
-    "time": "The rows were split by time, so nothing is guaranteed: coverage holds only while new "
-    "rows behave like the calibration period's.",
-}
 
 Format = Callable[[float], str]
 FIGURES: dict[str, tuple[str, Format, str]] = {
@@ -118,36 +109,6 @@ def remarks(findings: Findings) -> list[str]:
     return said
 
 
-def coverage_sentence(findings: Findings, calibration: Result) -> str:
-    """Say what was promised, what happened on the test rows, and whether the two agree."""
-    figures, preprocessing = calibration.figures, findings.preprocessing
-    noun, measure = ("intervals", "length") if preprocessing.outputs == 1 else ("boxes", "volume")
-    noun = "regions" if figures["score"] in ("density", "hdr") else noun
-    noun, measure = (noun, measure) if preprocessing.target.continuous else ("sets", "size")
-    subject = f"The {100 * (1 - figures['alpha']):g}% {noun} ({calibration.name})"
-    if not figures["n_test"]:
-        return f"{subject} were calibrated on {figures['n_calibration']:,} rows, and not tested."
-    tested = f"rows of {figures['input']}" if "input" in figures else "test rows"
-    size = "infinite" if figures["size"] is None else number(figures["size"])
-    if figures["size"] is None and figures.get("side"):  # the volume of many targets overflows
-        measure, size = "volume^(1/d)", number(figures["side"])
-    held = f"covered {percent(figures['coverage'])}"
-    verdict = _verdict(figures, bool(preprocessing.classes))
-    if preprocessing.multilabel:
-        held = f"held {multilabel.outcome(calibration)}"
-        verdict = f"They are meant to hold {multilabel.promise(calibration)}. {verdict}"
-    said = (
-        f"{subject} {held} of {figures['n_test']:,} {tested}, with mean {measure} {size}. {verdict}"
-    )
-    said += "".join(f" {text}" for key, text in SPLITS.items() if findings.config["data"].get(key))
-    worst = figures["worst_decile_coverage"]
-    if figures["n_test"] >= 1000 and worst < 1 - figures["alpha"] - 0.15:  # far beyond chance
-        said += f" But in one decile of the prediction they covered only {percent(worst)}."
-    if calibration.fell_back:
-        said += f" NCP fell back to plain CP, because {calibration.fell_back}."
-    return said
-
-
 def coverage_figures(figures: Mapping[str, Any]) -> list[tuple[str, str]]:
     """Return how evenly a calibration covers, as pairs of a label and a value."""
     return _labelled(COVERAGE_FIGURES, figures)
@@ -168,22 +129,6 @@ def _denoiser(figures: Mapping[str, Any], classes: bool) -> list[str]:
         return [f"The learned denoiser was kept: {measured}."]
     start = f"{PRIOR}'s probabilities" if classes else "a mixture of Gaussians"
     return [f"The learned denoiser was dropped, so the diffusion samples {start}: {measured}."]
-
-
-def _verdict(figures: Mapping[str, Any], classes: bool) -> str:
-    low, high = figures["chance_low"], figures["chance_high"]
-    if low is None:
-        return "For this method nothing is guaranteed."
-    if figures["n_calibration"] < (needed := rows_needed(figures["alpha"])):
-        return f"They keep every y, since this alpha needs {needed:,} calibration rows."
-    said = f"Chance alone allows {percent(low)} to {percent(high)}"
-    if figures["coverage"] < low:
-        return f"{said}, so this is rare bad luck, or the test rows are unlike the others."
-    if figures["coverage"] > high and classes:
-        return (
-            f"{said}; sets cover more if the top class alone is enough, or classes have few rows."
-        )
-    return f"{said}."
 
 
 def _labelled(

@@ -1,6 +1,7 @@
 """Calibrating a trained model, and judging it and its regions in one pass over the test rows."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
+from copy import deepcopy
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -9,20 +10,24 @@ from typing import Any
 import torch
 
 from cardcp import files
-from cardcp.conformal.methods import Method
-from cardcp.conformal.threshold import rank
+from cardcp.conformal import chance
+from cardcp.conformal.cv_plus import NEEDS_FOLDS, CVPlus
+from cardcp.conformal.online import Online
 from cardcp.data.images.view import View
-from cardcp.errors import warn
-from cardcp.metrics import coverage
+from cardcp.data.rows import Rows
+from cardcp.errors import CardcpError, UnsuitableError, warn
 from cardcp.models.base import Model
 from cardcp.models.card import Card
+from cardcp.prediction import RowContext, Segments
 from cardcp.ranks import Ranks
+from cardcp.report.worst_rows import worst_rows
 from cardcp.runs import storage
-from cardcp.runs.calibrators import load_calibrator, save_calibrator
-from cardcp.runs.job import Job
-from cardcp.runs.naming import input_name
-from cardcp.runs.pipeline import Pipeline
-from cardcp.runs.settings import CALIBRATION, SAMPLING
+from cardcp.runs.calibrators import sequence_numbers, sequence_of
+from cardcp.runs.cross_fitting import outer_folds
+from cardcp.runs.job import CALIBRATION_ROWS, TEST_ROWS, Job
+from cardcp.runs.naming import calibration_request, evaluation_folder, input_name
+from cardcp.runs.pipeline import NO_CONTEXT, Pipeline
+from cardcp.runs.settings import CALIBRATION, SAMPLING, digest
 from cardcp.targets.base import Columns
 from cardcp.training.fitter import Fitter
 
@@ -30,43 +35,122 @@ DOUBTFUL, THUMBNAIL = 12, 128  # images kept for the report, and their largest s
 PATHS, STEPS = 100, 50  # of the reverse process that the report plots
 
 
+def check_can_calibrate(job: Job) -> None:
+    """Refuse, before any training, what the calibration could not read or do."""
+    _ = job.context(CALIBRATION_ROWS, job.columns), job.shift
+    if not isinstance(job.calibrator(), CVPlus):
+        return
+    if job.settings["input"] is not None:
+        raise UnsuitableError(NEEDS_FOLDS)
+    keys = job.settings["data"]
+    if not job.data.preprocessing.features or job.source or keys.get("time") or keys.get("weight"):
+        raise UnsuitableError(
+            "method=cv_plus is for tables, without data.time, data.weight or model.prior.from. "
+            "Use method=cp."
+        )
+
+
 def assess(job: Job, model: Model, evaluation: Path | None, calibration: Path | None) -> None:
     """Write the model's metrics, or a new calibration with its own, or both."""
     pipeline = Pipeline(model, job.settings, job.catalogue)
-    if calibration:
-        rows = job.data.calibration_rows
-        pipeline = pipeline.calibrate(
-            job.calibrator(), rows, _description(job, model), job.fitter()
-        )
-    own, covered = _test(job, pipeline, evaluating=evaluation is not None)
+    pipeline = _calibrated(job, pipeline) if calibration else pipeline
+    rows, context = job.data.test_rows, _test_context(job, pipeline)
+    own, covered = _test(job, pipeline, rows, context, evaluating=evaluation is not None)
     if evaluation:
         job.ranks.first(partial(_save_evaluation, job, evaluation, pipeline, own))
     if calibration:
-        job.ranks.first(partial(_save_calibration, job, calibration, pipeline, covered))
+        metrics = _calibration_metrics(job, pipeline, rows, context, covered)
+        job.ranks.first(partial(_forget_checks, job, calibration))
+        job.ranks.first(partial(_save_calibration, job, calibration, pipeline, metrics, covered))
 
 
 def check_calibrations(job: Job, model: Model, stored: Sequence[Path], evaluation: Path) -> None:
     """Judge stored calibrations on the job's rows, each with the sampler that it was made with."""
-    for folder in stored:
-        method, description = load_calibrator(folder, job.catalogue)
-        if description.get("rows") == job.data.fingerprint:
+    for folder in sorted(stored, key=sequence_of):
+        pipeline = Pipeline(model, job.settings, job.catalogue).with_calibration(folder)
+        if _has_seen(job, pipeline, job.data.test_rows):
             warn(f"{folder.name} was calibrated on these very rows, so they are no test of it.")
-        pipeline = Pipeline(model, job.settings, job.catalogue).calibrated(method, description)
-        _, rows = _test(job, pipeline, evaluating=False)
-        count = files.read_json(folder / "metrics.json")["n_calibration"]
-        figures = _calibration_figures(job, method, description, count, rows)
-        place = evaluation / "calibration" / folder.name
-        job.ranks.first(partial(storage.save_result, place, figures, rows))
+        _check(job, pipeline, folder, job.data.test_rows, evaluation)
 
 
-def _test(job: Job, pipeline: Pipeline, evaluating: bool) -> tuple[Columns, Columns]:
-    """Return the columns of the model's metrics on the test rows, and those of its regions'."""
-    (x, y), target = job.data.test_rows, pipeline.target
+def update(job: Job, model: Model, folder: Path) -> None:
+    """Judge an online calibration on the job's rows, and then move it forward by them."""
+    pipeline = Pipeline(model, job.settings, job.catalogue).with_calibration(folder)
+    if len(job.data.test_rows.y):
+        raise CardcpError("An update tests on all its rows, then learns them. Leave out data.test.")
+    if _has_seen(job, pipeline, rows := job.data.calibration_rows):
+        warn(f"{folder.name} has had these rows already, so they are skipped.")
+        return
+    _check(job, pipeline, folder, rows, evaluation_folder(job))
+    pipeline.update(rows, job.fitter(), _batch(rows))
+    tested = storage.load_result(folder, "")
+    metrics = {**tested.figures, **_fitted_metrics(pipeline)}
+    columns = {key: torch.from_numpy(column) for key, column in tested.rows.items()}
+    job.ranks.first(partial(_save_calibration, job, folder, pipeline, metrics, columns))
+
+
+def _calibrated(job: Job, pipeline: Pipeline) -> Pipeline:
+    method, data = job.calibrator(), job.data
+    rows, groups = data.calibration_rows, data.groups
+    pipeline = pipeline.calibrated(method, _description(job, pipeline.model))
+    if not isinstance(method, CVPlus):
+        context = job.context(CALIBRATION_ROWS, job.columns)
+        return pipeline.calibrate(rows, job.fitter(), context, job.shift)
+    if method.grouped:  # only the training rows' groups are known
+        rows = data.train_rows
+    else:
+        rows = Rows(*map(torch.cat, zip(data.train_rows, rows, strict=True)))
+        groups = torch.arange(len(rows.y))
+    folds = outer_folds(rows, groups, method.folds, data.preprocessing, job.settings)
+    pipeline = pipeline.cross_calibrate(folds, job.fitter())
+    return replace(pipeline, calibration={**(pipeline.calibration or {}), "count": len(rows.y)})
+
+
+def _batch(rows: Rows) -> str:
+    """Name some rows, whatever their order."""
+    return str(int(rows.keys().sum()))
+
+
+def _has_seen(job: Job, pipeline: Pipeline, rows: Rows) -> bool:
+    method, description = pipeline.method, pipeline.calibration or {}
+    if isinstance(method, Online):
+        return description.get("batch") == (name := _batch(rows)) or method.knows(name)
+    return description.get("rows") == job.data.fingerprint
+
+
+def _check(job: Job, pipeline: Pipeline, folder: Path, rows: Rows, evaluation: Path) -> None:
+    context = _test_context(job, pipeline)
+    _, covered = _test(job, pipeline, rows, context, evaluating=False)
+    metrics = _calibration_metrics(job, pipeline, rows, context, covered)
+    metrics["n_calibration"] = files.read_json(folder / "metrics.json")["n_calibration"]
+    place = evaluation / "calibration" / folder.name
+    job.ranks.first(
+        lambda: storage.save_result(place, metrics | sequence_numbers(job.run.path, place), covered)
+    )
+
+
+def _forget_checks(job: Job, calibration: Path) -> None:
+    """Those of a calibration that is being replaced say nothing of the new one."""
+    for evaluation in files.folders_in(job.run.path / "evaluation"):
+        files.remove(evaluation / "calibration" / calibration.name)
+
+
+def _test_context(job: Job, pipeline: Pipeline) -> RowContext:
+    method = pipeline.method
+    return job.context(TEST_ROWS, pipeline.columns, [*method.segments]) if method else NO_CONTEXT
+
+
+def _test(
+    job: Job, pipeline: Pipeline, tested: Rows, context: RowContext, evaluating: bool
+) -> tuple[Columns, Columns]:
+    """Return the columns of the model's metrics on some rows, and those of its regions'."""
+    (x, y), target, significance = tested, pipeline.target, job.data.significance
+    if isinstance(pipeline.method, Online):  # it notes what it predicts
+        pipeline = replace(pipeline, method=deepcopy(pipeline.method))
     found: tuple[Columns, Columns] = {}, {}
 
     def chunks() -> Iterator[tuple[slice, Columns, Columns]]:
-        for rows, prediction in pipeline.predictions(x, job.fitter(), "Evaluation"):
-            region, significance = pipeline.region(prediction), job.data.significance
+        for rows, prediction, region in pipeline.regions(x, job.fitter(), context, "Evaluation"):
             own = target.by_row(prediction, y[rows], significance) if evaluating else {}
             covered = {} if region is None else target.covered_by_row(prediction, region, y[rows])
             yield rows, own, covered
@@ -82,7 +166,9 @@ def _test(job: Job, pipeline: Pipeline, evaluating: bool) -> tuple[Columns, Colu
                 whole[key][rows] = values
     features = job.data.preprocessing.features
     plotted = {"x": x[:, 0]} if [column.kind for column in features] == ["number"] else {}
-    return found[0] | plotted, found[1] | plotted
+    names, time = [column.name for column in features], job.settings["data"].get("time")
+    times = {"time": x[:, names.index(time)].clone()} if time in names else {}
+    return found[0] | plotted, found[1] | plotted | times
 
 
 def _save_evaluation(job: Job, folder: Path, pipeline: Pipeline, rows: Columns) -> None:
@@ -123,46 +209,79 @@ def _reverse_process(job: Job, pipeline: Pipeline, rows: Columns) -> Columns:
 def _description(job: Job, model: Model) -> dict[str, Any]:
     """Record the sampler too, and for someone else's logits, what `load` needs to read them."""
     description = {key: job.settings[key] for key in (*CALIBRATION, *SAMPLING)} | _origin(job)
-    description["rows"] = job.data.fingerprint
+    rows, name = job.data.calibration_rows, job.settings["name"]
+    description |= {"rows": job.data.fingerprint, "batch": _batch(rows), "count": len(rows.y)}
+    description |= {"named": name is not None, "request": digest(calibration_request(job), 16)}
+    description["columns"] = vars(job.columns)
     if job.settings["model"]["kind"] == "logits":
         description["inputs"] = model.preprocessing.source
     return description
 
 
-def _save_calibration(job: Job, folder: Path, pipeline: Pipeline, rows: Columns) -> None:
-    method, description = pipeline.method, pipeline.calibration
-    assert method and description
-    figures = _calibration_figures(job, method, description, len(job.data.calibration_rows.y), rows)
+def _save_calibration(
+    job: Job, folder: Path, pipeline: Pipeline, metrics: dict[str, Any], rows: Columns
+) -> None:
     with files.atomic(folder) as scratch:
-        save_calibrator(scratch, method, description)
-        storage.save_result(scratch, figures, rows)
+        pipeline.save_calibration(scratch)
+        storage.save_result(scratch, metrics | sequence_numbers(job.run.path, folder), rows)
 
 
-def _calibration_figures(
-    job: Job, method: Method, asked: Mapping[str, Any], count: int, rows: Columns
+def _calibration_metrics(
+    job: Job, pipeline: Pipeline, tested: Rows, context: RowContext, rows: Columns
 ) -> dict[str, Any]:
     """Takes from `rows` the projections, which are large and of no more use."""
-    alpha, n, n_test = method.score.alpha, method.n_level, len(job.data.test_rows.y)
-    tested = rows and method.guaranteed
-    low, high = coverage.chance_range(rank(n, alpha), n, n_test) if tested else (None, None)
-    figures = {
+    method, asked, known = pipeline.method, pipeline.calibration, job.data.preprocessing
+    assert method and asked
+    metrics = {
         "method": asked["method"]["kind"],
         "score": asked["score"]["kind"],
-        "alpha": alpha,
+        "alpha": method.score.alpha,
         "coverage": None,
         "size": None,
-        "n_calibration": count,
-        "n_level": n,
-        "n_test": n_test,
+        "n_calibration": asked.get("count"),
+        "n_level": method.n_level,
+        "n_test": len(tested.y),
         "fell_back": method.fell_back is not None,
-        "chance_low": low,
-        "chance_high": high,
+        "chance_low": None,
+        "chance_high": None,
     }
-    if rows:
-        columns = {name: column.numpy() for name, column in rows.items()}
-        figures |= job.data.preprocessing.target.coverage_summary(columns, alpha)
-        del rows["projections"]
-    return figures | _origin(job)
+    shift = asked["method"].get("shift") if method.shift_state else None
+    further = vars(pipeline.columns) | {
+        "shift": shift and Path(shift).name,
+        "named": asked.get("named"),
+        "calibrated_on": asked.get("input"),
+        "n_effective": chance.effective_size(method, context.segments),
+    }
+    metrics |= {key: value for key, value in further.items() if value} | _fitted_metrics(pipeline)
+    if not rows:
+        return metrics | _origin(job)
+    if method.guaranteed and not metrics.get("n_updated"):
+        ends = chance.covered_count(metrics).ppf([0.025, 0.975]) / len(tested.y)
+        metrics["chance_low"], metrics["chance_high"] = ends.tolist()
+    columns = {name: column.numpy() for name, column in rows.items()}
+    metrics |= known.target.coverage_summary(columns, method.score.alpha)
+    del rows["projections"]
+    if known.features:
+        metrics |= worst_rows(known.features, tested.x.numpy(), columns["covered"])
+    if context.segments is not None:
+        metrics |= _by_segment(context.segments, rows)
+    return metrics | _origin(job)
+
+
+def _fitted_metrics(pipeline: Pipeline) -> dict[str, Any]:
+    fitted = pipeline.method.fitted() if pipeline.method else {}
+    return {
+        k: fitted[k] for k in ("effective_rows", "n_updated", "running_coverage") if k in fitted
+    }
+
+
+def _by_segment(segments: Segments, rows: Columns) -> dict[str, float]:
+    found: dict[str, float] = {}
+    for name, members in segments.members().items():
+        found[f"n_segment_{name}"] = len(members)
+        found[f"coverage_segment_{name}"] = rows["covered"][members].double().mean().item()
+        found[f"size_segment_{name}"] = rows["size"][members].mean().item()
+    return found
 
 
 def _origin(job: Job) -> dict[str, str]:

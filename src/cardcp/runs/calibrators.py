@@ -7,11 +7,12 @@ from typing import Any
 
 from cardcp import files
 from cardcp.conformal.methods import Method
-from cardcp.errors import CardcpError, check_choice
+from cardcp.errors import CardcpError, check_choice, warn
 from cardcp.runs.catalogue import Catalogue
 from cardcp.runs.tensors import read_tensors, write_tensors
 
 DESCRIPTION, TENSORS = "calibrator.json", "calibrator.safetensors"
+LATEST = "latest"
 
 
 def save_calibrator(folder: Path, method: Method, description: Mapping[str, Any]) -> None:
@@ -50,17 +51,49 @@ def load_calibrator(folder: Path, catalogue: Catalogue) -> tuple[Method, dict[st
 
 def calibrations_of(run: Path, name: str | None) -> list[Path]:
     """Return the folders of all a run's calibrations, or of the one with this name."""
-    found = {path.name: path for path in sorted(run.glob("calibration/[!.]*")) if path.is_dir()}
-    if name is not None and not found:
+    found = {path.name: path for path in files.folders_in(run / "calibration")}
+    if name is None:
+        return [*found.values()]
+    if not found:
         raise CardcpError(f"{run} has no calibration. Make one with cardcp-calibrate.")
-    return [*found.values()] if name is None else [found[check_choice("calibration", name, found)]]
+    if name == LATEST:  # format 1 has no sequence, so the files' times break ties
+        return [max(found.values(), key=lambda path: (sequence_of(path), path.stat().st_mtime))]
+    return [found[check_choice("calibration", name, [*found, LATEST])]]
 
 
-def only_calibration(run: Path, name: str | None) -> Path | None:
+def first_calibration(run: Path) -> Path | None:
+    """Return the one that was made before all others, if that is known."""
+    made = {path: sequence_of(path, "first_sequence") for path in calibrations_of(run, None)}
+    first = [path for path, number in made.items() if number == min(made.values())]
+    return first[0] if len(first) == 1 else None
+
+
+def chosen_calibration(run: Path, name: str | None) -> Path | None:
+    """Without a name it is the first, so that adding a calibration changes no one's results."""
     found = calibrations_of(run, name)
-    if len(found) > 1:
-        listed = ", ".join(folder.name for folder in found)
+    if len(found) < 2:
+        return found[0] if found else None
+    listed = ", ".join(folder.name for folder in found)
+    if (first := first_calibration(run)) is None:
         raise CardcpError(
             f"{run} has several calibrations. Choose one with calibration=: {listed}."
         )
-    return found[0] if found else None
+    warn(
+        f"{run} has several calibrations, and its first is used: {first.name}. "
+        f"Choose with calibration=: {listed}, {LATEST}."
+    )
+    return first
+
+
+def sequence_numbers(run: Path, folder: Path) -> dict[str, int]:
+    """Return the place among the run's results of one for `folder`, and that of its first there."""
+    others = [*calibrations_of(run, None), *run.glob("evaluation/[!.]*/calibration/[!.]*")]
+    number = 1 + max(map(sequence_of, others), default=0)
+    first = sequence_of(folder, "first_sequence") if folder.exists() else number
+    return {"sequence": number, "first_sequence": first}
+
+
+def sequence_of(folder: Path, key: str = "sequence") -> int:
+    """Format 1 has none, nor has what Python saved."""
+    path = folder / "metrics.json"
+    return int(files.read_json(path).get(key, 0)) if path.exists() else 0

@@ -17,7 +17,7 @@ from typing import Any, Self
 import yaml
 
 from cardcp.errors import CardcpError, check_choice
-from cardcp.runs.settings import PARTS, Settings, flatten, updated
+from cardcp.runs.settings import CONTEXT, PARTS, Settings, flatten, updated
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel carries conf/ inside the package. An editable install finds it in the checkout.
@@ -150,6 +150,8 @@ class Catalogue:
                     key: default if given.get(key) is None else given[key]
                     for key, default in self.defaults(group, kind).items()
                 }
+            if group == "method":  # one that cannot heed them refuses them
+                settings[group] |= {k: given[k] for k in CONTEXT if given.get(k) is not None}
         nulls = [key for key, value in flatten(settings).items() if value is None]
         return updated(settings, {key: automatic[key] for key in nulls if key in automatic})
 

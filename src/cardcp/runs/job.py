@@ -1,23 +1,33 @@
 """A command's request, and the job that it becomes: checked settings, data, and their folder."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
-from functools import partial
+from functools import cached_property, partial
 from inspect import signature
+from pathlib import Path
 from typing import Any
 
+import pandas as pd
+import torch
 from lightning.pytorch.loggers.logger import DummyLogger, Logger
 
 from cardcp.conformal.methods import Method
 from cardcp.data.base import Data
-from cardcp.errors import CardcpError
+from cardcp.data.context_columns import ContextColumns
+from cardcp.data.new_rows import NewRows, unlabelled
+from cardcp.data.tabular import DataModule, labelled, names
+from cardcp.errors import CardcpError, UnsuitableError, check_choice
+from cardcp.prediction import RowContext
 from cardcp.progress import Progress
 from cardcp.ranks import Ranks
 from cardcp.runs.catalogue import Catalogue
 from cardcp.runs.folder import RunFolder
-from cardcp.runs.settings import Settings
+from cardcp.runs.settings import CONTEXT, DIALECT, Settings
 from cardcp.training.fitter import Fitter
 from cardcp.training.hardware import Hardware
+
+CALIBRATION_ROWS, TEST_ROWS = 1, 2  # their places among the three parts
 
 Explain = Callable[[Sequence[tuple[str, str]]], None]
 """Shows how a user's file was understood, as pairs of a subject and a few words."""
@@ -108,11 +118,67 @@ class Job:
 
     def calibrator(self) -> Method:
         """Return one that has yet to see any rows."""
-        settings, build = self.settings, partial(self.catalogue.build, self.settings)
+        own = {k: v for k, v in self.settings["method"].items() if k not in self.context_keys}
+        settings = self.settings | {"method": own}
+        build = partial(self.catalogue.build, settings)
         score = build("score", alpha=settings["alpha"], empty=settings["empty"])
         method = build("method", score, settings["seed"])
         method.grouped = settings["data"].get("group") is not None
+        if self.context_keys and not method._takes_context:
+            raise UnsuitableError(
+                f"method.{next(iter(self.context_keys))} needs method=cp or ncp. Use one of them."
+            )
         return method
+
+    @property
+    def context_keys(self) -> dict[str, str]:
+        """Those of `by`, `weights` and `shift` that are set, and are not the method's own."""
+        given = self.settings["method"]
+        own = signature(self.catalogue.cls("method", given["kind"])).parameters
+        return {k: str(given[k]) for k in CONTEXT if given.get(k) is not None and k not in own}
+
+    @property
+    def columns(self) -> ContextColumns:
+        return ContextColumns(self.context_keys.get("by"), self.context_keys.get("weights"))
+
+    @cached_property
+    def shift(self) -> torch.Tensor | None:
+        """The raw rows of `method.shift`."""
+        if (path := self.context_keys.get("shift")) is None:
+            return None
+        if not self.data.preprocessing.features:
+            raise UnsuitableError("method.shift compares the columns of tables. Leave it out.")
+        if not Path(path).exists():
+            raise CardcpError(f"method.shift is {path}, which does not exist. Correct it.")
+        given, named = self.request.settings["data"], self.request.named
+        dialect = {key: given[key] for key in DIALECT if f"data.{key}" in named}
+        pieces = unlabelled(Path(path), self.data.preprocessing, dialect, [], self.request.progress)
+        return torch.cat([piece[0] for piece in pieces])
+
+    def context(self, part: int, columns: ContextColumns, known: Sequence[str] = ()) -> RowContext:
+        """Read the segments and weights of the calibration or test rows from their table."""
+        data, kinds = self.data, columns.kinds(self.data.preprocessing)
+        if not kinds:
+            return RowContext()
+        with warnings.catch_warnings(action="ignore"):  # they were given on the first reading
+            frame, parts = (
+                (data.table(kinds), data.parts) if isinstance(data, NewRows) else self._own
+            )
+        for name in kinds:
+            check_choice(
+                "method.by" if name == columns.by else "method.weights", name, frame.columns
+            )
+        if not len(parts[part]):
+            return RowContext()
+        return columns.read(frame.iloc[parts[part]], data.preprocessing, known)
+
+    @cached_property
+    def _own(self) -> tuple[pd.DataFrame, list[Any]]:
+        """The run's own table, and the numbers of each part's rows."""
+        if not isinstance(data := self.data, DataModule):
+            raise UnsuitableError("method.by and method.weights name a table's columns.")
+        frame = labelled(data.reading().frame, names(data.target))
+        return frame, data._parts(frame)
 
     def mismatches(self, run: RunFolder) -> list[str]:
         own_rows = self.settings["input"] is None

@@ -2,7 +2,10 @@
 
 import re
 from pathlib import Path
+from typing import Any
 
+from cardcp.conformal.online import Online
+from cardcp.data.rows import Rows, fingerprint
 from cardcp.runs.job import Job
 from cardcp.runs.settings import CALIBRATION, SAMPLING, digest, select
 
@@ -11,16 +14,23 @@ def evaluation_folder(job: Job) -> Path:
     """Return the run itself, if the rows and the sampler are its own."""
     parts, sampler = [], job.settings["sampler"]
     if (name := input_name(job)) is not None:
-        parts += [re.sub(r"[^\w-]", "_", Path(name).stem)[:40], job.data.fingerprint[:6]]
+        parts += [_stem(name), job.data.fingerprint[:6]]
     if select(job.settings, SAMPLING) != select(job.run.read_config(), SAMPLING):
         options = [f"{key}{value}" for key, value in sampler.items() if key != "kind" and value]
         parts += [sampler["kind"], *options, f"n{job.settings['n_samples']}"]
     return job.run.path / "evaluation" / "-".join(parts) if parts else job.run.path
 
 
+def without_hash(evaluation: str, rows: str | None) -> str:
+    """Return what to call an evaluation's folder, given the name of its input file."""
+    return evaluation if rows is None else _stem(rows) + evaluation[len(_stem(rows)) + 7 :]
+
+
 def calibration_folder(job: Job) -> Path:
-    """Return `calibration/<method>-<score>-<alpha>`, with a hash if anything else is unusual."""
+    """Return `calibration/<name>`: the user's, or `<method>-<score>-<alpha>` and maybe a hash."""
     settings = job.settings
+    if settings["name"] is not None:
+        return job.run.path / "calibration" / str(settings["name"])
     method, score = settings["method"]["kind"], settings["score"]["kind"]
     defaults = {
         "method": {"kind": method, **job.catalogue.defaults("method", method)},
@@ -29,11 +39,23 @@ def calibration_folder(job: Job) -> Path:
         "empty": "never",
     }
     usual = select(job.run.read_config(), SAMPLING) | select(defaults, CALIBRATION)
-    actual = select(settings, (*SAMPLING, *CALIBRATION))
-    if input_name(job) is not None:
-        actual |= {"rows": job.data.fingerprint, "test": job.data.test}
+    actual = calibration_request(job)
     suffix = "" if actual == usual else f"-{digest(actual, 6)}"
     return job.run.path / "calibration" / f"{method}-{score}-{settings['alpha']}{suffix}"
+
+
+def calibration_request(job: Job) -> dict[str, Any]:
+    """Return all that decides a calibration. An online one stays the same as rows are added."""
+    asked = select(job.settings, (*SAMPLING, *CALIBRATION))
+    if job.shift is not None:
+        asked["method.shift"] = fingerprint(Rows(job.shift, job.shift[:, 0]))
+    if input_name(job) is not None and not isinstance(job.calibrator(), Online):
+        asked |= {"rows": job.data.fingerprint, "test": job.data.test}
+    return asked
+
+
+def _stem(name: str) -> str:
+    return re.sub(r"[^\w-]", "_", Path(name).stem)[:40]
 
 
 def input_name(job: Job) -> str | None:

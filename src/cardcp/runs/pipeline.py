@@ -1,7 +1,7 @@
 """A model and its calibration, from fitting to regions: for the commands and for Python alike."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain
@@ -10,15 +10,19 @@ from typing import TYPE_CHECKING, Any, Self
 
 import torch
 
+from cardcp import files
+from cardcp.conformal.cv_plus import CVPlus
+from cardcp.conformal.marginals import Marginals
 from cardcp.conformal.methods import Method
+from cardcp.data.context_columns import ContextColumns
 from cardcp.data.rows import Rows
 from cardcp.diffusion.sampling import Sampling
 from cardcp.errors import CardcpError
 from cardcp.models.base import Model
-from cardcp.prediction import Prediction, joined
-from cardcp.progress import Advance
+from cardcp.prediction import Prediction, RowContext, joined
+from cardcp.progress import Advance, silent
 from cardcp.runs import format_1, storage
-from cardcp.runs.calibrators import load_calibrator, only_calibration
+from cardcp.runs.calibrators import chosen_calibration, load_calibrator, save_calibrator
 from cardcp.runs.catalogue import Catalogue
 from cardcp.runs.settings import SAMPLING, Settings
 from cardcp.targets import Target
@@ -29,15 +33,17 @@ if TYPE_CHECKING:
 
 MOST_ROWS = 1024  # of a chunk
 MOST_DRAWN = 2**20  # numbers, over all the rows of a chunk
+NO_CONTEXT = RowContext()
 
 
 @dataclass(frozen=True)
 class Pipeline:
-    """rows → `predictions` → `region`.
+    """rows → `predictions` → `regions`.
 
     Attributes:
         settings: Those of `model.json`, with the sampler that any calibration was made with.
         calibration: The description of the calibrated `method`.
+        folds: The further models of CV+.
     """
 
     model: Model
@@ -45,6 +51,7 @@ class Pipeline:
     catalogue: Catalogue
     method: Method | None = None
     calibration: Settings | None = None
+    folds: tuple[Model, ...] = ()
 
     @classmethod
     def new(cls, settings: Settings, data: "Data", catalogue: Catalogue) -> Self:
@@ -55,12 +62,29 @@ class Pipeline:
     @classmethod
     def open(cls, run: Path, calibration: str | None, catalogue: Catalogue) -> Self:
         """Open a run, or what `save` wrote. Only `model/` and `calibration/` are read."""
-        if not (run / "model").is_dir():
+        if not ((run := files.standing(run)) / "model").is_dir():
             raise CardcpError(f"There is no trained model in {run}. Name a trained run's folder.")
-        chosen = only_calibration(run, calibration)
+        chosen = chosen_calibration(run, calibration)
         model = storage.load_model(run / "model", catalogue)
         self = cls(model, storage.read_description(run / "model"), catalogue)
-        return self if chosen is None else self.calibrated(*load_calibrator(chosen, catalogue))
+        return self if chosen is None else self.with_calibration(chosen)
+
+    def with_calibration(self, folder: Path) -> Self:
+        """Return the pipeline with what `save_calibration` wrote."""
+        method, description = load_calibrator(folder, self.catalogue)
+        count = method.folds if isinstance(method, CVPlus) else 0
+        folds = [storage.load_model(folder / f"fold{k}", self.catalogue) for k in range(count)]
+        return replace(self.calibrated(method, description), folds=(*folds,))
+
+    def save_calibration(self, folder: Path) -> None:
+        assert self.method and self.calibration
+        save_calibrator(folder, self.method, self.calibration)
+        for k, model in enumerate(self.folds):
+            storage.save_model(folder / f"fold{k}", model, self.settings)
+
+    @property
+    def columns(self) -> ContextColumns:
+        return ContextColumns(**(self.calibration or {}).get("columns", {}))
 
     @property
     def target(self) -> Target:
@@ -81,19 +105,54 @@ class Pipeline:
             metrics |= self.target.validation(self._joined(x, fitter, "Validation"), y)
         self.model.validation_metrics = metrics
 
-    def calibrate(self, method: Method, rows: Rows, description: Settings, fitter: Fitter) -> Self:
-        """Return the pipeline with `method`, calibrated on rows that the model has never seen."""
-        prediction = self._joined(rows.x, fitter, "Calibration")
+    def calibrate(
+        self, rows: Rows, fitter: Fitter, context: RowContext = NO_CONTEXT, shift: Any = None
+    ) -> Self:
+        """Fit `method` to rows that the model has never seen, to cover those of any `shift`."""
+        method, known = self.method, self.model.preprocessing
+        assert method
+        prediction = replace(self._joined(rows.x, fitter, "Calibration"), **vars(context))
 
         def calibrated() -> Method:
-            method.calibrate(prediction, rows.y)
+            inputs = None if shift is None else known.encode_x(rows.x)
+            if inputs is not None:
+                method.estimate_shift(inputs, known.encode_x(shift))
+            method.calibrate(replace(prediction, inputs=inputs), rows.y)
+            if known.features and context.weights is None:
+                method.input_marginals = vars(Marginals.of(rows.x if shift is None else shift))
             return method
 
-        return self.calibrated(fitter.ranks.first(calibrated), description)
+        return replace(self, method=fitter.ranks.first(calibrated))
+
+    def cross_calibrate(self, folds: Iterable[tuple["Data", Rows]], fitter: Fitter) -> Self:
+        """Train a model on each fold's data, and fit CV+ to the rows that they held out."""
+        assert isinstance(self.method, CVPlus)
+        models, held_out, inputs = [], [], []
+        for data, rows in folds:
+            fold = self.new(self.settings, data, self.catalogue)
+            fold.model.fit(data, replace(fitter, checkpoints=None, caches=()))
+            models.append(fold.model)
+            held_out.append((fold._joined(rows.x, fitter, "Calibration"), rows.y))
+            inputs.append(rows.x)
+        self.method.calibrate_folds(held_out)
+        self.method.input_marginals = vars(Marginals.of(torch.cat(inputs)))
+        return replace(self, folds=(*models,))
+
+    def update(self, rows: Rows, fitter: Fitter, batch: str | None = None) -> None:
+        """Move an online `method` forward, in place. It then follows any inputs."""
+        assert self.method
+        self.method.update(self._joined(rows.x, fitter, "Update"), rows.y, batch)
+        self.method.input_marginals = {}
 
     def calibrated(self, method: Method, description: Settings) -> Self:
+        """Return the pipeline with this method in place of any other."""
         settings = self.settings | {key: description[key] for key in SAMPLING}
-        return replace(self, settings=settings, method=method, calibration=description)
+        return type(self)(self.model, settings, self.catalogue, method, description)
+
+    def context(self, frame: Any) -> RowContext:
+        """Read the segments and weights of a frame's rows, if the calibration has any."""
+        segments = [*self.method.segments] if self.method else []
+        return self.columns.read(frame, self.model.preprocessing, segments)
 
     def chunks(self, x: Any, fitter: Fitter) -> Iterator[tuple[slice, torch.Tensor]]:
         """Yield this rank's chunks of rows, each with its place, as the model reads them.
@@ -125,11 +184,23 @@ class Pipeline:
                 counter(len(rows) - counter.done)
                 yield place, prediction
 
-    def region(self, prediction: Prediction) -> Any:
-        """Return the calibrated sets or intervals, or None if there is no calibration."""
-        if self.method is None or self.calibration is None:
-            return None
-        return self.method.predict(format_1.as_calibrated(prediction, self.calibration))
+    def regions(
+        self, x: Any, fitter: Fitter, context: RowContext = NO_CONTEXT, label: str = "Prediction"
+    ) -> Iterator[tuple[slice, Any, Any]]:
+        """Like `predictions`, with the calibrated sets or intervals, or None if there are none."""
+        method, quiet = self.method, replace(fitter, progress=silent)
+        folds = [replace(self, model=model).predictions(x, quiet) for model in self.folds]
+        for place, prediction in self.predictions(x, fitter, label):
+            if method is None or self.calibration is None:
+                yield place, prediction, None
+            elif isinstance(method, CVPlus):
+                yield place, prediction, method.predict_folds([next(each)[1] for each in folds])
+            else:
+                own = {key: each[place] for key, each in vars(context).items() if each is not None}
+                if method.shift_state:
+                    own["inputs"] = self.model.preprocessing.encode_x(x[place])
+                given = format_1.as_calibrated(prediction, self.calibration)
+                yield place, prediction, method.predict(replace(given, **own) if own else given)
 
     def _joined(self, x: Any, fitter: Fitter, label: str) -> Prediction:
         """Return what calibration reads of all the rows, on every rank."""

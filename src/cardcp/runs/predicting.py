@@ -2,20 +2,23 @@
 
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
 
 from cardcp import tables
+from cardcp.conformal.marginals import Marginals
 from cardcp.conformal.risk import RiskControl
 from cardcp.data.new_rows import Piece, unlabelled
 from cardcp.data.tabular import names
 from cardcp.errors import CardcpError, check_number, warn
+from cardcp.prediction import RowContext, Segments
 from cardcp.ranks import Ranks
 from cardcp.runs.job import Request
 from cardcp.runs.pipeline import Pipeline
@@ -23,6 +26,8 @@ from cardcp.runs.preparation import locate
 from cardcp.runs.settings import CALIBRATION, DIALECT, SAMPLING
 from cardcp.training.fitter import Fitter
 from cardcp.training.hardware import Hardware
+
+MOST_NAMED = 8  # columns, in a warning
 
 
 @dataclass(frozen=True)
@@ -52,7 +57,9 @@ def predict(request: Request, hardware: Hardware) -> Written | None:
 
     dialect = {key: settings["data"][key] for key in DIALECT}
     preprocessing, keep = pipeline.model.preprocessing, names(settings["keep"])
-    pieces = _warning_once(unlabelled(source, preprocessing, dialect, keep, request.progress))
+    more = pipeline.columns.kinds(preprocessing)
+    pieces = unlabelled(source, preprocessing, dialect, keep, request.progress, more)
+    pieces = _watched(_warning_once(pieces), pipeline)
     alone = Fitter(replace(hardware, ranks=Ranks(local=ranks.local)))
     written = Written(
         output, 0, [], 1 - method.score.alpha if method and method.guaranteed else None
@@ -108,12 +115,41 @@ def _levels(quantiles: Any, pipeline: Pipeline) -> list[float]:
     return [check_number("Each of quantiles", level, below=1) for level in levels]
 
 
+def _watched(pieces: Iterable[Piece], pipeline: Pipeline) -> Iterator[Piece]:
+    """Pass the rows on, and at their end warn if they are unlike the calibration rows."""
+    if not pipeline.method or not pipeline.method.input_marginals:
+        yield from pieces
+        return
+    known = Marginals(**pipeline.method.input_marginals)
+    batch, columns = known.emptied(), pipeline.model.preprocessing.features
+    for piece in pieces:
+        batch = batch.plus(piece[0])
+        yield piece
+    moved = (columns[place] for place in known.moved(batch))
+    # Dates always move on.
+    if found := [c.name for c in moved if c.kind != "date" and not getattr(c, "unused", None)]:
+        more = f" and {len(found) - MOST_NAMED} more" * (len(found) > MOST_NAMED)
+        warn(
+            f"These rows are unlike the calibration rows in {', '.join(found[:MOST_NAMED])}{more}, "
+            "so coverage may not hold. Check it with cardcp-evaluate once there are labels, or "
+            "calibrate for such rows with method.shift=."
+        )
+
+
 def _frame(pipeline: Pipeline, levels: list[float], fitter: Fitter, piece: Piece) -> pd.DataFrame:
-    (x, kept), parts = piece, []
+    (x, kept, read), parts = piece, []
     # A file with no rows still gets its header, from one row that is then dropped.
-    for _, prediction in pipeline.predictions(x if len(x) else x.new_zeros(1, x.shape[1]), fitter):
-        region = pipeline.region(prediction)
+    rows, context = (x, pipeline.context(read)) if len(x) else _stand_in(pipeline, x)
+    for _, prediction, region in pipeline.regions(rows, fitter, context):
         parts.append(pd.DataFrame(pipeline.target.table(prediction, region, levels)))
     frame = pd.concat(parts, ignore_index=True)[: len(x)]
     kept = kept.rename(columns={name: f"input_{name}" for name in frame})
     return pd.concat([kept, frame], axis=1)
+
+
+def _stand_in(pipeline: Pipeline, x: torch.Tensor) -> tuple[torch.Tensor, RowContext]:
+    segments = [*pipeline.method.segments][:1] if pipeline.method else []
+    return x.new_zeros(1, x.shape[1]), RowContext(
+        segments=Segments(np.array(segments)) if segments else None,
+        weights=x.new_zeros(1) if pipeline.columns.weights else None,
+    )

@@ -2,19 +2,31 @@
 
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 
+from cardcp import files
+from cardcp.conformal.online import Online
 from cardcp.data.logits import Logits
 from cardcp.data.new_rows import NewRows
 from cardcp.data.preprocessing import Preprocessing
 from cardcp.errors import CardcpError, UnsuitableError, check_count, warn
 from cardcp.runs import resolution, sharing, storage
 from cardcp.runs import settings as keys
+from cardcp.runs.calibrators import DESCRIPTION, LATEST, calibrations_of
 from cardcp.runs.folder import RunFolder
 from cardcp.runs.job import Job, Request
 from cardcp.runs.pipeline import sampling_of
-from cardcp.runs.settings import DIALECT, SAMPLING, SOURCE, TRAINING, Settings, differences
+from cardcp.runs.settings import (
+    CALIBRATION,
+    DIALECT,
+    SAMPLING,
+    SOURCE,
+    TRAINING,
+    Settings,
+    differences,
+)
 from cardcp.training.hardware import Hardware
 
 FIXED_IN_FORMAT_1 = {"data.augment": ["move", "flip"], "model.diffusion.timesteps": 1000}
@@ -56,12 +68,18 @@ def prepare_with_input(request: Request, hardware: Hardware, *, calibrating: boo
     own = [f"data.{key}" for key in (*DIALECT, "test")]
     run, given = locate(request, hardware), request.settings["data"]
     run.check_trained()
-    asked = keys.inherit(run.read_config(), request.settings, set(request.named) - set(own))
+    stored = run.read_config()
+    if calibrating and (earlier := _continued(request, run)):
+        request = replace(request, settings=request.settings | {"name": earlier.name})
+        described = files.read_json(earlier / DESCRIPTION)
+        stored |= {key: described[key] for key in (*CALIBRATION, *SAMPLING)}
+    asked = keys.inherit(stored, request.settings, set(request.named) - set(own))
     preprocessing = storage.read_preprocessing(run.model)
     data = NewRows(
         path=request.settings["input"],
         test=(given["test"] if "data.test" in request.named else 0) if calibrating else None,
         dialect={key: given[key] for key in DIALECT},
+        ordered=issubclass(request.catalogue.cls("method", asked["method"]["kind"]), Online),
     )
     data.preprocessing, data.progress = preprocessing, request.progress
     data.setup()
@@ -77,6 +95,18 @@ def locate(request: Request, hardware: Hardware) -> RunFolder:
     if "data" not in request.named:
         raise CardcpError("Name the trained run's folder with run=.")
     return prepare(replace(request, in_sweep=True), hardware).run
+
+
+def _continued(request: Request, run: RunFolder) -> Path | None:
+    """Return the calibration whose settings new rows take: by `name=`, or an online one's."""
+    name, chosen = request.settings["name"], request.settings["calibration"]
+    asks_anew = any(key.partition(".")[0] in CALIBRATION for key in request.named)
+    if chosen is None and not asks_anew and calibrations_of(run.path, None):
+        chosen = LATEST
+    if name is not None or chosen is None:
+        return next((each for each in calibrations_of(run.path, None) if each.name == name), None)
+    (folder,) = calibrations_of(run.path, chosen)
+    return folder if "n_updated" in files.read_json(folder / DESCRIPTION)["fitted"] else None
 
 
 def _resolved(request: Request, hardware: Hardware, asked: Settings, retraining: bool) -> Job:
@@ -130,6 +160,7 @@ def _mind_known_rows(data: NewRows, trained: torch.Tensor) -> None:
             raise CardcpError(f"{said}, which is all of them. Calibrate on new rows.")
         warn(f"{said}. They would void the guarantee, and are left out.")
         data.calibration_rows = data.calibration_rows.take((~known).nonzero()[:, 0])
+        data.parts[1] = data.parts[1][~known.numpy()]
     if count := int(sharing.known_rows(trained, data.test_rows).sum()):
         warn(f"The model trained on {count:,} of the rows that it is judged on, which flatters it.")
 
@@ -161,4 +192,6 @@ def _with_inherited(request: Request, retraining: bool) -> Settings:
     stored = RunFolder.of(asked).read_config()
     if retraining:  # what suited the old data or model is chosen afresh
         stored = keys.left_open(stored, stored["automatic"])
+    elif "cv_plus" in (stored["method"]["kind"], asked["method"]["kind"]):  # it has its own default
+        stored = keys.left_open(stored, {"score.kind"} & {*stored["automatic"]})
     return keys.inherit(stored, asked, request.named)

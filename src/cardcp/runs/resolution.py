@@ -41,6 +41,8 @@ def load_data(
     for key in ("root", "path"):  # the run must find them from any working directory
         if asked["data"][key] is not None:
             asked = updated(asked, {f"data.{key}": str(Path(asked["data"][key]).absolute())})
+    if (shift := asked["method"].get("shift")) is not None and isinstance(shift, str):
+        asked = updated(asked, {"method.shift": str(Path(shift).absolute())})
     asked = with_scaling(asked, catalogue)
     asked, data = _new_data(asked, catalogue)
     data.progress = progress
@@ -112,7 +114,7 @@ def for_training(asked: Settings, data: Data, catalogue: Catalogue) -> Settings:
         asked = asked | {"prior": ABSENT["prior"]}
     if (task := data.preprocessing.task) not in model.tasks:
         raise UnsuitableError(f"model={asked['model']['kind']} is not for {task}. Use model=card.")
-    automatic = _for_use(model, data.preprocessing.target) | model.automatic(asked, data)
+    automatic = _for_use(asked, model, data.preprocessing.target) | model.automatic(asked, data)
     if asked["prior"]["kind"] != "auto":  # its members are folds, and there is no network
         automatic |= {
             "model.prior.members": 5,
@@ -133,11 +135,11 @@ def for_training(asked: Settings, data: Data, catalogue: Catalogue) -> Settings:
 
 def for_use(asked: Settings, target: Target, catalogue: Catalogue) -> Settings:
     """Resolve the sampler and the calibration of a model that is trained already."""
-    return catalogue.resolve(asked, _for_use(model_class(asked, catalogue), target))
+    return catalogue.resolve(asked, _for_use(asked, model_class(asked, catalogue), target))
 
 
-def _for_use(model: type[Model], target: Target) -> dict[str, Any]:
-    score = target.default_score(model.gives_distribution)
+def _for_use(asked: Settings, model: type[Model], target: Target) -> dict[str, Any]:
+    score = target.default_score(model.gives_distribution and asked["method"]["kind"] != "cv_plus")
     return {"sampler.kind": model.sampler, "score.kind": score, "n_samples": target.n_samples}
 
 

@@ -26,7 +26,9 @@ LATER: tuple[str, ...] = (
     "score.recalibration",
 )
 LATER += ("prior.", "model.diffusion.beta_end", "model.diffusion.depth", "model.prior.trees")
-LATER += ("method.step", "method.window", "method.delay")
+LATER += ("method.step", "method.window", "method.delay", "method.folds")
+CONTEXT = ("by", "weights", "shift")  # keys under `method` that say what to read beside the rows
+LATER += tuple(f"method.{key}" for key in CONTEXT)
 ABSENT: Settings = {group: {"kind": "auto"} for group in ("prior", "denoiser", "schedule")}
 ABSENT["training"] = {}
 SAMPLING = ("sampler", "n_samples")

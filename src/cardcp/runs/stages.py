@@ -10,15 +10,29 @@ from functools import partial
 from pathlib import Path
 
 from cardcp import files
+from cardcp.conformal.chance import too_low
+from cardcp.conformal.cv_plus import CVPlus
+from cardcp.conformal.online import Online
 from cardcp.errors import CardcpError, DivergenceError, suggestion, warn
 from cardcp.report.findings import Findings, Result
 from cardcp.report.page import render
 from cardcp.runs import format_1, sharing, storage
-from cardcp.runs.assessment import assess, check_calibrations
-from cardcp.runs.calibrators import calibrations_of
+from cardcp.runs.assessment import assess, check_calibrations, check_can_calibrate, update
+from cardcp.runs.calibrators import (
+    DESCRIPTION,
+    calibrations_of,
+    chosen_calibration,
+    first_calibration,
+)
 from cardcp.runs.folder import RunFolder
 from cardcp.runs.job import Job, Request
-from cardcp.runs.naming import calibration_folder, evaluation_folder, input_name
+from cardcp.runs.naming import (
+    calibration_folder,
+    calibration_request,
+    evaluation_folder,
+    input_name,
+    without_hash,
+)
 from cardcp.runs.pipeline import Pipeline
 from cardcp.runs.preparation import prepare, prepare_with_input
 from cardcp.runs.settings import CALIBRATION, SAMPLING, digest, select
@@ -35,6 +49,7 @@ class Outcome:
     reused_model: bool = False
     calibration: str | None = None  # the one that `calibrate` made
     objective: float | None = None  # for a tuner
+    check_failed: bool = False
 
 
 def train(request: Request, hardware: Hardware) -> Outcome | None:
@@ -44,6 +59,8 @@ def train(request: Request, hardware: Hardware) -> Outcome | None:
     overwrite, first = request.settings["overwrite"], hardware.ranks.first
     job = hardware.ranks.first_then_rest(partial(prepare, request, hardware, retraining=overwrite))
     pipeline = Pipeline.new(job.settings, job.data, job.catalogue)
+    if calibrating := _has_rows(job):
+        check_can_calibrate(job)
     with _at_work(job, "train") as loggers:
         step = first(lambda: _next_step(job, overwrite))
         if step != "reuse":
@@ -53,7 +70,6 @@ def train(request: Request, hardware: Hardware) -> Outcome | None:
             else:
                 _train(job, pipeline, job.run, loggers)
         del pipeline  # what is judged is the saved one
-        calibrating = len(job.data.calibration_rows.y) > 0
         outcome = _complete(job, loggers, calibration_folder(job) if calibrating else None)
     return outcome and replace(outcome, reused_model=step == "reuse" and job.data.learns)
 
@@ -65,11 +81,12 @@ def calibrate(request: Request, hardware: Hardware) -> Outcome | None:
     if comes_trained and job.ranks.first(lambda: not job.run.trained or job.mismatches(job.run)):
         return train(replace(request, in_sweep=True), hardware)  # it has had its warnings
     job.run.check_trained()
-    if not len(job.data.calibration_rows.y):
+    if not _has_rows(job):
         raise CardcpError(
             f"{job.run.path} held out no rows for calibration, and rows that a model trained on "
             "give no guarantee. Give new rows with input=, or train with data.calibration=0.2."
         )
+    check_can_calibrate(job)
     with _at_work(job, "calibrate") as loggers:
         job.check_run_matches()
         folder = calibration_folder(job)
@@ -85,7 +102,21 @@ def evaluate(request: Request, hardware: Hardware) -> Outcome | None:
         warn("Evaluating makes no new calibration. Use cardcp-calibrate for that.")
     with _at_work(job, "evaluate") as loggers:
         job.check_run_matches()
-        return _complete(job, loggers, None, reevaluate=True)
+        if not job.settings["check"]:
+            return _complete(job, loggers, None, reevaluate=True)
+        if (checked := chosen_calibration(job.run.path, job.settings["calibration"])) is None:
+            raise CardcpError(f"{job.run.path} has no calibration to check. Use cardcp-calibrate.")
+        outcome = _complete(job, loggers, None, reevaluate=True)
+        if job.settings["input"] is not None:
+            checked = evaluation_folder(job) / "calibration" / checked.name
+        if not (metrics := files.read_json(checked / "metrics.json"))["n_test"]:
+            raise CardcpError(f"{checked.name} has no test rows to check. Give some with input=.")
+        return outcome and replace(outcome, check_failed=too_low(metrics))
+
+
+def _has_rows(job: Job) -> bool:
+    """Whether there are any to calibrate on. CV+ takes the training rows too."""
+    return len(job.data.calibration_rows.y) > 0 or isinstance(job.calibrator(), CVPlus)
 
 
 def _prepare_trained(request: Request, hardware: Hardware, calibrating: bool) -> Job:
@@ -183,16 +214,36 @@ def _complete(
         evaluation = run.path
     evaluate = reevaluate or not (new_rows or first((evaluation / "metrics.json").exists))
     calibrate = calibration is not None and (recalibrate or not first(calibration.exists))
+    updating = False
+    if calibration and not calibrate:
+        _check_name_is_free(job, calibration)
+        updating = new_rows and isinstance(job.calibrator(), Online)
     checked = (
         calibrations_of(run.path, job.settings["calibration"]) if new_rows and evaluate else []
     )
-    if evaluate or calibrate:
+    if evaluate or calibrate or updating:
         model = storage.load_model(run.model, job.catalogue).to(job.hardware.device)
-        assess(job, model, evaluation if evaluate else None, calibration if calibrate else None)
+        if calibration and updating:
+            update(job, model, calibration)
+            tested = evaluation_folder(job) / "calibration" / calibration.name
+            calibration = tested if first(tested.exists) else calibration
+        else:
+            assess(job, model, evaluation if evaluate else None, calibration if calibrate else None)
         check_calibrations(job, model, checked, evaluation)
 
     outcome = job.ranks.only_first(lambda: _report(run, evaluation, calibration, loggers))
     return outcome and replace(outcome, objective=_objective(job, outcome.findings))
+
+
+def _check_name_is_free(job: Job, folder: Path) -> None:
+    """A name of the user's own does not show what its calibration was made from."""
+    stored = files.read_json(folder / DESCRIPTION)
+    named = stored.get("named") or job.settings["name"] is not None
+    if named and stored.get("request") != digest(calibration_request(job), 16):
+        raise CardcpError(
+            f"{job.run.path} has a calibration named {folder.name}, from other rows or settings. "
+            "Choose another name with name=, or replace it with overwrite=true."
+        )
 
 
 def _objective(job: Job, findings: Findings) -> float | None:
@@ -220,6 +271,10 @@ def _report(
         done = [folder for folder in folders if (folder / "metrics.json").exists()]
         return [storage.load_result(f, "" if f == run.path else f.name) for f in done]
 
+    def evaluations(*folders: Path) -> list[Result]:
+        found = results(*folders)
+        return [replace(r, name=without_hash(r.name, r.figures.get("input"))) for r in found]
+
     def under(folder: Path, pattern: str) -> list[Path]:
         return sorted(folder.glob(f"{pattern}/[!.]*"))
 
@@ -228,12 +283,13 @@ def _report(
     calibrations = under(run.path, "calibration")
     findings = partial(Findings, run.read_config(), storage.read_preprocessing(run.model))
     everything = findings(
-        results(run.path, *under(run.path, "evaluation")),
+        evaluations(run.path, *under(run.path, "evaluation")),
         results(*calibrations, *under(run.path, "evaluation/*/calibration")),
     )
-    files.write_text(run.report, render(everything))
+    first = first_calibration(run.path)
+    files.write_text(run.report, render(everything, first.name if first else None))
     shown = [calibration] if calibration else under(evaluation, "calibration") or calibrations
-    asked = findings(results(evaluation), results(*shown))
+    asked = findings(evaluations(evaluation), results(*shown))
     if loggers:
         loggers.log_results(asked)
     return Outcome(asked, run.report)

@@ -117,6 +117,7 @@ def _calibration_name(config: Settings, asked: Settings, figures: dict[str, Any]
     method, score = figures["method"], figures["score"]
     usual = select(config, SAMPLING) | {"method.kind": method, "score.kind": score}
     usual |= {"alpha": figures["alpha"], "empty": "never", "method.exact": True}
+    usual |= {"method.folds": 5}
     unusual = [
         f"{key.removeprefix('method.').removeprefix('score.')}={value}"
         for key, value in select(asked, (*CALIBRATION, *SAMPLING)).items()

@@ -1,0 +1,63 @@
+"""The worst-covered test rows, as one or two conditions on a table's own columns."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cardcp.data.columns import Category, Column
+
+FEWEST_ROWS, SMALLEST_SHARE = 20, 0.05  # of the rows that choose
+CUTS = (0.05, 0.1, 0.2, 0.35, 0.5, 0.65, 0.8, 0.9, 0.95)
+MOST_ROWS, MOST_LEVELS = 20_000, 24
+
+
+def worst_rows(columns: Sequence[Column], x: NDArray[Any], covered: NDArray[Any]) -> dict[str, Any]:
+    """Return the conditions and their coverage, or nothing if the rows are too few.
+
+    A random half of the rows choose the conditions. The other half measure the coverage, which
+    the search therefore does not bias.
+    """
+    order = np.random.default_rng(0).permutation(len(x))[:MOST_ROWS]
+    x, covered, choosing = x[order], covered[order], np.arange(len(order)) % 2 == 0
+    missed = (covered[choosing].mean() - covered) * choosing  # in excess
+    fewest, inside = max(FEWEST_ROWS, SMALLEST_SHARE * choosing.sum()), np.ones(len(x), bool)
+    best, said = 0.0, list[str]()
+    for _ in range(2):
+        found = None
+        for column, values in zip(columns, x.T, strict=True):
+            for text, holds in _conditions(column, values, choosing):
+                rows = inside & holds
+                if (n := (rows & choosing).sum()) >= fewest and missed @ rows > best * n**0.5:
+                    best, found = missed @ rows / n**0.5, (text, rows)
+        if found:
+            said, inside, best = [*said, found[0]], found[1], 1.2 * best  # a second must earn it
+    measured = covered[inside & ~choosing]
+    if not said or not len(measured):
+        return {}
+    return {
+        "worst_rows": " and ".join(said),
+        "worst_rows_coverage": float(measured.mean()),
+        "n_worst_rows": len(measured),
+    }
+
+
+def _conditions(
+    column: Column, values: NDArray[Any], choosing: NDArray[Any]
+) -> Iterator[tuple[str, NDArray[Any]]]:
+    name = column.name
+    if isinstance(column, Category):
+        for place, level in enumerate(column.levels[:MOST_LEVELS]):
+            yield f"{name} is {'missing' if level is None else level}", values == place
+        yield f"{name} has a new value", values == len(column.levels)
+        return
+    yield f"{name} is missing", np.isnan(values)
+    known = values[choosing & ~np.isnan(values)]
+    for cut in np.unique(np.quantile(known, CUTS, method="lower")) if len(known) else ():
+        shown = f"{cut:,.7g}"
+        if column.kind != "number":
+            moment = str(np.datetime64(round(cut * 86400), "s")).replace("T", " ")
+            shown = moment[11:] if column.kind == "time" else moment.removesuffix(" 00:00:00")
+        yield f"{name} ≤ {shown}", values <= cut
+        yield f"{name} ≥ {shown}", values >= cut

@@ -1,0 +1,162 @@
+"""Segments, weights, online updates, named calibrations, the alarms and CV+, by command."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from cardcp import CardcpWarning, load
+
+QUICK = ["model=prior", "model.prior.epochs=15", "model.prior.members=2"]
+TABLE = ["data=table", "data.target=y", "data.ignore=[region,w]", *QUICK]
+
+
+def write(name, n, seed, mean=0.0, noise=1.0):
+    """The noise is five times as large in the region NA, which is no input."""
+    random = np.random.default_rng(seed)
+    x, region = random.normal(mean, 1, n), random.choice(["NA", "EU"], n)
+    y = x + noise * random.normal(size=n) * np.where(region == "NA", 5, 1)
+    frame = pd.DataFrame({"x": x, "z": random.normal(size=n), "region": region, "y": y})
+    frame = frame.assign(w=np.exp(x / 2)).round(4)
+    frame.to_csv(name, index=False)
+    return frame
+
+
+def metrics(name):
+    return json.loads(Path(f"run/calibration/{name}/metrics.json").read_text())
+
+
+def widths(call, *arguments):
+    call("predict", "run=run", "input=new.csv", *arguments).ok()
+    return pd.read_csv("predictions.csv").eval("upper - lower").to_numpy()
+
+
+@pytest.fixture(scope="module")
+def kept(tmp_path_factory):
+    return tmp_path_factory.mktemp("kept") / "run"
+
+
+@pytest.fixture(autouse=True)
+def quick_run(call, kept, monkeypatch):
+    """A trained run in the test's folder. Drawing its page is left to the tests that read it."""
+    monkeypatch.setattr("cardcp.report.page._draw", lambda plots: [])
+    if not kept.exists():
+        write(kept.with_name("rows.csv"), 2000, 0)
+        call("train", *TABLE, f"data.path={kept.with_name('rows.csv')}", f"run={kept}").ok()
+    shutil.copytree(kept, "run")
+
+
+def test_segments_by_a_column_that_is_no_input(call):
+    assert "Each region has" in call("calibrate", "run=run", "method.by=region", "name=by").ok().out
+    found = metrics("by")
+    assert found["n_segment_NA"] + found["n_segment_EU"] == 200
+    assert 3.5 < found["size_segment_NA"] / found["size_segment_EU"] < 7
+    new = write("new.csv", 3, 1).assign(region=["NA", "EU", "AS"])
+    new.to_csv("new.csv", index=False)
+    expected = [found["size_segment_NA"], found["size_segment_EU"], np.inf]
+    assert widths(call, "calibration=by") == pytest.approx(expected, rel=1e-5)
+    assert np.diff(load("run", "by").predict_interval(new[:2]))[:, 0] == pytest.approx(expected[:2])
+    new[:0].to_csv("new.csv", index=False)
+    assert not len(widths(call, "calibration=by"))
+
+    write("later.csv", 2000, 2)
+    call("evaluate", "run=run", "input=later.csv", "calibration=by", "check=true").ok()
+    (later,) = Path("run").glob("evaluation/*/calibration/by/metrics.json")
+    assert json.loads(later.read_text())["coverage_segment_NA"] == pytest.approx(0.9, abs=0.06)
+    call("calibrate", "run=run", "input=later.csv", "method.by=region").ok()
+    new.drop(columns="region").to_csv("new.csv", index=False)
+    call("predict", "run=run", "input=new.csv", "calibration=latest").refused("'region'")
+    call("calibrate", "run=run", "method.by=y").refused("is the target")
+    call("calibrate", "run=run", "method.by=regoin").refused("Did you mean region")
+    call("calibrate", "run=run", "method=online", "method.by=region").refused("needs method=cp")
+
+
+def test_weights_and_shift(call):
+    write("new.csv", 500, 1, mean=0.7)
+    assert "unlike the calibration rows in x," in call("predict", "run=run", "input=new.csv").err
+    said = call("calibrate", "run=run", "method.shift=new.csv").ok().out
+    assert "effective rows of 360" in said and "unproven" in said
+    assert (
+        not call("predict", "run=run", "input=new.csv", "calibration=latest").ok().err.count("Warn")
+    )
+    write("new.csv", 500, 2, mean=-0.7)
+    call("calibrate", "run=run", "method.shift=new.csv").ok()
+    assert len([*Path("run/calibration").iterdir()]) == 3  # the file's rows count, not its name
+    call("calibrate", "run=run", "method.weights=w", "name=known").ok()
+    assert metrics("known")["effective_rows"] == pytest.approx(360 * np.exp(-0.25), rel=0.1)
+    assert len(set(widths(call, "calibration=known").round(3))) > 1
+
+
+def test_online_moves_forward_once_and_in_the_files_order(call):
+    new = write("new.csv", 5, 9)
+    call("calibrate", "run=run", "method=online", "name=live").ok()
+    model = load("run", "live")
+    batch = pd.concat([write("a.csv", 400, 1), write("a.csv", 400, 2, noise=3)])
+    batch.to_csv("a.csv", index=False)
+    assert "800 rows of a.csv" in call("calibrate", "run=run", "name=live", "input=a.csv").ok().out
+    batch[::-1].to_csv("again.csv", index=False)
+    assert "skipped" in call("calibrate", "run=run", "calibration=live", "input=again.csv").ok().err
+    assert metrics("live")["n_updated"] == 800
+    expected = np.diff(model.update(batch, batch.y).predict_interval(new))[:, 0]
+    assert widths(call, "calibration=live") == pytest.approx(expected, rel=1e-5)
+    assert expected[0] > 2 * metrics("live")["size"]
+
+    for _ in range(2):  # the first starts another
+        call("calibrate", "run=run", "method=online", "input=a.csv").ok()
+    call("calibrate", "run=run", "input=new.csv").ok()
+    assert metrics("online-residual-0.1")["n_updated"] == 5
+
+
+def test_recalibrating_leaves_a_working_command_as_it_was(call):
+    write("new.csv", 300, 1, noise=2)
+    before = widths(call)
+    call("calibrate", "run=run", "input=new.csv", "name=2025_01").ok()
+    assert (widths(call) == before).all()
+    assert (widths(call, "calibration=latest") > 1.5 * before).all()
+    call("calibrate", "run=run", "input=new.csv", "name=2025_01").ok()
+    call("calibrate", "run=run", "name=2025_01").refused("overwrite=true")
+    call("calibrate", "run=run", "overwrite=true").ok()
+    assert (widths(call) == before).all() and (widths(call, "calibration=latest") == before).all()
+    call("calibrate", "run=run", "name=../up").refused("name cannot be")
+
+
+def test_a_calibration_of_format_1_stays_the_default(call):
+    old = {k: v for k, v in metrics("cp-residual-0.1").items() if "sequence" not in k}
+    Path("run/calibration/cp-residual-0.1/metrics.json").write_text(json.dumps(old))
+    call("calibrate", "run=run", "alpha=0.05").ok()
+    with pytest.warns(CardcpWarning, match="its first is used"):
+        assert load("run").fitted_["score"]["alpha"] == 0.1
+
+
+def test_check_and_the_verdict(call):
+    write("same.csv", 1000, 1)
+    assert "Warn" not in call("predict", "run=run", "input=same.csv").ok().err
+    call("evaluate", "run=run", "input=same.csv", "check=true").ok()
+    assert "Coverage holds" in Path("run/report.html").read_text()
+    worse = write("a.csv", 1000, 2)
+    worse.assign(y=worse.y + 30 * (worse.z > 0.5)).to_csv("a.csv", index=False)
+    said = call("evaluate", "run=run", "input=a.csv").ok().out
+    assert "too low" in said and "worst where z ≥ 0." in said
+    assert call("evaluate", "run=run", "input=a.csv", "check=true").code == 3
+    assert call("evaluate", "-m", "run=run", "input=a.csv,same.csv", "check=true").code == 3
+    call("evaluate", "run=run", "input=a.csv").ok()
+    assert re.search("Coverage fails: .* rows of a.csv", Path("run/report.html").read_text())
+    call("calibrate", "run=run", "input=a.csv").ok()
+    headings = re.findall("<(?:h.|th)>(.*?)</", Path("run/report.html").read_text())
+    assert not any(re.search("-[0-9a-f]{6}", heading) for heading in headings)
+
+
+def test_cv_plus_on_a_small_table(call):
+    shutil.rmtree("run")
+    write("rows.csv", 100, 0), write("new.csv", 20, 1)
+    assert "try method=cv_plus" in call("train", *TABLE, "data.path=rows.csv", "run=run").ok().out
+    said = call("calibrate", "run=run", "method=cv_plus", "method.folds=2", "name=cv").ok().out
+    assert "CV+ guarantees 65.1%" in said and metrics("cv")["n_calibration"] == 90
+    call("predict", "run=run", "input=new.csv", "calibration=cv").ok()
+    ends = load("run", "cv").predict_interval(pd.read_csv("new.csv"))
+    assert pd.read_csv("predictions.csv")[["lower", "upper"]].to_numpy() == pytest.approx(ends)
+    call("calibrate", "run=run", "method=cv_plus", "input=new.csv").refused("each fold")
