@@ -6,8 +6,10 @@ BIN := .venv/bin
 
 .PHONY: demo test lint format install peers uci test-oldest
 
-demo: install  ## Classes, numbers, and a toy with several modes. Downloads no data.
-	@$(BIN)/python train.py -m data=digits,diabetes,toy_8gaussians "runs=$(RUNS)"
+demo: install  ## Sets of classes, regions in several pieces, and six targets. Downloads no data.
+	@$(BIN)/python train.py data=digits data.test=0.4 alpha=0.01 score=lac "runs=$(RUNS)"
+	@$(BIN)/python train.py data=toy_8gaussians score=density "runs=$(RUNS)"
+	@$(BIN)/python train.py data=corners n_samples=50 "runs=$(RUNS)"
 
 test: install
 	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile

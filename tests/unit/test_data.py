@@ -19,7 +19,7 @@ from cardcp.data.meps import ALWAYS_ANSWERED, MAY_NOT_APPLY, MEPS, NUMBERS, SCHO
 from cardcp.data.number_files import read_numbers
 from cardcp.data.published import Published
 from cardcp.data.splits import Shares
-from cardcp.data.toys import Toy
+from cardcp.data.toys import Corners, Toy
 from cardcp.errors import CardcpError
 from cardcp.progress import silent
 from cardcp.ranks import Ranks
@@ -247,3 +247,10 @@ def test_ranks_share_each_batch_and_every_row_counts_once(n, batch_size, size):
         assert min(batch.x.numel() for batch in step) >= 2
         averaged = sum(batch.weight * batch.x.double().mean() for batch in step) / size
         assert averaged == pytest.approx(torch.cat([b.x for b in step], 1).double().mean())
+
+
+def test_corners_has_64_modes_around_its_input():
+    table = Corners(rows=2000, target="y0").read()
+    offsets = table.drop(columns="x").sub(table["x"], axis=0)
+    assert len((offsets > 0).drop_duplicates()) == 64
+    assert (offsets.abs() - 1).to_numpy().std() == pytest.approx(0.2, abs=0.01)

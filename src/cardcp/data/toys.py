@@ -1,4 +1,4 @@
-"""The eight toys of the CARD paper: one input, one target, and a known p(y | x)."""
+"""Toys with a known p(y | x): the eight of the CARD paper, and one with six targets."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -64,3 +64,19 @@ class Toy(DataModule):
         generator = np.random.default_rng(list(self.shape.encode()))
         points = draw_toy(self.shape, check_count("data.rows", self.rows), generator)
         return pd.DataFrame(np.column_stack(points), columns=["x", "y"])
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class Corners(DataModule):
+    """Six targets, each x ± 1 plus noise: 64 modes, too many for the mixture's Gaussians."""
+
+    rows: int
+
+    def read(self) -> pd.DataFrame:
+        columns = ["x", *(f"y{i}" for i in range(6))]
+        if self.path is not None:
+            return read_numbers(Path(self.path), columns)
+        generator, rows = np.random.default_rng(0), check_count("data.rows", self.rows)
+        x = generator.uniform(-1, 1, (rows, 1))
+        y = generator.normal(x + generator.choice([-1, 1], (rows, 6)), 0.2)
+        return pd.DataFrame(np.column_stack([x, y]), columns=columns)
