@@ -1,5 +1,6 @@
 """The manual's commands and Python examples, as they are printed."""
 
+import pkgutil
 import re
 import shlex
 import shutil
@@ -10,6 +11,7 @@ import numpy as np
 import pytest
 from sklearn.datasets import load_diabetes
 
+import cardcp
 from cardcp.cli import help, report
 from cardcp.runs.catalogue import CONF
 
@@ -76,6 +78,13 @@ def test_a_pages_commands_run_in_order(call, files, monkeypatch, page):
             call(command, *arguments, *SHORT * (command == "train")).ok()
 
 
+def test_the_demos_commands_are_valid(call, monkeypatch):
+    found = [*commands((ROOT / "Makefile").read_text().replace("@$(BIN)/", "").replace("$", ""))]
+    assert len(found) == 3
+    for command, arguments in found:
+        plan(call, monkeypatch, command, arguments)
+
+
 def test_the_examples_in_the_help_are_valid(call, monkeypatch):
     found = [*commands("\n".join([*help.COMMANDS.values(), help.PREDICT]))]
     assert len(found) > 10 and "cardcp-report runs=" in report.HELP
@@ -94,7 +103,9 @@ def test_the_readmes_python():
     logits = np.random.default_rng(0).normal(size=(300, 4))
     given = {"X": x[:100], "y": y[:100], "X_held_out": x[100:300], "y_held_out": y[100:300]}
     given |= {"X_new": x[300:], "logits": logits, "labels": logits.argmax(1), "new_logits": logits}
-    assert python_example("README.md", **given)["model"].covers(x[300:], y[300:]).mean() > 0.8
+    names = python_example("README.md", **given)
+    assert names["model"].covers(x[300:], y[300:]).mean() > 0.8
+    assert np.corrcoef(names["draws"].mean(1), y[300:])[0, 1] > 0.5
 
 
 def test_the_python_for_other_peoples_models(tmp_path, monkeypatch):
@@ -129,6 +140,21 @@ def test_every_model_key_is_in_the_reference():
         keys = re.findall(r"^ *([a-z]\w*):", path.read_text(), re.M) * (path.parent.name == "model")
         for word in {path.stem, *keys} - {"defaults", "diffusion"}:
             assert re.search(rf"`[\w.=]*\b{word}`", text), word
+
+
+def test_the_api_page_has_every_public_name():
+    listed = re.findall(r"^\| `(\w+)[(`]", PAGES["api.md"].read_text(), re.M)
+    assert set(cardcp.__all__) <= set(listed)
+
+
+def test_the_papers_page_names_real_functions():
+    names = re.findall(r"`([\w.]+:[\w.]+)`", PAGES["papers.md"].read_text())
+    assert len(names) > 30 and all(pkgutil.resolve_name(f"cardcp.{name}") for name in names)
+
+
+def test_the_readme_lists_every_page():
+    listed = re.findall(r"^\| \[.*?\]\(docs/(.*?)\)", PAGES["README.md"].read_text(), re.M)
+    assert {*listed, "README.md"} == set(PAGES)
 
 
 def test_the_readme_says_what_coverage_needs_and_what_card_does_not_know():
