@@ -30,7 +30,7 @@ LIMITS = {
     "facebook_1": (0.9, 0.4),
     "blog": (0.8, 0.4),
 }
-COUNTS = ("facebook_1", "blog")
+COUNTS = {"facebook_1": 12, "blog": 18}  # with the greatest length of the default intervals
 
 
 def sweep(data: str, part: str, *arguments: str) -> dict[str, Line]:
@@ -80,12 +80,16 @@ def main(words: list[str]) -> None:
             targets.check("NCP over CP", ratio, high=LIMITS[data][0])
         if "card" in parts:
             split = ("data.test=0.2", "data.calibration=0.25", f"data.split=range({CARD_SPLITS})")
-            density = sweep(data, "card", *split, "score=density,quantile")["cp-density"]
+            card = sweep(data, "card", *split, "score=density,quantile")
+            density, default = card["cp-density"], card["cp-quantile"]
             print_deciles(data, "cp-density")
             print_deciles(data, "cp-quantile")
             length = (density.span if data in COUNTS else density.size) or math.nan
             targets.check("CARD's density over CP", length / baseline, high=LIMITS[data][1])
             if data in COUNTS:
+                targets.check("default length", default.size or math.nan, high=COUNTS[data])
+                worst = default.worst_decile_coverage or math.nan
+                targets.check("its worst decile", worst, low=0.85)
                 constant = best_constant_length(data)
                 targets.check(
                     f"over the constant interval ({constant:g})", length / constant, high=0.75

@@ -30,6 +30,7 @@ name: null        # of the calibration that train or calibrate makes
 calibration: null # which to predict with, or to check: a name, or latest; the run's first if null
 check: null       # true has evaluate exit with 3 if coverage is lower than chance allows
 quantiles: null   # extra ones for predict to write
+above: null       # thresholds t, for it to write P(Y > t)
 keep: null        # input columns for it to pass through
 
 alpha: 0.1        # the share of misses allowed
@@ -44,6 +45,7 @@ data:
   test: 0.1
   calibration: 0.2
   validation: null  # a share of the training rows, set aside to give the validation metrics
+  discrete: null  # whether the target is a whole number: auto, true or false
   scaling: null   # robust, or plain with a paper's model or backbone
   # How data=table's file, or that of input=, is saved. Each is guessed if null.
   separator: null

@@ -160,3 +160,13 @@ def test_cv_plus_on_a_small_table(call):
     ends = load("run", "cv").predict_interval(pd.read_csv("new.csv"))
     assert pd.read_csv("predictions.csv")[["lower", "upper"]].to_numpy() == pytest.approx(ends)
     call("calibrate", "run=run", "method=cv_plus", "input=new.csv").refused("each fold")
+
+
+def test_probabilities_above_thresholds_are_written(call):
+    frame = write("new.csv", 1000, 9)
+    call("predict", "run=run", "input=new.csv", "above=[-1.5,4]").ok()
+    found = pd.read_csv("predictions.csv")
+    for t in (-1.5, 4):
+        assert found[f"p_above_{t}"].mean() == pytest.approx((frame.y > t).mean(), abs=0.05)
+    assert found.p_above_4.to_numpy() == pytest.approx(1 - load("run").cdf(frame, 4))
+    assert "Give a number" in call("predict", "run=run", "input=new.csv", "above=high").err

@@ -28,7 +28,7 @@ def own(tmp_path, monkeypatch):
 
 def test_they_import_nothing_private():
     imports = [re.findall(r"(?:from|import) cardcp\S*", p.read_text()) for p in OWN.glob("*.py")]
-    assert imports == [["import cardcp"]] * len(imports)
+    assert {line for lines in imports for line in lines} == {"import cardcp"}
 
 
 def test_they_are_swept_against_ours_into_one_table(process, call, tmp_path):

@@ -15,6 +15,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 from PIL import Image
+from sklearn.linear_model import Ridge
 
 from cardcp import CARDClassifier, CARDRegressor, ConformalClassifier, ConformalRegressor, load
 from cardcp.cli.main import train
@@ -66,6 +67,35 @@ def estimators():
     keep("classifier", model, NEW, COLUMNS, "predict_proba", "predict_set")
 
 
+def newer_estimators():
+    def regressor(settings=CARD, **arguments):
+        return CARDRegressor(prior_epochs=10, diffusion_epochs=5, settings=settings, **arguments)
+
+    numbers, old, new = (NEW, COLUMNS, "predict", "predict_interval"), slice(200), slice(200, None)
+    counts = (Y / 40).round()
+    keep("counts", regressor().fit(X[old], counts[old]).calibrate(X[new], counts[new]), *numbers)
+    keep("cv_plus", regressor().fit_calibrate(X, Y, folds=2), *numbers)
+    model = regressor().fit(X[old], Y[old]).calibrate(X[200:240], Y[200:240], method="online")
+    keep("online", model.update(X[240:], Y[240:]), *numbers)
+    keep("shift", model.calibrate(X[new], Y[new], alpha=0.3, shift=X[:60]), *numbers)
+    pair = np.stack([Y, np.log(Y) + RANDOM.normal(size=260)], 1)
+    model = regressor(denoiser="mlp").fit(X[old], pair[old])
+    keep("joint", model.calibrate(X[new], pair[new], score="density"), *numbers, "region_size")
+    settings = {key: value for key, value in CARD.items() if "diffusion" in key}
+    model = regressor(settings, prior=Ridge()).fit(X[old], Y[old])
+    keep("estimator_prior", model.calibrate(X[new], Y[new]), *numbers)
+
+    sided = X.assign(side=np.arange(260) % 2)
+    model = regressor().fit(X[old], Y[old]).calibrate(sided[new], Y[new], by="side")
+    given = COLUMNS | {"side": [0, 1, 0, 1]}
+    keep("segments", model, pd.DataFrame(given), given, "predict_interval")
+
+    labels = np.stack([Y > 10, Y > 40, X.age > 4], 1).astype(int)
+    model = CARDClassifier(prior_epochs=10, diffusion_epochs=5, settings=CARD)
+    model.fit(X[old], labels[old]).calibrate(X[new], labels[new], method="risk")
+    keep("labels", model, NEW, COLUMNS, "predict_proba", "predict_set")
+
+
 def calibrators():
     logits, means = 2 * RANDOM.normal(size=(100, 4)).round(2), RANDOM.normal(size=100).round(2)
     labels = (logits + RANDOM.gumbel(size=logits.shape)).argmax(1)
@@ -73,6 +103,9 @@ def calibrators():
     keep("sets", sets, logits[:9], logits[:9].tolist(), "predict_set")
     bands = ConformalRegressor("ncp", k=25).calibrate(means, RANDOM.normal(means, np.exp(means)))
     keep("bands", bands, means[:9], means[:9].tolist(), "predict_interval")
+    online = ConformalClassifier(method="online").calibrate(logits[:60], labels[:60])
+    online.update(logits[60:], labels[60:])
+    keep("online_sets", online, logits[:9], logits[:9].tolist(), "predict_set")
 
 
 def runs():
@@ -105,5 +138,6 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)
         estimators()
+        newer_estimators()
         calibrators()
         runs()

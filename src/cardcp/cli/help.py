@@ -53,6 +53,7 @@ Keys:
   calibration=NAME        or latest; by default the run's first
   keep=[a,b]              input columns to pass through
   quantiles=[0.1,0.9]     the model's own, which are not calibrated
+  above=[0,100]           for each threshold t, the calibrated P(Y > t)
   data.decimal=comma      and the other keys on how a table is saved
   trainer=auto            or cpu, gpu, ddp, ddp_cpu"""
 

@@ -8,7 +8,7 @@ Coverage is at least 1 - 2 alpha - √(2/n), and in practice 1 - alpha.
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from torch import Tensor
 
 from cardcp.conformal.class_scores import ClassScore
 from cardcp.conformal.methods import Labelled, Method
-from cardcp.conformal.number_scores import BoxScore
+from cardcp.conformal.number_scores import BoxScore, Quantile
 from cardcp.conformal.regions import Boxes, LabelSets, Region
 from cardcp.conformal.threshold import rank
 from cardcp.errors import UnsuitableError, check_count
@@ -56,6 +56,8 @@ class CVPlus(Method):
         """Take each model's prediction for the rows that it did not train on, and their y."""
         first, y = held_out[0]
         self.score = self.score.tuned(first[:0], y[:0])
+        if isinstance(self.score, Quantile):  # the formula moves both ends alike
+            self.score = replace(self.score, one_sided=False)
         scores = [self.score(*fold).sort().values for fold in held_out]
         self.state = {"ranked": torch.cat(scores), "counts": torch.tensor([*map(len, scores)])}
         self.n_level = len(self.state["ranked"])

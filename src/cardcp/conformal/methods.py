@@ -51,6 +51,7 @@ class Method(ABC):
         segments: The size of each segment in the calibration split, if there are segments.
         shift_state: What `estimate_shift` learned.
         input_marginals: The tensors of the `Marginals` of the rows that it is to cover, if known.
+        pit: The calibration rows' sorted F(y | x), if they calibrate the model's cdf.
     """
 
     score: Score = None  # type: ignore[assignment]
@@ -62,6 +63,7 @@ class Method(ABC):
     segments: dict[str, int] = field(default_factory=dict, init=False)
     shift_state: dict[str, Tensor] = field(default_factory=dict, init=False)
     input_marginals: dict[str, Tensor] = field(default_factory=dict, init=False)
+    pit: dict[str, Tensor] = field(default_factory=dict, init=False)
     _takes_context: ClassVar[bool] = False  # whether it heeds segments and weights
     _recalibration_share: ClassVar[float] = 2 / 3
 
@@ -117,7 +119,7 @@ class Method(ABC):
     def tensors(self) -> dict[str, Tensor]:
         """Return all the tensors of a calibrated method, for `restore`."""
         parts = {"recalibration/": getattr(self.score, "_learned", {}), "shift/": self.shift_state}
-        parts["marginals/"] = self.input_marginals
+        parts |= {"marginals/": self.input_marginals, "pit/": self.pit}
         return self.state | {k + name: v for k, part in parts.items() for name, v in part.items()}
 
     def restore(self, tensors: dict[str, Tensor]) -> None:
@@ -128,6 +130,7 @@ class Method(ABC):
             return {name.removeprefix(prefix): self.state.pop(name) for name in names}
 
         self.shift_state, self.input_marginals = part("shift/"), part("marginals/")
+        self.pit = part("pit/")
         if isinstance(self.score, ClassScore):
             self.score._holding(part("recalibration/"))
 

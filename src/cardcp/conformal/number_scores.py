@@ -14,7 +14,7 @@ from cardcp.conformal.level_sets import JointDensity, LevelSets
 from cardcp.conformal.regions import Balls, Boxes, Intervals, nearest_distance
 from cardcp.conformal.scores import Score
 from cardcp.diffusion.joint import Joint
-from cardcp.distributions.units import Decoded
+from cardcp.distributions.units import Decoded, Units
 from cardcp.errors import UnsuitableError
 from cardcp.prediction import Distribution, NumberPrediction, Task
 
@@ -65,10 +65,9 @@ class BoxScore(NumberScore):
 
     def region(self, prediction: NumberPrediction, threshold: Tensor) -> Boxes:
         box = self.proposal(prediction)
-        margin, middle = threshold[:, None] * self._units(prediction), (box.lower + box.upper) / 2
-        # A y whose score equals the threshold must stay inside, however the sums round.
-        margin = margin + 1e-15 * (margin.abs() + box.lower.abs() + box.upper.abs())
-        return Boxes((box.lower - margin).minimum(middle), (box.upper + margin).maximum(middle))
+        grown = _grown(box, threshold[:, None] * self._units(prediction))
+        middle = (box.lower + box.upper) / 2
+        return Boxes(grown.lower.minimum(middle), grown.upper.maximum(middle))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,16 +80,62 @@ class Residual(BoxScore):
 
 @dataclass(frozen=True, kw_only=True)
 class Quantile(BoxScore):
-    """max(q_lo(x) - y, y - q_hi(x)), with alpha shared out over both tails of every target."""
+    """max(q_lo(x) - y, y - q_hi(x)), with alpha shared out over both tails of every target.
 
+    Attributes:
+        one_sided: Where a lone target often lies on a bound, as counts do on 0, a row's interval
+            starts there if that is shorter, and spends all of alpha on the other side.
+    """
+
+    one_sided: bool | None = None
     needs_distribution: ClassVar[bool] = True
+
+    def tuned(self, prediction: NumberPrediction, y: Tensor) -> Self:
+        return replace(super().tuned(prediction, y), one_sided=self.one_sided is not False)
 
     def proposal(self, prediction: NumberPrediction) -> Boxes:
         if prediction.bounds is not None:
             return Boxes(*prediction.bounds.unbind(1))
         tail = self.alpha / (2 * prediction.mean.shape[1])
         levels = torch.tensor([tail, 1 - tail], dtype=torch.float64)
-        return Boxes(*_distribution(prediction).quantiles(levels).unbind(1))
+        return Boxes(*_unrounded(prediction).quantiles(levels).unbind(1))
+
+    def __call__(self, prediction: NumberPrediction, y: Tensor) -> Tensor:
+        if (units := self._with_atom(prediction)) is None:
+            return super().__call__(prediction, y)
+        box, side = self._shortest(prediction, units)
+        below, above, step = box.lower - y, y - box.upper, float(units.whole)
+        # The bound is in the interval at any threshold. A whole number there scores 1 less, so
+        # that rows which are surely on it do not stop the others' ends from being rounded inwards.
+        scores = torch.maximum(below, above)
+        scores = (above - step * (below == 0)).where((side < 0) & (below <= 0), scores)
+        return (below - step * (above == 0)).where((side > 0) & (above <= 0), scores)[:, 0]
+
+    def region(self, prediction: NumberPrediction, threshold: Tensor) -> Boxes:
+        if (units := self._with_atom(prediction)) is None:
+            return super().region(prediction, threshold)
+        box, side = self._shortest(prediction, units)
+        grown = _grown(box, threshold[:, None])
+        core = box.lower.where(side < 0, box.upper.where(side > 0, (box.lower + box.upper) / 2))
+        return Boxes(grown.lower.minimum(core), grown.upper.maximum(core))
+
+    def _with_atom(self, prediction: NumberPrediction) -> Units | None:
+        """Return the target's units, if intervals may be one-sided."""
+        own = prediction.distribution
+        if not self.one_sided or not isinstance(own, Decoded) or prediction.mean.shape[1] > 1:
+            return None
+        return own.units if any(_atoms(own.units)) else None
+
+    def _shortest(self, prediction: NumberPrediction, units: Units) -> tuple[Boxes, Tensor]:
+        """Return the proposal, and if it starts at the lower bound (-1), the upper (1) or none."""
+        alpha, (at_low, at_high) = self.alpha, _atoms(units)
+        levels = torch.tensor([alpha / 2, 1 - alpha / 2, alpha, 1 - alpha], dtype=torch.float64)
+        lower, upper, start, end = _unrounded(prediction).quantiles(levels).unbind(1)
+        down = at_low & (end - units.low <= upper - lower)
+        up = at_high & (units.high - start <= (end - units.low).where(down, upper - lower))
+        lower = start.where(up, units.low.where(down, lower))
+        upper = units.high.where(up, end.where(down, upper))
+        return Boxes(lower, upper), torch.where(up, 1, -down.long())
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -152,6 +197,25 @@ class HighestDensity(NumberScore):
                 "score=quantile, or train model=card with denoiser=auto on several targets."
             )
         return density, density.usual_level(self.alpha)
+
+
+def _grown(box: Boxes, margin: Tensor) -> Boxes:
+    """A y whose score equals the threshold must stay inside, however the sums round."""
+    margin = margin + 1e-15 * (margin.abs() + box.lower.abs() + box.upper.abs())
+    return Boxes(box.lower - margin, box.upper + margin)
+
+
+def _atoms(units: Units) -> tuple[bool, bool]:
+    """Return whether training targets lay on the lower bound, and on the upper."""
+    pairs = (units.low, units.lowest), (units.high, units.highest)
+    low, high = (bool(bound.isfinite() & (bound == seen)) for bound, seen in pairs)
+    return low, high
+
+
+def _unrounded(prediction: NumberPrediction) -> Distribution:
+    """Rounded ends would tie the scores, and ties cover too much."""
+    own = _distribution(prediction)
+    return own.unrounded if isinstance(own, Decoded) and own.units.whole else own
 
 
 def _joint_density(prediction: NumberPrediction) -> JointDensity | None:

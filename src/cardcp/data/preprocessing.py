@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -36,6 +36,7 @@ class Preprocessing:
         source: How the training file was laid out, which settles doubts about later files.
         extremes: The least and the greatest training value of each target, if they are known.
         multilabel: Whether the targets are labels, each 0 or 1. Only their names count.
+        discrete: Whether the target is a whole number.
     """
 
     features: list[Column]
@@ -45,6 +46,7 @@ class Preprocessing:
     source: dict[str, Any] = field(default_factory=dict)
     extremes: list[list[float]] | None = None
     multilabel: bool = False
+    discrete: bool = False
 
     @classmethod
     def fit(
@@ -115,7 +117,7 @@ class Preprocessing:
             [t.centre, t.knee, t.mean, t.scale, _or(t.low, -math.inf), _or(t.high, math.inf), *ends]
             for t, ends in zip(self.targets, extremes, strict=True)
         ]
-        return Units(*torch.tensor(rows, dtype=torch.float64).T)
+        return replace(Units(*torch.tensor(rows, dtype=torch.float64).T), whole=self.discrete)
 
     def parse(self, frame: pd.DataFrame) -> Tensor:
         """Return raw rows, shape (n, p), from a frame whose columns are of their `kinds`."""

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Protocol, Self
 
@@ -16,6 +16,7 @@ FARTHEST = 50.0  # keeps sinh finite
 # When the tails beyond the training targets move the mean by these shares of the mean absolute
 # deviation, it starts to be distrusted, and is distrusted wholly.
 TAIL_SHARES = 0.1, 0.25
+LEAST_MASS = 1e-7  # of a whole number; below it a difference of two cdfs is noise
 
 
 class Base(Distribution, Protocol):
@@ -30,7 +31,7 @@ class Base(Distribution, Protocol):
 
 @dataclass(frozen=True)
 class Units:
-    """z = (w(y - centre) - mean) / scale for each of d targets. Every field has shape (d,).
+    """z = (w(y - centre) - mean) / scale for each of d targets. Tensors have shape (d,).
 
     Attributes:
         knee: w(v) = asinh(v / knee), which is straight near 0 and logarithmic beyond the knee.
@@ -39,6 +40,7 @@ class Units:
         high: The greatest, or ∞.
         lowest: The least of the training targets, or -∞ if that is not known.
         highest: The greatest, or ∞.
+        whole: Whether y is the nearest whole number to what z decodes to.
     """
 
     centre: Tensor
@@ -49,6 +51,7 @@ class Units:
     high: Tensor
     lowest: Tensor
     highest: Tensor
+    whole: bool = False
 
     @classmethod
     def identity(cls, d: int) -> Self:
@@ -70,6 +73,9 @@ class Units:
         """Decode, and keep within the bounds."""
         return self.decode(z).clamp(self.low, self.high)
 
+    def rounded(self, y: Tensor) -> Tensor:
+        return y.round() + 0.0 if self.whole else y  # the sum turns -0 into 0
+
     def slope(self, y: Tensor) -> Tensor:
         """Return dy/dz."""
         return self.scale * self.knee.hypot(y - self.centre).where(self.knee > 0, 1.0)
@@ -89,6 +95,10 @@ class Decoded:
     def joined(cls, parts: Sequence[Self]) -> Self:
         join: Callable[..., Base] = type(parts[0].base).joined
         return cls(join([part.base for part in parts]), parts[0].units)
+
+    @cached_property
+    def unrounded(self) -> "Decoded":
+        return Decoded(self.base, replace(self.units, whole=False))
 
     @cached_property
     def mean(self) -> Tensor:
@@ -124,7 +134,7 @@ class Decoded:
 
     @cached_property
     def draws(self) -> Tensor:
-        return self.units.bounded(self.base.draws)
+        return self.units.rounded(self.units.bounded(self.base.draws))
 
     @cached_property
     def histogram(self) -> tuple[Tensor, Tensor]:
@@ -137,14 +147,24 @@ class Decoded:
         return Decoded(self.base[rows], self.units)
 
     def quantiles(self, levels: Tensor) -> Tensor:
-        return self.units.bounded(self.base.quantiles(levels))
+        return self.units.rounded(self.units.bounded(self.base.quantiles(levels)))
 
     def cdf(self, y: Tensor) -> Tensor:
         """Return each target's P(Y ≤ y), shape (n, d): failing a closed form, that of the draws."""
         base: Any = self.base
-        z = self.units.encode(y)
+        z = self.units.encode(y.floor() + 0.5 if self.units.whole else y)
         below = base.cdf(z) if hasattr(base, "cdf") else (base.draws <= z[:, None]).double().mean(1)
         return below.where(y >= self.units.low, 0.0).where(y < self.units.high, 1.0)
 
     def log_prob(self, y: Tensor) -> Tensor:
-        return self.base.log_prob(self.units.encode(y)) - self.units.slope(y).log().sum(1)
+        """Of a whole number, it is the log of its probability."""
+        density = self.base.log_prob(self.units.encode(y)) - self.units.slope(y).log().sum(1)
+        if not self.units.whole:
+            return density
+        mass = (self.cdf(y.round()) - self.cdf(y.round() - 1))[:, 0]
+        return mass.log().where(mass > LEAST_MASS, density.clamp(max=math.log(self._least_mass)))
+
+    @property
+    def _least_mass(self) -> float:
+        """What the cdf can tell from none."""
+        return LEAST_MASS if hasattr(self.base, "cdf") else 1 / self.base.draws.shape[1]

@@ -13,6 +13,7 @@ from cardcp.runs.catalogue import Catalogue, is_object
 from cardcp.runs.settings import MODEL, SAMPLING, Settings, flatten, updated
 
 NOT_OURS = (".kind", ".from", ".sha256")  # keys that only a command can set
+DATA_KEYS = ("data.scaling", "data.validation", "data.discrete")
 GROUPS = ("model", "prior", "backbone", "denoiser", "schedule")  # names, classes or objects
 
 
@@ -37,7 +38,7 @@ def training_settings(arguments: Mapping[str, Any], data: Any) -> tuple[Settings
     known = [key for key in known if not key.endswith(NOT_OURS)]
     for key in given:
         if key.partition(".")[0] not in (*supplied, "prior"):
-            check_choice("A key of settings", key, [*known, "data.scaling", "data.validation"])
+            check_choice("A key of settings", key, [*known, *DATA_KEYS])
     for stage in ("prior", "diffusion"):
         if arguments[f"{stage}_epochs"] is not None:
             given[f"model.{stage}.epochs"] = plain_number(arguments[f"{stage}_epochs"])

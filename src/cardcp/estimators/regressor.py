@@ -51,9 +51,18 @@ class CARDRegressor(RegressorMixin, CardEstimator):  # type: ignore[misc]
         return self._shaped(joined(distribution_of(p).quantiles(levels) for _, p in predictions))
 
     def log_prob(self, X: Any, y: Any) -> Array:
-        """Return the log of the joint density at each row's y, shape (n,)."""
+        """Return the log of the joint density at each row's y, or a count's probability: (n,)."""
         x, truth = self._labelled(X, y)
         return joined(distribution_of(p).log_prob(truth[rows]) for rows, p in self._predictions(x))
+
+    def cdf(self, X: Any, y: Any) -> Array:
+        """Return P(Y ≤ y) for one target, shape (n,). `y` is one number, or one for each row.
+
+        After `calibrate` it is a conformal predictive system, and before, the model's own.
+        """
+        (pipeline := self._pipeline).check_cdf("cdf")
+        x, truth = self._labelled(X, np.full(len(self._x(X)), y) if np.isscalar(y) else y)
+        return joined(pipeline.cdf(p, truth[rows]) for rows, p in self._predictions(x))
 
     def predict_interval(self, X: Any) -> Array:
         """Return the calibrated ends, shape (n, 2), or (n, d, 2) for a box that covers jointly."""

@@ -11,7 +11,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from cardcp.prediction import NumberPrediction
+from cardcp.prediction import Distribution, NumberPrediction
+from cardcp.randomness import RowRandom
 
 BINS = 10
 CENTRAL = 0.95
@@ -107,6 +108,21 @@ def by_row(prediction: NumberPrediction, y: Tensor) -> dict[str, Tensor]:
                 "draws": draws[:, :PLOTTED_DRAWS].float(),
             }
     return rows
+
+
+def of_whole_numbers(distribution: Distribution, y: Tensor, keys: Tensor) -> dict[str, Tensor]:
+    """Return the columns that rounding changes. A y takes a random place among equal draws."""
+    draws, share = distribution.draws, RowRandom(keys, "ties").uniform(1)
+    level = ((draws < y[:, None]) + share[:, None] * (draws == y[:, None])).double().mean(1)
+    lower, upper = distribution.quantiles(torch.tensor(LEVELS[-2:], dtype=torch.float64)).unbind(1)
+    return {
+        "bin": (BINS * level).long().clamp(max=BINS - 1),
+        "inside": (lower <= y) & (y <= upper),
+        "lower": lower,
+        "upper": upper,
+        "crps": crps(draws, y),
+        "nll": -distribution.log_prob(y),
+    }
 
 
 def summary(rows: Mapping[str, Tensor]) -> dict[str, float | None]:

@@ -123,7 +123,7 @@ class Card(Model):
     def trajectory(self, x: Tensor, sampling: Sampling) -> Tensor:
         """Return y_t at every step of the reverse process, shape (n, N, steps + 1, d)."""
         prior, encoding = self._encode(x)
-        return self.target.decode(sampling.trajectory(self.denoiser, encoding, prior.keys))
+        return self.target.decode_paths(sampling.trajectory(self.denoiser, encoding, prior.keys))
 
     def _encode(self, x: Tensor) -> tuple[Prediction, Encoding]:
         if self.prior.training or self.denoiser.training:

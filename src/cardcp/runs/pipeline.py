@@ -1,7 +1,7 @@
 """A model and its calibration, from fitting to regions: for the commands and for Python alike."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain
@@ -13,14 +13,19 @@ import torch
 from cardcp import files
 from cardcp.conformal.cv_plus import CVPlus
 from cardcp.conformal.marginals import Marginals
-from cardcp.conformal.methods import Method
+from cardcp.conformal.methods import Labelled, Method, Naive
+from cardcp.conformal.number_scores import Quantile
+from cardcp.conformal.online import Online
+from cardcp.conformal.predictive import calibrated_cdf, own_cdf, pit_values
+from cardcp.conformal.support import is_possible, restricted
 from cardcp.data.context_columns import ContextColumns
 from cardcp.data.rows import Rows
 from cardcp.diffusion.sampling import Sampling
-from cardcp.errors import CardcpError
+from cardcp.errors import CardcpError, warn
 from cardcp.models.base import Model
 from cardcp.prediction import Prediction, RowContext, joined
 from cardcp.progress import Advance, silent
+from cardcp.randomness import derive_seed
 from cardcp.runs import format_1, storage
 from cardcp.runs.calibrators import chosen_calibration, load_calibrator, save_calibrator
 from cardcp.runs.catalogue import Catalogue
@@ -122,7 +127,9 @@ class Pipeline:
                 method.input_marginals = vars(Marginals.of(rows.x if shift is None else shift))
             return method
 
-        return replace(self, method=fitter.ranks.first(calibrated))
+        found = replace(self, method=fitter.ranks.first(calibrated))
+        alike = shift is None and context.weights is None and not isinstance(method, Naive | Online)
+        return found._for_one_number([(prediction, rows.y)], alike)
 
     def cross_calibrate(self, folds: Iterable[tuple["Data", Rows]], fitter: Fitter) -> Self:
         """Train a model on each fold's data, and fit CV+ to the rows that they held out."""
@@ -136,13 +143,14 @@ class Pipeline:
             inputs.append(rows.x)
         self.method.calibrate_folds(held_out)
         self.method.input_marginals = vars(Marginals.of(torch.cat(inputs)))
-        return replace(self, folds=(*models,))
+        return replace(self, folds=(*models,))._for_one_number(held_out, alike=True)
 
     def update(self, rows: Rows, fitter: Fitter, batch: str | None = None) -> None:
         """Move an online `method` forward, in place. It then follows any inputs."""
         assert self.method
         self.method.update(self._joined(rows.x, fitter, "Update"), rows.y, batch)
         self.method.input_marginals = {}
+        self._restrict_only_if_possible(rows.y)
 
     def calibrated(self, method: Method, description: Settings) -> Self:
         """Return the pipeline with this method in place of any other."""
@@ -193,14 +201,69 @@ class Pipeline:
         for place, prediction in self.predictions(x, fitter, label):
             if method is None or self.calibration is None:
                 yield place, prediction, None
-            elif isinstance(method, CVPlus):
-                yield place, prediction, method.predict_folds([next(each)[1] for each in folds])
+                continue
+            if isinstance(method, CVPlus):
+                region = method.predict_folds([next(each)[1] for each in folds])
             else:
                 own = {key: each[place] for key, each in vars(context).items() if each is not None}
                 if method.shift_state:
                     own["inputs"] = self.model.preprocessing.encode_x(x[place])
                 given = format_1.as_calibrated(prediction, self.calibration)
-                yield place, prediction, method.predict(replace(given, **own) if own else given)
+                region = method.predict(replace(given, **own) if own else given)
+            if self.calibration.get("restricted"):
+                region = restricted(region, self.model.preprocessing.units)
+            yield place, prediction, region
+
+    def check_cdf(self, asked: str) -> None:
+        """Refuse a model that has none, and warn if a calibration does not cover it."""
+        if not self._one_number:
+            raise CardcpError(f"{asked} is for a regression with one target. Leave it out.")
+        if self._pit is None and not self.model.gives_distribution:
+            raise CardcpError(
+                f"This model predicts only points, so {asked} needs calibration rows. Calibrate "
+                "with method=cp, or use model=card."
+            )
+        if self._pit is None and self.method:
+            warn(
+                f"This calibration does not cover {asked}, which is the model's own. To calibrate "
+                "it, calibrate again with method=cp, ncp or cv_plus, and no weights or shift."
+            )
+
+    def cdf(self, prediction: Any, y: torch.Tensor) -> torch.Tensor:
+        """Return P(Y ≤ y) for `y` of shape (n, 1), as shape (n,)."""
+        own = own_cdf(prediction, y)
+        return own if self._pit is None else calibrated_cdf(own, self._pit)
+
+    @property
+    def _pit(self) -> torch.Tensor | None:
+        return self.method.pit.get("values") if self.method else None
+
+    @property
+    def _one_number(self) -> bool:
+        return self.target.continuous and self.target.outputs == 1
+
+    def _for_one_number(self, parts: Sequence[Labelled], alike: bool) -> Self:
+        """Calibrate `cdf` if new rows are `alike`, and keep regions to what y can be."""
+        if not self._one_number:
+            return self
+        assert self.method and self.calibration
+        seed = derive_seed(self.settings["seed"], "pit")
+        self.method.pit = {"values": pit_values(parts, seed)} if alike else {}
+        wanted = self.model.preprocessing.discrete or isinstance(self.method.score, Quantile)
+        found = replace(self, calibration=self.calibration | {"restricted": wanted})
+        found._restrict_only_if_possible(torch.cat([y for _, y in parts]))
+        return found
+
+    def _restrict_only_if_possible(self, y: torch.Tensor) -> None:
+        known, calibration = self.model.preprocessing, self.calibration or {}
+        if calibration.get("restricted") and not is_possible(y, known.units):
+            calibration["restricted"] = False
+            if known.discrete:
+                warn(
+                    "Unlike the training targets, some of these are not whole or lie beyond a "
+                    "bound, so intervals are not rounded. If that is usual, train with "
+                    "data.discrete=false."
+                )
 
     def _joined(self, x: Any, fitter: Fitter, label: str) -> Prediction:
         """Return what calibration reads of all the rows, on every rank."""

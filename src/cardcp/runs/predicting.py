@@ -1,5 +1,6 @@
 """`predict`: a file of inputs in, and a file with a row for each out, a piece at a time."""
 
+import math
 import re
 import warnings
 from collections.abc import Iterable, Iterator
@@ -50,6 +51,7 @@ def predict(request: Request, hardware: Hardware) -> Written | None:
         raise CardcpError(f"{output} is this run's training data. Set output= to another file.")
     pipeline = Pipeline.open(run.path, settings["calibration"], request.catalogue)
     method, levels = pipeline.method, _levels(settings["quantiles"], pipeline)
+    above = _thresholds(settings["above"], pipeline)
     if method is None:
         warn(f"{run.path} has no calibration, so nothing is guaranteed. Use cardcp-calibrate.")
     if not pipeline.model.preprocessing.image:
@@ -70,7 +72,7 @@ def predict(request: Request, hardware: Hardware) -> Written | None:
     def frames() -> Iterator[pd.DataFrame]:
         nonlocal written
         with request.progress("Prediction", None):
-            for frame in ranks.map(partial(_frame, pipeline, levels, alone), pieces):
+            for frame in ranks.map(partial(_frame, pipeline, levels, above, alone), pieces):
                 written = replace(written, rows=written.rows + len(frame), columns=[*frame.columns])
                 yield frame
 
@@ -115,6 +117,16 @@ def _levels(quantiles: Any, pipeline: Pipeline) -> list[float]:
     return [check_number("Each of quantiles", level, below=1) for level in levels]
 
 
+def _thresholds(above: Any, pipeline: Pipeline) -> dict[str, float]:
+    """Return each threshold under the name of its column."""
+    listed = above if isinstance(above, list) else [] if above is None else [above]
+    if listed:
+        pipeline.check_cdf("above=")
+    if not all(type(t) in (int, float) and math.isfinite(t) for t in listed):
+        raise CardcpError(f"above is {above}. Give a number, or a list such as [0,100].")
+    return {f"p_above_{str(t).removesuffix('.0')}": float(t) for t in listed}
+
+
 def _watched(pieces: Iterable[Piece], pipeline: Pipeline) -> Iterator[Piece]:
     """Pass the rows on, and at their end warn if they are unlike the calibration rows."""
     if not pipeline.method or not pipeline.method.input_marginals:
@@ -136,12 +148,18 @@ def _watched(pieces: Iterable[Piece], pipeline: Pipeline) -> Iterator[Piece]:
         )
 
 
-def _frame(pipeline: Pipeline, levels: list[float], fitter: Fitter, piece: Piece) -> pd.DataFrame:
+def _frame(
+    pipeline: Pipeline, levels: list[float], above: dict[str, float], fitter: Fitter, piece: Piece
+) -> pd.DataFrame:
     (x, kept, read), parts = piece, []
     # A file with no rows still gets its header, from one row that is then dropped.
     rows, context = (x, pipeline.context(read)) if len(x) else _stand_in(pipeline, x)
     for _, prediction, region in pipeline.regions(rows, fitter, context):
-        parts.append(pd.DataFrame(pipeline.target.table(prediction, region, levels)))
+        columns = pipeline.target.table(prediction, region, levels)
+        for name, t in above.items():
+            below = pipeline.cdf(prediction, torch.full_like(prediction.mean, t))
+            columns[name] = 1 - below.numpy()
+        parts.append(pd.DataFrame(columns))
     frame = pd.concat(parts, ignore_index=True)[: len(x)]
     kept = kept.rename(columns={name: f"input_{name}" for name in frame})
     return pd.concat([kept, frame], axis=1)

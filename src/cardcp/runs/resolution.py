@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from cardcp.data.base import Data
+from cardcp.data.discrete import is_discrete
 from cardcp.data.images.base import ImageData
 from cardcp.data.logits import Logits
 from cardcp.data.preprocessing import Preprocessing
@@ -25,6 +26,8 @@ from cardcp.runs.catalogue import Catalogue, is_object
 from cardcp.runs.settings import ABSENT, DIALECT, Settings, updated
 from cardcp.runs.storage import image_network, model_class, size_arguments
 from cardcp.targets import Target
+
+APPLIED = ("validation", "discrete")  # keys under `data` that apply to any class, after its setup
 
 
 def load_data(
@@ -59,6 +62,8 @@ def load_data(
     data.setup()
     if asked["data"]["scaling"] == "none":
         data.preprocessing = card_paper.unscaled(data.preprocessing)
+    if not trained and is_discrete(data, asked["data"].get("discrete")):
+        data.preprocessing = replace(data.preprocessing, discrete=True)
     if share := asked["data"].get("validation"):
         data.set_aside(share)
     shares = {"data.task": data.task, "data.test": data.test, "data.calibration": data.calibration}
@@ -78,10 +83,8 @@ def _new_data(asked: Settings, catalogue: Catalogue) -> tuple[Settings, Data]:
     )
     keys = {key: value for key, value in given.items() if key not in DIALECT or key in own}
     if not catalogue.has_file("data", kind):
-        keys = {k: v for k, v in keys.items() if k in {*own, *shared, "validation"}}
-    passed = catalogue.instantiate(
-        {k: v for k, v in keys.items() if k not in ("kind", "validation")}
-    )
+        keys = {k: v for k, v in keys.items() if k in {*own, *shared, *APPLIED}}
+    passed = catalogue.instantiate({k: v for k, v in keys.items() if k not in ("kind", *APPLIED)})
     if isinstance(cls, type) and issubclass(cls, Data):
         return asked | {"data": keys}, cls(**passed)
     if not is_object(cls):

@@ -12,6 +12,7 @@ RECIPE = (
     "data.scaling",
     "data.augment",
     "data.validation",
+    "data.discrete",
 )  # how a model trains, not what it is judged on
 Variant = dict[str, Any]
 

@@ -87,6 +87,10 @@ class Target(ABC):
         """Undo `encode`."""
         return y
 
+    def decode_paths(self, y: Tensor) -> Tensor:
+        """Likewise for the reverse process, shape (n, N, steps + 1, d)."""
+        return self.decode(y)
+
     @staticmethod
     @abstractmethod
     def shaped(y: Tensor) -> Tensor:

@@ -71,7 +71,11 @@ class Regression(Target):
         return self.units.encode(y).float()
 
     def decode(self, y: Tensor) -> Tensor:
-        return self.units.bounded(y)
+        return self.units.rounded(self.units.bounded(y))
+
+    def decode_paths(self, y: Tensor) -> Tensor:
+        paths = self.units.bounded(y)
+        return torch.cat([paths[:, :, :-1], self.units.rounded(paths[:, :, -1:])], 2)
 
     @staticmethod
     def shaped(y: Tensor) -> Tensor:
@@ -130,6 +134,9 @@ class Regression(Target):
         return distribution_of(prediction).draws
 
     def by_row(self, prediction: Any, y: Tensor, significance: float = 0.05) -> Columns:
+        if isinstance(own := prediction.distribution, Decoded) and own.units.whole:
+            smooth = regression.by_row(replace(prediction, distribution=own.unrounded), y)
+            return smooth | regression.of_whole_numbers(own, y, prediction.keys)
         return regression.by_row(prediction, y)
 
     def summary(self, rows: Mapping[str, Tensor], seen: Tensor) -> Metrics:

@@ -1,0 +1,45 @@
+"""A split conformal predictive system (Vovk, Nouretdinov, Manokhin and Gammerman 2020).
+
+P(Y ≤ y | x) is the rank of the model's own F(y | x) among the calibration rows' F(y_i | x_i).
+"""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cardcp.conformal.methods import Labelled
+from cardcp.prediction import NumberPrediction
+
+
+def own_cdf(prediction: NumberPrediction, y: Tensor) -> Tensor:
+    """Return F(y | x) for one target, shape (n,). For a point, a rising function of the error."""
+    distribution: Any = prediction.distribution
+    if distribution is None:
+        scale = 1.0 if prediction.error_scale is None else prediction.error_scale
+        return (0.5 + ((y - prediction.mean) / scale).atan() / math.pi)[:, 0]
+    if hasattr(distribution, "cdf"):
+        return torch.as_tensor(distribution.cdf(y))[:, 0]
+    return torch.as_tensor(distribution.draws[..., 0] <= y).double().mean(1)
+
+
+def pit_values(parts: Iterable[Labelled], seed: int) -> Tensor:
+    """Return the rows' F(y | x), sorted. Where F jumps at y, a random point of the jump."""
+    generator, found = torch.Generator().manual_seed(seed), []
+    for prediction, y in parts:
+        below = own_cdf(prediction, y.nextafter(y.new_tensor(-math.inf)))
+        share = torch.rand(len(y), generator=generator, dtype=torch.float64)
+        found.append(below.lerp(own_cdf(prediction, y), share))
+    return torch.cat(found).sort().values
+
+
+def calibrated_cdf(own: Tensor, pit: Tensor) -> Tensor:
+    """Above i of the n values, the system allows from i / (n + 1) to (i + 1) / (n + 1).
+
+    In place of a random point of that band, this goes straight across it.
+    """
+    knots = np.concatenate([[0.0], pit.numpy(), [1.0]])
+    return torch.from_numpy(np.interp(own.numpy(), knots, np.linspace(0, 1, len(knots))))
