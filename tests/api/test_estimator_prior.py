@@ -8,7 +8,7 @@ from catboost import CatBoostRegressor
 from lightgbm import LGBMClassifier, LGBMRegressor
 from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.ensemble import HistGradientBoostingRegressor, RandomForestClassifier
-from sklearn.linear_model import Ridge
+from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.neighbors import KNeighborsRegressor
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer
@@ -71,3 +71,9 @@ def test_a_file_that_holds_other_code_opens_only_with_that_code_given(tmp_path, 
 def test_the_wrong_kind_is_refused():
     with pytest.raises(CardcpError, match="Give a scikit-learn classifier"):
         CARDClassifier(prior=Ridge()).fit(X[:99], Y[:99] > 3)
+
+
+def test_several_labels_are_refused():
+    x = np.random.default_rng(0).normal(size=(60, 3))
+    with pytest.raises(CardcpError, match="one class a row"):
+        CARDClassifier(prior=LogisticRegression()).fit(x, (x > 0).astype(int))

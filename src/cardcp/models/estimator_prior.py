@@ -39,8 +39,11 @@ class EstimatorPrior(Prior):
     def __init__(
         self, preprocessing: Preprocessing, learner: Learner, seed: int, recipe: PriorRecipe
     ) -> None:
-        if preprocessing.image:
-            raise UnsuitableError("An estimator as f_φ is for tables. Leave out prior=.")
+        if preprocessing.image or preprocessing.multilabel:
+            raise UnsuitableError(
+                "An estimator as f_φ is for tables of numbers, or of one class a row. Leave out "
+                "prior=."
+            )
         super().__init__(preprocessing.target, None, preprocessing.inputs, seed)
         self.preprocessing, self.estimator, self.recipe = preprocessing, learner.estimator, recipe
         self.fitted: list[list[Any]] = []

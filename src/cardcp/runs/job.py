@@ -45,7 +45,6 @@ class Request:
         named: The keys and groups that its user named.
         launch: Shared by the jobs of a sweep, and by no others.
         in_sweep: Whether a key may be meant for other jobs.
-        workers: How many jobs share this machine's cores.
     """
 
     settings: Settings
@@ -54,7 +53,6 @@ class Request:
     in_sweep: bool
     catalogue: Catalogue
     progress: Progress
-    workers: int = 1
     explain: Explain = keep_quiet
 
     def __post_init__(self) -> None:
