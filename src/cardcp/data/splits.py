@@ -1,11 +1,12 @@
-"""Which rows train, calibrate and test: at random, by group, or by time."""
+"""Which rows train, calibrate and test: at random, by group, by time, or by both."""
 
 from dataclasses import dataclass
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
 
-from cardcp.errors import CardcpError
+from cardcp.errors import CardcpError, warn
 
 FEWEST_TRAINING_ROWS = 10
 
@@ -45,6 +46,30 @@ class Shares:
         """Train on the earliest rows and test on the latest."""
         train, *later = np.split(times.argsort(kind="stable"), self._ends(len(times), "rows"))
         return [np.random.default_rng(self.split).permutation(train), *later]
+
+    def by_group_and_time(self, groups: Numbers, times: NDArray[np.float64]) -> list[Numbers]:
+        """Order the groups by their median time, and leave out rows in another part's period."""
+        random = np.random.default_rng(self.split)
+        order = random.permutation(groups.max() + 1)
+        medians = pd.Series(times).groupby(groups).median().to_numpy()
+        chosen = np.split(
+            order[medians[order].argsort(kind="stable")], self._ends(len(order), "groups")
+        )
+        sizes = [np.isin(groups, own).sum() for own in chosen]
+        periods = np.split(times.argsort(kind="stable"), np.cumsum(sizes[:2]))
+        parts = [
+            rows[np.isin(groups[rows], own)] for rows, own in zip(periods, chosen, strict=True)
+        ]
+        remedy = "To predict later rows of the same groups, set data.time alone."
+        emptied = any(size and not len(rows) for size, rows in zip(sizes, parts, strict=True))
+        if emptied or len(np.unique(groups[parts[0]])) < FEWEST_TRAINING_ROWS:
+            raise CardcpError(f"The groups overlap too much in time to split by both. {remedy}")
+        if lost := len(groups) - sum(map(len, parts)):
+            warn(
+                f"{lost:,} of {len(groups):,} rows are left out, since their group is in one part "
+                f"of the split and their time in another. {remedy}"
+            )
+        return [random.permutation(parts[0]), *parts[1:]]
 
     def _ends(self, n: int, noun: str) -> tuple[int, int]:
         kept = round(n * (1 - self.test))

@@ -169,16 +169,19 @@ class DataModule(Data):
         check_number("data.test", self.test, zero=True, below=1)
         check_number("data.calibration", self.calibration, zero=True, below=1)
         shares = Shares(self.test, self.calibration, self.split)
-        if self.group is not None and self.time is not None:
-            raise CardcpError("data.group and data.time are two ways to split. Set only one.")
+        groups = None
+        if self.group is not None:
+            groups = pd.factorize(_complete(frame, "data.group", self.group))[0]
         if self.time is not None:
             times = _complete(frame, "data.time", self.time)
             if times.dtype.kind not in "fmM":
                 raise CardcpError(f"data.time is {self.time}, which must hold dates or numbers.")
-            return shares.by_time(as_numbers(times))
-        if self.group is None:
+            if groups is None:
+                return shares.by_time(as_numbers(times))
+            return shares.by_group_and_time(groups, as_numbers(times))
+        if groups is None:
             return shares.at_random(self.order(len(frame)))
-        return shares.by_group(pd.factorize(_complete(frame, "data.group", self.group))[0])
+        return shares.by_group(groups)
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
