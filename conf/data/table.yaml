@@ -7,6 +7,7 @@ dates: []
 ignore: []
 group: null  # a column whose rows stay together in the split
 time: null   # a column by which the earliest rows train and the latest test
+weight: null # a column of how much each row counts in training
 separator: null
 decimal: null
 encoding: null

@@ -16,9 +16,14 @@ class Folds:
     """For each of K members, the rows that it never trains on: a mask of shape (K, n).
 
     It is made from each row's group, numbered from 0, and a group stays whole.
+
+    Attributes:
+        weights: Of the rows, if they differ. Rows are then drawn in proportion, for batches and for
+            whatever held-out rows decide, so that every loss is weighted without knowing it.
     """
 
     held_out: Tensor
+    weights: Tensor | None = None
 
     @classmethod
     def cross(cls, groups: Tensor, members: int, times: int, seed: int) -> Self:
@@ -38,11 +43,12 @@ class Folds:
         return cls(places < min(math.ceil(n * share), n - 2))
 
     def __getitem__(self, rows: Tensor | slice) -> "Folds":
+        """Without the weights, which have had their say in the choice of rows."""
         return Folds(self.held_out[:, rows])
 
     def unseen(self, most: int) -> Tensor:
         """Return the numbers of some rows that a member holds out."""
-        return self.held_out.any(0).nonzero()[:most, 0]
+        return resampled(self.held_out.any(0).nonzero()[:, 0], self.weights)[:most]
 
     def average(self, outputs: Tensor) -> Tensor:
         """Average outputs, shape (K, n, any), over the members that held each row out.
@@ -51,6 +57,22 @@ class Folds:
         """
         weights = (self.held_out | ~self.held_out.any(0))[..., None].to(outputs)
         return (weights * outputs).sum(0) / weights.sum(0)
+
+
+def resampled(
+    rows: Tensor, weights: Tensor | None, generator: torch.Generator | None = None
+) -> Tensor:
+    """Draw as many of these row numbers by their `weights`, or without any return them as they are.
+
+    The resampling is systematic, so each row's count is within 1 of its due. The order is random.
+    """
+    if weights is None or not len(rows):
+        return rows
+    n, generator = len(rows), generator or torch.Generator().manual_seed(0)
+    rows = rows[torch.randperm(n, generator=generator)]
+    ends = weights[rows].double().cumsum(0)
+    points = torch.randperm(n, generator=generator) + torch.rand(1, generator=generator).double()
+    return rows[torch.searchsorted(ends, points / n * ends[-1])]
 
 
 def ensemble_gain(errors: Tensor, folds: Folds) -> Tensor:

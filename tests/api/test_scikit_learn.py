@@ -7,8 +7,14 @@ SHORT = {
     "diffusion_epochs": 1,
     "settings": {"sampler.steps": 2, "n_samples": 8},
 }
+STOCHASTIC = {
+    "check_sample_weight_equivalence_on_dense_data": "Training is stochastic, so repeated rows "
+    "fall into other batches and folds than a weighted row does."
+}
 
 
-@parametrize_with_checks([CARDRegressor(**SHORT), CARDClassifier(**SHORT)])
+@parametrize_with_checks(
+    [CARDRegressor(**SHORT), CARDClassifier(**SHORT)], expected_failed_checks=lambda _: STOCHASTIC
+)
 def test_scikit_learns_own_checks(estimator, check):
     check(estimator)

@@ -14,7 +14,7 @@ from cardcp.data.images.view import View
 from cardcp.data.preprocessing import Preprocessing
 from cardcp.data.rows import Rows
 from cardcp.errors import CardcpError, UnsuitableError, check_count, check_number
-from cardcp.folds import Folds
+from cardcp.folds import Folds, resampled
 from cardcp.progress import Progress, silent
 from cardcp.words import check_word
 
@@ -51,6 +51,7 @@ class Data(LightningDataModule, ABC):
         self.learns = True  # False if the model needs no training rows
         self.understood: list[tuple[str, str]] = []  # how a user's file was read, for them to check
         self.groups: Tensor  # of the training rows, numbered from 0; by default each is its own
+        self.weights: Tensor | None = None  # of the training rows, if they differ; all above 0
         self.train_rows: Rows
         self.calibration_rows: Rows
         self.test_rows: Rows
@@ -72,9 +73,10 @@ class Data(LightningDataModule, ABC):
         """Move a share of the training rows to `validation_rows`. Groups stay whole."""
         check_number("data.validation", share, below=1)
         aside = Folds.single(self.groups, share, self.split).held_out[0]
-        self.validation_rows = self.train_rows.take(aside.nonzero()[:, 0])
+        self.validation_rows = self.train_rows.take(resampled(aside.nonzero()[:, 0], self.weights))
         self.train_rows = self.train_rows.take((~aside).nonzero()[:, 0])
         self.groups = self.groups[~aside].unique(return_inverse=True)[1]
+        self.weights = None if self.weights is None else self.weights[~aside]
 
     def dataset(self, rows: Rows) -> Dataset[Any]:
         """Return rows as the pairs (x, y) that a network learns from."""
@@ -105,7 +107,7 @@ class Data(LightningDataModule, ABC):
 
     def _share(self, held_out: bool) -> Dataset[Any]:
         rows = Folds.single(self.groups, 0.1, self.split).held_out[0] == held_out
-        return Subset(self._training_set(), rows.nonzero()[:, 0].tolist())
+        return Subset(self._training_set(), resampled(rows.nonzero()[:, 0], self.weights).tolist())
 
     def _check_keys(self) -> None:
         check_word("data.task", self.task)

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
 from cardcp.errors import CardcpError
-from cardcp.folds import Folds
+from cardcp.folds import Folds, resampled
 from cardcp.randomness import derive_seed
 from cardcp.ranks import Ranks
 
@@ -64,6 +64,7 @@ class Batches(IterableDataset[Batch]):
         """Return this rank's rows, shape (K, B), and their weight, for each step of the epoch."""
         generator = torch.Generator().manual_seed(derive_seed(self.seed, "order", self.epoch))
         order = [pool[torch.randperm(len(pool), generator=generator)] for pool in self.pools]
+        order = [resampled(pool, self.folds.weights, generator) for pool in order]
         whole = torch.stack([pool[: self.size] for pool in order]).tensor_split(self.count, 1)
         own = [rows[:, self.ranks.rank :: self.ranks.size] for rows in whole]
         return [

@@ -17,7 +17,7 @@ from cardcp.data.columns import as_numbers
 from cardcp.data.outliers import outliers
 from cardcp.data.preprocessing import Label, Preprocessing
 from cardcp.data.rows import Rows, fingerprint
-from cardcp.data.splits import Shares
+from cardcp.data.splits import FEWEST_TRAINING_ROWS, Shares
 from cardcp.data.targets import as_trained, as_y, find_classes
 from cardcp.data.trends import hide_trends, validate_trends
 from cardcp.errors import CardcpError, check_choice, check_number, warn
@@ -37,6 +37,7 @@ class DataModule(Data):
         ignore: Columns that are never inputs.
         group: A column whose rows stay together, in one part. It is not an input.
         time: A column by which the earliest rows train and the latest test.
+        weight: A column of how much each row counts in training. It is not an input.
     """
 
     target: Any
@@ -46,6 +47,7 @@ class DataModule(Data):
     ignore: Sequence[str] = ()
     group: str | None = None
     time: str | None = None
+    weight: str | None = None
     _trained = cast(Preprocessing | None, None)  # no key, so no field: see `keep_schema`
 
     @abstractmethod
@@ -70,17 +72,22 @@ class DataModule(Data):
             self.task = "multilabel"
         classes = find_classes(frame[targets], self.task)
         y, parts = as_y(frame[targets], classes, self.task == "multilabel"), self._parts(frame)
+        weights = None if self.weight is None else self._weights(frame)
+        if weights is not None:
+            parts[0] = _counted(parts[0], weights, y)
         self.preprocessing = self._trained or self._fit(
             frame[inputs].iloc[parts[0]], y[parts[0]], classes, reading.dialect
         )
         if self.preprocessing.target.continuous and self.scaling == "robust" and not self._trained:
             parts[0] = self._without_outliers(parts[0], y)
-        splitting = names(self.group) + names(self.time)
+        splitting = names(self.group) + names(self.time) + names(self.weight)
         self.fingerprint = _fingerprint(frame[[*dict.fromkeys(inputs + splitting)]], y, classes)
         self.task = self.preprocessing.task
         self.divide(Rows(self.preprocessing.parse(frame), y), parts)
         if self.group is not None:
             self.groups = torch.from_numpy(pd.factorize(frame[self.group].iloc[parts[0]])[0])
+        if weights is not None and np.ptp(own := weights[parts[0]] / weights[parts[0]].max()):
+            self.weights = torch.from_numpy(own / own.mean())
         self.preprocessing.parse(frame.iloc[np.concatenate(parts[1:])])  # warns of unseen values
         self.describe(reading)
 
@@ -97,7 +104,7 @@ class DataModule(Data):
     def kinds(self) -> dict[str, tables.Kind]:
         """The columns whose kind is not left to be guessed."""
         listed: dict[tables.Kind, Any] = {
-            "number": self.numeric,
+            "number": [*names(self.numeric), *names(self.weight)],
             "date": self.dates,
             "category": [*names(self.categorical), *names(self.group)],
             "identifier": [name for name in names(self.ignore) if name not in self._needed],
@@ -107,7 +114,7 @@ class DataModule(Data):
 
     @property
     def _needed(self) -> list[str]:
-        return [*names(self.target), *names(self.group), *names(self.time)]
+        return [*names(self.target), *names(self.group), *names(self.time), *names(self.weight)]
 
     def _fit(
         self,
@@ -128,7 +135,7 @@ class DataModule(Data):
         return replace(fitted, source=asdict(dialect))
 
     def _inputs(self, reading: tables.Reading, targets: list[str]) -> list[str]:
-        others = {*targets, *names(self.group), *names(self.ignore)}
+        others = {*targets, *names(self.group), *names(self.weight), *names(self.ignore)}
         inputs = [
             n for n, kind in reading.kinds.items() if kind != "identifier" and n not in others
         ]
@@ -164,6 +171,14 @@ class DataModule(Data):
                 f"{values}, and are left out. If that is no error, set data.scaling=plain."
             )
         return rows[~far]
+
+    def _weights(self, frame: pd.DataFrame) -> NDArray[np.float64]:
+        values = _complete(frame, "data.weight", str(self.weight))
+        if values.dtype.kind != "f" or self._needed.count(str(self.weight)) > 1:
+            raise CardcpError(
+                f"data.weight is {self.weight}. Name a column of numbers that has no other role."
+            )
+        return checked_weights("data.weight", values.to_numpy(np.float64))
 
     def _parts(self, frame: pd.DataFrame) -> list[NDArray[np.int64]]:
         check_number("data.test", self.test, zero=True, below=1)
@@ -219,6 +234,31 @@ def labelled(
         warn(f"{lacking.sum():,} of {len(frame):,} rows lack a target, and are left out.")
         return frame[~lacking]
     return frame
+
+
+def checked_weights(key: str, weights: NDArray[np.float64]) -> NDArray[np.float64]:
+    if bad := np.count_nonzero(~np.isfinite(weights) | (weights < 0)):
+        raise CardcpError(
+            f"{key} is negative, missing or infinite in {bad:,} row(s). Give numbers of 0 or more."
+        )
+    if not weights.any():
+        raise CardcpError(f"{key} is zero in every row. Give some rows a weight above zero.")
+    return weights
+
+
+def _counted(
+    rows: NDArray[np.int64], weights: NDArray[np.float64], y: torch.Tensor
+) -> NDArray[np.int64]:
+    """Return the training rows whose weight is not 0."""
+    rows = rows[weights[rows] > 0]
+    if y.ndim == 1 and len(y[rows].unique()) == 1:
+        raise CardcpError("Only one class has a weight above zero. Give weight to another.")
+    if len(rows) < FEWEST_TRAINING_ROWS:
+        raise CardcpError(
+            f"Only {len(rows)} training rows have a weight above zero, and "
+            f"{FEWEST_TRAINING_ROWS} are needed. Add rows."
+        )
+    return rows
 
 
 def _fingerprint(inputs: pd.DataFrame, y: torch.Tensor, classes: Any) -> str:

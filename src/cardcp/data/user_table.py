@@ -46,6 +46,7 @@ class UserTable(DataModule):
         roles = dict.fromkeys(names(self.ignore), "ignored; ") | dict.fromkeys(targets, "target; ")
         roles |= dict.fromkeys(names(self.group), "splits by group; ")
         roles |= dict.fromkeys(names(self.time), "splits by time; ")
+        roles |= dict.fromkeys(names(self.weight), "weighs the training rows; ")
         counts = [len(rows.y) for rows in (self.train_rows, self.calibration_rows, self.test_rows)]
         self.understood = [
             (Path(str(self.path)).name, reading.summary),

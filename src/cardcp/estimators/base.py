@@ -26,7 +26,7 @@ from cardcp.errors import CardcpError, check_choice, check_count, check_number, 
 from cardcp.estimators.arguments import plain_arguments, seed_of, training_settings
 from cardcp.estimators.conformal import plain_number
 from cardcp.estimators.fitted import Fitted
-from cardcp.estimators.inputs import Inputs, Schema, as_images, as_tensors, is_torch_data
+from cardcp.estimators.inputs import Inputs, Schema, as_images, as_tensors, is_torch_data, per_row
 from cardcp.models.card import Card
 from cardcp.prediction import RowContext, Task
 from cardcp.progress import Advance, ignore, silent
@@ -257,9 +257,11 @@ class CardEstimator(BaseEstimator):  # type: ignore[misc]
             description["method"]["kind"] = "cv_plus"
         return pipeline.calibrated(calibrator, description | {"columns": vars(columns)})
 
-    def _fit(self, x: Any, y: Any, values: Any, classes: list[Any] | None) -> Self:
+    def _fit(
+        self, x: Any, y: Any, values: Any, classes: list[Any] | None, weights: Any, groups: Any
+    ) -> Self:
         """Train on `values`, which are y as numbers, or each label's place among the classes."""
-        from cardcp.data.tabular import Frame  # only training needs Lightning
+        from cardcp.data.tabular import Frame, checked_weights  # only training needs Lightning
 
         schema, frame = Schema.fit(x, y, self)
         targets = schema.targets(values)
@@ -273,7 +275,21 @@ class CardEstimator(BaseEstimator):  # type: ignore[misc]
         )
         frame = pd.concat([frame, targets], axis=1)
         data = Frame(frame=frame, target=list(targets), categorical=categorical)
+        unused = "_" * max(map(len, frame.columns))  # makes a name that no column has
+        if weights is not None:
+            data.weight, weights = f"{unused}weight", per_row("sample_weight", weights, len(frame))
+            if weights.dtype.kind not in "biuf":
+                raise CardcpError("sample_weight must hold numbers. Give one for each row.")
+            frame[data.weight] = checked_weights("sample_weight", weights.to_numpy(np.float64))
+        if groups is not None:
+            data.group = f"{unused}group"
+            frame[data.group] = per_row("groups", groups, len(frame)).factorize()[0]
         return self._train(data, schema, classes)
+
+    def _fit_torch(self, source: Any, weights: Any, groups: Any) -> Self:
+        if weights is not None or groups is not None:
+            raise CardcpError("sample_weight and groups are for tables. Pass arrays or frames.")
+        return self._train(source)
 
     def _train(self, source: Any, schema: Schema | None = None, classes: Any = None) -> Self:
         """Train as a command does, but in memory."""

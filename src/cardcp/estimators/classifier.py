@@ -24,21 +24,25 @@ class CARDClassifier(ClassifierMixin, CardEstimator):  # type: ignore[misc]
 
     _task = "classification"
 
-    def fit(self, X: Any, y: Any) -> Self:
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
         """Train on all the rows. Classes, shape (n,), come back as they are given.
 
         A y of shape (n, C) holds 0 and 1, for several labels a row.
+
+        Args:
+            sample_weight: How much each row counts. Only ratios matter, and 0 leaves a row out.
+            groups: A label for each row. Validation and the folds keep each group whole.
         """
         if is_torch_data(X) and y is None:
-            return self._train(X)
+            return self._fit_torch(X, sample_weight, groups)
         if np.ndim(matrix := np.asarray(plain(y := dense(y)))) == 2 and matrix.shape[1] > 1:
-            return self._fit(X, y, as_numbers(y), None)
+            return self._fit(X, y, as_numbers(y), None, sample_weight, groups)
         labels = as_labels(y)
         check_classification_targets(labels)
         classes, places = np.unique(labels, return_inverse=True)
         if len(classes) == 1:
             raise CardcpError(f"y has only one class, {classes[0]}. Add rows of another.")
-        return self._fit(X, y, places, classes.tolist())
+        return self._fit(X, y, places, classes.tolist(), sample_weight, groups)
 
     @property
     def classes_(self) -> Array:

@@ -190,6 +190,18 @@ def as_labels(y: Any) -> NDArray[Any]:
     return np.array(labels.tolist()) if labels.dtype.kind == "O" else labels
 
 
+def per_row(key: str, values: Any, rows: int) -> pd.Series:
+    """Return an argument that has a value for each row of X, by position."""
+    array = np.asarray(plain(values))
+    if array.shape != (rows,):
+        raise CardcpError(
+            f"{key} has shape {array.shape}. Give one value for each of {rows:,} rows."
+        )
+    if missing := pd.isna(array).sum():
+        raise CardcpError(f"{key} is missing in {missing:,} row(s). Fill in or remove them.")
+    return pd.Series(array).infer_objects()
+
+
 def is_torch_data(x: Any) -> bool:
     return isinstance(x, Dataset | DataLoader) or hasattr(x, "train_dataloader")
 

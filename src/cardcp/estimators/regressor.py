@@ -23,13 +23,16 @@ class CARDRegressor(RegressorMixin, CardEstimator):  # type: ignore[misc]
 
     _task = "regression"
 
-    def fit(self, X: Any, y: Any) -> Self:
-        """Train on all the rows. `y` has shape (n,) or (n, d)."""
-        return (
-            self._train(X)
-            if is_torch_data(X) and y is None
-            else self._fit(X, y, as_numbers(y), None)
-        )
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
+        """Train on all the rows. `y` has shape (n,) or (n, d).
+
+        Args:
+            sample_weight: How much each row counts. Only ratios matter, and 0 leaves a row out.
+            groups: A label for each row. Validation and the folds keep each group whole.
+        """
+        if is_torch_data(X) and y is None:
+            return self._fit_torch(X, sample_weight, groups)
+        return self._fit(X, y, as_numbers(y), None, sample_weight, groups)
 
     def predict(self, X: Any) -> Array:
         """Return the mean, shape (n,) or (n, d)."""

@@ -15,6 +15,7 @@ from cardcp.diffusion.sampling import Sampling
 from cardcp.distributions.draws import Draws
 from cardcp.distributions.gaussians import Gaussians
 from cardcp.distributions.units import Base, Decoded
+from cardcp.errors import UnsuitableError
 from cardcp.prediction import ClassPrediction, NumberPrediction, Prediction
 from cardcp.randomness import Repeats, RowRandom, row_keys
 from cardcp.training.fitter import Fitter
@@ -81,6 +82,13 @@ class Model(nn.Module, ABC):
     @abstractmethod
     def predict(self, x: Tensor, sampling: Sampling) -> Prediction:
         """Predict for a slice of what `read` gave, shape (n, p). The result is on the CPU."""
+
+    def check_weights(self) -> None:
+        """Refuse, unless `fit` heeds `data.weights`."""
+        raise UnsuitableError(
+            f"{type(self).__name__} cannot learn from weighted rows. Use the model card or prior, "
+            "or leave out the weights."
+        )
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         self._placed = None  # `to`, `cpu` and `float` all come here

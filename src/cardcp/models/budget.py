@@ -128,14 +128,14 @@ def _suits_trees(data: "Data") -> bool:
     """Each tree costs a histogram for every input and class, over all the rows."""
     known, rows = data.preprocessing, len(data.train_rows.y)
     small = (histograms := known.inputs * known.outputs) <= 500 and rows * histograms <= 5_000_000
-    return small and rows >= FEW_ROWS and known.task == "classification"
+    return small and rows >= FEW_ROWS and known.task == "classification" and data.weights is None
 
 
 def _suits_kriging(data: "Data") -> bool:
     """Its cost grows as the square of the rows. And a future row has no neighbours in time."""
     rows, inputs = len(data.train_rows.y), data.preprocessing.inputs
     small = rows <= 100_000 and inputs <= 500 and rows * inputs <= 5_000_000
-    return small and getattr(data, "time", None) is None
+    return small and getattr(data, "time", None) is None and data.weights is None
 
 
 def _image_batch(rows: int) -> int:

@@ -13,6 +13,7 @@ from cardcp.diffusion.samplers import Ancestral, ClosedForm
 from cardcp.diffusion.sampling import Sampling
 from cardcp.diffusion.schedule import Schedule
 from cardcp.errors import CardcpError
+from cardcp.folds import resampled
 from cardcp.models import budget
 from cardcp.models.base import MOST_VALIDATED, Backbone, Model, Parts
 from cardcp.models.prior import OutOfFold, Prior
@@ -92,12 +93,16 @@ class Card(Model):
         self.prior.fit_once(data, fitter)
         seed, recipe = derive_seed(self.seed, "diffusion"), self.recipe
         rows, batches = self._training_set(data, fitter, seed)
-        self.denoiser.prepare(rows.y, self.prior.link.error_scale)
+        y = rows.y[resampled(torch.arange(len(rows.y)), data.weights)]
+        self.denoiser.prepare(y, self.prior.link.error_scale)
         module = DiffusionModule(self.denoiser, None, seed, **recipe.optimization)
         fitter.fit("Diffusion", module, batches, recipe.epochs)
         self.validation_metrics = {"denoiser_kept": True}
         if batches.folds.held_out.any():
             self._finish(rows.held_out(batches.folds, self.target.outputs), fitter)
+
+    def check_weights(self) -> None:
+        self.prior.check_weights()
 
     def prepare(self, x: Tensor, y: Tensor) -> None:
         """Between stages that you train yourself, measure f_φ's error on rows that it held out."""

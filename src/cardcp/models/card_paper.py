@@ -93,7 +93,7 @@ class CardPaper(Card):
             )
         # Classes keep some of f_φ's held-out rows out of this stage too, to fit τ on.
         held_out = rows.folds.held_out[:1].expand(self.denoiser.members, -1) & (not continuous)
-        size, folds = self.recipe.batch_size, Folds(held_out)
+        size, folds = self.recipe.batch_size, Folds(held_out, data.weights)
         batches = Batches(rows.rows, rows.y, folds, size, seed, fitter.ranks)
         batches.validates = False
         return rows, batches

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from sklearn.base import clone, is_classifier
+from sklearn.utils.validation import has_fit_parameter
 from torch import Tensor
 
 from cardcp.data.preprocessing import Preprocessing
@@ -48,6 +49,13 @@ class EstimatorPrior(Prior):
         self.preprocessing, self.estimator, self.recipe = preprocessing, learner.estimator, recipe
         self.fitted: list[list[Any]] = []
 
+    def check_weights(self) -> None:
+        if not has_fit_parameter(self.estimator, "sample_weight"):
+            raise UnsuitableError(
+                f"The fit of {type(self.estimator).__name__} takes no sample_weight. Choose "
+                "another prior, or leave out the weights."
+            )
+
     def fit(self, data: Any, fitter: Fitter) -> None:
         self._check_estimator()
         (x, y), folds = data.encoded, self.folds(data)
@@ -57,8 +65,10 @@ class EstimatorPrior(Prior):
                     x[~held_out].double().numpy(),
                     y[~held_out].reshape(-1, *y.shape[1:] or [1]).T,
                 )
+                weights = folds.weights
+                keys = {} if weights is None else {"sample_weight": weights[~held_out].numpy()}
                 self.fitted.append(
-                    [self._clone(member).fit(rows, each.numpy()) for each in columns]
+                    [self._clone(member).fit(rows, each.numpy(), **keys) for each in columns]
                 )
                 advance(1)
         self.link.prepare(y)

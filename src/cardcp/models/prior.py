@@ -1,12 +1,14 @@
 """f_φ, the predictor that the diffusion is centred on."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from cardcp.diffusion.denoiser import HeldOut
+from cardcp.errors import UnsuitableError
 from cardcp.folds import Folds
 from cardcp.prediction import Prediction
 from cardcp.targets import Target
@@ -76,6 +78,12 @@ class Prior(nn.Module):
         """Train on the training rows alone, and fit the link to those that were held out."""
         self.fit_link(data.encoded.x, data.train_rows.y)
 
+    def check_weights(self) -> None:
+        """Refuse, unless `fit` heeds `data.weights`."""
+        raise UnsuitableError(
+            f"{type(self).__name__} cannot learn from weighted rows. Leave out the weights."
+        )
+
     def fit_once(self, data: Any, fitter: Fitter) -> None:
         if not self.trained:
             self.fit(data, fitter)
@@ -122,13 +130,17 @@ class Prior(nn.Module):
         """Return the training rows that each member holds out. Groups stay whole."""
         members, seed = self.recipe.members, int(self.seed)
         if members == 1:
-            return Folds.single(data.groups, self.recipe.validation, seed)
-        return Folds.cross(data.groups, members, 2 if members >= 6 else 1, seed)
+            folds = Folds.single(data.groups, self.recipe.validation, seed)
+        else:
+            folds = Folds.cross(data.groups, members, 2 if members >= 6 else 1, seed)
+        return replace(folds, weights=data.weights)
 
     def denoiser_folds(self, data: Any, members: int, seed: int) -> Folds:
         """Return those that a denoiser's members should hold out."""
         if members > 1:
-            return Folds.cross(data.groups, members, 1, seed)
-        return (
-            self.folds(data) if self.recipe.members == 1 else Folds.single(data.groups, 0.1, seed)
-        )
+            folds = Folds.cross(data.groups, members, 1, seed)
+        elif self.recipe.members == 1:
+            folds = self.folds(data)
+        else:
+            folds = Folds.single(data.groups, 0.1, seed)
+        return replace(folds, weights=data.weights)

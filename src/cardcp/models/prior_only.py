@@ -46,6 +46,9 @@ class PriorOnly(Model):
             prediction = prior.link.prediction(f, self._keys(x), None)
             self.validation_metrics = target.validation(prediction, target.decode(y))
 
+    def check_weights(self) -> None:
+        self.prior.check_weights()
+
     def read(self, x: Any, fitter: Fitter) -> Any:
         return self.prior.read(x, fitter)
 

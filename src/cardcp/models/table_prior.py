@@ -10,6 +10,7 @@ from torch import Tensor
 from cardcp.conformal.temperature import fit_blend, fit_temperature
 from cardcp.data.batches import Batches
 from cardcp.data.preprocessing import Preprocessing
+from cardcp.errors import UnsuitableError
 from cardcp.folds import Folds
 from cardcp.models.base import Backbone
 from cardcp.models.prior import Conditions, OutOfFold, Prior
@@ -50,17 +51,22 @@ class TablePrior(Prior):
     def refits(self) -> bool:
         return self.recipe.refit and self.recipe.members == 1
 
+    def check_weights(self) -> None:
+        if self.kriging or self.trees:
+            part, key = ("Kriging", "neighbours") if self.kriging else ("Boosting", "trees")
+            raise UnsuitableError(f"{part} takes no row weights. Leave out model.prior.{key}.")
+
     def fit(self, data: "DataModule", fitter: Fitter) -> None:
         folds, start = self.folds(data), copy.deepcopy(self.network.state_dict())
         best_epoch = self._train("prior", "Prior", data, folds, self.recipe, fitter)
         self.link.prepare(data.encoded.y)
-        self._fitted, rows = self._held_out_outputs(data), folds.held_out.any(0)
+        self._fitted, rows = self._held_out_outputs(data), folds.unseen(len(data.groups))
         self.link.fit(self._fitted[0][rows], data.train_rows.y[rows])
         if self.refits:
             self.network.load_state_dict(start)
             epochs = max(1, best_epoch) if self.recipe.patience else self.recipe.epochs
             recipe = replace(self.recipe, epochs=epochs, patience=None)
-            every_row = Folds.single(data.groups, 0, 0)
+            every_row = replace(Folds.single(data.groups, 0, 0), weights=data.weights)
             self._train("refit", "Prior, refit", data, every_row, recipe, fitter)
             self._fitted = None
 

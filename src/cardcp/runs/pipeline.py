@@ -62,7 +62,10 @@ class Pipeline:
     def new(cls, settings: Settings, data: "Data", catalogue: Catalogue) -> Self:
         """Return an untrained one, which checks its keys."""
         sampling_of(settings, catalogue)
-        return cls(storage.new_model(settings, data.preprocessing, catalogue), settings, catalogue)
+        model = storage.new_model(settings, data.preprocessing, catalogue)
+        if data.weights is not None:
+            model.check_weights()
+        return cls(model, settings, catalogue)
 
     @classmethod
     def open(cls, run: Path, calibration: str | None, catalogue: Catalogue) -> Self:

@@ -23,6 +23,7 @@ LATER: tuple[str, ...] = (
     "schedule.",
     "data.validation",
     "data.discrete",
+    "data.weight",
     "objective",
     "score.recalibration",
 )

@@ -59,6 +59,11 @@ def with_source_settings(asked: Settings, named: Sequence[str]) -> Settings:
     config = source.read_config()
     if "sha256" not in config["model"].get("prior", {}):
         raise CardcpError(f"{source.path} has no f_φ of its own. Name another run.")
+    if (weight := config["data"].get("weight")) != asked["data"].get("weight"):
+        raise CardcpError(
+            f"The f_φ in {source.path} learned with data.weight={weight or 'null'}. Set the same, "
+            "or leave out model.prior.from."
+        )
     theirs = flatten({"model": {"prior": config["model"]["prior"]}, "backbone": config["backbone"]})
     ours = flatten(asked) | {"backbone": asked["backbone"]["kind"]}
     theirs |= {"backbone": config["backbone"]["kind"], "model.prior.from": prior["from"]}

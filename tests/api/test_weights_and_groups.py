@@ -1,0 +1,128 @@
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from sklearn.linear_model import LinearRegression
+from sklearn.neighbors import KNeighborsRegressor
+
+from cardcp import CARDClassifier, CardcpError, CardcpWarning, CARDRegressor
+from cardcp.data.splits import Shares
+from cardcp.data.tabular import Frame
+from cardcp.folds import resampled
+from cardcp.models.prior import Prior
+
+X = np.random.default_rng(0).normal(size=(200, 1)).repeat(2, 0)
+Y = np.tile([0, 1], 200)
+WEIGHTS = np.where(Y, 1.0, 9.0)
+SHORT = {"prior_epochs": 10, "diffusion_epochs": 10}
+
+
+@pytest.mark.parametrize("prior", ["auto", LinearRegression()], ids=["networks", "estimator"])
+def test_nine_to_one_gives_a_mean_of_a_tenth(prior):
+    model = CARDRegressor(prior=prior, prior_epochs=10).fit(X, Y, WEIGHTS)
+    assert model.predict(X).mean() == pytest.approx(0.1, abs=0.03)
+    assert (model.sample(X[:40], 100) > 0.5).mean() == pytest.approx(0.1, abs=0.04)
+
+
+def test_f_alone_is_weighted_and_so_is_its_validation():
+    model = CARDRegressor(model="prior").fit(X, Y, WEIGHTS)
+    assert model.predict(X).mean() == pytest.approx(0.1, abs=0.03)
+    assert model.validation_metrics_["validation_rmse"] == pytest.approx(0.3, abs=0.03)
+
+
+@pytest.mark.parametrize("y", [Y, np.c_[1 - Y, Y]], ids=["classes", "labels"])
+def test_nine_to_one_gives_a_probability_of_a_tenth(y):
+    model = CARDClassifier(**SHORT).fit(X, y, WEIGHTS)
+    assert model.predict_proba(X)[:, 1].mean() == pytest.approx(0.1, abs=0.03)
+
+
+def test_equal_weights_change_nothing():
+    model = CARDRegressor(prior_epochs=1, diffusion_epochs=1)
+    plain = model.fit(X, Y).predict(X)
+    assert np.array_equal(model.fit(X, Y, np.full(400, 3)).predict(X), plain)
+
+
+def test_a_row_of_no_weight_has_no_say():
+    model, weights = CARDRegressor(model="prior", prior_epochs=1), WEIGHTS * (np.arange(400) > 49)
+    clean = model.fit(X, Y, weights).predict(X)
+    assert np.array_equal(model.fit(X, np.where(weights, Y, 70), weights).predict(X), clean)
+
+
+def test_resampling_gives_each_row_its_due():
+    weights = torch.rand(60, generator=torch.Generator().manual_seed(0)).double() ** 3
+    rows = torch.arange(10, 60)
+    counts = resampled(rows, weights).bincount(minlength=60)
+    assert not counts[:10].any()
+    assert (counts[10:] - 50 * weights[10:] / weights[10:].sum()).abs().max() < 1
+
+
+@pytest.mark.parametrize(
+    ("given", "said"),
+    [
+        ({"sample_weight": -WEIGHTS}, "negative"),
+        ({"sample_weight": np.r_[np.nan, WEIGHTS[1:]]}, "missing"),
+        ({"sample_weight": WEIGHTS[1:]}, "one value for each"),
+        ({"sample_weight": ["heavy"] * 400}, "numbers"),
+        ({"sample_weight": 0 * WEIGHTS}, "zero in every row"),
+        ({"sample_weight": Y}, "one class"),
+        ({"groups": Y[1:]}, "one value for each"),
+        ({"groups": [None, *range(399)]}, "missing"),
+        ({"groups": Y}, "2 groups"),
+    ],
+)
+def test_bad_weights_and_groups_are_refused(given, said):
+    with pytest.raises(CardcpError, match=said):
+        CARDClassifier().fit(X, Y, **given)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"model": "ensemble"},
+        {"prior": KNeighborsRegressor()},
+        {"settings": {"model.prior.neighbours": 8}},
+    ],
+)
+def test_what_cannot_take_weights_refuses_them(arguments):
+    with pytest.raises(CardcpError, match="weight"):
+        CARDRegressor(**arguments).fit(X, Y, WEIGHTS)
+
+
+def test_no_member_trains_on_part_of_a_group(monkeypatch):
+    seen, folds = [], Prior.folds
+
+    def recorded(self, data):
+        seen.append((data.train_rows.x[:, 0], found := folds(self, data)))
+        return found
+
+    monkeypatch.setattr(Prior, "folds", recorded)
+    patient = np.arange(400) % 20
+    model = CARDRegressor(model="prior", prior_epochs=1)
+    model.fit(patient[:, None] / 2, Y, groups=[f"p{i}" for i in patient])
+    x, found = seen[0]
+    assert model.n_features_in_ == 1
+    assert all(len(found.held_out[:, x == each].unique(dim=1).T) == 1 for each in x.unique())
+
+
+def test_a_column_of_weights_is_no_input_and_moves_no_held_out_row():
+    frame = pd.DataFrame({"x": X[:, 0], "y": Y + 0.5, "w": WEIGHTS * (np.arange(400) > 49)})
+    plain, weighted = Frame(frame=frame, target="y"), Frame(frame=frame, target="y", weight="w")
+    plain.setup()
+    weighted.setup()
+    assert list(weighted.preprocessing.kinds) == ["x"]
+    assert torch.equal(weighted.calibration_rows.x[:, 0], plain.calibration_rows.x[:, 0])
+    kept = plain.train_rows.x[:, 1][plain.train_rows.x[:, 1] > 0]
+    assert torch.allclose(weighted.weights, kept / kept.mean())
+
+
+@pytest.mark.parametrize("stay", [3, 1000], ids=["visits", "panel"])
+def test_test_rows_are_later_and_of_new_groups(stay):
+    random = np.random.default_rng(0)
+    groups = random.permutation(3000) % 100
+    times = groups + stay * random.random(3000)
+    with pytest.warns(CardcpWarning, match="left out"):
+        train, calibration, test = Shares(0.2, 0.25, 0).by_group_and_time(groups, times)
+    for earlier, later in (train, calibration), (calibration, test), (train, test):
+        assert times[earlier].max() < times[later].min()
+        assert not np.isin(groups[later], groups[earlier]).any()
+    assert len(train) > (1750 if stay == 3 else 1000)
