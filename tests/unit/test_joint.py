@@ -117,6 +117,14 @@ def test_size_box_and_outline_agree_in_skewed_units(by_ode):
         assert (spare > -0.01).all() and (spare < 0.4 * np.ptp(points, axis=0)).all()
 
 
+def test_the_odes_region_of_more_targets_is_near_the_mixtures():
+    mixture = random_mixture(1, 2, 5)
+    ode, exact = (JointDensity(as_joint(mixture, way), skewed(5)) for way in (True, False))
+    ode, exact = (LevelSets(each, exact.usual_level(0.1)) for each in (ode, exact))
+    assert (ode.log_size - exact.log_size).abs() / 5 < 0.1
+    assert (ode.hull.lower <= exact.hull.lower).all() and (ode.hull.upper >= exact.hull.upper).all()
+
+
 def test_scores_match_their_regions_and_hdr_covers_hard_rows_too():
     n, units = 1000, skewed(3)
     scale = torch.tensor([0.2, 1.0]).repeat(n // 2)[:, None]

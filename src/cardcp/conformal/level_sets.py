@@ -20,6 +20,7 @@ PROBES, FLOW_PROBES = 1024, 256  # points a row that measure a region
 REFERENCE_DRAWS = 256
 CORE = 0.1  # a region keeps all that is within so many nats of its peak, and is never empty
 GRID = 96
+FEW = 3  # targets. With more, each probe of the ODE costs so much that a quarter are used
 
 
 @dataclass(frozen=True)
@@ -98,7 +99,7 @@ class LevelSets:
 
     @cached_property
     def hull(self) -> Boxes:
-        """A mixture's box is certain to hold its region. A diffusion's is found by its probes."""
+        """A mixture's box is certain to hold its region. A diffusion's is found by sampling."""
         ends = self._ends().where(self.level[:, None] > -math.inf, math.inf)
         decoded = self.density.units.decode(torch.stack([-ends[0], ends[1]]))
         return Boxes(*decoded.where(ends.isfinite(), torch.stack([-ends[0], ends[1]])))
@@ -139,7 +140,12 @@ class LevelSets:
         reach = (2 * variances * (heights + math.log(means.shape[2])).clamp(min=0)).sqrt()
         core = self.density.core[0]
         ends = bisect(inside, core := torch.stack([-core, core]), (means + reach).amax(2))
-        return ends.maximum(self._probed[1] if self.density.joint.learned else core)
+        if not (joint := self.density.joint).learned:
+            return ends.maximum(core)
+        if means.shape[-1] <= FEW:
+            return ends.maximum(self._probed[1])
+        low, high = joint.draws.aminmax(dim=1)  # probes would cost d times more, and miss the ends
+        return ends.maximum(torch.stack([-low, high]) + (high - low) / 2)
 
     @cached_property
     def _probed(self) -> tuple[Tensor, Tensor]:
@@ -180,7 +186,8 @@ def _mixture_probes(density: JointDensity, level: Tensor, random: RowRandom) -> 
 def _flow_probes(density: JointDensity, level: Tensor, random: RowRandom) -> tuple[Tensor, ...]:
     """Likewise, by the ODE from noise of several widths."""
     d, widths = len(density.units.scale), torch.tensor([0.4, 0.7, 0.85, 1, 1.2, 1.5, 2, 3]).double()
-    noise = random.normal(FLOW_PROBES, d) * widths.repeat(FLOW_PROBES // len(widths))[:, None]
+    count = FLOW_PROBES if d <= FEW else FLOW_PROBES // 4
+    noise = random.normal(count, d) * widths.repeat(count // len(widths))[:, None]
     z, log_p = density.joint.from_noise(noise)
     ratios = noise.square().sum(-1, True) / 2 * (1 - widths**-2) - d * widths.log()
     return z, log_p - density.log_slope(z), log_p + ratios.logsumexp(-1) - math.log(len(widths))
