@@ -67,7 +67,7 @@ def remarks(findings: Findings, calibration: Result) -> list[str]:
     target = percent(1 - metrics["alpha"])
     if metrics["method"] == "cv_plus":
         least = max(0, 1 - 2 * metrics["alpha"] - (2 / metrics["n_level"]) ** 0.5)
-        said.append(f"CV+ guarantees {percent(least)}, and in practice gives about {target}.")
+        said.append(f"CV+ guarantees {percent(least)}, and in practice {target} or more.")
     if effective := metrics.get("effective_rows"):
         condition = f"{metrics.get('weights')} is the true density ratio"
         if "shift" in metrics:
