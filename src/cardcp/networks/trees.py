@@ -61,7 +61,8 @@ class Trees(nn.Module):
         edges = x.sort(0).values[torch.linspace(0, n - 1, BINS + 1).long()[1:-1]].T.contiguous()
         bins, hot = torch.searchsorted(edges, x.T.contiguous()), one_hot(y, classes).float()
         start = (hot.mean(0) + 1 / n).log()
-        logits, trees, best = start.repeat(members, n, 1), [], (torch.inf, 0)
+        logits, best = start.repeat(members, n, 1), (torch.inf, 0)
+        trees: list[tuple[Tensor, ...]] = []
         while len(trees) < min(MOST_TREES, best[1] + PATIENCE):
             p = logits.softmax(-1)
             rows = ~held_out & (torch.rand(members, n, generator=generator) < 0.8)
