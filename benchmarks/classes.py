@@ -47,7 +47,7 @@ def split(name: str) -> tuple[Any, ...]:
 
 
 def catboost(x: pd.DataFrame, y: Any, new: pd.DataFrame) -> Any:
-    words = list(x.select_dtypes(exclude=["number", "bool"]))
+    words = [*map(str, x.select_dtypes(exclude=["number", "bool"]))]
     x, new = (
         each.assign(**{c: each[c].fillna("").astype(str) for c in words}) for each in (x, new)
     )

@@ -52,7 +52,8 @@ def ours(folder: Path, name: str) -> Any:
 def peer(folder: Path, name: str) -> list[Any]:
     if not (path := folder / f"{name}.joblib").exists():
         train = split(folder, name)[0]
-        keys = {"objective": "quantile", "n_estimators": 500, "n_jobs": 1, "verbose": -1}
+        keys: dict[str, Any] = {"objective": "quantile", "n_estimators": 500}
+        keys |= {"n_jobs": 1, "verbose": -1}
         pair = [lightgbm.LGBMRegressor(alpha=alpha, **keys).fit(*train) for alpha in (0.05, 0.95)]
         joblib.dump(pair, path)
     return joblib.load(path)
@@ -75,7 +76,8 @@ def both(pair: list[Any], x: Any) -> list[Any]:
 def intervals(folder: Path, targets: Targets) -> None:
     for name in TABLES:
         model, pair, x = ours(folder, name), peer(folder, name), split(folder, name)[2][0][:2048]
-        for label, rows in {"batch": x, "frame row": x[:1], "array row": x[:1].to_numpy()}.items():
+        cases: dict[str, Any] = {"batch": x, "frame row": x[:1], "array row": x[:1].to_numpy()}
+        for label, rows in cases.items():
             works = partial(model.predict_interval, rows), partial(both, pair, rows)
             a, b = (1e6 * seconds(work, 2 if len(rows) > 1 else 20) / len(rows) for work in works)
             targets.check(f"{name}, {label}: {a:.0f} µs a row over {b:.0f}", a / b, high=1)
@@ -88,8 +90,8 @@ def intervals(folder: Path, targets: Targets) -> None:
 def accuracy(folder: Path, targets: Targets) -> None:
     """Compare the closed form with the ODE, on the same rows and noise."""
     for name in TABLES:
-        model, (x, y), found = ours(folder, name), split(folder, name)[2], []
-        x, y, fitted = x[:500], y[:500].to_numpy()[:, None], model._fitted
+        model, (x, truth), found = ours(folder, name), split(folder, name)[2], []
+        x, y, fitted = x[:500], truth[:500].to_numpy()[:, None], model._fitted
         levels = (np.arange(50) + 0.5) / 50
         for kind in ("closed_form", "ode"):
             settings = fitted.pipeline.settings | {"sampler": {"kind": kind, "steps": 16}}

@@ -72,7 +72,7 @@ def risk_sets(p: Any, y: Any, known: Any) -> Any:
 
 def mapie_sets(p: Any, y: Any, known: Any) -> Any:
     """MAPIE searches a grid of thresholds, which here has one just under each true label's p."""
-    from mapie import risk_control  # type: ignore[import-untyped]
+    from mapie import risk_control
 
     grid = np.unique(np.r_[0, np.nextafter(p[known][y[known] == 1], 0)])
     controller = risk_control.MultiLabelClassificationController(

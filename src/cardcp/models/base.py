@@ -92,7 +92,7 @@ class Model(nn.Module, ABC):
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         self._placed = None  # `to`, `cpu` and `float` all come here
-        return super()._apply(*args, **kwargs)  # type: ignore[no-untyped-call]
+        return super()._apply(*args, **kwargs)
 
     def independent(self, seed: int | None = None) -> Self:
         """Return a view of this model in which equal rows get different draws."""

@@ -41,8 +41,9 @@ def _paths(result: Result) -> Plot:
 def _errors(findings: Findings, result: Result) -> Plot:
     y, draw, mean = (result.rows[name][:MOST_POINTS] for name in ("y", "draw", "mean"))
     figure, axes = canvas(*(f"{t.name} minus its mean" for t in findings.preprocessing.targets))
-    axes.scatter(*(y - mean).T, s=16, c=PALE, linewidths=0, label="test rows")
-    axes.scatter(*(draw - mean).T, s=3, c=BLUE, linewidths=0, label="one draw each")
+    errors, drawn = y - mean, draw - mean
+    axes.scatter(errors[:, 0], errors[:, 1], s=16, c=PALE, linewidths=0, label="test rows")
+    axes.scatter(drawn[:, 0], drawn[:, 1], s=3, c=BLUE, linewidths=0, label="one draw each")
     return finish(figure, "How the two targets err together. The clouds should have one shape.")
 
 
@@ -55,5 +56,5 @@ def _regions(findings: Findings, result: Result) -> Plot:
         axes.plot(*y[row], "*", color=colour, markersize=9)
     axes.autoscale_view()
     axes.autoscale(False)  # far-flung rows would shrink the regions to dots
-    axes.scatter(*y[:MOST_POINTS].T, s=4, c=PALE, linewidths=0, zorder=0)
+    axes.scatter(y[:MOST_POINTS, 0], y[:MOST_POINTS, 1], s=4, c=PALE, linewidths=0, zorder=0)
     return finish(figure, "Some test rows' regions, with each one's truth as a star, among all y.")

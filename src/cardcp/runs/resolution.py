@@ -101,10 +101,9 @@ def _new_data(asked: Settings, catalogue: Catalogue) -> tuple[Settings, Data]:
 def with_scaling(asked: Settings, catalogue: Catalogue) -> Settings:
     """Resolve the keys under `data` that follow the model."""
     model, given = model_class(asked, catalogue), asked["data"]
-    usual = {"scaling": "plain" if asked["backbone"]["kind"] in PAPERS_BACKBONES else model.scaling}
-    usual |= {"augment": ["move", "flip"]} | (
-        card_paper.for_data(given["kind"]) if model is CardPaper else {}
-    )
+    scaling = "plain" if asked["backbone"]["kind"] in PAPERS_BACKBONES else model.scaling
+    usual: dict[str, Any] = {"scaling": scaling, "augment": ["move", "flip"]}
+    usual |= card_paper.for_data(given["kind"]) if model is CardPaper else {}
     return asked | {"data": given | {k: v for k, v in usual.items() if given.get(k, 0) is None}}
 
 
