@@ -1,6 +1,7 @@
 # Your own table: set data.path and data.target. A null is guessed; docs/files.md has the rules.
 _target_: cardcp.data.user_table.UserTable
 target: null
+image: null  # a column of image files, which is then the only input
 numeric: []
 categorical: []
 dates: []

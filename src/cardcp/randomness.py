@@ -37,7 +37,7 @@ def row_keys(x: Tensor, seed: int) -> Tensor:
         .long()
         .mul_(weights)
         .sum(1)
-        for rows in x.split(max(1, 2**16 // x.shape[1]))
+        for rows in x.split(max(1, 2**16 // max(1, x.shape[1])))
     ]
     return _mix(torch.cat(sums) + derive_seed(seed))
 

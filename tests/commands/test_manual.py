@@ -46,6 +46,10 @@ def files(tmp_path, houses, draw_images, monkeypatch):
     houses(5).to_excel(tmp_path / "new.xlsx", index=False)
     draw_images(tmp_path / "photos")
     draw_images(tmp_path / "unsorted", count=1)
+    parts = houses(90)[[]].assign(photo=sorted(tmp_path.glob("photos/*/*.png")))
+    parts[:5].to_csv(tmp_path / "new_parts.csv", index=False)
+    sizes = np.random.default_rng(1).normal(size=(2, 90))
+    parts.assign(width=sizes[0], height=sizes[1]).to_csv(tmp_path / "parts.csv", index=False)
     logits = random.normal(size=(300, 4))
     np.savez(tmp_path / "scores.npz", logits=logits, labels=logits.argmax(1))
     for name, shape in {"yacht": (308, 7), "energy": (768, 9)}.items():

@@ -12,8 +12,10 @@ from cardcp import tables
 from cardcp.data import logits
 from cardcp.data.base import Data
 from cardcp.data.images import scan
+from cardcp.data.images.decoding import ENDINGS, UNREADABLE
 from cardcp.data.images.folder import check_unseen, labelled_images, list_classes
 from cardcp.data.images.imagenet import from_imagenet
+from cardcp.data.images.table import listed_images
 from cardcp.data.preprocessing import Preprocessing
 from cardcp.data.rows import Rows, fingerprint
 from cardcp.data.splits import Shares
@@ -41,20 +43,28 @@ class NewRows(Data):
 
     def setup(self, stage: str = "fit") -> None:
         path, preprocessing = Path(str(self.path)), self.preprocessing
-        if preprocessing.image and preprocessing.multilabel:
+        column = preprocessing.source.get("column")  # of images, if a table listed them
+        if column and not _is_table(path):
+            raise CardcpError(
+                f"This model's labelled rows are a table with the column {column} and the "
+                f"target(s). Set input= to one, not {path}."
+            )
+        if preprocessing.image and preprocessing.multilabel and not column:
             raise CardcpError(
                 "A folder gives an image one class, and this model has several labels. In Python, "
                 "load the run and pass images and their 0/1 matrix to calibrate."
             )
-        if preprocessing.image:
+        if preprocessing.image and not column:
             classes = preprocessing.classes or ()
             rows = labelled_images(path, [list_classes(_folder(path))], classes, self.progress)
             if preprocessing.source.get("pretrained_head", from_imagenet(classes)):
                 check_unseen(rows.x)
-        elif preprocessing.features:
-            frame, targets = self.table({}), [column.name for column in preprocessing.targets]
+        elif preprocessing.features or column:
+            frame = self.table({column: "identifier"} if column else {})
+            targets = [each.name for each in preprocessing.targets]
             y = as_y(frame[targets], preprocessing.classes, preprocessing.multilabel)
-            rows = Rows(preprocessing.parse(frame), y)
+            images = listed_images(path, frame[column], self.progress) if column else None
+            rows = Rows(images or preprocessing.parse(frame), y)
         else:
             arrays = logits.read_arrays(path, labelled=True)
             x = logits.as_rows(arrays, preprocessing.source)
@@ -94,10 +104,16 @@ def unlabelled(
         for frame, kept in _stream(path, preprocessing, dialect, kinds, keep):
             yield preprocessing.parse(frame), kept, frame
         return
-    for name in keep:
+    column = preprocessing.source.get("column") if _is_table(path) else None
+    for name in () if column else keep:
         check_choice("keep", name, ["path"] if preprocessing.image else ["null"])
     x: Any
-    if preprocessing.image:
+    if column:
+        shown = [*dict.fromkeys([column, *keep])]
+        pieces = _stream(path, preprocessing, dialect, {column: "identifier"}, shown)
+        read, beside = (pd.concat(each, ignore_index=True) for each in zip(*pieces, strict=True))
+        x = listed_images(path, read[column], progress)
+    elif preprocessing.image:
         x = scan.images_at(path, progress)
         beside = pd.DataFrame({"path": x.names.tolist()})
     else:
@@ -106,6 +122,10 @@ def unlabelled(
     for start in range(0, max(1, len(x)), PIECE):
         kept = beside[start : start + PIECE].reset_index(drop=True)
         yield x[start : start + PIECE], kept, kept
+
+
+def _is_table(path: Path) -> bool:
+    return not path.is_dir() and path.suffix.lower() not in ENDINGS | UNREADABLE
 
 
 def _folder(path: Path) -> Path:
@@ -119,5 +139,5 @@ def _folder(path: Path) -> Path:
 def _stream(
     path: Path, preprocessing: Preprocessing, dialect: Mapping[str, Any], kinds: Any, keep: Any
 ) -> Iterator[tuple[pd.DataFrame, pd.DataFrame]]:
-    trained = tables.Dialect(**preprocessing.source)
+    trained = tables.Dialect(**preprocessing.source.get("dialect", preprocessing.source))
     return tables.stream_table(path, tables.Dialect(**dialect), kinds, keep, trained)

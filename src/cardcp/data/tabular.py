@@ -83,7 +83,7 @@ class DataModule(Data):
         splitting = names(self.group) + names(self.time) + names(self.weight)
         self.fingerprint = _fingerprint(frame[[*dict.fromkeys(inputs + splitting)]], y, classes)
         self.task = self.preprocessing.task
-        self.divide(Rows(self.preprocessing.parse(frame), y), parts)
+        self.divide(self._raw(frame, y), parts)
         if self.group is not None:
             self.groups = torch.from_numpy(pd.factorize(frame[self.group].iloc[parts[0]])[0])
         if weights is not None and np.ptp(own := weights[parts[0]] / weights[parts[0]].max()):
@@ -140,7 +140,18 @@ class DataModule(Data):
             n for n, kind in reading.kinds.items() if kind != "identifier" and n not in others
         ]
         inputs = list(self._trained.kinds) if self._trained else inputs
-        if not inputs or not targets or len(set(targets)) < len(targets):
+        self._check_targets(reading, targets, bool(inputs))
+        if dropped := [
+            n for n, kind in reading.kinds.items() if kind == "identifier" and n not in others
+        ]:
+            warn(
+                f"Not used, being empty, an identifier or free text: {', '.join(dropped)}. "
+                "Declare a column categorical to use it."
+            )
+        return inputs
+
+    def _check_targets(self, reading: tables.Reading, targets: list[str], has_inputs: bool) -> None:
+        if not has_inputs or not targets or len(set(targets)) < len(targets):
             raise CardcpError(
                 f"data.target is {self.target}. Name one or more different columns, "
                 "and leave at least one as input that is no identifier."
@@ -151,14 +162,9 @@ class DataModule(Data):
                     f"The target {name} seems to be empty, an identifier or free text. Choose "
                     "another, or say what it is, by naming it in data.numeric or data.categorical."
                 )
-        if dropped := [
-            n for n, kind in reading.kinds.items() if kind == "identifier" and n not in others
-        ]:
-            warn(
-                f"Not used, being empty, an identifier or free text: {', '.join(dropped)}. "
-                "Declare a column categorical to use it."
-            )
-        return inputs
+
+    def _raw(self, frame: pd.DataFrame, y: torch.Tensor) -> Rows:
+        return Rows(self.preprocessing.parse(frame), y)
 
     def _without_outliers(self, rows: NDArray[np.int64], y: torch.Tensor) -> NDArray[np.int64]:
         """They stay among the calibration and test rows, as they will among new ones."""

@@ -13,8 +13,9 @@ from cardcp.errors import CardcpError, suggestion
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class UserTable(DataModule):
-    """The further keys are those of `tables.Dialect`. Each is guessed if left as None."""
+    """The further keys are `ImageTable`'s, and `tables.Dialect`'s, which are guessed if None."""
 
+    image: str | None = None
     separator: Any = None
     decimal: Any = None
     encoding: Any = None

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -67,6 +68,8 @@ class Started(nn.Module):
         if sha256 and head != "new" and len(order := source.get("head_order") or ()) == outputs:
             columns = [order.index(name) for name in classes]
         self.register_buffer("columns", torch.tensor(columns))
+        if source.get("crop_mode") == "whole":  # what decides a number may lie at the edge
+            config = replace(config, crop=1.0, crop_mode="border")
         view = partial(
             View,
             crop_mode=config.crop_mode if source.get("crop_mode") else "center",
@@ -128,7 +131,9 @@ def settle(cls: Any, keys: Mapping[str, Any], found: "Collection") -> dict[str, 
         weights = str(Path(weights).expanduser().absolute())
         sha256, network = file_digest(Path(weights)), build(size)
         outputs = len(starting_weights(network, weights).get(f"{network.head_name}.weight", ()))
-    if outputs == IMAGENET and imagenet_columns(classes):
+    if found.new_head:
+        head = "new"
+    elif outputs == IMAGENET and imagenet_columns(classes):
         head = "imagenet"
     else:
         head = "own" if outputs == len(classes) and sha256 else "new"

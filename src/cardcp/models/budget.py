@@ -4,7 +4,8 @@ import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from cardcp.errors import check_count
+from cardcp.errors import check_count, check_number
+from cardcp.models.prior import MOST_HELD_OUT
 from cardcp.networks.mlp import usual_waves
 
 if TYPE_CHECKING:
@@ -12,6 +13,7 @@ if TYPE_CHECKING:
 
 PAPERS_BACKBONES = ("mlp_paper", "mlp_ncp")  # these are kept as plain as their papers had them
 FEW_ROWS = 200  # with fewer, the steps fall too
+HELD_OUT = 0.3  # the share of images that f_φ leaves to a diffusion of numbers
 
 Settings = Mapping[str, Any]
 
@@ -36,7 +38,18 @@ def prior(settings: Settings, data: "Data") -> dict[str, Any]:
 
 
 def diffusion(settings: Settings, data: "Data") -> dict[str, Any]:
-    return (_image_diffusion if data.preprocessing.image else _table_diffusion)(settings, data)
+    classifies_images = data.preprocessing.image and not data.preprocessing.target.continuous
+    return (_image_diffusion if classifies_images else _table_diffusion)(settings, data)
+
+
+def diffusion_rows(settings: Settings, data: "Data") -> int:
+    """From images to numbers, the diffusion learns from the rows that f_φ held out."""
+    rows, known = len(data.train_rows.y), data.preprocessing
+    if not known.image or not known.target.continuous:
+        return rows
+    share = settings["model"]["prior"]["validation"]
+    share = HELD_OUT if share is None else check_number("model.prior.validation", share, below=1)
+    return min(math.ceil(share * rows), MOST_HELD_OUT)
 
 
 def plain_module(settings: Settings, data: "Data") -> dict[str, Any]:
@@ -84,7 +97,8 @@ def _table_diffusion(settings: Settings, data: "Data") -> dict[str, Any]:
 
 def table_steps(settings: Settings, data: "Data", stage: str, budget: Steps) -> dict[str, Any]:
     """Return a stage's batch size, and the epochs that then make up its steps."""
-    rows, given = len(data.train_rows.y), settings["model"][stage]["batch_size"]
+    rows = diffusion_rows(settings, data) if stage == "diffusion" else len(data.train_rows.y)
+    given = settings["model"][stage]["batch_size"]
     usual = 128 if rows < 2000 else 256 if rows < 100_000 else 512
     batch_size = usual if given is None else check_count(f"model.{stage}.batch_size", given)
     steps = budget.base * max(1, rows / 1000) ** budget.power * min(1, rows / FEW_ROWS) ** 0.5
@@ -96,6 +110,8 @@ def table_steps(settings: Settings, data: "Data", stage: str, budget: Steps) -> 
 def _image_prior(settings: Settings, data: "Data") -> dict[str, Any]:
     rows, backbone = max(1, len(data.train_rows.y)), settings["backbone"]
     held_out = min(0.1, max(3000, 10 * data.preprocessing.outputs) / rows)
+    if data.preprocessing.target.continuous:
+        held_out = min(HELD_OUT, MOST_HELD_OUT / rows)
     tolerance = max(0.03, round(1 / math.sqrt(held_out * rows), 2))  # the loss's own noise
     recipe: dict[str, Any] = {"ema": 0.0, "tolerance": tolerance, "optimizer": "adam"}
     recipe |= {"members": 1, "noise_weighting": 0.0, "neighbours": 0}

@@ -83,7 +83,7 @@ class Card(Model):
 
     @classmethod
     def automatic(cls, settings: Mapping[str, Any], data: Any) -> dict[str, Any]:
-        own = data.preprocessing.target.recipe(settings, len(data.train_rows.y))
+        own = data.preprocessing.target.recipe(settings, budget.diffusion_rows(settings, data))
         return budget.prior(settings, data) | budget.diffusion(settings, data) | own
 
     def fit(self, data: Any, fitter: Fitter) -> None:

@@ -88,8 +88,11 @@ class ImagePrior(Prior):
         if self.shows == "pixels":
             rows = _Beside(rows, self.embedder.pixels(images, fitter))
         joined = _Mapped(rows, lambda some: torch.cat([self._outputs(some), self._x(some)], -1))
-        y = self.target.encode(y)
-        return OutOfFold(joined, y, self.folds(data), self._held_out_mirrored(data, fitter))
+        y, folds = self.target.encode(y), self.folds(data)
+        if self.target.continuous:  # its errors on the rows that it learned are far too small
+            own = folds.unseen(MOST_HELD_OUT)
+            return OutOfFold(joined[own], y[own], folds[own])
+        return OutOfFold(joined, y, folds, self._held_out_mirrored(data, fitter))
 
     def read(self, x: Images, fitter: Fitter) -> Any:
         rows = self.embedder(x, fitter)
@@ -98,7 +101,15 @@ class ImagePrior(Prior):
         return _Beside(rows, self.embedder.mirrored(x, fitter)) if self._mirrors else rows
 
     def denoiser_folds(self, data: Any, members: int, seed: int) -> Folds:
-        """f_φ knows all other rows by heart."""
+        """f_φ knows all other rows by heart. For numbers, a denoiser has only the held-out ones."""
+        if self.target.continuous:
+            groups = data.groups[self.folds(data).unseen(MOST_HELD_OUT)]
+            groups = groups.unique(return_inverse=True)[1]
+            return (
+                Folds.cross(groups, members, 1, seed)
+                if members > 1
+                else Folds.single(groups, 0.2, seed)
+            )
         return Folds(self.folds(data).held_out.expand(members, -1))
 
     def identity(self, rows: Tensor) -> Tensor:
@@ -113,7 +124,7 @@ class ImagePrior(Prior):
 
     @property
     def _mirrors(self) -> bool:
-        return self.backbone.mirror and self.shows == "intermediate"
+        return self.backbone.mirror and self.shows == "intermediate" and not self.target.continuous
 
     def _held_out_mirrored(self, data: "ImageData", fitter: Fitter) -> Tensor | None:
         images = data.train_rows.x[self.folds(data).unseen(MOST_HELD_OUT)]

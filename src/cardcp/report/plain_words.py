@@ -17,7 +17,7 @@ def sentences(findings: Findings) -> list[str]:
     figures, known = findings.evaluations[0].figures, findings.preprocessing
     n, targets, classes = figures["n_test"], known.targets, not known.target.continuous
     name = ", ".join(target.name for target in targets[:3]) + ", …" * (len(targets) > 3)
-    name = name if findings.preprocessing.features else "its class"  # an image's, or of logits
+    name = name if known.features or not classes else "its class"  # an image's, or of logits
     name = f"which of {len(targets)} labels it has" if known.multilabel else name
     kind = "a short list of answers" if classes else "a range"
     said = [f"For each new row, the model gives a best guess of {name}."]

@@ -177,7 +177,7 @@ def _save_evaluation(job: Job, folder: Path, pipeline: Pipeline, rows: Columns) 
     if rows:
         figures |= target.summary(rows, (data.train_rows if data.learns else data.test_rows).y)
         rows = rows | _reverse_process(job, pipeline, rows)
-    if rows and data.preprocessing.image:
+    if "confidence" in rows and data.preprocessing.image:
         doubtful = rows["confidence"].argsort(stable=True)[:DOUBTFUL]
         view = View(
             3,

@@ -7,10 +7,12 @@ from typing import Any
 from cardcp.data.base import Data
 from cardcp.data.discrete import is_discrete
 from cardcp.data.images.base import ImageData
+from cardcp.data.images.table import ImageTable
 from cardcp.data.logits import Logits
 from cardcp.data.preprocessing import Preprocessing
 from cardcp.data.tabular import keep_schema
 from cardcp.data.torch_data import as_data
+from cardcp.data.user_table import UserTable
 from cardcp.errors import UnsuitableError
 from cardcp.models import budget, card_paper
 from cardcp.models.backbones import settle
@@ -74,6 +76,8 @@ def _new_data(asked: Settings, catalogue: Catalogue) -> tuple[Settings, Data]:
     """Return the data, and the settings without the keys that it has no use for."""
     given, kind = asked["data"], asked["data"]["kind"]
     cls, shared = catalogue.cls("data", kind), {field.name for field in fields(Data)}
+    if cls is UserTable and given.get("image") is not None:
+        cls = ImageTable
     if isinstance(cls, Data):
         return asked, replace(cls, **{key: given[key] for key in shared & given.keys()})
     own = (

@@ -22,6 +22,7 @@ LATER: tuple[str, ...] = (
     "denoiser.",
     "schedule.",
     "data.validation",
+    "data.image",
     "data.discrete",
     "data.weight",
     "objective",

@@ -30,6 +30,7 @@ class Collection:
         test: None if it has no standard test part.
         validation: A third part, if it has one.
         head_order: The classes in the order that the user gave, which is that of a trained head.
+        new_head: Whether no trained head may be taken to fit.
     """
 
     rows: Rows
@@ -39,6 +40,7 @@ class Collection:
     test: Numbers | None = None
     validation: Numbers | None = None
     head_order: list[str] | None = None
+    new_head: bool = False
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -58,8 +60,6 @@ class ImageData(Data):
 
     @cached_property
     def collection(self) -> Collection:
-        if self.task == "regression":
-            raise UnsuitableError("Images are classified. Leave out data.task.")
         if not isinstance(self.augment, list | tuple):
             raise CardcpError(
                 f"data.augment is {self.augment!r}. Set it to a list, such as [move]."
@@ -69,6 +69,11 @@ class ImageData(Data):
         return self.collect()
 
     def setup(self, stage: str = "fit") -> None:
+        if self.task == "regression":
+            raise UnsuitableError(
+                "Images are classified. Leave out data.task, or for numbers list the images in a "
+                "table, and use data=table with data.image."
+            )
         found = self.collection
         if (multilabel := self.task == "multilabel") and found.rows.y.ndim == 1:
             raise UnsuitableError("Each of these images has one class. Leave out data.task.")

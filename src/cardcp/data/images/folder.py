@@ -66,21 +66,11 @@ class Folder(ImageData):
         if self.comes_trained:
             for rows in (self.calibration_rows, self.test_rows):
                 check_unseen(rows.x, in_parts=any(self._layout[1].values()))
-        self._warn_of_copies()
+        warn_of_copies(self)
         self.understood = [
             ("Classes", f"{len(classes):,}: {', '.join(classes[:6])}{', …' * (len(classes) > 6)}"),
             ("Images", "{:,} train, {:,} calibrate, {:,} test".format(*counts)),
         ]
-
-    def _warn_of_copies(self) -> None:
-        held_out = [self.calibration_rows.x, self.test_rows.x]
-        trained = self.train_rows.x.keys
-        copies = [name for x in held_out for name in x[torch.isin(x.keys, trained)].names.tolist()]
-        if copies:
-            warn(
-                f"{len(copies):,} held-out images, such as {copies[0]}, are copies of training "
-                "images. Unless new images will be too, the figures and the sets are too good."
-            )
 
     @cached_property
     def _layout(self) -> tuple[Path, dict[str, str]]:
@@ -97,6 +87,17 @@ class Folder(ImageData):
             )
         folder = imagenet.unnested(folder)
         return folder, _parts(folder) or {"train": ""}
+
+
+def warn_of_copies(data: ImageData) -> None:
+    held_out = [data.calibration_rows.x, data.test_rows.x]
+    trained = data.train_rows.x.keys
+    copies = [name for x in held_out for name in x[torch.isin(x.keys, trained)].names.tolist()]
+    if copies:
+        warn(
+            f"{len(copies):,} held-out images, such as {copies[0]}, are copies of training "
+            "images. Unless new images will be too, the figures and the sets are too good."
+        )
 
 
 def list_classes(folder: Path, place: str = "", wanted: Sequence[str] | None = None) -> Listing:
