@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from scipy import stats
@@ -12,7 +13,9 @@ from cardcp import CardcpError, CARDRegressor
 from cardcp.conformal.predictive import calibrated_cdf
 from cardcp.conformal.regions import Boxes, Intervals
 from cardcp.conformal.support import restricted
-from cardcp.distributions.units import Units
+from cardcp.data.preprocessing import Preprocessing
+from cardcp.distributions.draws import Draws
+from cardcp.distributions.units import Decoded, Units
 
 QUICK = {"prior_epochs": 20, "diffusion_epochs": 20}
 
@@ -129,3 +132,10 @@ def test_calibration_mends_the_cdf_of_a_wrong_model(kind):
             model.cdf(x, y)
     model.calibrate(x[300:2000], y[300:2000])
     assert stats.kstest(model.cdf(x[2000:], y[2000:]), "uniform").statistic < 0.06
+
+
+def test_a_wide_draw_of_a_heavy_tail_stays_within_a_hundred_ranges():
+    y = torch.from_numpy(np.random.default_rng(0).lognormal(0, 2, (500, 1)).round())
+    known = Preprocessing.fit(pd.DataFrame({"x": np.arange(500.0)}), y, ["y"], None, robust=True)
+    draws = Decoded(Draws(torch.tensor([[[-40.0], [40.0]]]).double()), known.units).draws
+    assert draws.flatten().tolist() == [0, 101 * y.max()]
