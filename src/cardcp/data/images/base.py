@@ -77,7 +77,7 @@ class ImageData(Data):
         found = self.collection
         if (multilabel := self.task == "multilabel") and found.rows.y.ndim == 1:
             raise UnsuitableError("Each of these images has one class. Leave out data.task.")
-        self.divide(found.rows, self._parts(found))
+        self.divide(found.rows, self._own_parts(found))
         self.fingerprint = fingerprint(found.rows, names=[found.classes, len(found.train)])
         source = {
             "ranges": (self.train_rows if len(self.train_rows.y) else found.rows).x.ranges(),
@@ -102,7 +102,7 @@ class ImageData(Data):
                 "classes needs none with model=prior."
             )
 
-    def _parts(self, found: Collection) -> list[Numbers]:
+    def _own_parts(self, found: Collection) -> list[Numbers]:
         if found.test is None:
             return self._shared_out(found.train, len(found.classes))
         train, test = self._shuffled(found.train), self._shuffled(found.test)
