@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from cardcp.training.diffusion import DiffusionModule
     from cardcp.training.prior import PriorModule
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Boxes",
     "CARDClassifier",

@@ -96,6 +96,10 @@ class JointDenoiser(Denoiser):
         pooled = members.map(lambda part: part.movedim(0, 1).flatten(1, 2))
         return self._encoding(replace(pooled, log_weights=pooled.log_weights.log_softmax(1)), f)
 
+    def validation_rows(self, rows: HeldOut) -> HeldOut:
+        """The network learned from the first member's mixture, and from all its training rows."""
+        return rows.take(rows.folds.held_out[0].nonzero()[:, 0]) if self.kept else rows
+
     def encode_held_out(self, rows: HeldOut) -> Encoding:
         inputs, holder = torch.cat([rows.x, rows.f], -1), rows.folds.held_out.byte().argmax(0)
         own = self._mixtures(inputs)[holder, torch.arange(len(holder))]

@@ -138,6 +138,10 @@ class Denoiser(nn.Module):
         start, learned = self._errors(*rows[:3], 8, generator)
         return True, 1 - (learned.mean() / start.mean()).item()
 
+    def validation_rows(self, rows: HeldOut) -> HeldOut:
+        """Return those of the rows on which what `finish` kept can be judged."""
+        return rows
+
     def encode_held_out(self, rows: HeldOut) -> Encoding:
         """Encode each row by the members that did not train on it."""
         return self.encode(rows.x, rows.f)

@@ -147,7 +147,7 @@ class Card(Model):
         target, slow = self.target, self.sampler == "ancestral"
         kept, gain = self.denoiser.finish(rows, torch.Generator().manual_seed(self.seed))
         most = min(MOST_VALIDATED, MOST_DRAWN // (VALIDATION_DRAWS * target.outputs))
-        rows, device = rows.take(slice(most)), fitter.hardware.device
+        rows, device = self.denoiser.validation_rows(rows).take(slice(most)), fitter.hardware.device
         keys, y = self._keys(torch.cat([rows.f, rows.x], 1)), target.decode(rows.y)
         prior = self.prior.link.prediction(rows.f, keys, None)
         parts = vars(self.denoiser.encode_held_out(rows))

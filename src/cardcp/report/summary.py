@@ -124,7 +124,8 @@ def _denoiser(figures: Mapping[str, Any], classes: bool) -> list[str]:
     if gain is None:
         return ["The learned denoiser was kept. It has no closed-form start to be compared with."]
     change = f"{'lowered' if gain >= 0 else 'raised'} the loss of its closed-form start by"
-    measured = f"on held-out training rows it {change} {percent(abs(gain))}"
+    change = f"{change} {percent(abs(gain))}" if abs(gain) >= 0.0005 else "changed next to nothing"
+    measured = f"on held-out training rows it {change}"
     if kept:
         return [f"The learned denoiser was kept: {measured}."]
     start = f"{PRIOR}'s probabilities" if classes else "a mixture of Gaussians"
