@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from cardcp.models.base import Model
-from cardcp.runs.catalogue import Catalogue
 from cardcp.runs.folder import RunFolder
+from cardcp.runs.registry import Registry
 from cardcp.runs.storage import load_model
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -49,9 +49,9 @@ class Finished:
 
     def load(self) -> tuple[Model, Any]:
         run = RunFolder(self.folder)
-        data = Catalogue().build(run.read_config(), "data")
+        data = Registry().build(run.read_config(), "data")
         data.setup()
-        return load_model(run.model, Catalogue()), data
+        return load_model(run.model, Registry()), data
 
 
 def command(name: str, *arguments: object) -> Cost:

@@ -18,8 +18,8 @@ from PIL import Image
 from benchmarks.harness import Targets, trained
 from cardcp.progress import silent
 from cardcp.runs import resolution, storage
-from cardcp.runs.catalogue import Catalogue
 from cardcp.runs.pipeline import sampling_of
+from cardcp.runs.registry import Registry
 from cardcp.training.fitter import Fitter
 from cardcp.training.hardware import Hardware
 
@@ -31,14 +31,14 @@ def sampling(targets: Targets) -> None:
     torch.set_num_threads(1)
     seconds = {}
     for kind, count in (("card", 1000), ("card_paper", 1)):
-        catalogue = Catalogue()
-        asked = catalogue.compose({"data": "fashion_mnist", "model": kind})
-        asked, data = resolution.load_data(asked, [], catalogue, silent)
-        settings = resolution.for_training(asked, data, catalogue)
-        model = storage.new_model(settings, data.preprocessing, catalogue).eval()
+        registry = Registry()
+        asked = registry.compose({"data": "fashion_mnist", "model": kind})
+        asked, data = resolution.load_data(asked, [], registry, silent)
+        settings = resolution.for_training(asked, data, registry)
+        model = storage.new_model(settings, data.preprocessing, registry).eval()
         start = time.process_time()
         rows = model.read(data.test_rows.x[:count], Fitter(Hardware(accelerator="cpu")))
-        prediction = model.predict(rows[:], sampling_of(settings, catalogue))
+        prediction = model.predict(rows[:], sampling_of(settings, registry))
         assert prediction.draw().y0.shape == (count, 100, 10)  # type: ignore[misc, union-attr]
         seconds[kind] = (time.process_time() - start) / count
         print(f"model={kind}: {seconds[kind]:.3g} CPU-s an image, over {count:,}")

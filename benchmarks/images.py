@@ -17,10 +17,10 @@ import torch
 from benchmarks.harness import Finished, Targets, kept
 from cardcp import CardcpWarning, ConformalClassifier
 from cardcp.report import confidence
-from cardcp.report.findings import Findings
+from cardcp.report.run_results import RunResults
 from cardcp.runs import storage
-from cardcp.runs.catalogue import Catalogue
 from cardcp.runs.pipeline import Pipeline
+from cardcp.runs.registry import Registry
 from cardcp.training.fitter import Fitter
 from cardcp.training.hardware import Hardware
 
@@ -58,7 +58,7 @@ def main() -> None:
 def _print_confidence(run: Finished) -> None:
     result = storage.load_result(run.folder, "")
     preprocessing = storage.read_preprocessing(run.folder / "model")
-    table = confidence.table(Findings({"model": {"kind": "card"}}, preprocessing, [result], []))
+    table = confidence.table(RunResults({"model": {"kind": "card"}}, preprocessing, [result], []))
     for line in (table.header, *table.rows):
         print(" | ".join(line))
 
@@ -69,7 +69,7 @@ def _set_sizes(run: Finished) -> dict[tuple[str, str, str], float]:
     fitter = Fitter(Hardware(accelerator="cpu"), caches=(run.folder / "cache",))
     parts: list[Any] = []
     for rows in (data.calibration_rows, data.test_rows):
-        pipeline = Pipeline(model, storage.read_description(run.folder / "model"), Catalogue())
+        pipeline = Pipeline(model, storage.read_description(run.folder / "model"), Registry())
         parts += [prediction for _, prediction in pipeline.predictions(rows.x, fitter)]
     y = torch.cat([data.calibration_rows.y, data.test_rows.y]).numpy()
     features, sizes = torch.cat([part.features for part in parts]), {}

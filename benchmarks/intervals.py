@@ -18,7 +18,7 @@ import numpy as np
 
 from benchmarks.harness import ROOT, Cost, Finished, Targets
 from cardcp.report.sweep.results import Line, gather
-from cardcp.runs.survey import survey
+from cardcp.runs.sweep_results import sweep_results
 
 RUNS = Path("runs/benchmarks")
 MLP_SPLITS, CARD_SPLITS = 10, 3
@@ -40,7 +40,7 @@ def sweep(data: str, part: str, *arguments: str) -> dict[str, Line]:
     done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:
         sys.exit(done.stderr)
-    lines = {line.calibration: line for line in gather(survey(RUNS / part / data)[0])}
+    lines = {line.calibration: line for line in gather(sweep_results(RUNS / part / data)[0])}
     for line in lines.values():
         span = f" (span {line.span:.2f})" if line.span else ""
         print(

@@ -27,7 +27,7 @@ from sklearn.multioutput import MultiOutputRegressor
 from benchmarks.harness import Targets
 from cardcp import CARDRegressor
 from cardcp.metrics.coverage import DIRECTIONS, worst_slab
-from cardcp.runs.catalogue import Catalogue
+from cardcp.runs.registry import Registry
 
 Array = NDArray[np.float64]
 Parts = list[tuple[Array, Array]]
@@ -38,9 +38,9 @@ MEASURED = 500  # test rows whose volumes are estimated. Coverage is of all
 
 
 def table(name: str, split: int, **keys: Any) -> Parts:
-    catalogue = Catalogue()
+    registry = Registry()
     keys |= {"kind": name, "split": split, "test": 0.1, "calibration": 0.1111}
-    data = catalogue.build({"data": catalogue.defaults("data", name) | keys}, "data")
+    data = registry.build({"data": registry.defaults("data", name) | keys}, "data")
     data.setup()
     parts = data.train_rows, data.calibration_rows, data.test_rows
     return [(rows.x.numpy(), rows.y.numpy()) for rows in parts]

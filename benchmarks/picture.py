@@ -10,13 +10,13 @@ from cardcp.diffusion.sampling import Sampling
 from cardcp.prediction import NumberPrediction
 from cardcp.report.canvas import BLUE, ORANGE, PALE
 from cardcp.runs.calibrators import load_calibrator
-from cardcp.runs.catalogue import Catalogue
+from cardcp.runs.registry import Registry
 
 
 def main() -> None:
     with trained("data=toy_8gaussians", "score=density") as run:
         model, data = run.load()
-        method, _ = load_calibrator(run.folder / "calibration/cp-density-0.1", Catalogue())
+        method, _ = load_calibrator(run.folder / "calibration/cp-density-0.1", Registry())
     x, y = data.test_rows
     prediction = model.predict(x, Sampling(ProbabilityFlow(16), 2))
     region = method.predict(prediction)

@@ -17,7 +17,7 @@ from cardcp.models.prior import OutOfFold
 from cardcp.models.table_prior import TablePrior
 from cardcp.progress import silent
 from cardcp.runs import resolution, storage
-from cardcp.runs.catalogue import Catalogue
+from cardcp.runs.registry import Registry
 from cardcp.runs.settings import updated
 from cardcp.training.fitter import Fitter
 from cardcp.training.hardware import Hardware
@@ -32,11 +32,11 @@ PRIORS: dict[str, dict[str, Any]] = {
 
 
 def fitted(split: int, changes: dict[str, Any]) -> tuple[Any, Any]:
-    catalogue, keys = Catalogue(), {"data.split": split, "data.calibration": 0} | changes
-    asked = updated(catalogue.compose({"data": "concrete"}), keys)
-    asked, data = resolution.load_data(asked, [], catalogue, silent)
-    settings = resolution.for_training(asked, data, catalogue)
-    model = storage.new_model(settings, data.preprocessing, catalogue)
+    registry, keys = Registry(), {"data.split": split, "data.calibration": 0} | changes
+    asked = updated(registry.compose({"data": "concrete"}), keys)
+    asked, data = resolution.load_data(asked, [], registry, silent)
+    settings = resolution.for_training(asked, data, registry)
+    model = storage.new_model(settings, data.preprocessing, registry)
     model.fit(data, Fitter(Hardware(accelerator="cpu")))
     return model, data
 

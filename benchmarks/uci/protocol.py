@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from benchmarks.harness import ROOT
-from cardcp.runs.catalogue import Catalogue
+from cardcp.runs.registry import Registry
 
 SMALL = ("boston", "concrete", "energy", "wine", "yacht")
 SETS = (*SMALL, "kin8nm", "naval", "power", "protein")
@@ -41,10 +41,10 @@ def show(table: pd.DataFrame) -> None:
 
 def raw_split(name: str, split: int) -> dict[str, Any]:
     """Return the file's own numbers, as the paper splits them."""
-    catalogue = Catalogue()
-    settings = catalogue.compose({"data": name})
-    keys = {key: settings["data"][key] for key in catalogue.defaults("data", name)}
-    data = catalogue.cls("data", name)(**keys, split=split)
+    registry = Registry()
+    settings = registry.compose({"data": name})
+    keys = {key: settings["data"][key] for key in registry.defaults("data", name)}
+    data = registry.cls("data", name)(**keys, split=split)
     frame = data.read()
     x = frame.drop(columns=[data.target, *data.ignore]).to_numpy(float)
     y = frame[data.target].to_numpy(float)

@@ -11,7 +11,7 @@ from pathlib import Path
 import yaml
 
 import cardcp
-from cardcp.runs.catalogue import CONF
+from cardcp.runs.registry import CONF
 from cardcp.runs.settings import flatten
 
 PINNED = Path(__file__).with_name("interface.txt")

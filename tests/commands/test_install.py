@@ -44,7 +44,7 @@ def test_installed_command_trains(tmp_path, tiny, way):
     shell(python, "-m", "pip", "install", "--ignore-installed", *options, package)
     shutil.rmtree(source)
 
-    where = shell(python, "-c", "from cardcp.runs.catalogue import CONF; print(CONF)", cwd=tmp_path)
+    where = shell(python, "-c", "from cardcp.runs.registry import CONF; print(CONF)", cwd=tmp_path)
     assert Path(where) == (packages / "cardcp/conf").resolve()
     own = ["-cd", ROOT / "examples/own", "score=scaled"] * (way == "wheel")
     shell(environment / "bin/cardcp-train", *own, *tiny, "run=run", cwd=tmp_path)

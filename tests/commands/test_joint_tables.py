@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from cardcp import CardcpError
-from cardcp.runs.catalogue import Catalogue
+from cardcp.runs.registry import Registry
 
 QUICK = ["model.prior.epochs=2", "model.diffusion.epochs=3", "model.diffusion.components=2"]
 
@@ -21,8 +21,8 @@ def write(root, name, targets):
 
 
 def read(name, root, **keys):
-    keys = Catalogue().defaults("data", name) | {"kind": name, "root": root, "rows": 300} | keys
-    data = Catalogue().build({"data": keys}, "data")
+    keys = Registry().defaults("data", name) | {"kind": name, "root": root, "rows": 300} | keys
+    data = Registry().build({"data": keys}, "data")
     data.setup()
     return data
 

@@ -13,7 +13,7 @@ import torch
 import yaml
 from sklearn.datasets import load_diabetes
 
-from cardcp.runs.catalogue import CONF
+from cardcp.runs.registry import CONF
 
 
 def read(path):

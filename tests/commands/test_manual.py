@@ -13,7 +13,7 @@ from sklearn.datasets import load_diabetes
 
 import cardcp
 from cardcp.cli import help, report
-from cardcp.runs.catalogue import CONF
+from cardcp.runs.registry import CONF
 
 ROOT = Path(__file__).resolve().parents[2]
 PAGES = {path.name: path for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}

@@ -10,8 +10,8 @@ import pytest
 
 from cardcp.cli import local, signals, slurm
 from cardcp.runs import commands
-from cardcp.runs.survey import survey
 from cardcp.runs.sweep_records import Record
+from cardcp.runs.sweep_results import sweep_results
 
 QUICK = ["data=diabetes", "model=prior", "model.prior.epochs=3"]
 FAULTY = """
@@ -99,9 +99,9 @@ def test_a_later_success_clears_a_failure(call, tmp_path, requests, monkeypatch,
     with monkeypatch.context() as patch:
         patch.setattr(commands, "execute", lambda *_: 1 / 0)
         assert call("train", "-m", *QUICK, "seed=0,1", "trainer=cpu").code == 1
-    assert [gap.state for gap in survey(tmp_path / "runs").gaps] == ["failed", "failed"]
+    assert [gap.state for gap in sweep_results(tmp_path / "runs").gaps] == ["failed", "failed"]
     call("train", *again, *QUICK, "seed=0").ok()
-    (gap,) = survey(tmp_path / "runs").gaps
+    (gap,) = sweep_results(tmp_path / "runs").gaps
     assert "seed=1" in gap.job and "ZeroDivisionError" in gap.reason
 
 
@@ -192,7 +192,7 @@ def test_no_worker_outlives_its_command(start, faulty, tmp_path, number):
             child.send_signal(number)
         err = child.communicate(timeout=300)[1]  # until the worker has closed the pipe too
     assert states(tmp_path) == ["stopped", "waiting"]
-    assert [gap.state for gap in survey(tmp_path / "runs").gaps] == ["missing", "missing"]
+    assert [gap.state for gap in sweep_results(tmp_path / "runs").gaps] == ["missing", "missing"]
     if number == signal.SIGINT:
         assert child.returncode == 130 and "Stopped" in err and "Traceback" not in err
 

@@ -16,21 +16,21 @@ from cardcp.data.images.base import Collection
 from cardcp.data.preprocessing import Preprocessing
 from cardcp.data.rows import Rows
 from cardcp.errors import CardcpError, CardcpWarning
-from cardcp.models.backbones import Started, settle
+from cardcp.models.backbones import ImageBackbone, resolve_backbone
 from cardcp.networks.images.published import Timm
-from cardcp.runs.catalogue import Catalogue
+from cardcp.runs.registry import Registry
 
 TENCH, SPRINGER, TISSUE = "n01440764", "n02102040", "n15075141"  # ImageNet's 0, 217 and 999
 
 
 def started(kind, classes="abc", shape=(3, 32), images=100, source=(), **keys):
     named, rows = isinstance(kind, str), Rows(None, torch.zeros(images))
-    cls = Catalogue().cls("backbone", kind) if named else kind
-    defaults = Catalogue().defaults("backbone", kind) if named else {}
+    cls = Registry().cls("backbone", kind) if named else kind
+    defaults = Registry().defaults("backbone", kind) if named else {}
     keys = {"weights": "none", "mode": "auto", "size": None} | defaults | keys
-    keys = settle(cls, keys, Collection(rows, [*classes], [*shape], None))
+    keys = resolve_backbone(cls, keys, Collection(rows, [*classes], [*shape], None))
     preprocessing = Preprocessing([], [Number("y")], [*classes], [*shape], dict(source))
-    return Started(cls, preprocessing, **keys).eval()
+    return ImageBackbone(cls, preprocessing, **keys).eval()
 
 
 class Net(nn.Module):

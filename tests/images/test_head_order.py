@@ -8,7 +8,7 @@ from torch import nn
 
 from cardcp.data.images.folder import Folder
 from cardcp.errors import CardcpError, CardcpWarning
-from cardcp.models.backbones import Started, settle
+from cardcp.models.backbones import ImageBackbone, resolve_backbone
 from cardcp.models.embedding import KEY, Embedder
 from cardcp.models.head_order import check_head_order
 from cardcp.training.fitter import Fitter
@@ -36,10 +36,10 @@ def write(folder, order):
 def checked(folder, classes=None):
     data = Folder(path=str(folder), test=None, calibration=None, classes=classes)
     keys = {"weights": folder / "head.pt", "mode": "auto", "size": None}
-    keys = settle(linear, keys, data.collection)
+    keys = resolve_backbone(linear, keys, data.collection)
     data.comes_trained, data.learns = True, False
     data.setup()
-    embedder = Embedder(Started(linear, data.preprocessing, **keys))
+    embedder = Embedder(ImageBackbone(linear, data.preprocessing, **keys))
     embedder.backbone.load_start()
     check_head_order(embedder, data, fitter := Fitter(Hardware(accelerator="cpu")))
     logits = embedder(data.test_rows.x, fitter)[:, KEY : KEY + len(data.collection.classes)]

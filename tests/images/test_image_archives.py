@@ -10,13 +10,13 @@ import torch
 
 from cardcp.data.images import archives
 from cardcp.errors import CardcpError
-from cardcp.runs.catalogue import Catalogue
+from cardcp.runs.registry import Registry
 
 RANDOM = np.random.default_rng(0)
 
 
 def loaded(name, **keys):
-    data = Catalogue().cls("data", name)(**Catalogue().defaults("data", name) | keys)
+    data = Registry().cls("data", name)(**Registry().defaults("data", name) | keys)
     data.setup()
     return data
 
@@ -67,7 +67,7 @@ def test_a_cut_off_idx_file_is_named(tmp_path):
 
 @pytest.mark.parametrize(("name", "classes"), [("cifar10", 10), ("cifar100", 100)])
 def test_cifar_from_its_archive_or_unpacked(server, tmp_path, name, classes):
-    (served, address), keys = server, Catalogue().defaults("data", name)
+    (served, address), keys = server, Registry().defaults("data", name)
     (folder := tmp_path / keys["folder"]).mkdir()
     (folder / keys["members"][0]).write_text("".join(f"c{i}\n" for i in range(classes)) + "\n")
     for member in keys["members"][1:]:
@@ -93,7 +93,7 @@ def test_cifar_from_its_archive_or_unpacked(server, tmp_path, name, classes):
 
 
 def test_imagenet100_takes_its_classes_from_the_whole(tmp_path, draw_images):
-    hundred = Catalogue().defaults("data", "imagenet100")["classes"]
+    hundred = Registry().defaults("data", "imagenet100")["classes"]
     with pytest.raises(CardcpError, match="not downloaded"):
         loaded("imagenet100", root=str(tmp_path))
     for seed, part in enumerate(["train", "val"]):

@@ -15,7 +15,7 @@ from cardcp.data.images.scan import images_at
 from cardcp.data.images.view import View
 from cardcp.data.preprocessing import Preprocessing
 from cardcp.models import embedding
-from cardcp.models.backbones import Started
+from cardcp.models.backbones import ImageBackbone
 from cardcp.networks.images.small import CNN
 from cardcp.progress import silent
 from cardcp.ranks import Ranks
@@ -39,7 +39,7 @@ def images(tmp_path, draw_images):
 def embedder(**source):
     preprocessing = Preprocessing([], [Number("y")], ["a", "b"], [3, 8], source)
     keys = {"weights": "none", "sha256": None, "mode": "scratch", "head": "new", "mirror": False}
-    return embedding.Embedder(Started(CNN, preprocessing, size=8, width=1, **keys))
+    return embedding.Embedder(ImageBackbone(CNN, preprocessing, size=8, width=1, **keys))
 
 
 def test_spawned_workers_give_the_same_features(spawn, images, monkeypatch):

@@ -10,7 +10,7 @@ from cardcp.diffusion.samplers import Ancestral, ClosedForm, ProbabilityFlow
 from cardcp.diffusion.sampling import Sampling
 from cardcp.prediction import ClassPrediction
 from cardcp.runs import storage
-from cardcp.runs.catalogue import Catalogue
+from cardcp.runs.registry import Registry
 from cardcp.training import callbacks
 from cardcp.training.fitter import Fitter
 from cardcp.training.hardware import Hardware
@@ -90,7 +90,7 @@ def test_a_row_gets_the_same_answer_in_any_batch(fitted, sampling):
 def test_a_saved_model_gives_the_same_answers(fitted, tmp_path):
     model, data, settings = fitted
     storage.save_model(tmp_path / "model", model, settings)
-    loaded = storage.load_model(tmp_path / "model", Catalogue())
+    loaded = storage.load_model(tmp_path / "model", Registry())
     before, after = (outputs(each.predict(data.test_rows.x, ODE)) for each in (model, loaded))
     torch.testing.assert_close(before, after, atol=0, rtol=0)
 

@@ -13,7 +13,7 @@ from cardcp.diffusion.sampling import Sampling
 from cardcp.folds import Folds
 from cardcp.networks.kriging import LEAST_NUGGET, Kernel, Kriging, nearest
 from cardcp.runs import storage
-from cardcp.runs.catalogue import Catalogue
+from cardcp.runs.registry import Registry
 from cardcp.training.fitter import Fitter
 from cardcp.training.hardware import Hardware
 from cardcp.training.kriging import Sample, fit_kriging
@@ -70,7 +70,7 @@ def test_it_restores_local_detail_with_honest_errors_and_is_saved(untrained, tmp
         model, data, settings = untrained("prior", x, y, changes, test=0.3)
         model.fit(data, Fitter(Hardware(accelerator="cpu")))
         storage.save_model(tmp_path / str(k), model, settings)
-        loaded = storage.load_model(tmp_path / str(k), Catalogue())
+        loaded = storage.load_model(tmp_path / str(k), Registry())
         prediction = loaded.predict(data.test_rows.x, ODE)
         errors[k] = (prediction.mean - data.test_rows.y).square().mean().sqrt().item()
         assert prediction.error_scale.item() == pytest.approx(errors[k], rel=0.3)

@@ -23,7 +23,7 @@ from cardcp.data.toys import Corners, Toy
 from cardcp.errors import CardcpError
 from cardcp.progress import silent
 from cardcp.ranks import Ranks
-from cardcp.runs.catalogue import CONF
+from cardcp.runs.registry import CONF
 
 CONTENT = b"1 2\n3 4\n" * 10_000
 SHA256 = hashlib.sha256(CONTENT).hexdigest()

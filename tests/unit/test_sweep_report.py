@@ -14,10 +14,10 @@ from cardcp.cli.report import show_tables
 from cardcp.report.sweep.as_latex import escape
 from cardcp.report.sweep.published import UCI
 from cardcp.report.sweep.tables import tables
-from cardcp.runs.catalogue import Catalogue
+from cardcp.runs.registry import Registry
 from cardcp.runs.settings import updated
-from cardcp.runs.survey import survey
 from cardcp.runs.sweep_records import Record
+from cardcp.runs.sweep_results import sweep_results
 
 ASKED = {"method": {"kind": "cp"}, "score": {"kind": "quantile"}, "alpha": 0.1, "empty": "never"}
 ASKED |= {"sampler": {"kind": "ode"}, "n_samples": 1000}
@@ -59,7 +59,7 @@ def calibrate(run, method, size, **asked):
 
 def shown(folder, title):
     """A table's header and rows, with stars around what is bold."""
-    (table,) = (t for t in tables(survey(folder)) if title in t.title)
+    (table,) = (t for t in tables(sweep_results(folder)) if title in t.title)
     rows = [[f"*{c.text}*" if c.bold else c.text.strip() for c in row] for row in table.rows]
     return [list(table.header), *rows]
 
@@ -94,7 +94,7 @@ def test_no_published_figure_beside_another_protocol(add, tmp_path, change):
 
 @pytest.mark.parametrize("name", UCI)
 def test_the_papers_protocol_is_that_of_the_configs(name):
-    keys = Catalogue().defaults("data", name)
+    keys = Registry().defaults("data", name)
     assert (keys["target"], keys["rows"], keys["splits"]) == UCI[name]
 
 
@@ -129,8 +129,8 @@ def test_failed_and_missing_runs_are_shown_and_win_nothing(add, tmp_path):
     assert row == ["yacht", "2", "failed", "1.000 (1)†", "3.000 ± 0.000", "*2.000 ± 0.000*"]
     assert shown(tmp_path, "Failed")[1:] == [["model=gcds", "NaN"]]
     assert shown(tmp_path, "Missing")[1][0] == f"run={unfinished}"
-    assert "1-cut.json is damaged" in survey(tmp_path).problems[0]
-    assert len(survey(tmp_path / "yacht").gaps) == 1
+    assert "1-cut.json is damaged" in sweep_results(tmp_path).problems[0]
+    assert len(sweep_results(tmp_path / "yacht").gaps) == 1
     show_tables(tmp_path)
     rows = csv.DictReader((tmp_path / "report.csv").read_text().splitlines())
     counts = [(row["model"], row["failed"], row["missing"]) for row in rows]
@@ -147,7 +147,7 @@ def test_only_a_guaranteed_size_is_best_and_other_rows_are_kept_apart(add, tmp_p
     shutil.copytree(run / "calibration/ncp0", run / "evaluation/next/calibration/ncp0")
     assert shown(tmp_path, "yacht, next, model card")[1][0] == "ncp-quantile"
     assert shown(tmp_path, "calibrated on next.csv")[1][:3] == ["cp-quantile", "0.5000", "90.0"]
-    ordinary = next(t for t in tables(survey(tmp_path)) if t.title.endswith("90%"))
+    ordinary = next(t for t in tables(sweep_results(tmp_path)) if t.title.endswith("90%"))
     sizes = [(row[0].text, *row[1][:2]) for row in ordinary.rows]
     assert sizes == [
         ("naive", "1.000", False),

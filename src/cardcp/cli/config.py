@@ -12,7 +12,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from cardcp.cli.arguments import PATH_KEYS, key_of
 from cardcp.errors import CardcpError, suggestion
-from cardcp.runs.catalogue import CONF, Catalogue
+from cardcp.runs.registry import CONF, Registry
 from cardcp.runs.settings import PARTS, Settings, flatten
 
 GROUPS = (*PARTS, "trainer", "callbacks", "logger")
@@ -29,7 +29,7 @@ def read_job(config: DictConfig) -> tuple[Settings, list[str]]:
     """Return the settings of the job now running, and the keys that its command line named."""
     overrides, settings = list(HydraConfig.get().overrides.task), _plain(config)
     choices, named = HydraConfig.get().runtime.choices, list(map(key_of, overrides))
-    open_groups, known = ["prior", "trainer", "callbacks", "logger"], catalogue()
+    open_groups, known = ["prior", "trainer", "callbacks", "logger"], registry()
     for group in PARTS:
         kind, target = choices[group], settings[group].get("_target_")
         if target != known.target(group, kind):
@@ -73,10 +73,10 @@ def _training(settings: Settings) -> Settings:
     return {part: keys for part, keys in found.items() if keys}
 
 
-def catalogue() -> Catalogue:
+def registry() -> Registry:
     """Return the choices in the package's config folder, and in those that the user added."""
     sources = HydraConfig.get().runtime.config_sources
-    return Catalogue(tuple(Path(each.path) for each in sources if each.schema == "file"))
+    return Registry(tuple(Path(each.path) for each in sources if each.schema == "file"))
 
 
 def explain(error: Exception, arguments: list[str]) -> CardcpError:

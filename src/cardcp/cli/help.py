@@ -3,7 +3,7 @@
 import textwrap
 
 from cardcp.cli.config import GROUPS
-from cardcp.runs.catalogue import CONF
+from cardcp.runs.registry import CONF
 
 COMMANDS = {
     "train": """\

@@ -12,7 +12,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig
 
 from cardcp.cli import terminal, tuning
-from cardcp.cli.config import catalogue, read_job
+from cardcp.cli.config import read_job, registry
 from cardcp.cli.report import show_tables
 from cardcp.cli.status import SweepStatus, close
 from cardcp.cli.task import TOO_LOW, Task, is_first_rank
@@ -73,7 +73,7 @@ class Launch:
         record = Record.of(self.command, settings, number, job_name(job.overrides.task))
         in_experiment = job.runtime.choices.get("experiment") is not None
         return Task(
-            self.command, settings, named, self.id, catalogue(), record, self.sweep, in_experiment
+            self.command, settings, named, self.id, registry(), record, self.sweep, in_experiment
         )
 
     def conclude(self) -> bool:

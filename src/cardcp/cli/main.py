@@ -19,7 +19,7 @@ from cardcp.cli.launch import Launch
 from cardcp.cli.signals import Stopped, heeding_signals, stop_on
 from cardcp.cli.task import is_first_rank
 from cardcp.errors import CardcpError
-from cardcp.runs.catalogue import CONF
+from cardcp.runs.registry import CONF
 
 
 def train() -> None:

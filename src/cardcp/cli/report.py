@@ -15,11 +15,11 @@ from cardcp.report.sweep.as_csv import as_csv
 from cardcp.report.sweep.as_html import as_html
 from cardcp.report.sweep.as_latex import as_latex
 from cardcp.report.sweep.cells import Cell, Table
-from cardcp.report.sweep.results import Survey, bare
+from cardcp.report.sweep.results import SweepResults, bare
 from cardcp.report.sweep.tables import legend, tables
-from cardcp.runs.catalogue import CONF
 from cardcp.runs.folder import RunFolder
-from cardcp.runs.survey import survey
+from cardcp.runs.registry import CONF
+from cardcp.runs.sweep_results import sweep_results
 
 FORMATS = {".html": as_html, ".csv": as_csv, ".tex": as_latex}
 WIDTH_OFF_TERMINAL = 200
@@ -56,7 +56,7 @@ def report() -> None:
 
 
 def show_tables(runs: Path, output: Path | None = None) -> None:
-    outputs, found = _outputs(runs, output), survey(runs)
+    outputs, found = _outputs(runs, output), sweep_results(runs)
     for problem in found.problems:
         terminal.complain("Warning", problem)
     shown = tables(found)
@@ -79,7 +79,7 @@ def show_tables(runs: Path, output: Path | None = None) -> None:
         console.print(f"Figure: {runs / 'toys.png'}", soft_wrap=True)
 
 
-def _draw_toys(found: Survey, path: Path) -> bool:
+def _draw_toys(found: SweepResults, path: Path) -> bool:
     """Draw each model's first run on each toy, if there is any."""
     toys = [
         e for e in found.evaluations if bare(e.data) in TOYS and e.figures.get("qice") is not None

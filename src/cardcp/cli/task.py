@@ -20,7 +20,7 @@ from cardcp.cli.signals import heeding_signals, stop_on
 from cardcp.cli.validation import check_arguments
 from cardcp.errors import CardcpError, LackOfMemoryError, UnsuitableError
 from cardcp.progress import silent
-from cardcp.runs.catalogue import Catalogue
+from cardcp.runs.registry import Registry
 from cardcp.runs.settings import SOURCE, TRAINING, Settings, digest, select
 from cardcp.runs.sweep_records import Record, State, clear_failures
 
@@ -45,7 +45,7 @@ class Task:
     settings: Settings
     named: list[str]
     launch: str
-    catalogue: Catalogue
+    registry: Registry
     record: Record
     sweep: Path | None
     in_experiment: bool
@@ -116,7 +116,7 @@ class Task:
 
             quiet = quiet or hardware.ranks.rank > 0
             bar = silent if quiet else partial(terminal.bar, transient=self.in_experiment)
-            asked = self.settings, self.named, self.launch, self.sweep is not None, self.catalogue
+            asked = self.settings, self.named, self.launch, self.sweep is not None, self.registry
             request = Request(*asked, bar, explain=keep_quiet if quiet else terminal.explain)
             hushed = warnings.catch_warnings(action="ignore")
             with hushed if hardware.ranks.rank else terminal.plain_warnings():

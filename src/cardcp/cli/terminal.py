@@ -65,11 +65,11 @@ def show(outcome: "Outcome | Written") -> None:
 
     if isinstance(outcome, Written):
         return _show_written(outcome)
-    out, findings = console(), outcome.findings
+    out, run_results = console(), outcome.run_results
     out.print()
     reused = " (already trained)" if outcome.reused_model else ""
-    out.print(findings.title + reused, style="bold")
-    comparison = summary.comparison(findings)
+    out.print(run_results.title + reused, style="bold")
+    comparison = summary.comparison(run_results)
     if comparison.rows:
         table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
         table.add_column()
@@ -80,11 +80,11 @@ def show(outcome: "Outcome | Written") -> None:
             table.add_row(*row)
         out.print(table)
     sentences = []
-    for result in findings.calibrations:
-        sentences.append(coverage_words.coverage_sentence(findings, result))
-        sentences += coverage_words.remarks(findings, result)
+    for result in run_results.calibrations:
+        sentences.append(coverage_words.coverage_sentence(run_results, result))
+        sentences += coverage_words.remarks(run_results, result)
     out.print()
-    for sentence in summary.remarks(findings) + (sentences or [coverage_words.NOT_CALIBRATED]):
+    for sentence in summary.remarks(run_results) + (sentences or [coverage_words.NOT_CALIBRATED]):
         out.print(sentence.translate(CONTROLS), soft_wrap=not out.is_terminal)
     out.print(f"Report: {outcome.report}", soft_wrap=True)
     if outcome.calibration:
@@ -110,10 +110,12 @@ def _show_written(written: "Written") -> None:
 
 def show_briefly(outcome: "Outcome | Written") -> None:
     """One line for a job of an experiment, whose table comes at the end."""
-    if not hasattr(outcome, "findings"):
+    if not hasattr(outcome, "run_results"):
         return _show_written(outcome)
-    names = ", ".join(result.name for result in outcome.findings.calibrations)
-    return console().print(f"{outcome.findings.title}: {names or 'not calibrated'}", soft_wrap=True)
+    names = ", ".join(result.name for result in outcome.run_results.calibrations)
+    return console().print(
+        f"{outcome.run_results.title}: {names or 'not calibrated'}", soft_wrap=True
+    )
 
 
 def tolerate_any_encoding() -> None:

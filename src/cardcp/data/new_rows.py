@@ -26,7 +26,7 @@ from cardcp.progress import Progress
 
 PIECE = 8192  # images or rows of logits at once
 
-Piece = tuple[Any, pd.DataFrame, pd.DataFrame]
+Chunk = tuple[Any, pd.DataFrame, pd.DataFrame]
 """Raw inputs, the columns that go with them into the output, and all the columns that were read."""
 
 
@@ -94,7 +94,7 @@ def unlabelled(
     keep: Sequence[str],
     progress: Progress,
     more: Mapping[str, Any] | None = None,
-) -> Iterator[Piece]:
+) -> Iterator[Chunk]:
     """Yield every row of a table, a folder of images or an `.npz`, in order.
 
     Of a table, the columns of `more` kinds are read too.

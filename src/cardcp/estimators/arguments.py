@@ -9,7 +9,7 @@ import numpy as np
 
 from cardcp.errors import check_choice, check_count
 from cardcp.estimators.conformal import plain_number
-from cardcp.runs.catalogue import Catalogue, is_object
+from cardcp.runs.registry import Registry, is_object
 from cardcp.runs.settings import MODEL, SAMPLING, Settings, flatten, updated
 
 NOT_OURS = (".kind", ".from", ".sha256")  # keys that only a command can set
@@ -26,14 +26,14 @@ def plain_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
     return plain | {key: plain[key] and _storable(plain[key]) for key in ("settings", "trainer")}
 
 
-def training_settings(arguments: Mapping[str, Any], data: Any) -> tuple[Settings, Catalogue]:
+def training_settings(arguments: Mapping[str, Any], data: Any) -> tuple[Settings, Registry]:
     """Take `get_params`, and what makes the data. What depends on the data is left open."""
     given = {key: plain_number(value) for key, value in (arguments["settings"] or {}).items()}
     parts = {group: arguments[group] for group in GROUPS} | {"data": data}
     parts |= {group: given.pop(group) for group in (*GROUPS[1:], "sampler") if group in given}
     supplied = {group: part for group, part in parts.items() if not isinstance(part, str)}
-    catalogue = Catalogue(supplied=supplied)
-    settings = catalogue.compose({group: _kind(group, part) for group, part in parts.items()})
+    registry = Registry(supplied=supplied)
+    settings = registry.compose({group: _kind(group, part) for group, part in parts.items()})
     known = [*flatten({part: settings[part] for part in (*MODEL[:-1], *SAMPLING)})]
     known = [key for key in known if not key.endswith(NOT_OURS)]
     for key in given:
@@ -45,7 +45,7 @@ def training_settings(arguments: Mapping[str, Any], data: Any) -> tuple[Settings
     own = _storable(getattr(parts["denoiser"], "arguments", {}))
     given |= {f"denoiser.{key}": value for key, value in own.items()}
     given |= {"seed": seed_of(arguments["random_state"]), "data.test": 0, "data.calibration": 0}
-    return updated(settings, given), catalogue
+    return updated(settings, given), registry
 
 
 def seed_of(random_state: Any) -> int:
@@ -62,7 +62,7 @@ def _kind(group: str, part: Any) -> str:
     if isinstance(part, str):
         return part
     name = (type(part) if is_object(part) else part).__name__
-    return f"own_{name}" if Catalogue().has_file(group, name) else name
+    return f"own_{name}" if Registry().has_file(group, name) else name
 
 
 def _storable(values: Mapping[str, Any]) -> dict[str, Any]:

@@ -32,8 +32,8 @@ from cardcp.prediction import RowContext, Task
 from cardcp.progress import Advance, ignore, silent
 from cardcp.randomness import derive_seed
 from cardcp.runs import sharing
-from cardcp.runs.catalogue import Catalogue
 from cardcp.runs.pipeline import Pipeline
+from cardcp.runs.registry import Registry
 from cardcp.runs.settings import SAMPLING
 from cardcp.training.fitter import Fitter
 from cardcp.training.hardware import LARGE_TABLE, Hardware, available_cores, threads
@@ -158,10 +158,10 @@ class CardEstimator(BaseEstimator):  # type: ignore[misc]
         pipeline = self._with_method(method, score, alpha, options, ContextColumns())
         rows, known = Rows(inputs.x, truth), pipeline.model.preprocessing
         parts = outer_folds(rows, torch.arange(len(truth)), method.folds, known, pipeline.settings)
-        catalogue = training_settings(self.get_params(deep=False), "table")[1]
+        registry = training_settings(self.get_params(deep=False), "table")[1]
         with self._working(rows.x) as fitter:
-            pipeline = replace(pipeline, catalogue=catalogue).cross_calibrate(parts, fitter)
-        self._fitted = replace(self._fitted, pipeline=replace(pipeline, catalogue=Catalogue()))
+            pipeline = replace(pipeline, registry=registry).cross_calibrate(parts, fitter)
+        self._fitted = replace(self._fitted, pipeline=replace(pipeline, registry=Registry()))
         return self
 
     def update(self, X: Any, y: Any, batch: str | None = None) -> Self:
@@ -295,17 +295,17 @@ class CardEstimator(BaseEstimator):  # type: ignore[misc]
         """Train as a command does, but in memory."""
         from cardcp.runs import resolution
 
-        asked, catalogue = training_settings(self.get_params(deep=False), source)
+        asked, registry = training_settings(self.get_params(deep=False), source)
         asked["data"]["task"] = self._task
         with self._working() as fitter:
-            asked, data = resolution.load_data(asked, [], catalogue, fitter.progress)
+            asked, data = resolution.load_data(asked, [], registry, fitter.progress)
         if classes:
             data.preprocessing = replace(data.preprocessing, classes=classes)
-        settings = resolution.for_training(asked, data, catalogue)
-        pipeline = Pipeline.new(settings, data, catalogue)
+        settings = resolution.for_training(asked, data, registry)
+        pipeline = Pipeline.new(settings, data, registry)
         with self._working(data.train_rows.x) as fitter:
             pipeline.fit(data, fitter)
-        pipeline = replace(pipeline, catalogue=Catalogue())  # which no longer holds the data
+        pipeline = replace(pipeline, registry=Registry())  # which no longer holds the data
         schema = schema or Schema.restored(None, data.preprocessing)
         return self._keep(Fitted(pipeline, data.train_rows.keys(), schema))
 

@@ -8,7 +8,7 @@ from cardcp import files
 from cardcp.errors import CardcpError, warn
 from cardcp.estimators.conformal import ConformalClassifier, ConformalRegressor
 from cardcp.runs.calibrators import DESCRIPTION, chosen_calibration, load_calibrator
-from cardcp.runs.catalogue import Catalogue
+from cardcp.runs.registry import Registry
 
 
 def load(
@@ -33,11 +33,11 @@ def load(
     """
     given = {"model": model_class, "backbone": backbone_class, "score": score_class}
     given |= {"method": method_class, "denoiser": denoiser_class, "prior": prior_class}
-    catalogue = Catalogue(supplied={group: cls for group, cls in given.items() if cls is not None})
+    registry = Registry(supplied={group: cls for group, cls in given.items() if cls is not None})
     folder = files.standing(Path(folder).expanduser())
     chosen = folder if (folder / DESCRIPTION).exists() else chosen_calibration(folder, calibration)
     if chosen is not None:
-        method, description = load_calibrator(chosen, catalogue)
+        method, description = load_calibrator(chosen, registry)
         if "inputs" in description:  # it calibrates someone else's model
             try:
                 is_classifier = description["inputs"]["task"] == "classification"
@@ -51,7 +51,7 @@ def load(
         )
     from cardcp.estimators.restoring import restored  # only a model of our own needs Lightning
 
-    estimator = restored(folder, chosen.name if chosen else None, catalogue)
+    estimator = restored(folder, chosen.name if chosen else None, registry)
     if chosen is None:
         warn(f"{folder} has no calibration, so nothing is guaranteed until you call calibrate.")
     return estimator

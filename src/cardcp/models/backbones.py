@@ -28,7 +28,7 @@ ZOOM = 4  # the most by which small images are enlarged for a pretrained network
 FEWEST_TO_FINETUNE = 2000  # images. With fewer, a new head on frozen features does better
 
 
-class Started(nn.Module):
+class ImageBackbone(nn.Module):
     """Gives the target's outputs: logits of the data's classes or labels, or means.
 
     Attributes:
@@ -110,7 +110,7 @@ class Started(nn.Module):
         self.network.body.load_state_dict({name: state[name] for name in own})
 
 
-def settle(cls: Any, keys: Mapping[str, Any], found: "Collection") -> dict[str, Any]:
+def resolve_backbone(cls: Any, keys: Mapping[str, Any], found: "Collection") -> dict[str, Any]:
     """Return a backbone's keys with none left open. `cls` makes an `ImageNetwork` or any module."""
     (channels, side), classes = found.shape, found.classes
     weights = "none" if keys["mode"] == "scratch" else str(keys["weights"])

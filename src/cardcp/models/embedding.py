@@ -16,7 +16,7 @@ from torch import Tensor
 from cardcp.data.disk_rows import DiskRows
 from cardcp.data.images.collections import Images
 from cardcp.data.images.view import View
-from cardcp.models.backbones import Started
+from cardcp.models.backbones import ImageBackbone
 from cardcp.training.fitter import Fitter
 from cardcp.training.hardware import fast_convolutions
 
@@ -26,7 +26,7 @@ FORMAT_1_VIEW = ("channels", "size", "crop", "interpolation")
 
 
 class Embedder:
-    def __init__(self, backbone: Started) -> None:
+    def __init__(self, backbone: ImageBackbone) -> None:
         self.backbone = backbone
 
     @cached_property

@@ -14,7 +14,7 @@ from cardcp.data.images.view import SMALL
 from cardcp.data.preprocessing import Preprocessing
 from cardcp.errors import UnsuitableError
 from cardcp.folds import Folds
-from cardcp.models.backbones import Started
+from cardcp.models.backbones import ImageBackbone
 from cardcp.models.base import Backbone
 from cardcp.models.embedding import KEY, Embedder
 from cardcp.models.head_order import check_head_order
@@ -50,7 +50,7 @@ class ImagePrior(Prior):
         shows = "features" if shows == "pixels" and large else shows
         if self.recipe.members > 1:
             raise UnsuitableError("For images f_φ is one network. Leave out model.prior.members.")
-        self.backbone: Started = backbone(preprocessing)
+        self.backbone: ImageBackbone = backbone(preprocessing)
         self.shows, self.embedder = shows, Embedder(self.backbone)
         _, _, features, details = self.embedder.widths
         pixels = self.backbone.view.channels * self.backbone.view.size**2

@@ -9,24 +9,24 @@ from scipy.stats import binom
 from cardcp.metrics.coverage import Group, groups
 from cardcp.report import multilabel
 from cardcp.report.canvas import BLUE, GREY, MOST_TARGETS, PALE, RED, Plot, canvas, finish
-from cardcp.report.findings import Findings, Result
 from cardcp.report.joint_plots import joint_plots
+from cardcp.report.run_results import Result, RunResults
 
 MOST_LABELS = 12
 
 
-def calibration_plots(findings: Findings, result: Result) -> Iterator[Plot]:
+def calibration_plots(run_results: RunResults, result: Result) -> Iterator[Plot]:
     if not result.figures["n_test"] or result.figures["size"] is None:
         return
-    classes, target = findings.preprocessing.classes, 1 - result.figures["alpha"]
-    if findings.preprocessing.multilabel:
-        yield from multilabel.calibration_plots(findings, result)
+    classes, target = run_results.preprocessing.classes, 1 - result.figures["alpha"]
+    if run_results.preprocessing.multilabel:
+        yield from multilabel.calibration_plots(run_results, result)
     elif classes:
         yield _set_sizes(result)
     else:
-        yield from joint_plots(findings, result)
-        for column in range(min(findings.preprocessing.outputs, MOST_TARGETS)):
-            yield _intervals(findings, result, column)
+        yield from joint_plots(run_results, result)
+        for column in range(min(run_results.preprocessing.outputs, MOST_TARGETS)):
+            yield _intervals(run_results, result, column)
     labels = {
         "decile": "decile of the top probability" if classes else "decile of the prediction",
         "size": "classes in the set" if classes else "fifth of the rows, by size",
@@ -72,14 +72,14 @@ def _coverage_by(label: str, each: dict[str, Group], target: float, slab: float 
     return finish(figure, "Groups below the grey band are covered too seldom.")
 
 
-def _intervals(findings: Findings, result: Result, target: int) -> Plot:
+def _intervals(run_results: RunResults, result: Result, target: int) -> Plot:
     y, lower, upper = (result.rows[name][:200, target] for name in ("y", "lower", "upper"))
     places, covered = (lower + upper).argsort().argsort() + 1, result.rows["covered"][:200]
-    name = findings.preprocessing.targets[target].name
+    name = run_results.preprocessing.targets[target].name
     along = "test rows, by the middle of their interval"
     if "x" in result.rows:
         places = result.rows["x"][:200]
-        along = findings.preprocessing.features[0].name
+        along = run_results.preprocessing.features[0].name
     figure, axes = canvas(along, name)
     ends = (
         result.rows["ends"][:200] if "ends" in result.rows else np.stack([lower, upper], 1)[:, None]

@@ -8,9 +8,9 @@ import torch
 from PIL import Image
 
 from cardcp.metrics.classification import confidence_table, extreme_classes
-from cardcp.report.findings import Findings
 from cardcp.report.formats import percent
 from cardcp.report.plain_words import answer, listed
+from cardcp.report.run_results import RunResults
 from cardcp.report.summary import PRIOR, Table
 
 COLUMNS: dict[str, tuple[str, Callable[[float], str]]] = {
@@ -25,9 +25,9 @@ COLUMNS: dict[str, tuple[str, Callable[[float], str]]] = {
 }
 
 
-def table(findings: Findings) -> Table:
+def table(run_results: RunResults) -> Table:
     """Return lines for all rows and the best and worst class: the model's, then f_φ's."""
-    result, classes = findings.evaluations[0], findings.preprocessing.classes or []
+    result, classes = run_results.evaluations[0], run_results.preprocessing.classes or []
     lines = []
     if "piw" in result.rows:
         rows = {name: torch.from_numpy(column) for name, column in result.rows.items()}
@@ -37,7 +37,7 @@ def table(findings: Findings) -> Table:
             f"Best class: {classes[best]}": rows["y"] == best,
             f"Worst class: {classes[worst]}": rows["y"] == worst,
         }
-        sources = {"": findings.model_name or "", "prior_": PRIOR}
+        sources = {"": run_results.model_name or "", "prior_": PRIOR}
         for label, among in groups.items():
             for prefix in (prefix for prefix in sources if f"{prefix}piw" in rows):
                 figures = confidence_table(rows, prefix, among)
@@ -48,22 +48,22 @@ def table(findings: Findings) -> Table:
     return Table(["Rows", "Draws", *(title for title, _ in COLUMNS.values())], lines)
 
 
-def doubtful_images(findings: Findings) -> list[dict[str, object]]:
+def doubtful_images(run_results: RunResults) -> list[dict[str, object]]:
     """Return each image with its true class, the prediction, and its set in each calibration."""
-    rows = findings.evaluations[0].rows
-    on_same_rows = [each for each in findings.calibrations if "input" not in each.figures]
+    rows = run_results.evaluations[0].rows
+    on_same_rows = [each for each in run_results.calibrations if "input" not in each.figures]
     cards: list[dict[str, object]] = []
     for row, pixels in zip(rows.get("doubtful", ()), rows.get("thumbnails", ()), strict=True):
         png, sets = io.BytesIO(), []
         Image.fromarray(pixels.transpose(1, 2, 0)).save(png, "PNG")
         for result in on_same_rows[:3]:
-            words = listed(findings, result, row)
+            words = listed(run_results, result, row)
             sets.append((result.name if len(on_same_rows) > 1 else "Set", f"{{{words}}}"))
-        label = answer(findings, rows["label"][row])
+        label = answer(run_results, rows["label"][row])
         cards.append(
             {
                 "png": base64.b64encode(png.getvalue()).decode(),
-                "truth": answer(findings, rows["y"][row]),
+                "truth": answer(run_results, rows["y"][row]),
                 "label": f"{label}, {percent(rows['confidence'][row])}",
                 "sets": sets,
             }

@@ -7,8 +7,8 @@ from typing import Any
 from cardcp.conformal.chance import too_low
 from cardcp.conformal.threshold import FEWEST_ROWS_TO_TUNE, rows_needed
 from cardcp.report import multilabel
-from cardcp.report.findings import Findings, Result
 from cardcp.report.formats import number, percent
+from cardcp.report.run_results import Result, RunResults
 from cardcp.report.summary import Table
 
 MOST_SEGMENTS = 40
@@ -31,9 +31,9 @@ def heading(calibration: Result) -> str:
     return " ".join([re.sub(r"-[0-9a-f]{6}$", "", calibration.name), *details])
 
 
-def coverage_sentence(findings: Findings, calibration: Result) -> str:
+def coverage_sentence(run_results: RunResults, calibration: Result) -> str:
     """Say what was promised, what happened on the test rows, and whether the two agree."""
-    figures, preprocessing = calibration.figures, findings.preprocessing
+    figures, preprocessing = calibration.figures, run_results.preprocessing
     noun, measure = ("intervals", "length") if preprocessing.outputs == 1 else ("boxes", "volume")
     noun = "regions" if figures["score"] in ("density", "hdr") else noun
     noun, measure = (noun, measure) if preprocessing.target.continuous else ("sets", "size")
@@ -52,7 +52,9 @@ def coverage_sentence(findings: Findings, calibration: Result) -> str:
     said = (
         f"{subject} {held} of {figures['n_test']:,} {tested}, with mean {measure} {size}.{verdict}"
     )
-    said += "".join(f" {text}" for key, text in SPLITS.items() if findings.config["data"].get(key))
+    said += "".join(
+        f" {text}" for key, text in SPLITS.items() if run_results.config["data"].get(key)
+    )
     worst = figures["worst_decile_coverage"]
     if figures["n_test"] >= 1000 and worst < 1 - figures["alpha"] - 0.15:  # far beyond chance
         said += f" But in one decile of the prediction they covered only {percent(worst)}."
@@ -61,7 +63,7 @@ def coverage_sentence(findings: Findings, calibration: Result) -> str:
     return said
 
 
-def remarks(findings: Findings, calibration: Result) -> list[str]:
+def remarks(run_results: RunResults, calibration: Result) -> list[str]:
     """Return what else the reader should know: of its guarantee, and of where it covers least."""
     metrics, said = calibration.figures, []
     target = percent(1 - metrics["alpha"])
@@ -97,8 +99,8 @@ def remarks(findings: Findings, calibration: Result) -> list[str]:
             f"{'' if too_low({**metrics, **own}) else ', which chance can explain'}."
         )
     plain = metrics["method"] == "cp" and not {"input", "by", "effective_rows"} & metrics.keys()
-    known = findings.preprocessing
-    suits = known.features and not known.multilabel and not findings.config["data"].get("time")
+    known = run_results.preprocessing
+    suits = known.features and not known.multilabel and not run_results.config["data"].get("time")
     if plain and suits and metrics["n_calibration"] < FEWEST_ROWS_TO_TUNE:
         said.append("On a table this small, try method=cv_plus: every row trains and calibrates.")
     return said

@@ -6,18 +6,18 @@ import numpy as np
 from matplotlib.ticker import MaxNLocator
 
 from cardcp.report.canvas import BLUE, GREY, ORANGE, PALE, RED, Plot, canvas, finish
-from cardcp.report.findings import Findings, Result
+from cardcp.report.run_results import Result, RunResults
 
 MOST_POINTS = 2500
 STYLES = ((BLUE, "-"), (ORANGE, "--"), (RED, "-."), (GREY, ":"))
 
 
-def joint_plots(findings: Findings, result: Result) -> Iterator[Plot]:
+def joint_plots(run_results: RunResults, result: Result) -> Iterator[Plot]:
     """Yield those that a model's result, or a calibration's, has the columns for."""
     if "draws" in result.rows:
-        yield _paths(result) if result.rows["y"].shape[1] > 2 else _errors(findings, result)
+        yield _paths(result) if result.rows["y"].shape[1] > 2 else _errors(run_results, result)
     if "outline" in result.rows and np.isfinite(result.rows["outline"]).any():
-        yield _regions(findings, result)
+        yield _regions(run_results, result)
 
 
 def _paths(result: Result) -> Plot:
@@ -38,19 +38,19 @@ def _paths(result: Result) -> Plot:
     )
 
 
-def _errors(findings: Findings, result: Result) -> Plot:
+def _errors(run_results: RunResults, result: Result) -> Plot:
     y, draw, mean = (result.rows[name][:MOST_POINTS] for name in ("y", "draw", "mean"))
-    figure, axes = canvas(*(f"{t.name} minus its mean" for t in findings.preprocessing.targets))
+    figure, axes = canvas(*(f"{t.name} minus its mean" for t in run_results.preprocessing.targets))
     errors, drawn = y - mean, draw - mean
     axes.scatter(errors[:, 0], errors[:, 1], s=16, c=PALE, linewidths=0, label="test rows")
     axes.scatter(drawn[:, 0], drawn[:, 1], s=3, c=BLUE, linewidths=0, label="one draw each")
     return finish(figure, "How the two targets err together. The clouds should have one shape.")
 
 
-def _regions(findings: Findings, result: Result) -> Plot:
+def _regions(run_results: RunResults, result: Result) -> Plot:
     outlines, y = result.rows["outline"], result.rows["y"]
     drawn = np.isfinite(outlines).any((1, 2)).nonzero()[0][: len(STYLES)]
-    figure, axes = canvas(*(target.name for target in findings.preprocessing.targets))
+    figure, axes = canvas(*(target.name for target in run_results.preprocessing.targets))
     for row, (colour, style) in zip(drawn, STYLES, strict=False):
         axes.plot(*outlines[row].T, style, color=colour, linewidth=1.2, label=f"row {row + 1}")
         axes.plot(*y[row], "*", color=colour, markersize=9)

@@ -8,40 +8,42 @@ from scipy.stats import binom
 
 from cardcp.report import multilabel
 from cardcp.report.canvas import BLUE, GREY, MOST_TARGETS, ORANGE, PALE, RED, Plot, canvas, finish
-from cardcp.report.findings import Findings, Result
 from cardcp.report.joint_plots import joint_plots
+from cardcp.report.run_results import Result, RunResults
 from cardcp.report.summary import PRIOR
 
 MOST_POINTS = 2500
 
 
-def model_plots(findings: Findings) -> Iterator[Plot]:
-    result = findings.evaluations[0]
+def model_plots(run_results: RunResults) -> Iterator[Plot]:
+    result = run_results.evaluations[0]
     if not result.figures["n_test"]:
         return
     if "paths" in result.rows:
-        yield _reverse_process(findings, result)
-    if findings.preprocessing.multilabel:
-        yield from multilabel.model_plots(findings, result)
+        yield _reverse_process(run_results, result)
+    if run_results.preprocessing.multilabel:
+        yield from multilabel.model_plots(run_results, result)
         return
-    if findings.preprocessing.classes:
-        yield _reliability(findings, result)
+    if run_results.preprocessing.classes:
+        yield _reliability(run_results, result)
         if "piw" in result.rows:
             yield _widths(result)
         return
-    yield from joint_plots(findings, result)
-    for target in range(min(findings.preprocessing.outputs, MOST_TARGETS)):
-        yield _draws(findings, result, target)
+    yield from joint_plots(run_results, result)
+    for target in range(min(run_results.preprocessing.outputs, MOST_TARGETS)):
+        yield _draws(run_results, result, target)
         if result.rows.keys() & {"bin", "prior_bin"}:
-            yield _quantile_bins(findings, result, target)
+            yield _quantile_bins(run_results, result, target)
 
 
-def _reverse_process(findings: Findings, result: Result) -> Plot:
+def _reverse_process(run_results: RunResults, result: Result) -> Plot:
     paths, steps, (row,) = (result.rows[key] for key in ("paths", "path_steps", "path_row"))
-    classes, truth = findings.preprocessing.classes, result.rows["y"][row]
+    classes, truth = run_results.preprocessing.classes, result.rows["y"][row]
     (output,) = result.rows.get("path_output", [0])
     name = (
-        f"y of class {classes[truth]}" if classes else findings.preprocessing.targets[output].name
+        f"y of class {classes[truth]}"
+        if classes
+        else run_results.preprocessing.targets[output].name
     )
     figure, axes = canvas("step of the sampler, from noise to y", name)
     lines = axes.plot(steps, paths.T, color=BLUE, linewidth=0.5, alpha=0.45)
@@ -58,18 +60,18 @@ def _reverse_process(findings: Findings, result: Result) -> Plot:
     )
 
 
-def _draws(findings: Findings, result: Result, target: int) -> Plot:
+def _draws(run_results: RunResults, result: Result, target: int) -> Plot:
     rows = {name: column[:MOST_POINTS] for name, column in result.rows.items()}
-    line = PRIOR if findings.has_prior else "the mean"
+    line = PRIOR if run_results.has_prior else "the mean"
     y, mean = rows["y"][:, target], rows.get("prior_mean", rows["mean"])[:, target]
-    x, name = rows.get("x", mean), findings.preprocessing.targets[target].name
-    along = findings.preprocessing.features[0].name if "x" in rows else f"prediction of {line}"
+    x, name = rows.get("x", mean), run_results.preprocessing.targets[target].name
+    along = run_results.preprocessing.features[0].name if "x" in rows else f"prediction of {line}"
     figure, axes = canvas(along, name)
     area = 2 if len(y) > 500 else 16
     axes.scatter(x, y, 2 * area + 12, PALE, linewidths=0, label="test rows")
     caption = f"The test rows, and {line}, which can follow only their average."
     if "draw" in rows:
-        label = f"{findings.model_name} draws"
+        label = f"{run_results.model_name} draws"
         axes.scatter(x, rows["draw"][:, target], area, BLUE, marker="x", lw=0.6, label=label)
         caption += " Each row has one draw: the two clouds should look alike."
     order = x.argsort()
@@ -77,15 +79,15 @@ def _draws(findings: Findings, result: Result, target: int) -> Plot:
     return finish(figure, caption)
 
 
-def _quantile_bins(findings: Findings, result: Result, target: int) -> Plot:
-    name, n = findings.preprocessing.targets[target].name, result.figures["n_test"]
+def _quantile_bins(run_results: RunResults, result: Result, target: int) -> Plot:
+    name, n = run_results.preprocessing.targets[target].name, result.figures["n_test"]
     figure, axes = canvas(f"predicted decile of {name}", "share of test rows")
     axes.axhspan(
         *binom(n, 0.1).ppf([0.025, 0.975]) / n, color=GREY, alpha=0.2, lw=0, label="chance"
     )
     series = [
         ("prior_bin", f"{PRIOR} + noise", ORANGE, "s--"),
-        ("bin", findings.model_name, BLUE, "o-"),
+        ("bin", run_results.model_name, BLUE, "o-"),
     ]
     for column, label, colour, style in series:
         if column in result.rows:
@@ -101,9 +103,9 @@ def _quantile_bins(findings: Findings, result: Result, target: int) -> Plot:
     )
 
 
-def _reliability(findings: Findings, result: Result) -> Plot:
+def _reliability(run_results: RunResults, result: Result) -> Plot:
     figure, axes = canvas("confidence in the top class", "accuracy")
-    series = [("prior_", PRIOR, ORANGE, "s--"), ("", findings.model_name, BLUE, "o-")]
+    series = [("prior_", PRIOR, ORANGE, "s--"), ("", run_results.model_name, BLUE, "o-")]
     for prefix, label, colour, style in series:
         if not label or f"{prefix}confidence" not in result.rows:
             continue

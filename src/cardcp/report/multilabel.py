@@ -8,15 +8,15 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 from numpy.typing import NDArray
 
 from cardcp.report.canvas import BLUE, GREY, ORANGE, PALE, Plot, canvas, finish
-from cardcp.report.findings import Findings, Result
 from cardcp.report.formats import percent
+from cardcp.report.run_results import Result, RunResults
 
 MOST_NAMED, MOST_PLOTTED = 6, 20  # labels
 
 
-def named(findings: Findings, mask: NDArray[Any]) -> str:
+def named(run_results: RunResults, mask: NDArray[Any]) -> str:
     """Return the labels of one row's mask."""
-    names = [findings.preprocessing.targets[place].name for place in mask.nonzero()[0]]
+    names = [run_results.preprocessing.targets[place].name for place in mask.nonzero()[0]]
     more = len(names) - MOST_NAMED
     return ", ".join([*names[:MOST_NAMED], *[f"{more} more"] * (more > 0)]) or "none"
 
@@ -36,7 +36,7 @@ def outcome(calibration: Result) -> str:
     )
 
 
-def model_plots(findings: Findings, result: Result) -> Iterator[Plot]:
+def model_plots(run_results: RunResults, result: Result) -> Iterator[Plot]:
     rows = result.rows
     figure, axes = canvas("a label's chance", "share that are true")
     chance, true = rows["chance"].ravel(), rows["y"].ravel()
@@ -49,7 +49,7 @@ def model_plots(findings: Findings, result: Result) -> Iterator[Plot]:
     yield finish(figure, "All labels of all test rows, in ten bins of their chance.")
 
     figure, axes = canvas("labels in a row", "test rows")
-    series = [("prior_label", "f_φ", ORANGE, "s--"), ("label", findings.model_name, BLUE, "o-")]
+    series = [("prior_label", "f_φ", ORANGE, "s--"), ("label", run_results.model_name, BLUE, "o-")]
     most = 1 + max(rows[key].sum(1).max() for key in ("y", "prior_label", "label"))
     axes.bar(range(most), np.bincount(rows["y"].sum(1), minlength=most), color=PALE, label="truth")
     for key, label, colour, style in series:
@@ -62,7 +62,7 @@ def model_plots(findings: Findings, result: Result) -> Iterator[Plot]:
     )
 
 
-def calibration_plots(findings: Findings, result: Result) -> Iterator[Plot]:
+def calibration_plots(run_results: RunResults, result: Result) -> Iterator[Plot]:
     y, members = result.rows["y"], result.rows["members"]
     figure, axes = canvas("labels in the set", "test rows")
     for label, mask, style in (
@@ -78,7 +78,7 @@ def calibration_plots(findings: Findings, result: Result) -> Iterator[Plot]:
     recalls = (y & members).sum(0)[shown] / y.sum(0)[shown]
     axes.plot(recalls, "o", color=BLUE, label="test rows")
     axes.axhline(1 - result.figures["alpha"], color=GREY, lw=1, linestyle=":", label="1 - alpha")
-    names = [findings.preprocessing.targets[place].name[:14] for place in shown]
+    names = [run_results.preprocessing.targets[place].name[:14] for place in shown]
     axes.set_xticks(range(len(shown)), names, rotation=90)
     axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
     yield finish(figure, "No single label has a guarantee. Rare ones are missed most.")

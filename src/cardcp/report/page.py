@@ -8,8 +8,8 @@ import yaml
 from cardcp.report import confidence, coverage_words, plain_words, summary
 from cardcp.report.calibration_plots import calibration_plots
 from cardcp.report.canvas import Plot, styled
-from cardcp.report.findings import Findings, Result
 from cardcp.report.model_plots import model_plots
+from cardcp.report.run_results import Result, RunResults
 from cardcp.report.templates import fill
 from cardcp.report.verdict import over_time, verdicts
 
@@ -17,47 +17,50 @@ KEPT = 32
 _recent: dict[str, list[dict[str, str]]] = {}
 
 
-def render(findings: Findings, default: str | None = None) -> str:
+def render(run_results: RunResults, default: str | None = None) -> str:
     """Take the name of the calibration that is used by default."""
-    by_age = sorted(findings.calibrations, key=lambda each: each.figures.get("sequence", 0))
+    by_age = sorted(run_results.calibrations, key=lambda each: each.figures.get("sequence", 0))
     newest = {(each.name, "input" in each.figures): each for each in by_age if each.rows}
     return fill(
         "page.html",
-        title=findings.title,
-        verdicts=[(v, _draw(over_time(findings, v))) for v in verdicts(findings, default)],
-        figures=findings.evaluations[0].figures,
-        several=findings.preprocessing.target.continuous and findings.preprocessing.outputs > 1,
-        has_prior=findings.has_prior,
-        in_short=plain_words.sentences(findings),
-        examples=plain_words.examples(findings),
-        table=summary.comparison(findings),
-        remarks=summary.remarks(findings),
-        paper_figures=summary.paper_figures(findings.evaluations[0].figures),
-        confidence=confidence.table(findings),
-        doubtful=confidence.doubtful_images(findings),
-        images=_images(findings, findings.evaluations[0], model_plots(findings)),
+        title=run_results.title,
+        verdicts=[(v, _draw(over_time(run_results, v))) for v in verdicts(run_results, default)],
+        figures=run_results.evaluations[0].figures,
+        several=run_results.preprocessing.target.continuous
+        and run_results.preprocessing.outputs > 1,
+        has_prior=run_results.has_prior,
+        in_short=plain_words.sentences(run_results),
+        examples=plain_words.examples(run_results),
+        table=summary.comparison(run_results),
+        remarks=summary.remarks(run_results),
+        paper_figures=summary.paper_figures(run_results.evaluations[0].figures),
+        confidence=confidence.table(run_results),
+        doubtful=confidence.doubtful_images(run_results),
+        images=_images(run_results, run_results.evaluations[0], model_plots(run_results)),
         calibrations=[
             {
-                "sentence": coverage_words.coverage_sentence(findings, result),
-                "remarks": coverage_words.remarks(findings, result),
+                "sentence": coverage_words.coverage_sentence(run_results, result),
+                "remarks": coverage_words.remarks(run_results, result),
                 "segments": coverage_words.segments(result),
                 "name": coverage_words.heading(result)
                 + (f", on {result.figures['input']}" if "input" in result.figures else ""),
                 "figures": summary.coverage_figures(result.figures),
-                "images": _images(findings, result, calibration_plots(findings, result))
+                "images": _images(run_results, result, calibration_plots(run_results, result))
                 if any(result is each for each in newest.values())
                 else [],
             }
-            for result in findings.calibrations
+            for result in run_results.calibrations
         ],
         not_calibrated=coverage_words.NOT_CALIBRATED,
-        config=yaml.safe_dump(dict(findings.config), sort_keys=False, allow_unicode=True),
+        config=yaml.safe_dump(dict(run_results.config), sort_keys=False, allow_unicode=True),
     )
 
 
-def _images(findings: Findings, result: Result, lazy_plots: Iterable[Plot]) -> list[dict[str, str]]:
+def _images(
+    run_results: RunResults, result: Result, lazy_plots: Iterable[Plot]
+) -> list[dict[str, str]]:
     """Draw a result's plots. A sweep rebuilds a page after each job, so recent ones are kept."""
-    key = repr((findings.config, result.name, result.figures))
+    key = repr((run_results.config, result.name, result.figures))
     if key not in _recent:
         _recent[key] = _draw(lazy_plots)
         if len(_recent) > KEPT:

@@ -5,30 +5,30 @@ from typing import Any
 import numpy as np
 
 from cardcp.report import multilabel
-from cardcp.report.findings import Findings, Result
 from cardcp.report.formats import number
+from cardcp.report.run_results import Result, RunResults
 from cardcp.report.summary import Table
 
 EXAMPLES = 5
 
 
-def sentences(findings: Findings) -> list[str]:
+def sentences(run_results: RunResults) -> list[str]:
     """Say what a prediction is, what it promises, and how it did."""
-    figures, known = findings.evaluations[0].figures, findings.preprocessing
+    figures, known = run_results.evaluations[0].figures, run_results.preprocessing
     n, targets, classes = figures["n_test"], known.targets, not known.target.continuous
     name = ", ".join(target.name for target in targets[:3]) + ", …" * (len(targets) > 3)
     name = name if known.features or not classes else "its class"  # an image's, or of logits
     name = f"which of {len(targets)} labels it has" if known.multilabel else name
     kind = "a short list of answers" if classes else "a range"
     said = [f"For each new row, the model gives a best guess of {name}."]
-    if calibration := _shown(findings):
+    if calibration := _shown(run_results):
         share = f"the truth for {100 * (1 - calibration.figures['alpha']):g} of every 100 rows"
         share = multilabel.promise(calibration) if known.multilabel else share
         said[0] += (
             f" It also gives {kind}, which is meant to hold {share}. That is for "
             "rows like those that it learned from, taken together: it is no promise for any one."
         )
-        split = any(findings.config["data"].get(key) for key in ("time", "group"))
+        split = any(run_results.config["data"].get(key) for key in ("time", "group"))
         if split or (n and calibration.figures["chance_low"] is None):
             said[0] += " Here it is an aim and not a guarantee, as Coverage explains below."
     if not n:
@@ -41,7 +41,7 @@ def sentences(findings: Findings) -> list[str]:
             f"for {usual:,}."
         )
     else:
-        y, mean = (findings.evaluations[0].rows[key][:, 0] for key in ("y", "mean"))
+        y, mean = (run_results.evaluations[0].rows[key][:, 0] for key in ("y", "mean"))
         ours, constant = (number(np.median(abs(y - guess))) for guess in (mean, np.median(y)))
         tried += (
             f"Its best guess{f' of {targets[0].name}' * (len(targets) > 1)} was typically off by "
@@ -55,17 +55,17 @@ def sentences(findings: Findings) -> list[str]:
     return [*said, tried]
 
 
-def examples(findings: Findings) -> Table:
+def examples(run_results: RunResults) -> Table:
     """Return the first test rows: the truth, the best guess, and what was kept around it."""
-    model, calibration = findings.evaluations[0].rows, _shown(findings)
-    classes = not findings.preprocessing.target.continuous
+    model, calibration = run_results.evaluations[0].rows, _shown(run_results)
+    classes = not run_results.preprocessing.target.continuous
     if not calibration or not model:
         return Table([], [])
     rows, lines = calibration.rows, []
     for row in range(min(EXAMPLES, len(model["y"]))):
         if classes:
-            cells = [answer(findings, model[key][row]) for key in ("y", "label")]
-            cells.append(listed(findings, calibration, row))
+            cells = [answer(run_results, model[key][row]) for key in ("y", "label")]
+            cells.append(listed(run_results, calibration, row))
             held = rows["covered"][row] == 1
         else:
             cells = [number(model[key][row, 0]) for key in ("y", "mean")]
@@ -76,22 +76,22 @@ def examples(findings: Findings) -> Table:
     return Table(["Truth", "Best guess", "List" if classes else "Range", "Held?"], lines)
 
 
-def answer(findings: Findings, y: Any) -> str:
+def answer(run_results: RunResults, y: Any) -> str:
     """Return one row's class, or its labels."""
-    classes = findings.preprocessing.classes
-    return str(classes[y]) if classes else multilabel.named(findings, y)
+    classes = run_results.preprocessing.classes
+    return str(classes[y]) if classes else multilabel.named(run_results, y)
 
 
-def listed(findings: Findings, calibration: Result, row: int) -> str:
+def listed(run_results: RunResults, calibration: Result, row: int) -> str:
     """Return a test row's set of classes, likeliest first, or of labels."""
-    classes, rows = findings.preprocessing.classes or [], calibration.rows
+    classes, rows = run_results.preprocessing.classes or [], calibration.rows
     if not classes:
-        return answer(findings, rows["members"][row])
+        return answer(run_results, rows["members"][row])
     names = [str(classes[place]) for place in rows["members"][row] if place >= 0]
     more = int(rows["size"][row]) - len(names)
     return ", ".join([*names, *[f"{more} more"] * (more > 0)])
 
 
-def _shown(findings: Findings) -> Result | None:
+def _shown(run_results: RunResults) -> Result | None:
     """Return the first calibration that was tested on the model's own test rows."""
-    return next((each for each in findings.calibrations if "input" not in each.figures), None)
+    return next((each for each in run_results.calibrations if "input" not in each.figures), None)

@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from cardcp.report.findings import Findings
 from cardcp.report.formats import number, percent
+from cardcp.report.run_results import RunResults
 
 PRIOR = "f_φ"
 
@@ -49,17 +49,17 @@ class Table:
     rows: list[list[str]]
 
 
-def comparison(findings: Findings) -> Table:
+def comparison(run_results: RunResults) -> Table:
     """Return f_φ beside the model, which has a column for each evaluation."""
     columns: list[tuple[str, str, Mapping[str, Any]]] = []
-    name = findings.model_name
-    for result in findings.evaluations:
+    name = run_results.model_name
+    for result in run_results.evaluations:
         # On other rows, f_φ does otherwise too.
-        if findings.has_prior and (not columns or "input" in result.figures):
+        if run_results.has_prior and (not columns or "input" in result.figures):
             rows_name = f", {result.figures['input']}" if columns else ""
             columns.append((PRIOR + rows_name, "prior_", result.figures))
         if name:
-            in_title = result is findings.evaluations[0] and "input" in result.figures
+            in_title = result is run_results.evaluations[0] and "input" in result.figures
             ending = "" if in_title else result.name
             columns.append((f"{name}, {ending}" if ending else name, "", result.figures))
     rows = []
@@ -75,9 +75,9 @@ def paper_figures(figures: Mapping[str, Any]) -> list[tuple[str, str]]:
     return _labelled(PAPER_FIGURES, figures)
 
 
-def remarks(findings: Findings) -> list[str]:
+def remarks(run_results: RunResults) -> list[str]:
     """Return what a reader must know to judge the table."""
-    figures, known = findings.evaluations[0].figures, findings.preprocessing
+    figures, known = run_results.evaluations[0].figures, run_results.preprocessing
     classes = not known.target.continuous
     if not figures["n_test"]:
         return [
@@ -86,7 +86,7 @@ def remarks(findings: Findings) -> list[str]:
         ]
     if figures.get("constant_rmse") == 0:
         return ["Warning: the target is the same in every row, so there is nothing to learn."]
-    prefix, judged = ("prior_", PRIOR) if findings.has_prior else ("", "the model")
+    prefix, judged = ("prior_", PRIOR) if run_results.has_prior else ("", "the model")
     said = []
     if known.multilabel:  # f_φ alone is not meant to get whole sets right
         prefix, judged = "", "the model"
@@ -104,7 +104,7 @@ def remarks(findings: Findings) -> list[str]:
         crps = figures.get("crps")
         why = "Either x says little about y, or training failed."
         if crps is not None and crps < 0.9 * (figures["prior_crps"] or 0):
-            why = f"What {findings.model_name} gains is in the spread and shape of y."
+            why = f"What {run_results.model_name} gains is in the spread and shape of y."
         said.append(f"Warning: {judged} is no better than a constant ({shown}). {why}")
     return said
 

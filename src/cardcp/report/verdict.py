@@ -11,8 +11,8 @@ from matplotlib.ticker import PercentFormatter
 from cardcp.conformal.chance import covered_count, too_low
 from cardcp.report.canvas import BLUE, GREY, PALE, RED, Plot, canvas, finish
 from cardcp.report.coverage_words import heading
-from cardcp.report.findings import Findings, Result
 from cardcp.report.formats import percent
+from cardcp.report.run_results import Result, RunResults
 
 MOST_PERIODS, FEWEST_ROWS = 40, 50  # of the plot, and in each period
 SMALL_GAP = 0.05  # below the target. A larger one never passes, however few the rows
@@ -28,11 +28,11 @@ class Verdict:
     results: list[Result]
 
 
-def verdicts(findings: Findings, default: str | None) -> list[Verdict]:
+def verdicts(run_results: RunResults, default: str | None) -> list[Verdict]:
     """Judge the calibration that was made or evaluated last, and then the one that is `default`."""
-    newest = sorted(findings.calibrations, key=_sequence)[-1:]
+    newest = sorted(run_results.calibrations, key=_sequence)[-1:]
     names = dict.fromkeys([*(each.name for each in newest), default])
-    own = ([each for each in findings.calibrations if each.name == name] for name in names)
+    own = ([each for each in run_results.calibrations if each.name == name] for name in names)
     # A calibration's own result comes first, and is the oldest, though each update renumbers it.
     return [_verdict([r[0], *sorted(r[1:], key=_sequence)], default) for r in own if r]
 
@@ -87,9 +87,9 @@ def _advice(metrics: Any) -> str:
     )
 
 
-def over_time(findings: Findings, verdict: Verdict) -> Iterator[Plot]:
+def over_time(run_results: RunResults, verdict: Verdict) -> Iterator[Plot]:
     """Plot coverage along `data.time`, or else along the rows in the order in which they came."""
-    results, time = verdict.results, findings.config["data"].get("time")
+    results, time = verdict.results, run_results.config["data"].get("time")
     if not results or not (time or "input" in results[-1].figures):
         return
     covered = np.concatenate([each.rows["covered"] for each in results])
@@ -97,7 +97,7 @@ def over_time(findings: Findings, verdict: Verdict) -> Iterator[Plot]:
     dated = False
     if all("time" in each.rows for each in results):
         along, label = np.concatenate([each.rows["time"] for each in results]), time
-        dated = findings.preprocessing.kinds[time] == "date"
+        dated = run_results.preprocessing.kinds[time] == "date"
     order = along.argsort(stable=True)[: np.isfinite(along).sum()]
     if not len(order):
         return

@@ -52,7 +52,7 @@ def check_can_calibrate(job: Job) -> None:
 
 def assess(job: Job, model: Model, evaluation: Path | None, calibration: Path | None) -> None:
     """Write the model's metrics, or a new calibration with its own, or both."""
-    pipeline = Pipeline(model, job.settings, job.catalogue)
+    pipeline = Pipeline(model, job.settings, job.registry)
     pipeline = _calibrated(job, pipeline) if calibration else pipeline
     rows, context = job.data.test_rows, _test_context(job, pipeline)
     own, covered = _test(job, pipeline, rows, context, evaluating=evaluation is not None)
@@ -67,7 +67,7 @@ def assess(job: Job, model: Model, evaluation: Path | None, calibration: Path | 
 def check_calibrations(job: Job, model: Model, stored: Sequence[Path], evaluation: Path) -> None:
     """Judge stored calibrations on the job's rows, each with the sampler that it was made with."""
     for folder in sorted(stored, key=sequence_of):
-        pipeline = Pipeline(model, job.settings, job.catalogue).with_calibration(folder)
+        pipeline = Pipeline(model, job.settings, job.registry).with_calibration(folder)
         if _has_seen(job, pipeline, job.data.test_rows):
             warn(f"{folder.name} was calibrated on these very rows, so they are no test of it.")
         _check(job, pipeline, folder, job.data.test_rows, evaluation)
@@ -75,7 +75,7 @@ def check_calibrations(job: Job, model: Model, stored: Sequence[Path], evaluatio
 
 def update(job: Job, model: Model, folder: Path) -> None:
     """Judge an online calibration on the job's rows, and then move it forward by them."""
-    pipeline = Pipeline(model, job.settings, job.catalogue).with_calibration(folder)
+    pipeline = Pipeline(model, job.settings, job.registry).with_calibration(folder)
     if len(job.data.test_rows.y):
         raise CardcpError("An update tests on all its rows, then learns them. Leave out data.test.")
     if _has_seen(job, pipeline, rows := job.data.calibration_rows):

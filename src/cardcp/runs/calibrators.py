@@ -8,7 +8,7 @@ from typing import Any
 from cardcp import files
 from cardcp.conformal.methods import Method
 from cardcp.errors import CardcpError, check_choice, warn
-from cardcp.runs.catalogue import Catalogue
+from cardcp.runs.registry import Registry
 from cardcp.runs.tensors import read_tensors, write_tensors
 
 DESCRIPTION, TENSORS = "calibrator.json", "calibrator.safetensors"
@@ -28,13 +28,13 @@ def save_calibrator(folder: Path, method: Method, description: Mapping[str, Any]
     files.write_json(folder / DESCRIPTION, content)
 
 
-def load_calibrator(folder: Path, catalogue: Catalogue) -> tuple[Method, dict[str, Any]]:
+def load_calibrator(folder: Path, registry: Registry) -> tuple[Method, dict[str, Any]]:
     """Return the calibrated method, and its description."""
     path = folder / DESCRIPTION
     description = files.check_version(path, files.read_json(path))
     try:
         fitted = description["fitted"]
-        kind, score = (catalogue.cls(g, description[g]["kind"]) for g in ("method", "score"))
+        kind, score = (registry.cls(g, description[g]["kind"]) for g in ("method", "score"))
         learned = {each.name for each in fields(kind) if not each.init}
         keys = {key: value for key, value in fitted["method"].items() if key not in learned}
         method = kind(score(**fitted["score"]), fitted["seed"], **keys)

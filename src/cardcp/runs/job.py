@@ -21,8 +21,8 @@ from cardcp.errors import CardcpError, UnsuitableError, check_choice
 from cardcp.prediction import RowContext
 from cardcp.progress import Progress
 from cardcp.ranks import Ranks
-from cardcp.runs.catalogue import Catalogue
 from cardcp.runs.folder import RunFolder
+from cardcp.runs.registry import Registry
 from cardcp.runs.settings import CONTEXT, DIALECT, Settings
 from cardcp.training.fitter import Fitter
 from cardcp.training.hardware import Hardware
@@ -51,12 +51,12 @@ class Request:
     named: list[str]
     launch: str
     in_sweep: bool
-    catalogue: Catalogue
+    registry: Registry
     progress: Progress
     explain: Explain = keep_quiet
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "catalogue", self.catalogue.trusting(self.settings))
+        object.__setattr__(self, "registry", self.registry.trusting(self.settings))
 
 
 @dataclass(frozen=True)
@@ -78,8 +78,8 @@ class Job:
         return self.hardware.ranks
 
     @property
-    def catalogue(self) -> Catalogue:
-        return self.request.catalogue
+    def registry(self) -> Registry:
+        return self.request.registry
 
     @property
     def source(self) -> RunFolder | None:
@@ -102,7 +102,7 @@ class Job:
         entries = [each for each in given.values() if isinstance(each, dict) and "_target_" in each]
         made = []
         for entry in [given] if given.get("_target_") else entries:
-            new = self.catalogue.instantiate(entry | {"_partial_": True})
+            new = self.registry.instantiate(entry | {"_partial_": True})
             wants_folder = "save_dir" in signature(new).parameters and not entry.get("save_dir")
             try:
                 made.append(
@@ -118,7 +118,7 @@ class Job:
         """Return one that has yet to see any rows."""
         own = {k: v for k, v in self.settings["method"].items() if k not in self.context_keys}
         settings = self.settings | {"method": own}
-        build = partial(self.catalogue.build, settings)
+        build = partial(self.registry.build, settings)
         score = build("score", alpha=settings["alpha"], empty=settings["empty"])
         method = build("method", score, settings["seed"])
         method.grouped = settings["data"].get("group") is not None
@@ -132,7 +132,7 @@ class Job:
     def context_keys(self) -> dict[str, str]:
         """Those of `by`, `weights` and `shift` that are set, and are not the method's own."""
         given = self.settings["method"]
-        own = signature(self.catalogue.cls("method", given["kind"])).parameters
+        own = signature(self.registry.cls("method", given["kind"])).parameters
         return {k: str(given[k]) for k in CONTEXT if given.get(k) is not None and k not in own}
 
     @property
@@ -200,4 +200,4 @@ class Job:
         given["callbacks"] = [*named, *(given.get("callbacks") or ())]
         if cls := given.pop("_target_", None):
             given["cls"] = {"_target_": cls, "_partial_": True}
-        return {"logger": loggers} | self.catalogue.instantiate(given)
+        return {"logger": loggers} | self.registry.instantiate(given)

@@ -33,8 +33,8 @@ def calibration_folder(job: Job) -> Path:
         return job.run.path / "calibration" / str(settings["name"])
     method, score = settings["method"]["kind"], settings["score"]["kind"]
     defaults = {
-        "method": {"kind": method, **job.catalogue.defaults("method", method)},
-        "score": {"kind": score, **job.catalogue.defaults("score", score)},
+        "method": {"kind": method, **job.registry.defaults("method", method)},
+        "score": {"kind": score, **job.registry.defaults("score", score)},
         "alpha": settings["alpha"],
         "empty": "never",
     }

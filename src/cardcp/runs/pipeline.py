@@ -28,7 +28,7 @@ from cardcp.progress import Advance, silent
 from cardcp.randomness import derive_seed
 from cardcp.runs import format_1, storage
 from cardcp.runs.calibrators import chosen_calibration, load_calibrator, save_calibrator
-from cardcp.runs.catalogue import Catalogue
+from cardcp.runs.registry import Registry
 from cardcp.runs.settings import SAMPLING, Settings
 from cardcp.targets import Target
 from cardcp.training.fitter import Fitter
@@ -53,35 +53,35 @@ class Pipeline:
 
     model: Model
     settings: Settings
-    catalogue: Catalogue
+    registry: Registry
     method: Method | None = None
     calibration: Settings | None = None
     folds: tuple[Model, ...] = ()
 
     @classmethod
-    def new(cls, settings: Settings, data: "Data", catalogue: Catalogue) -> Self:
+    def new(cls, settings: Settings, data: "Data", registry: Registry) -> Self:
         """Return an untrained one, which checks its keys."""
-        sampling_of(settings, catalogue)
-        model = storage.new_model(settings, data.preprocessing, catalogue)
+        sampling_of(settings, registry)
+        model = storage.new_model(settings, data.preprocessing, registry)
         if data.weights is not None:
             model.check_weights()
-        return cls(model, settings, catalogue)
+        return cls(model, settings, registry)
 
     @classmethod
-    def open(cls, run: Path, calibration: str | None, catalogue: Catalogue) -> Self:
+    def open(cls, run: Path, calibration: str | None, registry: Registry) -> Self:
         """Open a run, or what `save` wrote. Only `model/` and `calibration/` are read."""
         if not ((run := files.standing(run)) / "model").is_dir():
             raise CardcpError(f"There is no trained model in {run}. Name a trained run's folder.")
         chosen = chosen_calibration(run, calibration)
-        model = storage.load_model(run / "model", catalogue)
-        self = cls(model, storage.read_description(run / "model"), catalogue)
+        model = storage.load_model(run / "model", registry)
+        self = cls(model, storage.read_description(run / "model"), registry)
         return self if chosen is None else self.with_calibration(chosen)
 
     def with_calibration(self, folder: Path) -> Self:
         """Return the pipeline with what `save_calibration` wrote."""
-        method, description = load_calibrator(folder, self.catalogue)
+        method, description = load_calibrator(folder, self.registry)
         count = method.folds if isinstance(method, CVPlus) else 0
-        folds = [storage.load_model(folder / f"fold{k}", self.catalogue) for k in range(count)]
+        folds = [storage.load_model(folder / f"fold{k}", self.registry) for k in range(count)]
         return replace(self.calibrated(method, description), folds=(*folds,))
 
     def save_calibration(self, folder: Path) -> None:
@@ -100,7 +100,7 @@ class Pipeline:
 
     @cached_property
     def sampling(self) -> Sampling:
-        return sampling_of(self.settings, self.catalogue)
+        return sampling_of(self.settings, self.registry)
 
     def fit(self, data: "Data", fitter: Fitter) -> None:
         """Train. The rows of `data.validation`, if any, then give the validation metrics."""
@@ -139,7 +139,7 @@ class Pipeline:
         assert isinstance(self.method, CVPlus)
         models, held_out, inputs = [], [], []
         for data, rows in folds:
-            fold = self.new(self.settings, data, self.catalogue)
+            fold = self.new(self.settings, data, self.registry)
             fold.model.fit(data, replace(fitter, checkpoints=None, caches=()))
             models.append(fold.model)
             held_out.append((fold._joined(rows.x, fitter, "Calibration"), rows.y))
@@ -158,7 +158,7 @@ class Pipeline:
     def calibrated(self, method: Method, description: Settings) -> Self:
         """Return the pipeline with this method in place of any other."""
         settings = self.settings | {key: description[key] for key in SAMPLING}
-        return type(self)(self.model, settings, self.catalogue, method, description)
+        return type(self)(self.model, settings, self.registry, method, description)
 
     def context(self, frame: Any) -> RowContext:
         """Read the segments and weights of a frame's rows, if the calibration has any."""
@@ -287,5 +287,5 @@ class _Counter:
         self.advance(rows * self.ranks)
 
 
-def sampling_of(settings: Settings, catalogue: Catalogue) -> Sampling:
-    return Sampling(catalogue.build(settings, "sampler"), settings["n_samples"])
+def sampling_of(settings: Settings, registry: Registry) -> Sampling:
+    return Sampling(registry.build(settings, "sampler"), settings["n_samples"])

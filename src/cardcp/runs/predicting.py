@@ -1,4 +1,4 @@
-"""`predict`: a file of inputs in, and a file with a row for each out, a piece at a time."""
+"""`predict`: a file of inputs in, and a file with a row for each out, a chunk at a time."""
 
 import math
 import re
@@ -16,7 +16,7 @@ import torch
 from cardcp import tables
 from cardcp.conformal.marginals import Marginals
 from cardcp.conformal.risk import RiskControl
-from cardcp.data.new_rows import Piece, unlabelled
+from cardcp.data.new_rows import Chunk, unlabelled
 from cardcp.data.tabular import names
 from cardcp.errors import CardcpError, check_number, warn
 from cardcp.prediction import RowContext, Segments
@@ -49,7 +49,7 @@ def predict(request: Request, hardware: Hardware) -> Written | None:
     trained_on = run.read_config()["data"]["path"] if run.started else None
     if trained_on and output.exists() and Path(trained_on).exists() and output.samefile(trained_on):
         raise CardcpError(f"{output} is this run's training data. Set output= to another file.")
-    pipeline = Pipeline.open(run.path, settings["calibration"], request.catalogue)
+    pipeline = Pipeline.open(run.path, settings["calibration"], request.registry)
     method, levels = pipeline.method, _levels(settings["quantiles"], pipeline)
     above = _thresholds(settings["above"], pipeline)
     if method is None:
@@ -60,8 +60,8 @@ def predict(request: Request, hardware: Hardware) -> Written | None:
     dialect = {key: settings["data"][key] for key in DIALECT}
     preprocessing, keep = pipeline.model.preprocessing, names(settings["keep"])
     more = pipeline.columns.kinds(preprocessing)
-    pieces = unlabelled(source, preprocessing, dialect, keep, request.progress, more)
-    pieces = _watched(_warning_once(pieces), pipeline)
+    chunks = unlabelled(source, preprocessing, dialect, keep, request.progress, more)
+    chunks = _watched(_warning_once(chunks), pipeline)
     alone = Fitter(replace(hardware, ranks=Ranks(local=ranks.local)))
     written = Written(
         output, 0, [], 1 - method.score.alpha if method and method.guaranteed else None
@@ -72,7 +72,7 @@ def predict(request: Request, hardware: Hardware) -> Written | None:
     def frames() -> Iterator[pd.DataFrame]:
         nonlocal written
         with request.progress("Prediction", None):
-            for frame in ranks.map(partial(_frame, pipeline, levels, above, alone), pieces):
+            for frame in ranks.map(partial(_frame, pipeline, levels, above, alone), chunks):
                 written = replace(written, rows=written.rows + len(frame), columns=[*frame.columns])
                 yield frame
 
@@ -80,19 +80,19 @@ def predict(request: Request, hardware: Hardware) -> Written | None:
     return None if ranks.rank else written
 
 
-def _warning_once(pieces: Iterator[Piece]) -> Iterator[Piece]:
+def _warning_once(chunks: Iterator[Chunk]) -> Iterator[Chunk]:
     """Drop a warning that an earlier chunk gave, whatever its count of rows."""
     said = set()
     while True:
         with warnings.catch_warnings(record=True) as caught:
-            piece = next(pieces, None)
+            chunk = next(chunks, None)
         for each in caught:
             if (text := re.sub(r"^[\d,]+ of [\d,]+ rows \S+", "", str(each.message))) not in said:
                 said.add(text)
                 warnings.warn(each.message, stacklevel=1)
-        if piece is None:
+        if chunk is None:
             return
-        yield piece
+        yield chunk
 
 
 def _files(request: Request) -> tuple[Path, Path]:
@@ -127,16 +127,16 @@ def _thresholds(above: Any, pipeline: Pipeline) -> dict[str, float]:
     return {f"p_above_{str(t).removesuffix('.0')}": float(t) for t in listed}
 
 
-def _watched(pieces: Iterable[Piece], pipeline: Pipeline) -> Iterator[Piece]:
+def _watched(chunks: Iterable[Chunk], pipeline: Pipeline) -> Iterator[Chunk]:
     """Pass the rows on, and at their end warn if they are unlike the calibration rows."""
     if not pipeline.method or not pipeline.method.input_marginals:
-        yield from pieces
+        yield from chunks
         return
     known = Marginals(**pipeline.method.input_marginals)
     batch, columns = known.emptied(), pipeline.model.preprocessing.features
-    for piece in pieces:
-        batch = batch.plus(piece[0])
-        yield piece
+    for chunk in chunks:
+        batch = batch.plus(chunk[0])
+        yield chunk
     moved = (columns[place] for place in known.moved(batch))
     # Dates always move on.
     if found := [c.name for c in moved if c.kind != "date" and not getattr(c, "unused", None)]:
@@ -149,9 +149,9 @@ def _watched(pieces: Iterable[Piece], pipeline: Pipeline) -> Iterator[Piece]:
 
 
 def _frame(
-    pipeline: Pipeline, levels: list[float], above: dict[str, float], fitter: Fitter, piece: Piece
+    pipeline: Pipeline, levels: list[float], above: dict[str, float], fitter: Fitter, chunk: Chunk
 ) -> pd.DataFrame:
-    (x, kept, read), parts = piece, []
+    (x, kept, read), parts = chunk, []
     # A file with no rows still gets its header, from one row that is then dropped.
     rows, context = (x, pipeline.context(read)) if len(x) else _stand_in(pipeline, x)
     for _, prediction, region in pipeline.regions(rows, fitter, context):

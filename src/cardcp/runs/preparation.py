@@ -34,9 +34,9 @@ FIXED_IN_FORMAT_1 = {"data.augment": ["move", "flip"], "model.diffusion.timestep
 
 def prepare(request: Request, hardware: Hardware, *, retraining: bool = False) -> Job:
     """Return a job on the run's own data."""
-    catalogue, named = request.catalogue, request.named
+    registry, named = request.registry, request.named
     asked: Settings = _with_inherited(request, retraining) | {"input": None}
-    if catalogue.cls("data", asked["data"]["kind"]) is Logits:
+    if registry.cls("data", asked["data"]["kind"]) is Logits:
         if "model" in named and asked["model"]["kind"] not in ("logits", "prior"):
             raise UnsuitableError("data=logits holds a model's outputs already. Leave out model=.")
         asked = asked | {"model": {"kind": "logits"}, "backbone": {"kind": "auto"}}
@@ -79,12 +79,12 @@ def prepare_with_input(request: Request, hardware: Hardware, *, calibrating: boo
         path=request.settings["input"],
         test=(given["test"] if "data.test" in request.named else 0) if calibrating else None,
         dialect={key: given[key] for key in DIALECT},
-        ordered=issubclass(request.catalogue.cls("method", asked["method"]["kind"]), Online),
+        ordered=issubclass(request.registry.cls("method", asked["method"]["kind"]), Online),
     )
     data.preprocessing, data.progress = preprocessing, request.progress
     data.setup()
     _mind_known_rows(data, sharing.trained_on(run))
-    settings = resolution.for_use(asked, preprocessing.target, request.catalogue)
+    settings = resolution.for_use(asked, preprocessing.target, request.registry)
     return _checked(Job(request, settings, [], data, run, hardware))
 
 
@@ -112,9 +112,9 @@ def _continued(request: Request, run: RunFolder) -> Path | None:
 def _resolved(request: Request, hardware: Hardware, asked: Settings, retraining: bool) -> Job:
     shared = sharing.with_source_settings(asked, request.named)
     own = request.named if shared is asked else []  # a backbone that is taken over is resolved
-    trained, catalogue = _read_by_format_1(shared, retraining), request.catalogue
-    loaded, data = resolution.load_data(shared, own, catalogue, request.progress, trained)
-    settings = resolution.for_training(loaded, data, catalogue)
+    trained, registry = _read_by_format_1(shared, retraining), request.registry
+    loaded, data = resolution.load_data(shared, own, registry, request.progress, trained)
+    settings = resolution.for_training(loaded, data, registry)
     automatic = keys.filled_in(asked, settings)
     return Job(request, settings, automatic, data, RunFolder.of(settings), hardware)
 
@@ -167,7 +167,7 @@ def _mind_known_rows(data: NewRows, trained: torch.Tensor) -> None:
 
 def _checked(job: Job) -> Job:
     request, data = job.request, job.data
-    sampling_of(job.settings, job.catalogue)
+    sampling_of(job.settings, job.registry)
     given, kept = keys.flatten(request.settings), keys.flatten(job.settings)
     idle = [key for key in request.named if given.get(key) is not None and key not in kept]
     idle += [
@@ -177,7 +177,7 @@ def _checked(job: Job) -> Job:
     ]
     if idle and not request.in_sweep and job.settings["input"] is None:
         warn(f"This data, model, sampler, method and score do not use {', '.join(idle)}.")
-    model = job.catalogue.cls("model", job.settings["model"]["kind"])
+    model = job.registry.cls("model", job.settings["model"]["kind"])
     job.calibrator().check_fits(data.preprocessing.task, model.gives_distribution)
     if isinstance(x := data.train_rows.x, torch.Tensor):
         torch.set_num_threads(job.hardware.threads_for(x.numel()))

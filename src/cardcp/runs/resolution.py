@@ -15,7 +15,7 @@ from cardcp.data.torch_data import as_data
 from cardcp.data.user_table import UserTable
 from cardcp.errors import UnsuitableError
 from cardcp.models import budget, card_paper
-from cardcp.models.backbones import settle
+from cardcp.models.backbones import resolve_backbone
 from cardcp.models.base import Model
 from cardcp.models.budget import PAPERS_BACKBONES
 from cardcp.models.card import Card
@@ -24,7 +24,7 @@ from cardcp.models.prior_only import PriorOnly
 from cardcp.networks.images.base import ImageNetwork
 from cardcp.networks.mlp import MLP
 from cardcp.progress import Progress
-from cardcp.runs.catalogue import Catalogue, is_object
+from cardcp.runs.registry import Registry, is_object
 from cardcp.runs.settings import ABSENT, DIALECT, Settings, updated
 from cardcp.runs.storage import image_network, model_class, size_arguments
 from cardcp.targets import Target
@@ -35,7 +35,7 @@ APPLIED = ("validation", "discrete")  # keys under `data` that apply to any clas
 def load_data(
     asked: Settings,
     named: list[str],
-    catalogue: Catalogue,
+    registry: Registry,
     progress: Progress,
     trained: Preprocessing | None = None,
 ) -> tuple[Settings, Data]:
@@ -48,13 +48,13 @@ def load_data(
             asked = updated(asked, {f"data.{key}": str(Path(asked["data"][key]).absolute())})
     if (shift := asked["method"].get("shift")) is not None and isinstance(shift, str):
         asked = updated(asked, {"method.shift": str(Path(shift).absolute())})
-    asked = with_scaling(asked, catalogue)
-    asked, data = _new_data(asked, catalogue)
+    asked = with_scaling(asked, registry)
+    asked, data = _new_data(asked, registry)
     data.progress = progress
     if isinstance(data, ImageData):
-        asked = _with_image_backbone(asked, named, catalogue, data)
+        asked = _with_image_backbone(asked, named, registry, data)
         backbone = asked["backbone"]
-        bare = model_class(asked, catalogue) is PriorOnly
+        bare = model_class(asked, registry) is PriorOnly
         data.comes_trained = backbone["head"] != "new"
         data.learns = not (bare and backbone["mode"] == "frozen" and data.comes_trained)
         if backbone["mirror"] is None:
@@ -72,23 +72,23 @@ def load_data(
     return updated(asked, shares), data
 
 
-def _new_data(asked: Settings, catalogue: Catalogue) -> tuple[Settings, Data]:
+def _new_data(asked: Settings, registry: Registry) -> tuple[Settings, Data]:
     """Return the data, and the settings without the keys that it has no use for."""
     given, kind = asked["data"], asked["data"]["kind"]
-    cls, shared = catalogue.cls("data", kind), {field.name for field in fields(Data)}
+    cls, shared = registry.cls("data", kind), {field.name for field in fields(Data)}
     if cls is UserTable and given.get("image") is not None:
         cls = ImageTable
     if isinstance(cls, Data):
         return asked, replace(cls, **{key: given[key] for key in shared & given.keys()})
     own = (
-        catalogue.defaults("data", kind)
-        if catalogue.has_file("data", kind)
-        else catalogue.accepted("data", given)
+        registry.defaults("data", kind)
+        if registry.has_file("data", kind)
+        else registry.accepted("data", given)
     )
     keys = {key: value for key, value in given.items() if key not in DIALECT or key in own}
-    if not catalogue.has_file("data", kind):
+    if not registry.has_file("data", kind):
         keys = {k: v for k, v in keys.items() if k in {*own, *shared, *APPLIED}}
-    passed = catalogue.instantiate({k: v for k, v in keys.items() if k not in ("kind", *APPLIED)})
+    passed = registry.instantiate({k: v for k, v in keys.items() if k not in ("kind", *APPLIED)})
     if isinstance(cls, type) and issubclass(cls, Data):
         return asked | {"data": keys}, cls(**passed)
     if not is_object(cls):
@@ -102,18 +102,18 @@ def _new_data(asked: Settings, catalogue: Catalogue) -> tuple[Settings, Data]:
     return asked | {"data": keys}, as_data(cls, **{k: v for k, v in passed.items() if k in shared})
 
 
-def with_scaling(asked: Settings, catalogue: Catalogue) -> Settings:
+def with_scaling(asked: Settings, registry: Registry) -> Settings:
     """Resolve the keys under `data` that follow the model."""
-    model, given = model_class(asked, catalogue), asked["data"]
+    model, given = model_class(asked, registry), asked["data"]
     scaling = "plain" if asked["backbone"]["kind"] in PAPERS_BACKBONES else model.scaling
     usual: dict[str, Any] = {"scaling": scaling, "augment": ["move", "flip"]}
     usual |= card_paper.for_data(given["kind"]) if model is CardPaper else {}
     return asked | {"data": given | {k: v for k, v in usual.items() if given.get(k, 0) is None}}
 
 
-def for_training(asked: Settings, data: Data, catalogue: Catalogue) -> Settings:
+def for_training(asked: Settings, data: Data, registry: Registry) -> Settings:
     """Settle every key."""
-    model = model_class(asked, catalogue)
+    model = model_class(asked, registry)
     if not issubclass(model, Card):
         asked = asked | {part: ABSENT[part] for part in ("denoiser", "schedule")}
     if not issubclass(model, Card | PriorOnly):
@@ -128,20 +128,20 @@ def for_training(asked: Settings, data: Data, catalogue: Catalogue) -> Settings:
             "model.prior.trees": None,
             "backbone.kind": "auto",
         }
-    settings = catalogue.resolve(asked, automatic)
+    settings = registry.resolve(asked, automatic)
     kind = settings["backbone"]["kind"]
     if kind == "auto" or isinstance(data, ImageData | Logits):
         return settings
-    if _reads_images(catalogue, kind):
+    if _reads_images(registry, kind):
         raise UnsuitableError(f"backbone={kind} is for images. Use backbone=auto.")
-    if "model.prior.members" in automatic and size_arguments(settings, catalogue) < 3:
-        return catalogue.resolve(asked, automatic | budget.plain_module(asked, data))
+    if "model.prior.members" in automatic and size_arguments(settings, registry) < 3:
+        return registry.resolve(asked, automatic | budget.plain_module(asked, data))
     return settings
 
 
-def for_use(asked: Settings, target: Target, catalogue: Catalogue) -> Settings:
+def for_use(asked: Settings, target: Target, registry: Registry) -> Settings:
     """Resolve the sampler and the calibration of a model that is trained already."""
-    return catalogue.resolve(asked, _for_use(asked, model_class(asked, catalogue), target))
+    return registry.resolve(asked, _for_use(asked, model_class(asked, registry), target))
 
 
 def _for_use(asked: Settings, model: type[Model], target: Target) -> dict[str, Any]:
@@ -150,9 +150,9 @@ def _for_use(asked: Settings, model: type[Model], target: Target) -> dict[str, A
 
 
 def _with_image_backbone(
-    asked: Settings, named: list[str], catalogue: Catalogue, data: ImageData
+    asked: Settings, named: list[str], registry: Registry, data: ImageData
 ) -> Settings:
-    model, given = model_class(asked, catalogue), asked["backbone"]
+    model, given = model_class(asked, registry), asked["backbone"]
     if not model.reads_images:
         raise UnsuitableError(f"model={asked['model']['kind']} is for tables. Use model=card.")
     if given.get("head") and not any(key.startswith("backbone.") for key in named):  # by a run
@@ -161,20 +161,20 @@ def _with_image_backbone(
         usual = {"kind": "timm"} if given.get("name") else model.image_backbone(data.collection)
         given = given | usual
     kind = given["kind"]
-    if catalogue.cls("backbone", kind) is MLP:
+    if registry.cls("backbone", kind) is MLP:
         raise UnsuitableError(f"backbone={kind} is for tables. Use backbone=auto.")
     shared = {"weights": "none", "mode": "auto", "size": None, "mirror": None}
     own = (
-        catalogue.defaults("backbone", kind)
-        if catalogue.has_file("backbone", kind)
-        else catalogue.accepted("backbone", given)
+        registry.defaults("backbone", kind)
+        if registry.has_file("backbone", kind)
+        else registry.accepted("backbone", given)
     )
     defaults = shared | {key: value for key, value in own.items() if key != "kind"}
     keys = {key: usual if given.get(key) is None else given[key] for key, usual in defaults.items()}
-    settled = settle(image_network(kind, catalogue), keys, data.collection)
+    settled = resolve_backbone(image_network(kind, registry), keys, data.collection)
     return asked | {"backbone": {"kind": kind, **settled}}
 
 
-def _reads_images(catalogue: Catalogue, kind: str) -> bool:
-    cls = catalogue.cls("backbone", kind)
+def _reads_images(registry: Registry, kind: str) -> bool:
+    cls = registry.cls("backbone", kind)
     return isinstance(cls, type) and issubclass(cls, ImageNetwork)

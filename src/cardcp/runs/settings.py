@@ -1,7 +1,7 @@
 """Settings as plain nested dicts, from what was asked for to what a run is made with.
 
 Each config group is a dict whose `kind` names the choice: `data=yacht` gives `data.kind: yacht`.
-Settings name a class only where the user gave a `_target_`. The catalogue finds the class of a
+Settings name a class only where the user gave a `_target_`. The registry finds the class of a
 kind, so that nothing stored in a run is imported, and classes can move without breaking runs.
 """
 
@@ -83,7 +83,7 @@ def filled_in(asked: Settings, resolved: Settings) -> list[str]:
 
 
 def left_open(settings: Settings, keys: Iterable[str]) -> Settings:
-    """Undo `Catalogue.resolve` for the keys that `filled_in` gave."""
+    """Undo `Registry.resolve` for the keys that `filled_in` gave."""
     return updated(
         settings, {k: "auto" if k.endswith((".kind", ".task", ".mode")) else None for k in keys}
     )

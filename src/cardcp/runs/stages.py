@@ -14,8 +14,8 @@ from cardcp.conformal.chance import too_low
 from cardcp.conformal.cv_plus import CVPlus
 from cardcp.conformal.online import Online
 from cardcp.errors import CardcpError, DivergenceError, suggestion, warn
-from cardcp.report.findings import Findings, Result
 from cardcp.report.page import render
+from cardcp.report.run_results import Result, RunResults
 from cardcp.runs import format_1, sharing, storage
 from cardcp.runs.assessment import assess, check_calibrations, check_can_calibrate, update
 from cardcp.runs.calibrators import (
@@ -44,7 +44,7 @@ from cardcp.training.hardware import Hardware
 class Outcome:
     """What a command has to show, with only the results that it was asked for."""
 
-    findings: Findings
+    run_results: RunResults
     report: Path
     reused_model: bool = False
     calibration: str | None = None  # the one that `calibrate` made
@@ -58,7 +58,7 @@ def train(request: Request, hardware: Hardware) -> Outcome | None:
         raise CardcpError("input= is for a trained run. To train on a file, use data.path=.")
     overwrite, first = request.settings["overwrite"], hardware.ranks.first
     job = hardware.ranks.first_then_rest(partial(prepare, request, hardware, retraining=overwrite))
-    pipeline = Pipeline.new(job.settings, job.data, job.catalogue)
+    pipeline = Pipeline.new(job.settings, job.data, job.registry)
     if calibrating := _has_rows(job):
         check_can_calibrate(job)
     with _at_work(job, "train") as loggers:
@@ -222,7 +222,7 @@ def _complete(
         calibrations_of(run.path, job.settings["calibration"]) if new_rows and evaluate else []
     )
     if evaluate or calibrate or updating:
-        model = storage.load_model(run.model, job.catalogue).to(job.hardware.device)
+        model = storage.load_model(run.model, job.registry).to(job.hardware.device)
         if calibration and updating:
             update(job, model, calibration)
             tested = evaluation_folder(job) / "calibration" / calibration.name
@@ -232,7 +232,7 @@ def _complete(
         check_calibrations(job, model, checked, evaluation)
 
     outcome = job.ranks.only_first(lambda: _report(run, evaluation, calibration, loggers))
-    return outcome and replace(outcome, objective=_objective(job, outcome.findings))
+    return outcome and replace(outcome, objective=_objective(job, outcome.run_results))
 
 
 def _check_name_is_free(job: Job, folder: Path) -> None:
@@ -246,12 +246,14 @@ def _check_name_is_free(job: Job, folder: Path) -> None:
         )
 
 
-def _objective(job: Job, findings: Findings) -> float | None:
+def _objective(job: Job, run_results: RunResults) -> float | None:
     """Return the metric that `objective` names, or else the first validation metric there is."""
-    results = [*findings.calibrations[:1], findings.evaluations[0]]
+    results = [*run_results.calibrations[:1], run_results.evaluations[0]]
     metrics = {k: v for each in results for k, v in each.figures.items() if type(v) in (int, float)}
     if (name := job.settings["objective"]) is None:
-        names = (f"validation_{name}" for name in findings.preprocessing.target.validation_metrics)
+        names = (
+            f"validation_{name}" for name in run_results.preprocessing.target.validation_metrics
+        )
         return next((metrics[name] for name in names if name in metrics), None)
     if name not in metrics:
         choices = suggestion(str(name), [key for key in metrics if key.startswith("validation_")])
@@ -281,15 +283,15 @@ def _report(
     if not (run.path / "metrics.json").exists():
         raise CardcpError(f"{run.path} has not been evaluated. Run its train command again first.")
     calibrations = under(run.path, "calibration")
-    findings = partial(Findings, run.read_config(), storage.read_preprocessing(run.model))
-    everything = findings(
+    run_results = partial(RunResults, run.read_config(), storage.read_preprocessing(run.model))
+    everything = run_results(
         evaluations(run.path, *under(run.path, "evaluation")),
         results(*calibrations, *under(run.path, "evaluation/*/calibration")),
     )
     first = first_calibration(run.path)
     files.write_text(run.report, render(everything, first.name if first else None))
     shown = [calibration] if calibration else under(evaluation, "calibration") or calibrations
-    asked = findings(evaluations(evaluation), results(*shown))
+    asked = run_results(evaluations(evaluation), results(*shown))
     if loggers:
         loggers.log_results(asked)
     return Outcome(asked, run.report)

@@ -15,16 +15,16 @@ from cardcp import files
 from cardcp.data.preprocessing import Preprocessing
 from cardcp.diffusion.schedule import Schedule
 from cardcp.errors import CardcpError
-from cardcp.models.backbones import Started
+from cardcp.models.backbones import ImageBackbone
 from cardcp.models.base import Model
 from cardcp.models.card import Card
 from cardcp.models.estimator_prior import Learner
 from cardcp.networks.members import Members
 from cardcp.randomness import derive_seed
-from cardcp.report.findings import Result
+from cardcp.report.run_results import Result
 from cardcp.runs import format_1
 from cardcp.runs.calibrators import DESCRIPTION
-from cardcp.runs.catalogue import Catalogue, is_object
+from cardcp.runs.registry import Registry, is_object
 from cardcp.runs.settings import ABSENT, MODEL, SAMPLING, Settings
 from cardcp.runs.tensors import read_tensors, write_tensors
 
@@ -32,35 +32,35 @@ DESCRIBED, WEIGHTS = "model.json", "weights.safetensors"
 OWN_SCHEDULE = "alpha_bar"  # stored among the weights, so that it opens without its class
 
 
-def new_model(settings: Settings, preprocessing: Preprocessing, catalogue: Catalogue) -> Model:
+def new_model(settings: Settings, preprocessing: Preprocessing, registry: Registry) -> Model:
     """Build an untrained model, whose weights depend on the seed alone."""
     keys, seed = dict(settings["model"]), settings["seed"]
-    cls = model_class(settings, catalogue)
+    cls = model_class(settings, registry)
     backbone: Any = partial(
-        _image_backbone if preprocessing.image else _table_backbone, settings, catalogue
+        _image_backbone if preprocessing.image else _table_backbone, settings, registry
     )
     if (kind := settings["prior"]["kind"]) != "auto":
-        at_hand, task = catalogue.has("prior", kind), preprocessing.task
-        backbone = Learner(catalogue.part(settings, "prior", "", task=task) if at_hand else None)
-    parts, _ = partial(catalogue.part, settings), keys.pop("kind")
+        at_hand, task = registry.has("prior", kind), preprocessing.task
+        backbone = Learner(registry.part(settings, "prior", "", task=task) if at_hand else None)
+    parts, _ = partial(registry.part, settings), keys.pop("kind")
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(derive_seed(seed, "weights"))
-        return cls.build(preprocessing, backbone, seed, parts, **catalogue.instantiate(keys))
+        return cls.build(preprocessing, backbone, seed, parts, **registry.instantiate(keys))
 
 
-def model_class(settings: Settings, catalogue: Catalogue) -> type[Model]:
-    cls = catalogue.cls("model", kind := settings["model"]["kind"])
+def model_class(settings: Settings, registry: Registry) -> type[Model]:
+    cls = registry.cls("model", kind := settings["model"]["kind"])
     if not (isinstance(cls, type) and issubclass(cls, Model)):
         raise CardcpError(f"The model {kind} must be a subclass of cardcp.Model or cardcp.Card.")
     return cls
 
 
-def size_arguments(settings: Settings, catalogue: Catalogue) -> int:
+def size_arguments(settings: Settings, registry: Registry) -> int:
     """Return how many of a table's inputs, outputs and members its backbone takes.
 
     An ensemble takes all three. A plain module takes those of the first two that have no value.
     """
-    if is_object(cls := catalogue.cls("backbone", settings["backbone"]["kind"])):
+    if is_object(cls := registry.cls("backbone", settings["backbone"]["kind"])):
         return 0
     first = [p for p in signature(cls).parameters.values() if p.kind < p.KEYWORD_ONLY][:3]
     if any(each.kind == each.VAR_POSITIONAL or each.name == "members" for each in first):
@@ -68,14 +68,14 @@ def size_arguments(settings: Settings, catalogue: Catalogue) -> int:
     return sum(p.default is p.empty and p.name not in settings["backbone"] for p in first)
 
 
-def _table_backbone(settings: Settings, catalogue: Catalogue, *sizes: int) -> nn.Module:
-    if (count := size_arguments(settings, catalogue)) == 3:
-        return catalogue.build(settings, "backbone", *sizes)
+def _table_backbone(settings: Settings, registry: Registry, *sizes: int) -> nn.Module:
+    if (count := size_arguments(settings, registry)) == 3:
+        return registry.build(settings, "backbone", *sizes)
     given, (inputs, outputs, members) = (
-        catalogue.cls("backbone", settings["backbone"]["kind"]),
+        registry.cls("backbone", settings["backbone"]["kind"]),
         sizes,
     )
-    new = partial(catalogue.build, settings, "backbone", *sizes[:count])
+    new = partial(registry.build, settings, "backbone", *sizes[:count])
     return Members(
         [copy.deepcopy(given) if is_object(given) else new() for _ in range(members)],
         inputs,
@@ -83,13 +83,15 @@ def _table_backbone(settings: Settings, catalogue: Catalogue, *sizes: int) -> nn
     )
 
 
-def _image_backbone(settings: Settings, catalogue: Catalogue, known: Preprocessing) -> nn.Module:
+def _image_backbone(settings: Settings, registry: Registry, known: Preprocessing) -> nn.Module:
     keys = dict(settings["backbone"])
-    return Started(image_network(keys.pop("kind"), catalogue), known, **catalogue.instantiate(keys))
+    return ImageBackbone(
+        image_network(keys.pop("kind"), registry), known, **registry.instantiate(keys)
+    )
 
 
-def image_network(kind: str, catalogue: Catalogue) -> Any:
-    given = catalogue.cls("backbone", kind)
+def image_network(kind: str, registry: Registry) -> Any:
+    given = registry.cls("backbone", kind)
     return (lambda: copy.deepcopy(given)) if is_object(given) else given
 
 
@@ -101,7 +103,7 @@ def save_model(folder: Path, model: Model, settings: Settings) -> None:
         "metrics": model.validation_metrics,
     }
     weights = model.state_dict()
-    if isinstance(model, Card) and not Catalogue().has_file(
+    if isinstance(model, Card) and not Registry().has_file(
         "schedule", settings["schedule"]["kind"]
     ):
         weights[OWN_SCHEDULE] = model.denoiser.schedule.alpha_bar
@@ -133,15 +135,15 @@ def read_weights(folder: Path, model: Model) -> dict[str, Tensor]:
     )
 
 
-def load_model(folder: Path, catalogue: Catalogue) -> Model:
+def load_model(folder: Path, registry: Registry) -> Model:
     description, known = read_description(folder), read_preprocessing(folder)
     weights, old = read_tensors(folder / WEIGHTS), description["format_version"] == 1
     if OWN_SCHEDULE in weights and description["schedule"]["kind"] != "auto":
         own = {"schedule": Schedule(weights.pop(OWN_SCHEDULE))}
-        catalogue = replace(catalogue, supplied={**catalogue.supplied, **own})
+        registry = replace(registry, supplied={**registry.supplied, **own})
     try:
         model = new_model(
-            description, format_1.with_extremes(known, weights) if old else known, catalogue
+            description, format_1.with_extremes(known, weights) if old else known, registry
         )
     except (KeyError, TypeError) as error:
         raise files.damaged(folder / DESCRIBED, repr(error)) from error

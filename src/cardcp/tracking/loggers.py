@@ -9,7 +9,7 @@ from typing import Any
 from lightning.pytorch.loggers import Logger
 
 from cardcp.errors import UnsuitableError
-from cardcp.report.findings import Findings
+from cardcp.report.run_results import RunResults
 from cardcp.tracking.csv_files import CurvesLogger
 
 
@@ -40,7 +40,7 @@ class JobLogger:
     def start_training(self, curves: Path) -> None:
         """The folder has the curves so far, if training is being resumed."""
 
-    def log_results(self, findings: Findings, metrics: Mapping[str, Any]) -> None: ...
+    def log_results(self, run_results: RunResults, metrics: Mapping[str, Any]) -> None: ...
 
     def end_job(self, status: str, reason: str) -> None:
         """The status is `done`, `failed`, `skipped` or `stopped`."""
@@ -75,16 +75,16 @@ class Loggers:
             logger.start_training(curves)
         return [*self.each, CurvesLogger(curves)]
 
-    def log_results(self, findings: Findings) -> None:
+    def log_results(self, run_results: RunResults) -> None:
         """A job's own calibration has plain keys, so that a sweep's jobs share their columns."""
         metrics: dict[str, Any] = {}
-        for result in findings.calibrations:
+        for result in run_results.calibrations:
             prefix = f"{result.name}/" if self.job.command == "evaluate" else ""
             metrics |= {prefix + key: value for key, value in result.figures.items()}
-        metrics |= findings.evaluations[0].figures
+        metrics |= run_results.evaluations[0].figures
         for logger in self.each:
             if isinstance(logger, JobLogger):
-                logger.log_results(findings, metrics)
+                logger.log_results(run_results, metrics)
                 continue
             logger.log_hyperparams(dict(self.job.settings))
             logger.log_metrics(

@@ -20,8 +20,8 @@ from cardcp import files
 from cardcp.errors import CardcpError
 from cardcp.report.calibration_plots import calibration_plots
 from cardcp.report.canvas import Plot, styled
-from cardcp.report.findings import Findings
 from cardcp.report.model_plots import model_plots
+from cardcp.report.run_results import RunResults
 from cardcp.report.sweep.results import data_label
 from cardcp.tracking.csv_files import read_curves, stage_of
 from cardcp.tracking.loggers import JobInfo, JobLogger
@@ -65,11 +65,11 @@ class WandbLogger(Logger, JobLogger):
         axis = {f"{stage}/step": (step or 0) + 1} if (stage := stage_of(metrics)) else {}
         self._run().log({**metrics, **axis})
 
-    def log_results(self, findings: Findings, metrics: Mapping[str, Any]) -> None:
+    def log_results(self, run_results: RunResults, metrics: Mapping[str, Any]) -> None:
         if self._open is None:  # a rerun, with nothing new to say
             return
         self._replay(self.job.run / "logs")  # if another job trained the model
-        self._open.log(_plots(findings))
+        self._open.log(_plots(run_results))
         self._open.summary.update(dict(metrics))
         self._remember(finished=True)
 
@@ -134,16 +134,16 @@ class WandbLogger(Logger, JobLogger):
         return f"{data_label(settings)}-{model}-{repeat}-{end}"
 
 
-def _plots(findings: Findings) -> dict[str, list[wandb.Image]]:
+def _plots(run_results: RunResults) -> dict[str, list[wandb.Image]]:
     def image(plot: Plot, lead: str = "") -> wandb.Image:
         return wandb.Image(Image.open(io.BytesIO(plot.png())), caption=lead + plot.caption)
 
     with styled():
-        model = [image(plot) for plot in model_plots(findings)]
+        model = [image(plot) for plot in model_plots(run_results)]
         coverage = [
             image(plot, f"{result.name}: ")
-            for result in findings.calibrations
-            for plot in calibration_plots(findings, result)
+            for result in run_results.calibrations
+            for plot in calibration_plots(run_results, result)
         ]
     named = {"plots/model": model, "plots/calibration": coverage}
     return {name: images for name, images in named.items() if images}

@@ -7,7 +7,7 @@ from dataclasses import asdict, fields
 from typing import Any
 
 from cardcp.report.sweep.model_tables import CONFIDENCE, FIGURES
-from cardcp.report.sweep.results import Line, ModelLine, Survey, gather, gather_models
+from cardcp.report.sweep.results import Line, ModelLine, SweepResults, gather, gather_models
 
 STATES = ("failed", "missing", "skipped")
 MAIN = [figure.key for figure in FIGURES]
@@ -26,26 +26,28 @@ COLUMNS = [
 ]
 
 
-def as_csv(survey: Survey) -> str:
+def as_csv(sweep_results: SweepResults) -> str:
     """Text that a spreadsheet would run as a formula is marked as text, by an apostrophe."""
     text = io.StringIO()
     writer = csv.DictWriter(text, COLUMNS, extrasaction="ignore", lineterminator="\n")
     writer.writeheader()
-    writer.writerows({key: _inert(cell) for key, cell in row.items()} for row in _rows(survey))
+    writer.writerows(
+        {key: _inert(cell) for key, cell in row.items()} for row in _rows(sweep_results)
+    )
     return text.getvalue()
 
 
-def _rows(survey: Survey) -> list[dict[str, Any]]:
+def _rows(sweep_results: SweepResults) -> list[dict[str, Any]]:
     """A model with no calibration, or with no figures at all, has a row too."""
-    models = {(m.data, m.model): _model_cells(m) for m in gather_models(survey.evaluations)}
+    models = {(m.data, m.model): _model_cells(m) for m in gather_models(sweep_results.evaluations)}
     rows: list[dict[str, Any]] = [
         asdict(line) | dict(zip(("side", "side_sd"), line.side or (), strict=False))
-        for line in gather(survey.calibrations)
+        for line in gather(sweep_results.calibrations)
     ]
     calibrated = {(row["data"], row["model"]) for row in rows}
-    others = {*models, *((gap.data, gap.model) for gap in survey.gaps)} - calibrated
+    others = {*models, *((gap.data, gap.model) for gap in sweep_results.gaps)} - calibrated
     rows += [{"data": data, "model": model} for data, model in others]
-    gaps = Counter((gap.data, gap.model, gap.state) for gap in survey.gaps)
+    gaps = Counter((gap.data, gap.model, gap.state) for gap in sweep_results.gaps)
     for row in rows:
         key = row["data"], row["model"]
         row |= models.get(key, {}) | {state: gaps[*key, state] for state in STATES}

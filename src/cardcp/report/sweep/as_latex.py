@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from cardcp.report.sweep.cells import Cell, Table
-from cardcp.report.sweep.results import Survey
+from cardcp.report.sweep.results import SweepResults
 from cardcp.report.sweep.tables import legend, tables
 
 MOST_ROWS = 20  # of a table of words, which must fit on a page
@@ -28,10 +28,10 @@ SPELLINGS = {
 }
 
 
-def as_latex(survey: Survey) -> str:
-    comments = [r"Needs \usepackage{booktabs}.", *legend(survey)]
+def as_latex(sweep_results: SweepResults) -> str:
+    comments = [r"Needs \usepackage{booktabs}.", *legend(sweep_results)]
     head = "".join(f"% {comment}\n" for comment in comments)
-    return "\n".join([head, *map(_table, tables(survey))])
+    return "\n".join([head, *map(_table, tables(sweep_results))])
 
 
 def _table(table: Table) -> str:

@@ -52,7 +52,7 @@ class Gap:
     reason: str
 
 
-class Survey(NamedTuple):
+class SweepResults(NamedTuple):
     """All that was found under a folder. `problems` are sentences on files that were left out."""
 
     calibrations: list[Entry]

@@ -5,7 +5,15 @@ from itertools import groupby
 
 from cardcp.report.sweep.cells import ABSENT, PARTIAL, Cell, Style, Table, partial_note
 from cardcp.report.sweep.model_tables import model_tables
-from cardcp.report.sweep.results import Gap, Line, Mean, Survey, by_cause, gather, gather_models
+from cardcp.report.sweep.results import (
+    Gap,
+    Line,
+    Mean,
+    SweepResults,
+    by_cause,
+    gather,
+    gather_models,
+)
 
 LEGEND = (
     "Mean ± sd over splits and seeds, with the number of runs in brackets where it is lower. The "
@@ -23,27 +31,27 @@ JOINT_NOTE = (
 SHARE = Style(100, 1)
 
 
-def tables(survey: Survey) -> list[Table]:
-    lines = gather(survey.calibrations)
+def tables(sweep_results: SweepResults) -> list[Table]:
+    lines = gather(sweep_results.calibrations)
     groups = groupby(lines, lambda line: (line.data, line.model, line.input, line.alpha))
     return [
-        *model_tables(gather_models(survey.evaluations), survey.gaps),
-        *_joint_tables([line for line in lines if line.side], survey),
+        *model_tables(gather_models(sweep_results.evaluations), sweep_results.gaps),
+        *_joint_tables([line for line in lines if line.side], sweep_results),
         *(_calibration_table(list(some)) for _, some in groups),
-        *_gap_tables(survey.gaps),
+        *_gap_tables(sweep_results.gaps),
     ]
 
 
-def legend(survey: Survey) -> list[str]:
-    if not survey.evaluations and not survey.calibrations:
+def legend(sweep_results: SweepResults) -> list[str]:
+    if not sweep_results.evaluations and not sweep_results.calibrations:
         return []
-    cited = any(e.published.keys() - {"side"} for e in survey.evaluations)
+    cited = any(e.published.keys() - {"side"} for e in sweep_results.evaluations)
     return [LEGEND, PAPER_LEGEND] if cited else [LEGEND]
 
 
-def _joint_tables(lines: list[Line], survey: Survey) -> Iterator[Table]:
+def _joint_tables(lines: list[Line], sweep_results: SweepResults) -> Iterator[Table]:
     """The regions of several targets, with any published figure beneath each data set."""
-    published, rows = {e.data: e.published.get("side") for e in survey.evaluations}, []
+    published, rows = {e.data: e.published.get("side") for e in sweep_results.evaluations}, []
     for (data, alpha), some in groupby(
         sorted(lines, key=lambda line: (line.data, line.alpha)), lambda x: (x.data, x.alpha)
     ):

@@ -7,8 +7,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from cardcp.report.canvas import BLUE, ORANGE, PALE, Plot, styled
-from cardcp.report.findings import Result
 from cardcp.report.formats import percent
+from cardcp.report.run_results import Result
 
 ACROSS = 4
 ONE_MODE = ("linear", "quadratic", "loglog_linear", "loglog_cubic", "sinusoidal")

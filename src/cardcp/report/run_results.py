@@ -21,7 +21,7 @@ class Result:
 
 
 @dataclass(frozen=True)
-class Findings:
+class RunResults:
     """A run's config, and results of its model and of its calibrations. The first result leads."""
 
     config: Mapping[str, Any]

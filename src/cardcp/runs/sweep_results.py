@@ -8,7 +8,7 @@ from typing import Any
 from cardcp import files
 from cardcp.errors import CardcpError
 from cardcp.report.sweep.published import published
-from cardcp.report.sweep.results import Entry, Gap, Survey, data_label
+from cardcp.report.sweep.results import Entry, Gap, SweepResults, data_label
 from cardcp.runs.folder import RunFolder
 from cardcp.runs.settings import CALIBRATION, SAMPLING, Settings, select
 from cardcp.runs.sweep_labels import labels
@@ -22,11 +22,13 @@ UNFINISHED = {
 }
 
 
-def survey(parent: Path) -> Survey:
+def sweep_results(parent: Path) -> SweepResults:
     folders = list(_folders_under(parent))
     configs, problems = _read_configs([RunFolder(f) for f in folders if RunFolder(f).started])
     records, unreadable = _read_records(parent, folders)
-    found = Survey([], [], [_gap(r) for r in records if r.state != "done"], problems + unreadable)
+    found = SweepResults(
+        [], [], [_gap(r) for r in records if r.state != "done"], problems + unreadable
+    )
     explained = {(r.data, r.model, r.split) for r in records if r.state != "done"}
     counted: set[tuple[Any, ...]] = set()  # a copy of a run is no further run
     for (run, config), label in zip(configs.items(), labels(list(configs.values())), strict=True):

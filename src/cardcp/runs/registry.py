@@ -25,7 +25,7 @@ CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parents[1
 
 
 @dataclass(frozen=True)
-class Catalogue:
+class Registry:
     """Finds `<group>/<kind>.yaml` in the first of its folders that has it.
 
     Attributes:
