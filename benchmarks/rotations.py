@@ -17,7 +17,7 @@ from PIL import Image
 
 from benchmarks.harness import Targets, command, trained
 from cardcp.data.images.archives import FashionMNIST
-from cardcp.runs.catalogue import Catalogue
+from cardcp.runs.registry import Registry
 
 NEW = 1000  # images from the test part
 
@@ -43,12 +43,12 @@ def main() -> None:
     print(new[["covered", "degrees", "two pieces"]].mean().round(3))
     shares = new.groupby("item")["two pieces"].mean()
     targets.check("coverage", new.covered.mean(), 0.87, 0.93)
-    targets.check("bags in two pieces, over boots", shares["Bag"] - shares["Ankle boot"], 0.1)
+    targets.check("share of bags in two pieces", shares["Bag"], 0.5)
     targets.finish()
 
 
 def _write_tables(folder: Path, count: int) -> pd.DataFrame:
-    found = FashionMNIST(**Catalogue().defaults("data", "fashion_mnist")).collect()
+    found = FashionMNIST(**Registry().defaults("data", "fashion_mnist")).collect()
     assert found.test is not None
     images, y = found.rows.take(np.r_[found.train[:count], found.test[:NEW]])
     frame = pd.DataFrame({"file": [f"{row}.png" for row in range(len(y))]})
