@@ -1,7 +1,8 @@
 """Mean coverage over random splits, for every guaranteed method and score, on synthetic rows.
 
 The models are wrong on purpose: the classifier is overconfident, and the distribution of the
-numbers is too narrow. `classwise` is judged by its worst class.
+numbers is too narrow. `classwise` is judged by its worst class. `hdr` needs a trained joint density,
+so `benchmarks.joint` measures it.
 """
 
 import math
@@ -17,7 +18,7 @@ from benchmarks.harness import Targets
 from cardcp.conformal.builtin import METHODS, SCORES
 from cardcp.distributions.draws import Draws
 from cardcp.errors import CardcpWarning
-from cardcp.prediction import ClassPrediction, NumberPrediction, Prediction
+from cardcp.prediction import ClassPrediction, LabelPrediction, NumberPrediction, Prediction
 
 ALPHA, CLASSES, TEST_ROWS = 0.1, 5, 300
 SPLITS = {20: 400, 200: 150, 2000: 30}  # by the number of calibration rows
@@ -44,6 +45,10 @@ def draw_rows(task: str, n: int, generator: torch.Generator) -> tuple[Prediction
         logits = 3 * torch.randn(n, CLASSES, generator=generator)
         y = (logits / (2 * scale)).softmax(1).multinomial(1, generator=generator)[:, 0]
         return ClassPrediction(logits, keys, features=features), y
+    if task == "multilabel":
+        logits = 3 * torch.randn(n, CLASSES, generator=generator)
+        y = (logits / (2 * scale)).sigmoid().bernoulli(generator=generator).long()
+        return LabelPrediction(logits, keys, logits > 0, features=features), y
     noise = torch.randn(n, 101, 1, generator=generator, dtype=torch.float64)
     draws = Draws(0.7 * noise[:, 1:])
     return NumberPrediction(draws.mean, keys, None, draws, features=features), scale * noise[:, 0]
@@ -61,7 +66,7 @@ def measure(variant: str, score: str, n: int, splits: int, empty: str = "allow")
         covered = region.covers(y).double()
         groups = [covered[y == c] for c in range(CLASSES)] if kind == "classwise" else [covered]
         shares.append(torch.stack([group.mean() for group in groups]))
-        everything = CLASSES if task == "classification" else math.inf
+        everything = math.inf if task == "regression" else CLASSES
         infinite.append((region.size == everything).double().mean().item())
     by_group = torch.stack(shares)
     worst = by_group[:, by_group.mean(0).argmin()]
@@ -71,7 +76,7 @@ def measure(variant: str, score: str, n: int, splits: int, empty: str = "allow")
 def combinations() -> Iterator[tuple[str, str]]:
     for variant in VARIANTS:
         for score, cls in SCORES.items():
-            if variant != "classwise" or cls.task == "classification":
+            if score != "hdr" and (variant != "classwise" or cls.task == "classification"):
                 yield variant, score
 
 
