@@ -34,9 +34,7 @@ Keys:
   data.calibration=0.2  the share held out to calibrate on; 0 skips calibration
   run=FOLDER            the run, which supplies every key that you leave out
   seed=0  overwrite=false  n_samples=  sampler.steps=  model.prior.epochs=
-
--m sweeps over values parted by commas, --cfg job lists every key, and
--cd FOLDER adds configs of your own."""
+Flags: -m sweeps over a,b; --cfg job lists every key; -cd DIR adds your configs."""
 
 
 PREDICT = """\
