@@ -43,7 +43,8 @@ def test_a_frame_to_intervals_that_cover(regressor, parts):
     assert regressor.score(x, y) > 0.7 and list(regressor.feature_names_in_) == list(x)
 
 
-def test_draws_quantiles_and_density_agree(regressor, parts):
+def test_draws_quantiles_and_density_agree(parts):
+    regressor = CARDRegressor(**SHORT, settings={"data.discrete": False}).fit(*parts[0])
     x = parts[2][0][:1]
     draws, levels = regressor.sample(x, 20_000)[0], [0.05, 0.5, 0.95]
     free = draws[draws > 0]  # the others lie on the target's bound

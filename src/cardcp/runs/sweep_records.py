@@ -18,16 +18,7 @@ SWEEPS = ".sweeps"
 LAUNCH_ONLY = ("trainer", "logger", "runs", "overwrite", "objective")  # not what a job makes
 # Any later setting enters a job's key only when it is set, so that older records keep their keys.
 ALWAYS_IN_KEY = {"data", "model", "backbone", "sampler", "method", "score", "seed", "run", "input"}
-ALWAYS_IN_KEY |= {
-    "output",
-    "calibration",
-    "quantiles",
-    "above",
-    "keep",
-    "alpha",
-    "empty",
-    "n_samples",
-}
+ALWAYS_IN_KEY |= {"output", "calibration", "quantiles", "keep", "alpha", "empty", "n_samples"}
 
 State = Literal["waiting", "running", "stopped", "done", "skipped", "failed"]
 ENDED: tuple[State, ...] = ("done", "skipped", "failed")
