@@ -24,9 +24,9 @@ STORED = Path(__file__).resolve().parents[1] / "stored"
 def test_a_lognormal_mean_is_near_the_truth_and_no_worse_than_the_priors(sigma):
     x, y, truth = table(f"lognormal {sigma}", 1)
     card = CARDRegressor().fit(x[:600], y[:600])
-    prediction = next(card._predictions(torch.tensor(x[600:664])))[1]
+    prediction = next(card._predictions(card._x(x[600:664])))[1]
     assert np.array_equal(card.predict(x[600:664]), prediction.mean[:, 0])
-    predictions = [each for _, each in card._predictions(torch.tensor(x[600:1200]))]
+    predictions = [each for _, each in card._predictions(card._x(x[600:1200]))]
     means = (torch.cat([getattr(p, name) for p in predictions]) for name in ("mean", "prior_mean"))
     ours, priors = (mean.numpy()[:, 0] for mean in means)
     assert np.abs(ours - truth[600:1200]).mean() < truth.mean()
