@@ -71,9 +71,12 @@ def faulty(tmp_path, monkeypatch):
 
 
 def results(run):
-    """Return every figure and threshold."""
+    """Return every figure and threshold, but not the order in which they were made."""
     found = {
-        path.relative_to(run): json.loads(path.read_text()) for path in run.rglob("metrics.json")
+        path.relative_to(run): {
+            k: v for k, v in json.loads(path.read_text()).items() if not k.endswith("sequence")
+        }
+        for path in run.rglob("metrics.json")
     }
     for path in run.rglob("calibrator.safetensors"):
         found[path.relative_to(run)] = {

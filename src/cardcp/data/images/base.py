@@ -60,6 +60,7 @@ class ImageData(Data):
 
     @cached_property
     def collection(self) -> Collection:
+        self.augment = ImageData.augment if self.augment is None else self.augment
         if not isinstance(self.augment, list | tuple):
             raise CardcpError(
                 f"data.augment is {self.augment!r}. Set it to a list, such as [move]."
