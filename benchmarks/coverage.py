@@ -1,8 +1,8 @@
 """Mean coverage over random splits, for every guaranteed method and score, on synthetic rows.
 
 The models are wrong on purpose: the classifier is overconfident, and the distribution of the
-numbers is too narrow. `classwise` is judged by its worst class. `hdr` needs a trained joint density,
-so `benchmarks.joint` measures it.
+numbers is too narrow. `classwise` is judged by its worst class. `hdr` needs a trained joint
+density, so `benchmarks.joint` measures it.
 """
 
 import math
