@@ -64,7 +64,11 @@ class CARDRegressor(RegressorMixin, CardEstimator):  # type: ignore[misc]
         After `calibrate` it is a conformal predictive system, and before, the model's own.
         """
         (pipeline := self._pipeline).check_cdf("cdf")
-        x, truth = self._labelled(X, np.full(len(self._x(X)), y) if np.isscalar(y) else y)
+        if np.isscalar(y):
+            x = self._x(X)
+            truth = self._fitted.schema.y(np.full(len(x), y), pipeline.model.preprocessing)
+        else:
+            x, truth = self._labelled(X, y)
         return joined(pipeline.cdf(p, truth[rows]) for rows, p in self._predictions(x))
 
     def predict_interval(self, X: Any) -> Array:
