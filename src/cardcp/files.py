@@ -12,7 +12,7 @@ from typing import Any
 
 from cardcp.errors import CardcpError
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 ASIDE = ".cardcp-old"
 
 

@@ -60,7 +60,7 @@ def test_a_run_holds_the_documented_files(run, contents):
         "report.html",
     }
     assert torch.load(run / "checkpoints/prior/last.ckpt", weights_only=True)["finished"]
-    assert read(run / "model/model.json")["format_version"] == 2
+    assert read(run / "model/model.json")["format_version"] == 3
     sampler = read(run / calibration / "calibrator.json")["sampler"]
     assert sampler == {"kind": "closed_form", "steps": 16}
     metrics = read(run / "metrics.json")

@@ -78,7 +78,7 @@ def test_any_exception_fails_one_job_and_is_listed_at_the_end(call, faulty, tmp_
         "Jobs: 1 done, 1 skipped, 2 failed. The same command does only what is missing.",
     ]
     record = json.loads(next(tmp_path.glob("runs/.sweeps/*/jobs/0-*.json")).read_text())
-    assert record["format_version"] == 2
+    assert record["format_version"] == 3
 
 
 def test_a_skip_is_no_failure_unless_it_is_all_there_is(call):
