@@ -12,7 +12,6 @@ from hypothesis import strategies as st
 
 from benchmarks.hard_targets import table
 from cardcp import CardcpError, CardcpWarning, CARDRegressor, load
-from cardcp.data.outliers import outliers
 from cardcp.distributions.gaussians import Gaussians
 from cardcp.distributions.units import Decoded, Units
 from cardcp.randomness import Repeats
@@ -55,20 +54,6 @@ def test_one_wild_value_hardly_changes_the_intervals():
     ]
     assert lengths[0] == pytest.approx(lengths[1], rel=0.1)
     assert np.abs(wild.predict(x[1100:1400]) - truth[1100:1400]).mean() < 0.05
-
-
-@given(st.integers(0, 999), st.sampled_from(["normal", "lognormal", "poisson"]), st.booleans())
-def test_only_the_wild_value_is_an_outlier(seed, kind, below):
-    y = torch.tensor(getattr(np.random.default_rng(seed), kind)(3, size=(600, 1))).double()
-    y[7] = -1e9 if below else 1e9
-    assert outliers(y).nonzero()[:, 0].tolist() == [7]
-
-
-def test_a_heavy_tail_or_a_rare_event_is_no_outlier():
-    random = np.random.default_rng(0)
-    heavy = random.lognormal(0, 3, (2000, 50)), random.pareto(1.1, (2000, 50))
-    for y in (*heavy, heavy[0] * (random.random((2000, 50)) < 0.02)):
-        assert outliers(torch.tensor(y)).sum() <= 1  # of 50 targets
 
 
 @pytest.mark.parametrize("size", [1e200, 1e-200])

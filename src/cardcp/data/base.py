@@ -47,7 +47,6 @@ class Data(LightningDataModule, ABC):
     def __post_init__(self) -> None:
         super().__init__()
         self.progress: Progress = silent
-        self.outliers = 0  # training rows that were left out
         self.learns = True  # False if the model needs no training rows
         self.understood: list[tuple[str, str]] = []  # how a user's file was read, for them to check
         self.groups: Tensor  # of the training rows, numbered from 0; by default each is its own

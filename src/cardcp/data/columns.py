@@ -21,7 +21,6 @@ from cardcp.tables import Levels
 
 HEAVY = 2.0  # a tail is heavy if it makes the sd this many times the robust one
 FARTHEST = 100.0  # in standard deviations
-TAIL_REACH = 100  # how far a heavy-tailed target may go beyond its training values, in their ranges
 ONE_HOT_LEVELS = 24  # the commonest levels, which get an input each
 MOST_LEVELS = 50_000  # rarer ones count as unseen
 EFFECT_FOLDS = 10
@@ -66,23 +65,6 @@ class Number:
             column = replace(column, knee=spread)
         drawn_in = column._drawn_in(known)
         return replace(column, mean=drawn_in.mean().item(), scale=drawn_in.std(correction=0).item())
-
-    def with_bounds(self, values: Tensor) -> Self:
-        """Take as bounds 0, the ends of shares, and any end that many rows lie on.
-
-        A compressed tail is bounded too, far out: undoing the compression would otherwise turn a
-        rare wide draw into 1e20.
-        """
-        low, high = values.min().item(), values.max().item()
-        crowded = [(values == end).sum() >= max(10, len(values) / 50) for end in (low, high)]
-        whole = next((w for w in (1.0, 100.0) if low >= 0 and 0.98 * w <= high <= w), None)
-        reach = TAIL_REACH * (high - low)
-        least, most = (low - reach, high + reach) if self.knee else (None, None)
-        return replace(
-            self,
-            low=low if crowded[0] else 0.0 if low >= 0 else least,
-            high=high if crowded[1] else whole or most,
-        )
 
     @property
     def width(self) -> int:

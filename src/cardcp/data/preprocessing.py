@@ -1,6 +1,5 @@
 """From raw rows to a network's inputs. Fitted on training rows, and saved with the model."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -11,9 +10,8 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from cardcp.conformal.limits import check_size
 from cardcp.data.columns import KINDS, Category, Column, Number, Numbers, fit_column
-from cardcp.data.outliers import check_scale, outliers
+from cardcp.data.target_columns import fit_targets, units_of
 from cardcp.distributions.units import Units
 from cardcp.prediction import Task
 from cardcp.targets import TARGETS, Target
@@ -59,15 +57,7 @@ class Preprocessing:
         """Fit to training rows. `y` has shape (n, d), or holds class numbers, shape (n,)."""
         targets, extremes = [Number(name) for name in names], None
         if target.continuous:
-            check_size("The target", y)
-            usual = y[~outliers(y)] if robust else y
-            check_scale(usual, names)
-            targets = [Number.fit(name, usual[:, j], robust) for j, name in enumerate(names)]
-            targets = [t.with_bounds(usual[:, j]) if robust else t for j, t in enumerate(targets)]
-            y, extremes = (
-                y.clamp(*usual.aminmax(dim=0)),
-                torch.stack(usual.aminmax(dim=0), 1).tolist(),
-            )
+            targets, extremes = fit_targets(y, names, robust)
         known = cls([], targets, target.classes, extremes=extremes, kind=target.task)
         outcomes = known.outcomes(y)
         features = [fit_column(str(n), values, outcomes, robust) for n, values in inputs.items()]
@@ -107,12 +97,7 @@ class Preprocessing:
     @cached_property
     def units(self) -> Units:
         """Of the targets."""
-        extremes = self.extremes or [[-math.inf, math.inf]] * len(self.targets)
-        rows = [
-            [t.centre, t.knee, t.mean, t.scale, _or(t.low, -math.inf), _or(t.high, math.inf), *ends]
-            for t, ends in zip(self.targets, extremes, strict=True)
-        ]
-        return replace(Units(*torch.tensor(rows, dtype=torch.float64).T), whole=self.discrete)
+        return units_of(self.targets, self.extremes, self.discrete)
 
     def parse(self, frame: pd.DataFrame) -> Tensor:
         """Return raw rows, shape (n, p), from a frame whose columns are of their `kinds`."""
@@ -149,7 +134,3 @@ class Preprocessing:
 
     def outcomes(self, y: Tensor) -> Tensor:
         return self.target.outcomes(y, MOST_OUTCOMES)
-
-
-def _or(value: float | None, otherwise: float) -> float:
-    return otherwise if value is None else value

@@ -3,8 +3,12 @@
 import hashlib
 from typing import Any, NamedTuple
 
+import numpy as np
+import pandas as pd
+import torch
 from torch import Tensor
 
+from cardcp.data.columns import as_numbers
 from cardcp.randomness import row_keys
 
 
@@ -29,3 +33,16 @@ class Rows(NamedTuple):
 def fingerprint(rows: Rows, names: Any = None) -> str:
     """Hash the values in single precision, which a re-saved file or another machine keeps."""
     return hashlib.sha256(repr(names).encode() + rows.keys().numpy().tobytes()).hexdigest()[:16]
+
+
+def table_fingerprint(inputs: pd.DataFrame, y: Tensor, classes: Any) -> str:
+    """Unlike parsed rows, it does not depend on which levels the split trains on."""
+    x, levels = np.empty(inputs.shape, np.float32), []
+    for j, (_, values) in enumerate(inputs.items()):
+        if isinstance(values.dtype, pd.CategoricalDtype):
+            x[:, j], found = pd.factorize(values)
+            levels.append(list(found))
+        else:
+            with np.errstate(over="ignore"):
+                x[:, j] = as_numbers(values)
+    return fingerprint(Rows(torch.from_numpy(x), y), names=[list(inputs), levels, classes])

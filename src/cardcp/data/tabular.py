@@ -14,9 +14,8 @@ from numpy.typing import NDArray
 from cardcp import tables
 from cardcp.data.base import Data
 from cardcp.data.columns import as_numbers
-from cardcp.data.outliers import outliers
 from cardcp.data.preprocessing import Label, Preprocessing
-from cardcp.data.rows import Rows, fingerprint
+from cardcp.data.rows import Rows, table_fingerprint
 from cardcp.data.splits import FEWEST_TRAINING_ROWS, Shares
 from cardcp.data.targets import find_target
 from cardcp.data.trends import hide_trends, validate_trends
@@ -78,10 +77,8 @@ class DataModule(Data):
         self.preprocessing = self._trained or self._fit(
             frame[inputs].iloc[parts[0]], y[parts[0]], target, reading.dialect
         )
-        if self.preprocessing.target.continuous and self.scaling == "robust" and not self._trained:
-            parts[0] = self._without_outliers(parts[0], y)
         splitting = names(self.group) + names(self.time) + names(self.weight)
-        self.fingerprint = _fingerprint(
+        self.fingerprint = table_fingerprint(
             frame[[*dict.fromkeys(inputs + splitting)]], y, target.classes
         )
         self.task = self.preprocessing.task
@@ -166,18 +163,6 @@ class DataModule(Data):
 
     def _raw(self, frame: pd.DataFrame, y: torch.Tensor) -> Rows:
         return Rows(self.preprocessing.parse(frame), y)
-
-    def _without_outliers(self, rows: NDArray[np.int64], y: torch.Tensor) -> NDArray[np.int64]:
-        """They stay among the calibration and test rows, as they will among new ones."""
-        far = outliers(y[rows]).numpy()
-        self.outliers = int(far.sum())
-        if self.outliers:
-            values = ", ".join(f"{value:.3g}" for value in y[rows[far][0]].tolist())
-            warn(
-                f"{self.outliers:,} training row(s) have a target far beyond all others, such as "
-                f"{values}, and are left out. If that is no error, set data.scaling=plain."
-            )
-        return rows[~far]
 
     def _weights(self, frame: pd.DataFrame) -> NDArray[np.float64]:
         values = _complete(frame, "data.weight", str(self.weight))
@@ -266,19 +251,6 @@ def _counted(
             f"{FEWEST_TRAINING_ROWS} are needed. Add rows."
         )
     return rows
-
-
-def _fingerprint(inputs: pd.DataFrame, y: torch.Tensor, classes: Any) -> str:
-    """Unlike parsed rows, it does not depend on which levels the split trains on."""
-    x, levels = np.empty(inputs.shape, np.float32), []
-    for j, (_, values) in enumerate(inputs.items()):
-        if isinstance(values.dtype, pd.CategoricalDtype):
-            x[:, j], found = pd.factorize(values)
-            levels.append(list(found))
-        else:
-            with np.errstate(over="ignore"):
-                x[:, j] = as_numbers(values)
-    return fingerprint(Rows(torch.from_numpy(x), y), names=[list(inputs), levels, classes])
 
 
 def _complete(frame: pd.DataFrame, key: str, name: str) -> pd.Series:

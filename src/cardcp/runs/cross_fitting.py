@@ -7,7 +7,6 @@ import pandas as pd
 from torch import Tensor
 
 from cardcp.data.columns import Category
-from cardcp.data.outliers import outliers
 from cardcp.data.preprocessing import Preprocessing
 from cardcp.data.rows import Rows
 from cardcp.data.splits import FEWEST_TRAINING_ROWS
@@ -30,8 +29,6 @@ def outer_folds(
         )
     for held_out in folds:
         kept = (~held_out).nonzero()[:, 0]
-        if known.target.continuous and settings["data"]["scaling"] == "robust":
-            kept = kept[~outliers(rows.y[kept])]
         data = Frame(frame=pd.DataFrame(), target=None)
         data.train_rows, data.task = rows.take(kept), known.task
         data.groups = groups[kept].unique(return_inverse=True)[1]

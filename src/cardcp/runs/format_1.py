@@ -52,7 +52,7 @@ def encoded_otherwise(data: "Data") -> bool:
         (isinstance(column, Date) and not column.holds) or getattr(column, "unused", "") == "copy"
         for column in data.preprocessing.features
     )
-    return bool(data.outliers) or any(changed)
+    return any(changed)
 
 
 def as_calibrated(prediction: Any, calibration: Settings) -> Prediction:
