@@ -15,5 +15,6 @@ prior:
   validation: null  # the share of rows that a lone network holds out
   members: null     # 8 for a table; 1 for images, or with a paper's backbone
   noise_weighting: null
-  neighbours: null  # training rows that correct each number. With 0, none is saved in the model
+  neighbours: null  # 0. With 32, the nearest training rows correct each number, and all are saved
+  tiles: null       # whether boosted tilings correct the networks, for a table of numbers
   trees: null       # whether boosted trees join the networks, for a table of classes

@@ -26,7 +26,10 @@ FEW = 3  # targets. With more, each probe of the ODE costs so much that a quarte
 
 @dataclass(frozen=True)
 class JointDensity:
-    """p(y | x) = p(z | x) / Π dy/dz."""
+    """p(y | x) = p(z | x) / Π dy/dz.
+
+    The slope leaves out any warp, since an atom has no density. Volumes do count it.
+    """
 
     joint: Joint
     units: Units
@@ -43,9 +46,15 @@ class JointDensity:
         return self(self.units.encode(y)[:, None])[:, 0]
 
     def log_slope(self, z: Tensor) -> Tensor:
-        units = self.units
+        units = self.units.plain
         slope = units.slope(units.decode(z)) if units.compressed else units.scale
         return slope.log().sum(-1).expand(z.shape[:-1])
+
+    def log_volume(self, z: Tensor) -> Tensor:
+        """Return the log of the volume of y for a unit of z. An atom counts as wide as its gap."""
+        if not (warp := self.units.warp):
+            return self.log_slope(z)
+        return self.log_slope(plain := warp.inverse(z)) + warp.slope(plain).log().sum(-1)
 
     @cached_property
     def core(self) -> tuple[Tensor, Tensor]:
@@ -157,7 +166,7 @@ class LevelSets:
             density, core = self.density[rows], self.density.core[0][rows, None]
             z, log_p, log_q = probe(density, level[rows], RowRandom(joint.keys[rows], "volume"))
             inside = log_p >= level[rows, None]
-            weights = (density.log_slope(z) - log_q).where(inside, -math.inf)
+            weights = (density.log_volume(z) - log_q).where(inside, -math.inf)
             volumes.append(weights.logsumexp(1) - math.log(z.shape[1]))
             z = z.where(inside[..., None], core)
             ends.append(torch.stack([-z, z]).amax(2) + 0.1 * (z.amax(1) - z.amin(1)))

@@ -124,11 +124,11 @@ class Quantile(BoxScore):
         own = prediction.distribution
         if not self.one_sided or not isinstance(own, Decoded) or prediction.mean.shape[1] > 1:
             return None
-        return own.units if any(own.units.atoms) else None
+        return own.units if any(own.units.reached) else None
 
     def _shortest(self, prediction: NumberPrediction, units: Units) -> tuple[Boxes, Tensor]:
         """Return the proposal, and if it starts at the lower bound (-1), the upper (1) or none."""
-        alpha, (at_low, at_high) = self.alpha, units.atoms
+        alpha, (at_low, at_high) = self.alpha, units.reached
         levels = torch.tensor([alpha / 2, 1 - alpha / 2, alpha, 1 - alpha], dtype=torch.float64)
         lower, upper, start, end = _unrounded(prediction).quantiles(levels).unbind(1)
         down = at_low & (end - units.low <= upper - lower)

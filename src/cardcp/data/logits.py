@@ -14,12 +14,12 @@ from cardcp.conformal.limits import check_size
 from cardcp.data.arrays import as_features, as_labels, as_matrix
 from cardcp.data.base import Data
 from cardcp.data.class_outputs import LARGEST_LOGIT, ClassOutputs
-from cardcp.data.columns import Number
 from cardcp.data.download import data_folders
 from cardcp.data.number_files import DAMAGE, REMEDY
 from cardcp.data.preprocessing import Preprocessing
 from cardcp.data.rows import Rows, fingerprint
 from cardcp.data.splits import Shares
+from cardcp.data.target_columns import TargetColumn
 from cardcp.errors import CardcpError, warn
 
 LAYOUT = "an .npz with the arrays logits and labels, and optionally features and classes"
@@ -41,7 +41,9 @@ class Logits(Data):
         outputs = ClassOutputs.fit(logits, arrays["labels"], arrays.get("classes"))
         features = as_matrix("features", arrays["features"]).shape[1] if "features" in arrays else 0
         source = asdict(outputs) | {"task": "classification", "features": features}
-        self.preprocessing = Preprocessing([], [Number("label")], outputs.classes, source=source)
+        self.preprocessing = Preprocessing(
+            [], [TargetColumn("label")], outputs.classes, source=source
+        )
         y = outputs.encode(arrays.pop("labels"), len(logits))
         rows = Rows(as_rows(arrays, source), y)
         self.fingerprint, self.task, self.learns = fingerprint(rows), "classification", False

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from cardcp.data.columns import KINDS, Category, Column, Number, Numbers, fit_column
-from cardcp.data.target_columns import fit_targets, units_of
+from cardcp.data.target_columns import TargetColumn, fit_targets, units_of
 from cardcp.distributions.units import Units
 from cardcp.prediction import Task
 from cardcp.targets import TARGETS, Target
@@ -31,13 +31,13 @@ class Preprocessing:
         classes: Their labels, as the user gave them.
         image: For images, their channels and the usual length of their shorter side.
         source: How the training file was laid out, which resolves what is unclear in later files.
-        extremes: The least and the greatest training value of each target, if they are known.
+        extremes: The usual range of each target, if it is known. A few wild values may lie beyond.
         kind: The task. Without one, it is classification if there are classes, else regression.
         discrete: Whether the target is a whole number.
     """
 
     features: list[Column]
-    targets: list[Number]
+    targets: list[TargetColumn]
     classes: list[Label] | None = None
     image: list[int] | None = None
     source: dict[str, Any] = field(default_factory=dict)
@@ -55,7 +55,7 @@ class Preprocessing:
         robust: bool,
     ) -> Self:
         """Fit to training rows. `y` has shape (n, d), or holds class numbers, shape (n,)."""
-        targets, extremes = [Number(name) for name in names], None
+        targets, extremes = [TargetColumn(name) for name in names], None
         if target.continuous:
             targets, extremes = fit_targets(y, names, robust)
         known = cls([], targets, target.classes, extremes=extremes, kind=target.task)
@@ -67,7 +67,7 @@ class Preprocessing:
     def restored(cls, stored: Mapping[str, Any]) -> Self:
         """Undo `dataclasses.asdict`."""
         features = [KINDS[column["kind"]](**column) for column in stored["features"]]
-        targets = [Number(**column) for column in stored["targets"]]
+        targets = [TargetColumn(**column) for column in stored["targets"]]
         return cls(**{**stored, "features": features, "targets": targets})
 
     @cached_property

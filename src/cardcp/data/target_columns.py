@@ -1,11 +1,17 @@
-"""How continuous targets are scaled for training, and what bounds they keep to."""
+"""What training shows of a continuous target: its scale, its bounds and its atoms.
+
+Nothing here is one row's own value. It is an aggregate, is rounded, or is shared by several rows.
+"""
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from cardcp.conformal.limits import check_size
 from cardcp.data.columns import Number
@@ -14,30 +20,72 @@ from cardcp.errors import CardcpError
 
 SMALLEST = 1e-150  # squares of smaller targets would vanish
 TAIL_REACH = 100  # how far a heavy-tailed target may go beyond its training values, in their ranges
+SHARED = 5  # rows that make a value no single row's
+COMMON, SPIKE, MOST_ATOMS = 0.1, 3, 4  # see `_atoms`
+BULK = 4.0  # sds, within which a target with a few far values is hardly compressed
+NEAR = 2.0  # sds from the nearest row, within which draws could reach a bound
+
+
+@dataclass(frozen=True)
+class TargetColumn(Number):
+    """A target. Each pair is for the lower bound and the upper.
+
+    Attributes:
+        atoms: Values that have a probability of their own.
+        soft: Whether a bound is approached, and never reached.
+        declared: Whether the user gave it.
+    """
+
+    atoms: list[float] = field(default_factory=list)
+    soft: list[bool] = field(default_factory=lambda: [False, False])
+    declared: list[bool] = field(default_factory=lambda: [False, False])
+
+    @property
+    def bounds(self) -> tuple[float, float]:
+        low, high = self.low, self.high
+        return -math.inf if low is None else low, math.inf if high is None else high
 
 
 def fit_targets(
-    y: Tensor, names: Sequence[str], robust: bool
-) -> tuple[list[Number], list[list[float]]]:
-    """Return each target's scaling and its range, from training values of shape (n, d)."""
+    y: Tensor, names: Sequence[str], robust: bool, declared: Sequence[Any] = (None, None)
+) -> tuple[list[TargetColumn], list[list[float]]]:
+    """Return the targets, and the usual range of each, from training values of shape (n, d)."""
     check_size("The target", y)
-    for name, largest in zip(names, y.abs().amax(0).tolist(), strict=True):
-        if 0 < largest < SMALLEST:
+    targets, extremes = [], []
+    for name, values in zip(names, y.T, strict=True):
+        if 0 < values.abs().max() < SMALLEST:
             raise CardcpError(f"The target {name} is nowhere above {SMALLEST:g}. Rescale it.")
-    targets = [Number.fit(name, y[:, j], robust) for j, name in enumerate(names)]
-    targets = [_with_bounds(t, y[:, j]) if robust else t for j, t in enumerate(targets)]
-    return targets, torch.stack(y.aminmax(dim=0), 1).tolist()
+        target = _scaled(name, values, robust)
+        target = _declared(_with_bounds(target, values) if robust else target, values, declared)
+        targets.append(_with_shape(target, values) if robust else target)
+        extremes.append([_extreme(targets[-1], values, side) for side in (-1, 1)])
+    return targets, extremes
 
 
-def units_of(targets: list[Number], extremes: list[list[float]] | None, whole: bool) -> Units:
-    rows = [
-        [t.centre, t.knee, t.mean, t.scale, _or(t.low, -math.inf), _or(t.high, math.inf), *ends]
-        for t, ends in zip(targets, extremes or [[-math.inf, math.inf]] * len(targets), strict=True)
-    ]
-    return replace(Units(*torch.tensor(rows, dtype=torch.float64).T), whole=whole)
+def units_of(targets: list[TargetColumn], extremes: list[list[float]] | None, whole: bool) -> Units:
+    most, rows = max(len(t.atoms) for t in targets), []
+    for t, ends in zip(targets, extremes or [[-math.inf, math.inf]] * len(targets), strict=True):
+        rows.append([t.centre, t.knee, t.mean, t.scale, *t.bounds, *ends, *t.soft, *t.declared])
+        rows[-1] += t.atoms + [math.inf] * (most - len(t.atoms))
+    plain, soft, declared, atoms = torch.tensor(rows, dtype=torch.float64).T.split([8, 2, 2, most])
+    return replace(
+        Units(*plain), whole=whole, atoms=atoms, soft=soft.bool(), declared=declared.bool()
+    )
 
 
-def _with_bounds(target: Number, values: Tensor) -> Number:
+def _scaled(name: str, values: Tensor, robust: bool) -> TargetColumn:
+    """Where only the last hundredth of a tail is heavy, the compression starts beyond the rest."""
+    target = TargetColumn.fit(name, values, robust)
+    ordered, tail = values.sort().values, max(1, len(values) // 100)
+    bulk = values.clamp(ordered[tail], ordered[-1 - tail]) if target.knee else values
+    if not target.knee or (inner := TargetColumn.fit(name, bulk, robust)).knee or not bulk.std():
+        return target
+    knee = BULK * inner.scale
+    scale, mean = torch.std_mean(((bulk - target.centre) / knee).asinh(), correction=0)
+    return replace(target, knee=knee, mean=mean.item(), scale=scale.item())
+
+
+def _with_bounds(target: TargetColumn, values: Tensor) -> TargetColumn:
     """Take as bounds 0, the ends of shares, and any end that many rows lie on.
 
     A compressed tail is bounded too, far out: undoing the compression would otherwise turn a
@@ -46,8 +94,8 @@ def _with_bounds(target: Number, values: Tensor) -> Number:
     low, high = values.min().item(), values.max().item()
     crowded = [(values == end).sum() >= max(10, len(values) / 50) for end in (low, high)]
     whole = next((w for w in (1.0, 100.0) if low >= 0 and 0.98 * w <= high <= w), None)
-    reach = TAIL_REACH * (high - low)
-    least, most = (low - reach, high + reach) if target.knee else (None, None)
+    reach = _rounded_up(TAIL_REACH * (high - low))
+    least, most = (target.centre - reach, target.centre + reach) if target.knee else (None, None)
     return replace(
         target,
         low=low if crowded[0] else 0.0 if low >= 0 else least,
@@ -55,5 +103,60 @@ def _with_bounds(target: Number, values: Tensor) -> Number:
     )
 
 
-def _or(value: float | None, otherwise: float) -> float:
-    return otherwise if value is None else value
+def _declared(target: TargetColumn, values: Tensor, bounds: Sequence[Any]) -> TargetColumn:
+    given = [own if v is None else float(v) for v, own in zip(bounds, target.bounds, strict=True)]
+    if broken := int((values != values.clamp(*given)).sum()):
+        raise CardcpError(
+            f"data.bounds is {list(bounds)}, but {broken:,} training value(s) of {target.name} "
+            "lie beyond that. Correct them, or widen the bounds."
+        )
+    low, high = (bound if math.isfinite(bound) else None for bound in given)
+    return replace(target, low=low, high=high, declared=[v is not None for v in bounds])
+
+
+def _with_shape(target: TargetColumn, values: Tensor) -> TargetColumn:
+    """A count that is seldom 0 may still be 0, so there one row makes a bound reachable."""
+    whole, sd, soft = bool((values == values.round()).all()), values.std().item(), []
+    for bound in target.bounds:
+        distances = (values - bound).abs()
+        reached = (distances == 0).sum() >= (1 if whole else SHARED)
+        soft.append(bool(not reached and distances.min() < NEAR * sd))
+    return replace(target, atoms=_atoms(values, target.bounds, whole), soft=soft)
+
+
+def _atoms(values: Tensor, bounds: tuple[float, float], whole: bool) -> list[float]:
+    """Return the values that stand out from those next to them, if on a bound or in 2% of the rows.
+
+    So does any value of a tenth of the rows, but for whole numbers, which rounding serves.
+    """
+    found, counts = values.unique(return_counts=True)
+    beside = pad(counts, (1, 1), value=1)
+    spike = counts >= SPIKE * beside[:-2].maximum(beside[2:])
+    many = counts >= max(2 * SHARED, len(values) / 50)
+    on_bound = (counts >= SHARED) & ((found == bounds[0]) | (found == bounds[1]))
+    common = many & (counts >= COMMON * len(values)) & (not whole)
+    counts = counts * (spike & (many | on_bound) | common) * (len(found) > 1)
+    most = counts.argsort(descending=True, stable=True)[:MOST_ATOMS]
+    return sorted(found[most[counts[most] > 0]].tolist())
+
+
+def _extreme(target: TargetColumn, values: Tensor, side: int) -> float:
+    """Return about the furthest value on one side, but no further than the rest of its tail leads.
+
+    The tail is taken as Pareto's, and fitted without its last few values, which may be wild.
+    """
+    bound, distances = target.bounds[side > 0], side * (values - target.centre)
+    if (values == bound).any():
+        return bound
+    distances = distances[distances > 0].sort(descending=True).values.numpy()
+    reach, first = _rounded_up(distances.max(initial=0)), max(SHARED, len(values) // 1000)
+    if len(ranks := np.arange(first, min(5 * first, len(distances) // 2))) >= SHARED:
+        slope, level = np.polyfit(np.log(ranks), np.log(distances[ranks - 1] / reach), 1)
+        reach *= math.exp(min(0, level + slope * math.log(0.1)))
+    return target.centre + side * min(reach, abs(bound - target.centre))
+
+
+def _rounded_up(size: float) -> float:
+    """To one significant digit."""
+    unit = 10.0 ** math.floor(math.log10(size)) if size else 1.0
+    return float(unit * math.ceil(size / unit))

@@ -17,30 +17,45 @@ from cardcp.diffusion.posterior import Mixture
 from cardcp.diffusion.samplers import ClosedForm
 from cardcp.diffusion.sampling import Sampling
 from cardcp.distributions.mixture_quantiles import MixtureQuantiles
+from cardcp.distributions.units import Units
+from cardcp.distributions.warp import BUMP
 from cardcp.networks.mlp import MLP, usual_waves
 
 LOG_SD_RANGE = (-9.0, 5.0)  # of a component, in units of f_φ's error
 NARROWEST = 0.01  # in units of the whole mixture's sd; the samplers cannot resolve less
-COMMON = 0.1  # the share of rows that makes a value an atom
+FAR = 1e6  # the end of a gap that lies on a bound
+COMMON = 0.1  # the share of rows for which a whole number gets a component of its own
 NOISINGS = 2  # times that each training row is noised in a step
 SHIFTS, SPREADS = (1, 0.75, 0.5, 0.25, 0), (1, 1.03, 1.06, 1.1, 1.15, 1.2, 1.3)
 
 
 class MixtureDenoiser(Denoiser):
-    """The mixture pools those of K members, each of which holds out its own rows."""
+    """The mixture pools those of K members, each of which holds out its own rows.
+
+    Each atom of the target's `units` gets a further component, pinned to the middle of its gap. A
+    learned mean would have to cancel f exactly, and would miss.
+    """
 
     atom: Tensor
     adjustment: Tensor
+    gaps: Tensor
 
-    def __init__(self, width: int = 64, members: int = 5, components: int = 4) -> None:
+    def __init__(
+        self, width: int = 64, members: int = 5, components: int = 4, units: Units | None = None
+    ) -> None:
         super().__init__()
-        self.width, self.members, self.components = width, members, components
+        self.units = units if units and units.atoms.shape[1] == 1 else Units.identity(1)
+        self.width, self.members = width, members
+        self.components = components + len(self.units.atoms)
+        self._corrects = float(not len(self.units.atoms))
 
     def setup(self, inputs: int, outputs: int) -> None:
         self.targets = targets = outputs
         width, members = self.width, self.members
         self.register_buffer("atom", torch.tensor(math.inf))  # none
         self.register_buffer("adjustment", torch.ones(2))
+        gaps = torch.zeros(3, len(self.units.atoms))  # their starts, middles and ends
+        self.register_buffer("gaps", gaps, persistent=bool(gaps.numel()))
         outputs = self.components * (1 + 2 * targets)
         waves = usual_waves(inputs + targets)
         self.encoder = MLP(inputs + targets, outputs, members, widths=[width, width], waves=waves)
@@ -53,15 +68,17 @@ class MixtureDenoiser(Denoiser):
         self._start_as_gaussian()
 
     def prepare(self, y: Tensor, error_scale: Tensor) -> None:
-        """Look for an atom in the training targets.
-
-        Where one value is common, as zero is among counts, the first component is pinned to it.
-        A learned mean would have to cancel f exactly, and would miss.
-        """
+        """Where one value is still common, as a rating may be, a component is pinned to it too."""
         super().prepare(y, error_scale)
+        if (units := self.units.warped(error_scale)).has_atoms:
+            start, middle, end = (units.encode(units.atoms, share) for share in (0.0, 0.5, 1.0))
+            start = start.where(units.atoms > units.low, -FAR)
+            self.gaps.copy_(
+                torch.cat([start, middle, end.where(units.atoms < units.high, FAR)], 1).T
+            )
         value = y[:, 0].mode().values
         is_common = (y == value).sum() >= max(COMMON * len(y), 20)
-        if is_common and self.targets == 1 and self.components > 1:
+        if is_common and self.targets == 1 and self.components > 1 + self.gaps.shape[1]:
             self.atom.copy_(value)
 
     def finish(self, rows: HeldOut, generator: torch.Generator) -> tuple[bool, float]:
@@ -73,16 +90,16 @@ class MixtureDenoiser(Denoiser):
         """
         (x, f, y, _), held_out = rows, rows.folds.held_out
         inputs = torch.cat([x, f], -1)
-        mixtures, r = self._mixtures(inputs), (y - f) / self.error_scale
+        mixtures = self._mixtures(inputs)
         choices = torch.cartesian_prod(torch.tensor(SHIFTS), torch.tensor(SPREADS))
-        fits = [mixtures.adjusted(*choice).log_prob(r)[held_out].mean() for choice in choices]
+        fits = [self._fit(mixtures.adjusted(*each), f, y)[held_out].mean() for each in choices]
         self.adjustment.copy_(choices[torch.stack(fits).argmax()])
 
         own = held_out[0]
         first = self._encoding(mixtures.adjusted(*self.adjustment)[:1, own], inputs[own], f[own])
         start, learned = self._losses(first, y[own], 32, generator)
         gains = start - learned
-        kept = len(gains) > 1 and bool(gains.mean() >= 2 * gains.std() / math.sqrt(len(gains)))
+        kept = len(gains) > 1 and bool(gains.mean() > 2 * gains.std() / math.sqrt(len(gains)))
         if not kept:
             self.exit.weight.zero_()
             self.exit.bias.zero_()
@@ -124,11 +141,19 @@ class MixtureDenoiser(Denoiser):
         """
         inputs = torch.cat([x, f], -1)
         mixtures = self._mixtures(inputs)
-        likelihood = -mixtures.log_prob((y - f) / self.error_scale)
+        likelihood = -self._fit(mixtures, f, y)
         first = self._encoding(mixtures[:1], inputs[0], f[0])
         start, learned = self._losses(first, y[0], NOISINGS, generator)
         # Counting from the bare mixture, whose units change as it learns, makes epochs comparable.
         return torch.cat([likelihood[:1] + len(x) * (learned - start), likelihood[1:]])
+
+    def _fit(self, mixtures: Mixture, f: Tensor, y: Tensor) -> Tensor:
+        """Return the log likelihood. Of an atom it is that of all its gap, as in a Tobit model."""
+        found = mixtures.log_prob((y - f) / self.error_scale)
+        for start, _, end in self.gaps.T:
+            mass = mixtures.mass((start - f) / self.error_scale, (end - f) / self.error_scale)
+            found = (mass + 1e-30).log().where(((start <= y) & (y <= end))[..., 0], found)
+        return found
 
     def _encoding(self, members: Mixture, inputs: Tensor | None, f: Tensor) -> Encoding:
         """Pool the members' mixtures, and standardise the result. A correction needs `inputs`."""
@@ -152,9 +177,11 @@ class MixtureDenoiser(Denoiser):
         r0 = ((y - encoding.centre) / encoding.scale)[:, None].expand(-1, times, -1)
         r_t, t, _ = self.schedule.diffuse(r0, generator)
         start = self._closed_form(r_t, t, encoding.context)
+        # A correction would blur the mass of the gaps, so with atoms it learns nothing.
+        learned = start.lerp(self._corrected(start, r_t, t, encoding.context), self._corrects)
         return [
             ((estimate - r0) / self.schedule.scales(t)[1]).square().sum(-1).mean(1)
-            for estimate in (start, self._corrected(start, r_t, t, encoding.context))
+            for estimate in (start, learned)
         ]
 
     def _closed_form(self, r_t: Tensor, t: int | Tensor, context: Tensor) -> Tensor:
@@ -170,10 +197,11 @@ class MixtureDenoiser(Denoiser):
     def _mixtures(self, inputs: Tensor) -> Mixture:
         """Return each member's mixture, with the leading axes (K, B)."""
         logits, means, log_sds = self._split(self.encoder(inputs).float())
-        if self.atom.isfinite():
-            pinned = ((self.atom - inputs[..., -1:]) / self.error_scale)[..., None]
-            first = torch.arange(self.components, device=means.device)[:, None] == 0
-            means, log_sds = pinned.where(first, means), log_sds.masked_fill(first, -math.inf)
+        pins = [(self.atom, -math.inf)] if self.atom.isfinite() else []
+        for place, (value, log_sd) in enumerate(pins + [(v, math.log(BUMP)) for v in self.gaps[1]]):
+            pinned = ((value - inputs[..., -1:]) / self.error_scale)[..., None]
+            own = torch.arange(self.components, device=means.device)[:, None] == place
+            means, log_sds = pinned.where(own, means), log_sds.masked_fill(own, log_sd)
         return Mixture(logits.log_softmax(-1), means, (2 * log_sds.clamp(*LOG_SD_RANGE)).exp())
 
     def _split(self, flat: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -47,6 +47,13 @@ class Mixture:
         log_density = -0.5 * (distance + (2 * math.pi * self.variances).log()).sum(-1)
         return (self.log_weights + log_density).logsumexp(-1)
 
+    def mass(self, low: Tensor, high: Tensor) -> Tensor:
+        """Return the probability that a lone target lies between ends of shape (n, 1): (n,)."""
+        means, spreads = self.means[..., 0], (2 * self.variances[..., 0]).sqrt()
+        a, b = (low - means) / spreads, (high - means) / spreads
+        side = (a + b).sign() + (a + b == 0)  # in the nearer tail, where erfc keeps its digits
+        return (self.log_weights.exp() * side * ((side * a).erfc() - (side * b).erfc())).sum(-1) / 2
+
     def denoise(self, r_t: Tensor, a: Tensor, b: Tensor) -> Tensor:
         """Return E[r_0 | r_t] for `r_t` of shape (n, m, d).
 

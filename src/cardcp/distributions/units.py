@@ -2,21 +2,24 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Protocol, Self
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from cardcp.distributions.mixture_quantiles import MixtureQuantiles
+from cardcp.distributions.warp import BUMP, Warp
 from cardcp.prediction import Distribution
 
 FARTHEST = 50.0  # keeps sinh finite
 # When the tails beyond the training targets move the mean by these shares of the mean absolute
 # deviation, it starts to be distrusted, and is distrusted wholly.
 TAIL_SHARES = 0.1, 0.25
-LEAST_MASS = 1e-7  # of a whole number; below it a difference of two cdfs is noise
+LEAST_MASS = 1e-7  # of a single value; below it a difference of two cdfs is noise
+SLIVER = 1e-14
 
 
 class Base(Distribution, Protocol):
@@ -38,9 +41,13 @@ class Units:
             Where this is 0, w(v) = v.
         low: The least value that a prediction may take, or -∞.
         high: The greatest, or ∞.
-        lowest: The least of the training targets, or -∞ if that is not known.
-        highest: The greatest, or ∞.
+        lowest: Where the usual training targets start, or -∞ if that is not known.
+        highest: Where they end, or ∞.
         whole: Whether y is the nearest whole number to what z decodes to.
+        atoms: The values that many rows share, shape (A, d), and then ∞ where a target has fewer.
+        soft: Whether `low` and `high` are never reached, shape (2, d).
+        declared: Whether the user gave them, likewise.
+        warp: The further map of a diffusion's units. See `warped`.
     """
 
     centre: Tensor
@@ -52,6 +59,10 @@ class Units:
     lowest: Tensor
     highest: Tensor
     whole: bool = False
+    atoms: Tensor = field(default_factory=lambda: torch.empty(0, 1, dtype=torch.float64))
+    soft: Tensor = field(default_factory=lambda: torch.zeros(2, 1, dtype=torch.bool))
+    declared: Tensor = field(default_factory=lambda: torch.zeros(2, 1, dtype=torch.bool))
+    warp: Warp | None = None
 
     @classmethod
     def identity(cls, d: int) -> Self:
@@ -64,23 +75,70 @@ class Units:
         return bool(self.knee.any())
 
     @cached_property
-    def atoms(self) -> tuple[bool, bool]:
+    def reached(self) -> tuple[bool, bool]:
         """For one target: whether training targets lay on the lower bound, and on the upper."""
-        pairs = (self.low, self.lowest), (self.high, self.highest)
-        low, high = (bool(bound.isfinite() & (bound == seen)) for bound, seen in pairs)
+        seen = (self.bounds == torch.stack([self.lowest, self.highest])) & self.bounds.isfinite()
+        low, high = (seen & ~self.soft)[:, 0].tolist()
         return low, high
 
-    def encode(self, y: Tensor) -> Tensor:
+    @cached_property
+    def bounds(self) -> Tensor:
+        return torch.stack([self.low, self.high])
+
+    @cached_property
+    def plain(self) -> "Units":
+        """Without the warp."""
+        return replace(self, warp=None) if self.warp else self
+
+    @property
+    def has_atoms(self) -> bool:
+        """Whether they have gaps, and so probabilities."""
+        return bool(self.warp and len(self.atoms))
+
+    def warped(self, error_scale: Tensor) -> "Units":
+        """Return those of a diffusion around an f_φ that errs by so much."""
+        if not len(self.atoms) and not self.soft.any():
+            return self
+        ends = self.encode(self.bounds).where(self.soft, torch.tensor([[-math.inf], [math.inf]]))
+        inner = (self.low < self.atoms) & (self.atoms < self.high)
+        lowered = ((self.atoms == self.low) + inner / 2).sum(0)
+        width = error_scale.detach().cpu().double()
+        return replace(self, warp=Warp(ends, self.encode(self.atoms), lowered, width))
+
+    def usual(self, y: Tensor) -> Tensor:
+        """Draw in any wild values."""
+        return y.clamp(self.lowest, self.highest)
+
+    def encode(self, y: Tensor, share: Tensor | float = 0.5) -> Tensor:
+        """An atom goes that `share` of the way through its gap."""
         v = y - self.centre
         w = (v / self.knee).asinh().where(self.knee > 0, v) if self.compressed else v
-        return (w - self.mean) / self.scale
+        z = (w - self.mean) / self.scale
+        if not self.warp:
+            return z
+        passed = sum(((y > a) + share * (y == a).double() for a in self.atoms), torch.zeros_like(z))
+        return self.warp.forward(z, passed)
 
     def decode(self, z: Tensor) -> Tensor:
         """Undo `encode`."""
-        w = self.mean + self.scale * z
+        w = self.mean + self.scale * (self.warp.inverse(z) if self.warp else z)
         if self.compressed:
             w = (self.knee * w.clamp(-FARTHEST, FARTHEST).sinh()).where(self.knee > 0, w)
-        return self.centre + w
+        y = self.centre + w
+        for atom, start, end in zip(self.atoms, *self.warp.gaps, strict=True) if self.warp else ():
+            y = atom.where((start <= z) & (z <= end), y)
+        return y
+
+    def spread(self, z: Tensor, generator: torch.Generator) -> Tensor:
+        """Warp training targets of the `plain` units. An atom's rows make a bump in its gap."""
+        if not self.warp:
+            return z
+        given, plain = z.cpu(), self.plain
+        y = plain.decode(self.warp.learnable(given.double()))
+        for atom in self.atoms:  # which single precision has moved
+            y = atom.where(given == plain.encode(atom).to(given), y)
+        noise = torch.randn(y.shape, generator=generator).clamp(-3.9, 3.9)
+        return self.encode(y, 0.5 + BUMP * noise).to(z)
 
     def bounded(self, z: Tensor) -> Tensor:
         """Decode, and keep within the bounds."""
@@ -90,8 +148,15 @@ class Units:
         return y.round() + 0.0 if self.whole else y  # the sum turns -0 into 0
 
     def slope(self, y: Tensor) -> Tensor:
-        """Return dy/dz."""
-        return self.scale * self.knee.hypot(y - self.centre).where(self.knee > 0, 1.0)
+        """Return dy/dz. At an atom, what divides the height of its bump to give its probability."""
+        slope = self.scale * self.knee.hypot(y - self.centre).where(self.knee > 0, 1.0)
+        if not self.warp:
+            return slope
+        slope = slope * self.warp.slope(self.plain.encode(y))
+        return slope.where(~self.is_atom(y), 1 / (BUMP * self.warp.width * math.sqrt(2 * math.pi)))
+
+    def is_atom(self, y: Tensor) -> Tensor:
+        return (y[..., None, :] == self.atoms).any(-2)
 
 
 @dataclass(frozen=True)
@@ -116,10 +181,8 @@ class Decoded:
     @cached_property
     def mean(self) -> Tensor:
         base, units = self.base, self.units
-        if isinstance(base, MixtureQuantiles) and not units.compressed:
-            return units.bounded(
-                base.clamped_mean(*units.encode(torch.stack([units.low, units.high])))
-            )
+        if isinstance(base, MixtureQuantiles) and not units.compressed and not units.warp:
+            return units.bounded(base.clamped_mean(*units.encode(units.bounds)))
         return base.expectation(units.bounded)
 
     def robust_mean(self, fallback: Tensor | None = None) -> Tensor:
@@ -151,10 +214,21 @@ class Decoded:
 
     @cached_property
     def histogram(self) -> tuple[Tensor, Tensor]:
-        z, density = self.base.histogram
-        return self.units.decode(z), density / self.units.slope(
-            self.units.decode(torch.lerp(z[:, :-1], z[:, 1:], 0.5))
-        )
+        """An atom has a sliver of a cell, with the density that it would have over its gap."""
+        (z, density), units = self.base.histogram, self.units
+        middles = units.decode(torch.lerp(z[:, :-1], z[:, 1:], 0.5))
+        if not units.warp or not units.has_atoms:
+            return units.decode(z), density / units.slope(middles)
+        atoms, widths = units.atoms.T, units.warp.width * units.plain.slope(units.atoms).T
+        slivers = torch.cat([atoms, atoms + SLIVER * widths.maximum(atoms.abs())], 1)
+        edges = torch.cat([units.bounded(z), slivers.expand(len(z), -1)], 1).sort(1).values
+        middles = torch.lerp(edges[:, :-1], edges[:, 1:], 0.5)
+        cell = torch.searchsorted(z.contiguous(), units.encode(middles))
+        density = pad(density, (1, 1)).gather(1, cell) / units.slope(middles)
+        for atom, width in zip(atoms[0], widths[0], strict=True):
+            mass = self.log_prob(atom.expand(len(z), 1)).exp()[:, None]
+            density = density.where(edges[:, :-1] != atom, mass / width)
+        return edges, density * (edges.diff() > 0)
 
     def __getitem__(self, rows: Tensor | slice) -> "Decoded":
         return Decoded(self.base[rows], self.units)
@@ -165,17 +239,21 @@ class Decoded:
     def cdf(self, y: Tensor) -> Tensor:
         """Return each target's P(Y ≤ y), shape (n, d): failing a closed form, that of the draws."""
         base: Any = self.base
-        z = self.units.encode(y.floor() + 0.5 if self.units.whole else y)
+        z = self.units.encode(y.floor() + 0.5 if self.units.whole else y, share=1.0)
         below = base.cdf(z) if hasattr(base, "cdf") else (base.draws <= z[:, None]).double().mean(1)
         return below.where(y >= self.units.low, 0.0).where(y < self.units.high, 1.0)
 
     def log_prob(self, y: Tensor) -> Tensor:
-        """Of a whole number, it is the log of its probability."""
-        density = self.base.log_prob(self.units.encode(y)) - self.units.slope(y).log().sum(1)
-        if not self.units.whole:
+        """Of a whole number or an atom, it is the log of its probability."""
+        units = self.units
+        density = self.base.log_prob(units.encode(y)) - units.slope(y).log().sum(1)
+        if not units.whole and not (units.has_atoms and y.shape[1] == 1):
             return density
-        mass = (self.cdf(y.round()) - self.cdf(y.round() - 1))[:, 0]
-        return mass.log().where(mass > LEAST_MASS, density.clamp(max=math.log(self._least_mass)))
+        y = units.rounded(y)
+        below = y - 1 if units.whole else y.nextafter(y.new_tensor(-math.inf))
+        mass = (self.cdf(y) - self.cdf(below))[:, 0]
+        own = mass.log().where(mass > LEAST_MASS, density.clamp(max=math.log(self._least_mass)))
+        return own if units.whole else own.where(units.is_atom(y)[:, 0], density)
 
     @property
     def _least_mass(self) -> float:

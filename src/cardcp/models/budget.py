@@ -68,7 +68,8 @@ def _table_prior(settings: Settings, data: "Data") -> dict[str, Any]:
         recipe |= {"optimizer": "adam", "neighbours": 0}
         recipe |= {"trees": True} if not plain and _affords_trees(data) else {}
     else:
-        recipe |= {"optimizer": "soap", "neighbours": 32 if _affords_kriging(data) else 0}
+        recipe |= {"optimizer": "soap", "neighbours": 0}
+        recipe |= {"tiles": True} if _affords_tiles(data) else {}
         recipe |= {"lr": 0.04} if len(data.train_rows.y) < 2000 else {}
     steps = table_steps(settings, data, "prior", SOAP if recipe["optimizer"] == "soap" else ADAM)
     return under("model.prior", recipe) | steps | table_backbone(data)
@@ -146,11 +147,10 @@ def _affords_trees(data: "Data") -> bool:
     return small and rows >= FEW_ROWS and known.task == "classification" and data.weights is None
 
 
-def _affords_kriging(data: "Data") -> bool:
-    """Its cost grows as the square of the rows. And a future row has no neighbours in time."""
-    rows, inputs = len(data.train_rows.y), data.preprocessing.inputs
-    small = rows <= 100_000 and inputs <= 500 and rows * inputs <= 5_000_000
-    return small and getattr(data, "time", None) is None and data.weights is None
+def _affords_tiles(data: "Data") -> bool:
+    """Each tiling costs a pass over all targets. And a future row has no neighbours in time."""
+    small = len(data.train_rows.y) * data.preprocessing.outputs <= 200_000
+    return small and getattr(data, "time", None) is None
 
 
 def _image_batch(rows: int) -> int:

@@ -92,9 +92,11 @@ class Card(Model):
 
         self.prior.fit_once(data, fitter)
         seed, recipe = derive_seed(self.seed, "diffusion"), self.recipe
-        rows, batches = self._training_set(data, fitter, seed)
+        rows, scale = self.prior.out_of_fold(data, fitter), self.prior.link.error_scale
+        rows = rows._replace(y=self.target.spread(rows.y, scale, seed))
+        batches = self._batches(rows, data, fitter, seed)
         y = rows.y[resampled(torch.arange(len(rows.y)), data.weights)]
-        self.denoiser.prepare(y, self.prior.link.error_scale)
+        self.denoiser.prepare(y, scale)
         module = DiffusionModule(self.denoiser, None, seed, **recipe.optimization)
         fitter.fit("Diffusion", module, batches, recipe.epochs)
         self.validation_metrics = {"denoiser_kept": True}
@@ -107,7 +109,8 @@ class Card(Model):
     def prepare(self, x: Tensor, y: Tensor) -> None:
         """Between stages that you train yourself, measure f_φ's error on rows that it held out."""
         self.prior.fit_link(x, y := self.target.shaped(y))
-        self.denoiser.prepare(y, self.prior.link.error_scale)
+        scale = self.prior.link.error_scale
+        self.denoiser.prepare(self.target.spread(y, scale), scale)
 
     def read(self, x: Any, fitter: Fitter) -> Any:
         return self.prior.read(x, fitter)
@@ -116,7 +119,7 @@ class Card(Model):
     def predict(self, x: Tensor, sampling: Sampling | None = None) -> Prediction:
         prior, encoding = self._encode(x)
         sampling = sampling or Sampling(SAMPLER, self.target.n_samples)
-        return self.target.diffused(
+        return self._diffusing.diffused(
             prior, self.denoiser, encoding, sampling, self.temperature.item()
         )
 
@@ -128,7 +131,12 @@ class Card(Model):
     def trajectory(self, x: Tensor, sampling: Sampling) -> Tensor:
         """Return y_t at every step of the reverse process, shape (n, N, steps + 1, d)."""
         prior, encoding = self._encode(x)
-        return self.target.decode_paths(sampling.trajectory(self.denoiser, encoding, prior.keys))
+        paths = sampling.trajectory(self.denoiser, encoding, prior.keys)
+        return self._diffusing.decode_paths(paths)
+
+    @property
+    def _diffusing(self) -> Target:
+        return self.target.diffusing(self.prior.link.error_scale)
 
     def _encode(self, x: Tensor) -> tuple[Prediction, Encoding]:
         if self.prior.training or self.denoiser.training:
@@ -136,15 +144,14 @@ class Card(Model):
         prior, given = self.prior.predict(x, self._keys)
         return prior, self.denoiser.encode(given.x, given.f)
 
-    def _training_set(self, data: Any, fitter: Fitter, seed: int) -> tuple[OutOfFold, Batches]:
-        rows = self.prior.out_of_fold(data, fitter)
+    def _batches(self, rows: OutOfFold, data: Any, fitter: Fitter, seed: int) -> Batches:
         folds = self.prior.denoiser_folds(data, self.denoiser.members, seed)
-        return rows, Batches(rows.rows, rows.y, folds, self.recipe.batch_size, seed, fitter.ranks)
+        return Batches(rows.rows, rows.y, folds, self.recipe.batch_size, seed, fitter.ranks)
 
     @torch.no_grad()
     def _finish(self, rows: HeldOut, fitter: Fitter) -> None:
         """Make the choices that need rows which both stages held out, and validate on them."""
-        target, slow = self.target, self.sampler == "ancestral"
+        target, slow = self._diffusing, self.sampler == "ancestral"
         kept, gain = self.denoiser.finish(rows, torch.Generator().manual_seed(self.seed))
         most = min(MOST_VALIDATED, MOST_DRAWN // (VALIDATION_DRAWS * target.outputs))
         rows, device = self.denoiser.validation_rows(rows).take(slice(most)), fitter.hardware.device

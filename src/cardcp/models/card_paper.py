@@ -81,9 +81,8 @@ class CardPaper(Card):
             return {"kind": "timm", "name": "resnet50.tv2_in1k"}
         return {"kind": "lenet5" if found.shape[0] == 1 else "resnet18"}
 
-    def _training_set(self, data: Any, fitter: Fitter, seed: int) -> tuple[OutOfFold, Batches]:
+    def _batches(self, rows: OutOfFold, data: Any, fitter: Fitter, seed: int) -> Batches:
         prior, continuous = self.prior, self.target.continuous
-        rows = prior.out_of_fold(data, fitter)
         drops = any(isinstance(module, nn.Dropout) for module in prior.modules())
         if isinstance(prior, TablePrior) and prior.refits and continuous and drops:
             rows = rows._replace(
@@ -94,7 +93,7 @@ class CardPaper(Card):
         size, folds = self.recipe.batch_size, Folds(held_out, data.weights)
         batches = Batches(rows.rows, rows.y, folds, size, seed, fitter.ranks)
         batches.validates = False
-        return rows, batches
+        return batches
 
 
 def for_data(name: str) -> dict[str, Any]:

@@ -148,8 +148,9 @@ class ImagePrior(Prior):
     def _train(self, network: nn.Module, batches: Batches, fitter: Fitter) -> None:
         from cardcp.training.prior import PriorModule
 
+        target = self.target
         module = PriorModule(
-            network, self.target.task, 0.0, int(self.seed), **self.recipe.optimization
+            network, target.task, 0.0, int(self.seed), target.reach, **self.recipe.optimization
         )
         fitter.fit("Prior", module, batches, self.recipe.epochs)
 

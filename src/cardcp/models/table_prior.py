@@ -1,4 +1,4 @@
-"""f_φ for a table: an ensemble of MLPs, with kriging for regression and trees for classes."""
+"""f_φ for a table: MLPs, with tilings or kriging for numbers, and trees for classes."""
 
 import copy
 from dataclasses import replace
@@ -15,11 +15,13 @@ from cardcp.folds import Folds
 from cardcp.models.base import Backbone
 from cardcp.models.prior import Conditions, OutOfFold, Prior
 from cardcp.networks.kriging import Kriging
+from cardcp.networks.tiles import Tiles
 from cardcp.networks.trees import Trees
 from cardcp.randomness import derive_seed
 from cardcp.training.fitter import Fitter
 from cardcp.training.kriging import Sample, fit_kriging
 from cardcp.training.recipe import PriorRecipe
+from cardcp.training.tiles import fit_tiles
 
 if TYPE_CHECKING:
     from cardcp.data.tabular import DataModule
@@ -43,6 +45,8 @@ class TablePrior(Prior):
         super().__init__(target, backbone(inputs, outputs, recipe.members), inputs + bool(k), seed)
         self.preprocessing, self.recipe = preprocessing, recipe
         self.kriging = Kriging(inputs, target.outputs, k) if k else None
+        tiled = recipe.tiles and target.continuous and recipe.members > 1 and not k
+        self.tiles = Tiles(target.outputs) if tiled else None
         boosts = recipe.trees and target.task == "classification" and recipe.members > 1
         self.trees = Trees(TREE_FOLDS, target.outputs) if boosts else None
         self._fitted: tuple[Tensor, Tensor] | None = None  # from `fit` to `out_of_fold`
@@ -83,6 +87,8 @@ class TablePrior(Prior):
         if self.kriging:
             outputs, log_variance = self.kriging(x, outputs)
             x = torch.cat([x, log_variance / VARIANCE_SCALE], 1)
+        if self.tiles:
+            outputs = self.tiles(x, outputs)
         if self.trees:
             outputs = self.trees.blended(outputs, self.trees(x).mean(0))
         return Conditions(self.link(outputs), x, hidden[0])
@@ -101,7 +107,12 @@ class TablePrior(Prior):
 
         seed, task = int(self.seed), self.target.task
         module = PriorModule(
-            self.network, task, recipe.noise_weighting, seed, **recipe.optimization
+            self.network,
+            task,
+            recipe.noise_weighting,
+            seed,
+            self.target.reach,
+            **recipe.optimization,
         )
         module.stage = stage
         batches = Batches(*data.encoded, folds, recipe.batch_size, seed, on.ranks)
@@ -109,18 +120,25 @@ class TablePrior(Prior):
         return int(module.best_epoch)
 
     def _held_out_outputs(self, data: "DataModule") -> tuple[Tensor, Tensor]:
-        """Return the out-of-fold outputs and a denoiser's x. The first call fits the kriging."""
+        """Return the out-of-fold outputs and a denoiser's x. The first call fits a correction."""
         (x, y), folds, combined = data.encoded, self.folds(data), self.target.out_of_fold
-        if not self.kriging:
+        if not self.kriging and not self.tiles:
             size = max(1, MOST_OUTPUTS // (self.recipe.members * self.target.outputs))
             chunks = torch.arange(len(x)).split(size)
             outputs = torch.cat([combined(self._members(x[i]), y[i], folds[i]) for i in chunks])
             return self._with_trees(self.trees, outputs, data) if self.trees else outputs, x
-        sample = Sample(x, y, self._members(x), folds, data.groups)
-        members, log_variance, kernel = fit_kriging(sample, self.kriging.k, int(self.seed))
-        if kernel and not self.trained:
-            self.kriging.keep(kernel, x, y, sample.g.mean(0))
-        x = torch.cat([x, log_variance / VARIANCE_SCALE], 1)
+        members, reach = self._members(x), y.new_tensor(self.target.reach or torch.inf)
+        usual = folds.average(members)  # a wild error would spread to the rows near it
+        y = y.where((y - usual).abs() < reach, usual)
+        if self.kriging:
+            sample = Sample(x, y, members, folds, data.groups)
+            members, log_variance, kernel = fit_kriging(sample, self.kriging.k, int(self.seed))
+            if kernel and not self.trained:
+                self.kriging.keep(kernel, x, y, sample.g.mean(0))
+            x = torch.cat([x, log_variance / VARIANCE_SCALE], 1)
+        else:
+            tiles, members = fit_tiles(x, y, members, folds, int(self.seed))
+            self.tiles = self.tiles if self.trained else tiles
         return combined(self.link.bounded(members), y, folds), x
 
     def _with_trees(self, trees: Trees, outputs: Tensor, data: "DataModule") -> Tensor:

@@ -125,6 +125,7 @@ def for_training(asked: Settings, data: Data, registry: Registry) -> Settings:
         automatic |= {
             "model.prior.members": 5,
             "model.prior.neighbours": 0,
+            "model.prior.tiles": None,
             "model.prior.trees": None,
             "backbone.kind": "auto",
         }

@@ -21,6 +21,8 @@ from cardcp.prediction import Prediction, Task
 
 Columns = dict[str, Tensor]
 Metrics = dict[str, Any]
+Reach = list[float] | None
+"""For each target, the largest error that is not wild, in the networks' units."""
 
 
 class Link(nn.Module, ABC):
@@ -105,6 +107,10 @@ class Target(ABC):
 
     # f_φ
 
+    @property
+    def reach(self) -> Reach:
+        return None
+
     def encode(self, y: Tensor) -> Tensor:
         """Return targets as the networks learn them."""
         return y
@@ -124,7 +130,9 @@ class Target(ABC):
 
     @staticmethod
     @abstractmethod
-    def loss(outputs: Tensor, y: Tensor, noise_weighting: float = 0.0) -> Tensor:
+    def loss(
+        outputs: Tensor, y: Tensor, noise_weighting: float = 0.0, reach: Reach = None
+    ) -> Tensor:
         """Return f_φ's training loss, from outputs and encoded targets with the axes (K, B)."""
 
     @staticmethod
@@ -142,6 +150,14 @@ class Target(ABC):
         """Return a link that has yet to be fitted."""
 
     # The diffusion
+
+    def diffusing(self, error_scale: Tensor) -> Self:
+        """Return it in the units of a diffusion around an f_φ that errs by so much."""
+        return self
+
+    def spread(self, y: Tensor, error_scale: Tensor, seed: int = 0) -> Tensor:
+        """Return encoded training targets in those units."""
+        return y
 
     def centre(self, f: Tensor) -> Tensor:
         """Return the point that the forward process drifts to."""

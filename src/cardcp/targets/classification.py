@@ -20,7 +20,7 @@ from cardcp.folds import Folds
 from cardcp.metrics import classification, coverage
 from cardcp.prediction import ClassDraws, ClassPrediction
 from cardcp.tables.levels import Levels
-from cardcp.targets.base import Columns, Link, Metrics, Target, set_columns, standardised
+from cardcp.targets.base import Columns, Link, Metrics, Reach, Target, set_columns, standardised
 
 
 class Classification(Target):
@@ -68,7 +68,9 @@ class Classification(Target):
         return y.flatten().long()
 
     @staticmethod
-    def loss(outputs: Tensor, y: Tensor, noise_weighting: float = 0.0) -> Tensor:
+    def loss(
+        outputs: Tensor, y: Tensor, noise_weighting: float = 0.0, reach: Reach = None
+    ) -> Tensor:
         return cross_entropy(outputs.flatten(0, 1), y.flatten())
 
     @staticmethod

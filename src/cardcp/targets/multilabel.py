@@ -21,7 +21,7 @@ from cardcp.errors import CardcpError, check_count
 from cardcp.folds import Folds
 from cardcp.metrics import coverage, multilabel
 from cardcp.prediction import LabelPrediction
-from cardcp.targets.base import Columns, Link, Metrics, Target, set_columns, standardised
+from cardcp.targets.base import Columns, Link, Metrics, Reach, Target, set_columns, standardised
 
 FALSE, TRUE = ("0", "0.0", "false", "no"), ("1", "1.0", "true", "yes")
 
@@ -68,7 +68,9 @@ class Multilabel(Target):
         return y.reshape(len(y), -1).float()
 
     @staticmethod
-    def loss(outputs: Tensor, y: Tensor, noise_weighting: float = 0.0) -> Tensor:
+    def loss(
+        outputs: Tensor, y: Tensor, noise_weighting: float = 0.0, reach: Reach = None
+    ) -> Tensor:
         return binary_cross_entropy_with_logits(outputs, y.to(outputs)) * y.shape[-1]
 
     @staticmethod

@@ -1,5 +1,6 @@
 """One or several numbers."""
 
+import copy
 import json
 import math
 from collections.abc import Mapping, Sequence
@@ -10,7 +11,6 @@ import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
-from torch.nn.functional import mse_loss
 
 from cardcp.conformal.regions import Intervals
 from cardcp.denoisers.mixture import MixtureDenoiser
@@ -24,9 +24,10 @@ from cardcp.errors import CardcpError, check_count
 from cardcp.folds import Folds, ensemble_gain
 from cardcp.metrics import regression
 from cardcp.prediction import Distribution, NumberPrediction
-from cardcp.targets.base import Columns, Link, Metrics, Target
+from cardcp.targets.base import Columns, Link, Metrics, Reach, Target
 
 GROUP = 500  # validation rows that share a variance
+FREEDOM = 30  # of the Student's t that judges them
 # How far f_φ may predict beyond the training targets, as a share of their range. On a row with an
 # extreme input, a network that saw nothing like it can otherwise be off by any amount.
 MARGIN = 0.5
@@ -59,7 +60,7 @@ class Regression(Target):
         return torch.from_numpy(columns.to_numpy(np.float64, copy=True))
 
     def outcomes(self, y: Tensor, most: int) -> Tensor:
-        return self.units.encode(y)[:, :most]
+        return self.units.encode(self.units.usual(y))[:, :most]
 
     def recipe(self, settings: Mapping[str, Any], rows: int) -> dict[str, Any]:
         """Several targets need a longer and wider second stage, and many need fewer members."""
@@ -83,6 +84,12 @@ class Regression(Target):
         found |= {"denoiser.depth": 0} if kind == "mixture" else {}
         return found | ({"n_samples": 100} if many else {})
 
+    @property
+    def reach(self) -> Reach:
+        """The whole range of the usual targets."""
+        spans = self.units.encode(self.units.highest) - self.units.encode(self.units.lowest)
+        return spans.clamp(min=1).tolist() if spans.isfinite().all() else None
+
     def encode(self, y: Tensor) -> Tensor:
         return self.units.encode(y).float()
 
@@ -98,17 +105,21 @@ class Regression(Target):
         return y.reshape(len(y), -1).float()
 
     @staticmethod
-    def loss(outputs: Tensor, y: Tensor, noise_weighting: float = 0.0) -> Tensor:
+    def loss(
+        outputs: Tensor, y: Tensor, noise_weighting: float = 0.0, reach: Reach = None
+    ) -> Tensor:
         """Squared error, which with a `noise_weighting` w is divided by σ(x)^w.
 
         The network then also outputs log σ(x), the size of its error. The best fit is still
         E[y | x], but it becomes precise where the noise is small, as the diffusion needs it to be.
+        An error beyond the `reach` pulls the less, the larger it is.
         """
         if not noise_weighting:
-            return mse_loss(outputs, y)
+            return _tamed(outputs - y, reach).square().mean()
         mean, log_sigma = outputs.float().chunk(2, -1)
-        error, log_sigma = mean - y, log_sigma.clamp(-9, 3)
-        weights = (-noise_weighting * log_sigma.detach()).exp()
+        error, log_sigma = _tamed(mean - y, reach), log_sigma.clamp(-9, 3)
+        # An error above the target's own sd is of a row that has yet to be learned, not noise.
+        weights = (-noise_weighting * log_sigma.detach().clamp(max=0)).exp()
         fit = (weights / weights.mean((0, 1)) * error.square()).mean()
         # Laplace's likelihood for σ, scaled to stay a tenth as strong as the fit, and to add 0.
         spread = (log_sigma + error.detach().abs() / log_sigma.exp()).mean()
@@ -116,14 +127,14 @@ class Regression(Target):
 
     @staticmethod
     def validation_loss(outputs: Tensor, y: Tensor, folds: Folds) -> Tensor:
-        """A Gaussian's NLL up to a constant. With σ(x), rows of like σ share a variance."""
+        """About the log of the RMSE. With σ(x), rows of like σ share a variance."""
         means, log_sigma = outputs.tensor_split([y.shape[1]], -1)
         squared = _ensemble_errors(means - y, folds).square().mean(1) + 1e-30
         groups: Sequence[Tensor] = [squared]
         if log_sigma.numel():
             order = folds.average(log_sigma).mean(1).argsort()
             groups = squared[order].tensor_split(1 + len(y) // GROUP)
-        return torch.stack([0.5 * group.mean().log() for group in groups]).mean()
+        return torch.stack([*map(_student_nll, groups)]).mean()
 
     @staticmethod
     def out_of_fold(outputs: Tensor, y: Tensor, folds: Folds) -> Tensor:
@@ -133,7 +144,15 @@ class Regression(Target):
         return MeanLink(self.units)
 
     def mixture_denoiser(self, width: int, members: int, components: int, images: bool) -> Denoiser:
-        return MixtureDenoiser(width, members, components)
+        return MixtureDenoiser(width, members, components, self.units)
+
+    def diffusing(self, error_scale: Tensor) -> Self:
+        new = copy.copy(self)
+        new.units = self.units.warped(error_scale)
+        return new
+
+    def spread(self, y: Tensor, error_scale: Tensor, seed: int = 0) -> Tensor:
+        return self.units.warped(error_scale).spread(y, torch.Generator().manual_seed(seed))
 
     def diffused(
         self, prior: Any, denoiser: Denoiser, encoding: Encoding, sampling: Sampling, tau: float
@@ -151,7 +170,8 @@ class Regression(Target):
         return distribution_of(prediction).draws
 
     def by_row(self, prediction: Any, y: Tensor, significance: float = 0.05) -> Columns:
-        if isinstance(own := prediction.distribution, Decoded) and own.units.whole:
+        own = prediction.distribution
+        if isinstance(own, Decoded) and (own.units.whole or own.units.has_atoms):
             smooth = regression.by_row(replace(prediction, distribution=own.unrounded), y)
             return smooth | regression.of_whole_numbers(own, y, prediction.keys)
         return regression.by_row(prediction, y)
@@ -203,15 +223,21 @@ class MeanLink(Link):
         self.register_buffer("bounds", torch.tensor([[-math.inf], [math.inf]]).repeat(1, d))
 
     def prepare(self, y: Tensor) -> None:
+        """The bounds are rounded outwards, or they would give two rows' targets away."""
         low, high = y.aminmax(dim=0)
         margin = MARGIN * (high - low)
-        self.bounds.copy_(torch.stack([low - margin, high + margin]))
+        self.bounds.copy_(
+            torch.stack([(4 * (low - margin)).floor(), (4 * (high + margin)).ceil()]) / 4
+        )
 
     def fit(self, outputs: Tensor, y: Tensor) -> None:
-        units, floor = self.units, y.amin(0)
+        """A value beyond the usual range counts as its end, so that a wild one decides nothing."""
+        units, y, floor = self.units, self.units.usual(y), self.units.lowest
+        outputs = outputs.double().clamp(units.encode(floor), units.encode(units.highest))
         self.error_scale.copy_((outputs - units.encode(y)).square().mean(0).sqrt().clamp(min=1e-6))
-        factor = ((y - floor).sum(0) / (units.bounded(outputs) - floor).sum(0)).clamp(0.5, 3)
-        self.smearing.copy_(torch.stack([floor, factor]).where(units.knee > 0, self.smearing))
+        factor = ((y - floor).sum(0) / (units.bounded(outputs) - floor).sum(0)).nan_to_num(1)
+        smearing = torch.stack([floor, factor.clamp(0.5, 3)])
+        self.smearing.copy_(smearing.where(units.knee > 0, self.smearing))
         self.own_error.copy_((self._decoded(outputs) - y).square().mean(0).sqrt())
         self.own_error.clamp_(min=1e-6 * units.slope(units.centre))
 
@@ -227,6 +253,14 @@ class MeanLink(Link):
         return (floor + factor * (units.bounded(f.cpu()) - floor)).clamp(units.low, units.high)
 
 
+def _tamed(errors: Tensor, reach: Reach) -> Tensor:
+    """Shrink errors beyond the reach, so that their squares grow only as a logarithm does."""
+    if reach is None:
+        return errors
+    sizes = (errors / errors.new_tensor(reach)).abs().clamp(min=1)
+    return errors * (1 + 2 * sizes.log()).sqrt() / sizes
+
+
 def distribution_of(prediction: NumberPrediction) -> Distribution:
     if prediction.distribution is None:
         raise CardcpError('This model predicts only points. Use model="card".')
@@ -239,14 +273,24 @@ def _mean(mixture: FactorMixture, units: Units) -> Tensor:
     A node goes no further than the training targets do, lest one wide component decide the mean.
     """
     means = mixture.means
-    if not units.compressed:
+    if not units.compressed and not units.warp:
         return units.bounded(mixture.average(means))
     reach = 3**0.5 * mixture.marginal_sds
     low = (means - reach).maximum(units.encode(units.lowest)).minimum(means)
     high = (means + reach).minimum(units.encode(units.highest)).maximum(means)
-    curved = mixture.average(units.decode(low) + 4 * units.decode(means) + units.decode(high)) / 6
-    mean = curved.where(units.knee > 0, units.decode(mixture.average(means)))
+    decode = units.bounded if units.warp else units.decode
+    curved = mixture.average(decode(low) + 4 * decode(means) + decode(high)) / 6
+    straight = (units.knee == 0) & ~units.soft.any(0) & ~units.atoms.isfinite().any(0)
+    mean = curved.where(~straight, units.decode(mixture.average(means)))
     return mean.clamp(units.low, units.high)
+
+
+def _student_nll(squares: Tensor) -> Tensor:
+    """Return the NLL of errors, up to a constant, at their best scale. A wild one hides no other."""
+    variance = squares.median().maximum(1e-6 * squares.mean())
+    for _ in range(20):
+        variance = ((FREEDOM + 1) * squares / (FREEDOM + squares / variance)).mean()
+    return (variance.log() + (FREEDOM + 1) * (squares / variance / FREEDOM).log1p().mean() - 1) / 2
 
 
 def _ensemble_errors(errors: Tensor, folds: Folds) -> Tensor:

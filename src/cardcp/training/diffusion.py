@@ -74,7 +74,8 @@ class DiffusionModule(Stage[Denoiser]):
             return batch
         if not callable(prior := self.prior):
             raise CardcpError("Batches of (x, y) need f_φ. Pass prior=card.prior.")
-        given, y = prior(batch[0]), self.network.target.shaped(batch[1])
+        given, target = prior(batch[0]), self.network.target
+        y = target.spread(target.shaped(batch[1]), self.network.error_scale, self.global_step)
         parts = torch.cat([given.f, given.x], 1), y, y.new_ones(len(y), dtype=torch.bool)
         x, y, held_out = (part.expand(self.network.members, *part.shape) for part in parts)
         return Batch(x, y, held_out)

@@ -23,6 +23,7 @@ class PriorModule(Stage[nn.Module]):
         task: `regression` or `classification`.
         noise_weighting: See `Regression.loss`. Above 0, the network has 2d outputs.
         seed: By default, torch's own.
+        reach: See `Regression.loss`.
         optimization: The fields of `Optimization`, such as `lr`.
     """
 
@@ -34,12 +35,13 @@ class PriorModule(Stage[nn.Module]):
         task: str,
         noise_weighting: float = 0.0,
         seed: int | None = None,
+        reach: list[float] | None = None,
         **optimization: Any,
     ) -> None:
         super().__init__(network, seed, Optimization(**optimization))
         self.save_hyperparameters(ignore="network")
         self.target = TARGETS[check_choice("task", task, TARGETS)]
-        self.noise_weighting = noise_weighting
+        self.noise_weighting, self.reach = noise_weighting, reach
         self._norms = [
             m for m in network.modules() if isinstance(m, nn.BatchNorm1d | nn.BatchNorm2d)
         ]
@@ -56,9 +58,9 @@ class PriorModule(Stage[nn.Module]):
             layer.momentum = max(0.1, 3 / (3 + self.global_step))
 
     def training_loss(self, batch: Any) -> Tensor:
-        if isinstance(batch, Batch):
-            return self.target.loss(self.network(batch.x), batch.y, self.noise_weighting)
-        return self.target.loss(*self._stacked(self.network, batch), self.noise_weighting)
+        own = isinstance(batch, Batch)
+        outputs, y = (self.network(batch.x), batch.y) if own else self._stacked(self.network, batch)
+        return self.target.loss(outputs, y, self.noise_weighting, self.reach)
 
     def validation_loss(self, network: nn.Module, batch: Any, generator: torch.Generator) -> Tensor:
         if not isinstance(batch, Batch):

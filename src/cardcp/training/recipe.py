@@ -95,6 +95,7 @@ class PriorRecipe(Recipe):
         refit: Whether a lone member then starts again on all rows, for that many epochs.
         noise_weighting: See `Regression.loss`. It applies to numbers.
         neighbours: How many training rows correct a prediction of numbers. See `Kriging`.
+        tiles: Whether boosted tilings correct it otherwise, with no row. See `Tiles`.
         trees: Whether boosted trees join an ensemble for classes. See `Trees`.
     """
 
@@ -103,6 +104,7 @@ class PriorRecipe(Recipe):
     refit: bool = False
     noise_weighting: float = 0.0
     neighbours: int = 0
+    tiles: bool | None = None
     trees: bool | None = None
 
     @classmethod

@@ -8,11 +8,11 @@ from functools import cached_property
 import numpy as np
 
 from cardcp.data.base import Data
-from cardcp.data.columns import Number
 from cardcp.data.images.imagenet import from_imagenet
 from cardcp.data.preprocessing import Preprocessing
 from cardcp.data.rows import Rows, fingerprint
 from cardcp.data.splits import FEWEST_TRAINING_ROWS, Numbers, Shares
+from cardcp.data.target_columns import TargetColumn
 from cardcp.errors import CardcpError, UnsuitableError, check_choice, warn
 
 MOST_CALIBRATION = 5000  # images taken from training by default, unless the classes are many
@@ -85,7 +85,7 @@ class ImageData(Data):
             "pretrained_head": self.comes_trained,
         }
         if one_class:
-            known = Preprocessing([], [Number("label")], [*found.classes])
+            known = Preprocessing([], [TargetColumn("label")], [*found.classes])
         else:
             known = Preprocessing([], [*map(Number, found.classes)], kind=self.task)
         self.preprocessing = replace(known, image=found.shape, source=source)
