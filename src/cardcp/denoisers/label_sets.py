@@ -10,7 +10,7 @@ labels that are independent evidence. A training row is left out of n_s, so a se
 counts as new, and w_0 learns how often new sets occur.
 
 After training, held-out rows blend these log weights with a kernel ridge regression of each set's
-indicator on x, which sees what similar rows had.
+indicator on x, which sees what similar rows had, and keeps none.
 """
 
 from typing import Any
@@ -25,6 +25,7 @@ from cardcp.networks.kernel_ridge import KernelRidge
 from cardcp.networks.mlp import MLP
 
 MOST_SETS = 512
+FEWEST_ROWS = 2  # of a listed set. With one, it would be that row's own labels
 SCALE = 0.5  # of the residuals, so that the labels lie at ±1
 ABSENT = -1e4  # the log weight of a set that no other row has. -∞ would have no gradient
 VOTE = 5.0  # brings the kernel's weight in the blend to about 1
@@ -71,6 +72,7 @@ class LabelSetDenoiser(Denoiser):
     def prepare(self, y: Tensor, error_scale: Tensor) -> None:
         sets, counts = y.bool().unique(dim=0, return_counts=True)
         order = counts.argsort(descending=True, stable=True)[:MOST_SETS]
+        order = order[: max(1, int((counts >= FEWEST_ROWS).sum()))]
         self.sets[: len(order)], self.counts[: len(order)] = sets[order], counts[order]
         self.base_rates.copy_(((y.sum(0) + 0.5) / (len(y) + 1)).logit())
         listed = counts[order].where(counts[order] > 1, 0).sum()
@@ -78,9 +80,10 @@ class LabelSetDenoiser(Denoiser):
 
     def loss(self, x: Tensor, f: Tensor, y: Tensor, generator: torch.Generator) -> Tensor:
         """The NLL of the label set, given y_t at a random time and at the noisiest."""
-        mixture, centre = self._members(x, f, y), f.sigmoid()
-        r_t, t, _ = self.schedule.diffuse((y - centre) / SCALE, generator)
-        return -mixture.log_prob(y) - mixture.given(self._evidence(r_t, t, centre)).log_prob(y)
+        with torch.autocast(x.device.type, enabled=False):  # the evidence needs single precision
+            mixture, centre = self._members(x, f, y), f.sigmoid()
+            r_t, t, _ = self.schedule.diffuse((y - centre) / SCALE, generator)
+            return -mixture.log_prob(y) - mixture.given(self._evidence(r_t, t, centre)).log_prob(y)
 
     def finish(self, rows: HeldOut, generator: torch.Generator) -> tuple[bool, float]:
         """Fit the blend. The gain is in the NLL of the whole set, over independent labels."""

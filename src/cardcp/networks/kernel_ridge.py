@@ -1,4 +1,4 @@
-"""Kernel ridge regression with a Gaussian kernel, in closed form. Shapes: R rows, K members."""
+"""Kernel ridge regression with a Gaussian kernel on landmarks. Shapes: R landmarks, K members."""
 
 import torch
 from torch import Tensor, nn
@@ -6,12 +6,13 @@ from torch import Tensor, nn
 from cardcp.folds import Folds
 from cardcp.networks.buffers import take_saved_shapes
 
-SHARPNESS, RIDGE = 3.0, 0.5  # the kernel is exp(-SHARPNESS ‖x - x'‖² / its mean over the rows)
-MOST_ROWS, MOST_NUMBERS = 2000, 5_000_000  # that are kept
+SHARPNESS, RIDGE = 3.0, 0.5  # the kernel is exp(-SHARPNESS ‖x - x'‖² / its mean over the landmarks)
+POOLED = 5  # rows in each landmark, so that none is a row's own x
+MOST_ROWS, MOST_NUMBERS = 4000, 10_000_000  # that are learned from
 
 
 class KernelRidge(nn.Module):
-    """Predicts how far y lies from its mean. It keeps its rows `x`, and their coefficients."""
+    """Predicts how far y lies from its mean. It keeps the landmarks `x`, and their coefficients."""
 
     x: Tensor
     dual: Tensor
@@ -25,12 +26,14 @@ class KernelRidge(nn.Module):
     def fit(self, x: Tensor, y: Tensor, folds: Folds) -> None:
         """Fit to the first rows, and for `held_out` also without each member's share of them."""
         most = min(MOST_ROWS, MOST_NUMBERS // x.shape[1])
-        self.x, y = x[:most].clone(), y[:most].double()
-        system = self._kernel(self.x) + RIDGE * torch.eye(len(y))
+        x, y = x[:most], y[:most].double()
+        self.x = _landmarks(x)
+        design, among = self._kernel(x), self._kernel(self.x)
+        penalty = RIDGE * among + 1e-6 * torch.eye(len(among))
 
         def dual(rows: Tensor) -> Tensor:
-            solved = torch.linalg.solve(system[rows][:, rows], y[rows] - y[rows].mean(0))
-            return torch.zeros_like(y).index_put((rows,), solved).float()
+            own, centred = design[rows], y[rows] - y[rows].mean(0)
+            return torch.linalg.solve(own.T @ own + penalty, own.T @ centred).float()
 
         self.dual = dual(torch.ones(len(y), dtype=torch.bool))
         self._member_duals = torch.stack([dual(~rows) for rows in folds[:most].held_out])
@@ -46,3 +49,16 @@ class KernelRidge(nn.Module):
         known = self.x.double()
         mean = 2 * known.var(0, correction=0).sum().clamp(min=1e-12)
         return (-SHARPNESS / mean * torch.cdist(x.double(), known).square()).exp()
+
+
+def _landmarks(x: Tensor) -> Tensor:
+    """Return the means of disjoint sets of rows that are near each other, as spread as rows are."""
+    distances, free, means = torch.cdist(x, x), torch.ones(len(x), dtype=torch.bool), []
+    for row in range(len(x)):
+        if free[row] and (free.sum() >= POOLED or not means):
+            near = distances[row].where(free, torch.inf).argsort(stable=True)[:POOLED]
+            free[near] = False
+            means.append(x[near].mean(0))
+    offsets = torch.stack(means) - x.mean(0)
+    spread = x.var(0).sum() / offsets.square().mean(0).sum().clamp(min=1e-12)
+    return x.mean(0) + offsets * spread.sqrt().clamp(max=POOLED**0.5)
