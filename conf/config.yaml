@@ -46,6 +46,7 @@ data:
   calibration: 0.2
   validation: null  # a share of the training rows, set aside to give the validation metrics
   discrete: null  # whether the target is a whole number: auto, true or false
+  bounds: null    # [low, high] of every target; either may be null. No region goes beyond them
   scaling: null   # robust, or plain with a paper's model or backbone
   # How data=table's file, or that of input=, is saved. Each is guessed if null.
   separator: null

@@ -48,7 +48,7 @@ class Method(ABC):
         segments: The size of each segment in the calibration split, if there are segments.
         shift_state: What `estimate_shift` learned.
         input_marginals: The tensors of the `Marginals` of the rows that it is to cover, if known.
-        pit: The calibration rows' sorted F(y | x), if they calibrate the model's cdf.
+        pit: The calibration rows' F(y | x), by segment, if they calibrate the model's cdf.
     """
 
     score: Score = None  # type: ignore[assignment]

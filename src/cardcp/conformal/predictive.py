@@ -4,7 +4,7 @@ P(Y ≤ y | x) is the rank of the model's own F(y | x) among the calibration row
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -26,14 +26,21 @@ def own_cdf(prediction: NumberPrediction, y: Tensor) -> Tensor:
     return torch.as_tensor(distribution.draws[..., 0] <= y).double().mean(1)
 
 
-def pit_values(parts: Iterable[Labelled], seed: int) -> Tensor:
-    """Return the rows' F(y | x), sorted. Where F jumps at y, a random point of the jump."""
+def pit_values(parts: Sequence[Labelled], seed: int) -> dict[str, Tensor]:
+    """Return the rows' F(y | x) as `values`, sorted within any segments, which have `counts`.
+
+    Where F jumps at y, it is a random point of the jump.
+    """
     generator, found = torch.Generator().manual_seed(seed), []
     for prediction, y in parts:
         below = own_cdf(prediction, y.nextafter(y.new_tensor(-math.inf)))
         share = torch.rand(len(y), generator=generator, dtype=torch.float64)
         found.append(below.lerp(own_cdf(prediction, y), share))
-    return torch.cat(found).sort().values
+    values, segments = torch.cat(found), parts[0][0].segments
+    if segments is None:
+        return {"values": values.sort().values}
+    own = [values[rows].sort().values for rows in segments.members().values()]
+    return {"values": torch.cat(own), "counts": torch.tensor([*map(len, own)])}
 
 
 def calibrated_cdf(own: Tensor, pit: Tensor) -> Tensor:

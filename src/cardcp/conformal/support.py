@@ -1,15 +1,19 @@
-"""Cutting from a region what y cannot be: values beyond a natural bound, or between whole numbers.
+"""Cutting from a region what y cannot be: values beyond a bound, or between whole numbers.
 
-No possible y leaves the region, so its coverage is unchanged.
+A bound that the user declared always cuts. One that training only suggests cuts if every
+calibration row keeps to it, and only regions that are finite. That is the same as scoring any other
+y as infinite, which changes no threshold, so the guarantee holds though the guess be wrong.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from cardcp.conformal.regions import Boxes, Intervals, Region
+from cardcp.conformal.level_sets import LevelSets
+from cardcp.conformal.regions import Balls, Boxes, Intervals, Region
 from cardcp.distributions.units import Units
 
 
@@ -19,23 +23,74 @@ def is_possible(y: Tensor, units: Units) -> bool:
     return bool(bounded and (not units.whole or (y == y.round()).all()))
 
 
-def restricted(region: Region, units: Units) -> Region:
-    """Return the possible part of a region of one target. Failing any, the nearest value."""
+def restricted(region: Region, units: Units, inferred: bool) -> Region:
+    """Return the possible part of a region. Failing any, a box keeps the nearest value.
+
+    Args:
+        inferred: Whether what training suggests may cut too.
+    """
+    if not inferred and not units.declared.any():
+        return region
+    trusted = _is_finite(region)[:, None] & inferred
+    low, high = (
+        bound.where(trusted | declared, side * math.inf)
+        for bound, declared, side in zip(units.bounds, units.declared, (-1, 1), strict=True)
+    )
     if isinstance(region, Boxes):
-        lower, upper = (end.clamp(units.low, units.high) for end in (region.lower, region.upper))
-        if not units.whole:
+        lower, upper = (end.clamp(low, high) for end in (region.lower, region.upper))
+        if not (units.whole and inferred):
             return Boxes(lower, upper)
         nearest, empty = ((lower + upper) / 2).round(), lower.ceil() > upper.floor()
         ends = nearest.where(empty, lower.ceil()), nearest.where(empty, upper.floor())
         return Boxes(*(end + 0.0 for end in ends))  # never -0
-    if isinstance(region, Intervals) and units.whole:
-        edges = region.edges.ceil().clamp(units.low, units.high + 1)
+    if isinstance(region, Intervals) and units.whole and inferred:
+        edges = region.edges.ceil().clamp(low.ceil(), high.floor() + 1)
         empty = (edges.diff() * region.kept).nansum(1, keepdim=True) == 0
         first = region.kept.long().argmax(1, keepdim=True)
-        nearest = region.edges.gather(1, first).round().clamp(units.low, units.high)
+        nearest = region.edges.gather(1, first).round().clamp(low, high)
         alone = nearest + (torch.arange(edges.shape[1]) > first)
         return WholeIntervals(alone.where(empty, edges) + 0.0, region.kept)
-    return region
+    if isinstance(region, Intervals):  # a cell lacks its upper edge
+        edges = region.edges.clamp(low, high.nextafter(high.new_tensor(math.inf)))
+        return _CutIntervals(edges, region.kept, within=Boxes(low, high))
+    cls = _CutBalls if isinstance(region, Balls) else _CutLevelSets
+    own: Any = region
+    return cls(*(getattr(own, each.name) for each in fields(own)), within=Boxes(low, high))
+
+
+def _is_finite(region: Any) -> Tensor:
+    if isinstance(region, LevelSets | Balls):  # whose hulls are costly
+        return (region.level if isinstance(region, LevelSets) else region.radius).isfinite()
+    return (region.hull.upper - region.hull.lower).isfinite().all(1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Cut:
+    """A region, as far as it lies `within` a box. A joint volume is the uncut one."""
+
+    within: Boxes
+
+    @property
+    def hull(self) -> Boxes:
+        own, box = super().hull, self.within  # type: ignore[misc]
+        return Boxes(*(end.clamp(box.lower, box.upper) for end in (own.lower, own.upper)))
+
+    def covers(self, y: Tensor) -> Tensor:
+        return super().covers(y) & self.within.covers(y)  # type: ignore[misc]
+
+
+@dataclass(frozen=True)
+class _CutBalls(_Cut, Balls): ...
+
+
+@dataclass(frozen=True)
+class _CutLevelSets(_Cut, LevelSets): ...
+
+
+@dataclass(frozen=True)
+class _CutIntervals(_Cut, Intervals):
+    def pieces(self, row: int) -> Tensor:
+        return super().pieces(row).minimum(self.within.upper[row])
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from cardcp.runs.registry import Registry, is_object
 from cardcp.runs.settings import MODEL, SAMPLING, Settings, flatten, updated
 
 NOT_OURS = (".kind", ".from", ".sha256")  # keys that only a command can set
-DATA_KEYS = ("data.scaling", "data.validation", "data.discrete")
+DATA_KEYS = ("data.scaling", "data.validation", "data.discrete", "data.bounds")
 GROUPS = ("model", "prior", "backbone", "denoiser", "schedule")  # names, classes or objects
 
 

@@ -1,6 +1,7 @@
 """CARD as a scikit-learn regressor. Shapes: n rows, d targets, N draws."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
@@ -61,7 +62,8 @@ class CARDRegressor(RegressorMixin, CardEstimator):  # type: ignore[misc]
     def cdf(self, X: Any, y: Any) -> Array:
         """Return P(Y ≤ y) for one target, shape (n,). `y` is one number, or one for each row.
 
-        After `calibrate` it is a conformal predictive system, and before, the model's own.
+        After `calibrate` it is a conformal predictive system, in each segment of any `by`.
+        Before, it is the model's own.
         """
         (pipeline := self._pipeline).check_cdf("cdf")
         if np.isscalar(y):
@@ -69,7 +71,11 @@ class CARDRegressor(RegressorMixin, CardEstimator):  # type: ignore[misc]
             truth = self._fitted.schema.y(np.full(len(x), y), pipeline.model.preprocessing)
         else:
             x, truth = self._labelled(X, y)
-        return joined(pipeline.cdf(p, truth[rows]) for rows, p in self._predictions(x))
+        by = self._context(x, pipeline).segments if pipeline.cdf_is_by_segment else None
+        return joined(
+            pipeline.cdf(replace(each, segments=by and by[rows]), truth[rows])
+            for rows, each in self._predictions(x)
+        )
 
     def predict_interval(self, X: Any) -> Array:
         """Return the calibrated ends, shape (n, 2), or (n, d, 2) for a box that covers jointly."""

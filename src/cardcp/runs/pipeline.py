@@ -141,7 +141,7 @@ class Pipeline:
 
         found = replace(self, method=fitter.ranks.first(calibrated))
         alike = shift is None and context.weights is None and not isinstance(method, Naive | Online)
-        return found._for_one_number([(prediction, rows.y)], alike)
+        return found._for_numbers([(prediction, rows.y)], alike)
 
     def cross_calibrate(self, folds: Iterable[tuple["Data", Rows]], fitter: Fitter) -> Self:
         """Train a model on each fold's data, and fit CV+ to the rows that they held out."""
@@ -155,7 +155,7 @@ class Pipeline:
             inputs.append(rows.x)
         self.method.calibrate_folds(held_out)
         self.method.input_marginals = vars(Marginals.of(torch.cat(inputs)))
-        return replace(self, folds=(*models,))._for_one_number(held_out, alike=True)
+        return replace(self, folds=(*models,))._for_numbers(held_out, alike=True)
 
     def update(self, rows: Rows, fitter: Fitter, batch: str | None = None) -> None:
         """Move an online `method` forward, in place. It then follows any inputs."""
@@ -222,8 +222,11 @@ class Pipeline:
                     own["inputs"] = self.model.preprocessing.encode_x(x[place])
                 given = format_1.as_calibrated(prediction, self.calibration)
                 region = method.predict(replace(given, **own) if own else given)
-            if self.calibration.get("restricted"):
-                region = restricted(region, self.model.preprocessing.units)
+                if "segments" in own:  # for `cdf`
+                    prediction = replace(prediction, segments=own["segments"])
+            if self.target.continuous:
+                inferred = self.calibration.get("restricted", False)
+                region = restricted(region, self.model.preprocessing.units, inferred)
             yield place, prediction, region
 
     def check_cdf(self, asked: str) -> None:
@@ -242,9 +245,21 @@ class Pipeline:
             )
 
     def cdf(self, prediction: Any, y: torch.Tensor) -> torch.Tensor:
-        """Return P(Y ≤ y) for `y` of shape (n, 1), as shape (n,)."""
+        """Return P(Y ≤ y) for `y` of shape (n, 1), as shape (n,), by any segments of the rows."""
         own = own_cdf(prediction, y)
-        return own if self._pit is None else calibrated_cdf(own, self._pit)
+        if self.method is None or self._pit is None:
+            return own
+        if not self.cdf_is_by_segment:
+            return calibrated_cdf(own, self._pit)
+        parts = self._pit.split(self.method.pit["counts"].tolist())
+        known = dict(zip(self.method.segments, parts, strict=True))
+        for name, rows in prediction.segments.members().items():
+            own[rows] = calibrated_cdf(own[rows], known.get(name, self._pit.sort().values))
+        return own
+
+    @property
+    def cdf_is_by_segment(self) -> bool:
+        return self.method is not None and "counts" in self.method.pit
 
     @property
     def _pit(self) -> torch.Tensor | None:
@@ -254,15 +269,14 @@ class Pipeline:
     def _one_number(self) -> bool:
         return self.target.continuous and self.target.outputs == 1
 
-    def _for_one_number(self, parts: Sequence[Labelled], alike: bool) -> Self:
+    def _for_numbers(self, parts: Sequence[Labelled], alike: bool) -> Self:
         """Calibrate `cdf` if new rows are `alike`, and keep regions to what y can be."""
-        if not self._one_number:
+        if not self.target.continuous:
             return self
         assert self.method and self.calibration
         seed = derive_seed(self.settings["seed"], "pit")
-        self.method.pit = {"values": pit_values(parts, seed)} if alike else {}
-        wanted = self.model.preprocessing.discrete or isinstance(self.method.score, Quantile)
-        found = replace(self, calibration=self.calibration | {"restricted": wanted})
+        self.method.pit = pit_values(parts, seed) if alike and self._one_number else {}
+        found = replace(self, calibration=self.calibration | {"restricted": True})
         found._restrict_only_if_possible(torch.cat([y for _, y in parts]))
         return found
 

@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from cardcp.data.base import Data
-from cardcp.data.discrete import is_discrete
 from cardcp.data.images.base import ImageData
 from cardcp.data.images.table import ImageTable
 from cardcp.data.logits import Logits
 from cardcp.data.preprocessing import Preprocessing
 from cardcp.data.tabular import keep_schema
+from cardcp.data.target_keys import is_discrete, with_bounds
 from cardcp.data.torch_data import as_data
 from cardcp.data.user_table import UserTable
 from cardcp.errors import UnsuitableError
@@ -29,7 +29,8 @@ from cardcp.runs.settings import ABSENT, DIALECT, Settings, updated
 from cardcp.runs.storage import image_network, model_class, size_arguments
 from cardcp.targets import Target
 
-APPLIED = ("validation", "discrete")  # keys under `data` that apply to any class, after its setup
+# Keys under `data` that apply to any class, after its setup.
+APPLIED = ("validation", "discrete", "bounds")
 
 
 def load_data(
@@ -62,6 +63,8 @@ def load_data(
     if trained:
         keep_schema(data, trained)
     data.setup()
+    if not trained and (bounds := asked["data"].get("bounds")) is not None:
+        data.preprocessing = with_bounds(data, bounds)
     if asked["data"]["scaling"] == "none":
         data.preprocessing = card_paper.unscaled(data.preprocessing)
     if not trained and is_discrete(data, asked["data"].get("discrete")):

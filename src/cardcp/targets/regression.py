@@ -286,7 +286,7 @@ def _mean(mixture: FactorMixture, units: Units) -> Tensor:
 
 
 def _student_nll(squares: Tensor) -> Tensor:
-    """Return the NLL of errors, up to a constant, at their best scale. A wild one hides no other."""
+    """Return the NLL of errors at their best scale, up to a constant. A wild one hides none."""
     variance = squares.median().maximum(1e-6 * squares.mean())
     for _ in range(20):
         variance = ((FREEDOM + 1) * squares / (FREEDOM + squares / variance)).mean()

@@ -87,7 +87,7 @@ class ImageData(Data):
         if one_class:
             known = Preprocessing([], [TargetColumn("label")], [*found.classes])
         else:
-            known = Preprocessing([], [*map(Number, found.classes)], kind=self.task)
+            known = Preprocessing([], [*map(TargetColumn, found.classes)], kind=self.task)
         self.preprocessing = replace(known, image=found.shape, source=source)
         self.task = self.preprocessing.task
         if self.learns and len(self.train_rows.y) < FEWEST_TRAINING_ROWS:
