@@ -1,0 +1,156 @@
+"""Fitted estimators that have no portable form. skops stores them, so opening runs no stored code.
+
+Their attributes are private to their library, so they open only under the release that made them.
+"""
+
+import io
+import json
+import re
+import sys
+import zipfile
+from collections.abc import Iterator, Mapping
+from importlib import import_module
+from inspect import isclass, isfunction
+from typing import Any
+
+import numpy as np
+import torch
+
+from cardcp.errors import CardcpError
+from cardcp.models import boosting
+from cardcp.models.portable import binned_nodes
+from cardcp.networks.forest import check_nodes
+
+PACKAGES = {"sklearn": "scikit-learn", "scipy": "scipy"} | {n: n for n in boosting.LIBRARIES}
+# The modules whose classes a file may hold, those whose functions it may, and single names.
+CLASSES = ("sklearn.", "scipy.interpolate.", *(f"{name}." for name in boosting.LIBRARIES))
+FUNCTIONS = ("sklearn.metrics.", "sklearn.feature_selection.")
+HARMLESS = (
+    *("collections.OrderedDict", "collections.defaultdict", "builtins.bytes", "builtins.bytearray"),
+    *("numpy.dtype", "numpy.mean", "functools.partial", "sklearn.utils.validation.check_array"),
+    "scipy._lib.array_api_compat.numpy._aliases.asarray",
+)
+
+
+def dumps(fitted: Any) -> bytes:
+    return _skops().dumps(fitted)
+
+
+def loads(content: bytes, estimator: Any) -> Any:
+    """Open what `dumps` made. It may also hold the code of an `estimator` that the user gives."""
+    skops = _skops()
+    given = skops.get_untrusted_types(data=skops.dumps(estimator))
+    found = skops.get_untrusted_types(data=content)
+    for package in boosting.LIBRARIES:
+        if any(name.startswith(f"{package}.") for name in found):
+            boosting.library(package)
+    own = {name.rpartition(".")[0] for name in given} - sys.stdlib_module_names
+    if strange := [name for name in found if name not in given and not _is_known(name, own)]:
+        raise CardcpError(
+            f"This model's f_φ holds {', '.join(strange)}, which could run code. If it is your "
+            "own, give the estimator to load as prior_class=, or to a command as prior._target_=."
+        )
+    for node in _nodes(content):  # LightGBM would end the process on reading a damaged model
+        if isinstance(text := node.get("content"), str) and text.startswith('"tree\\nversion='):
+            boosting.check_lightgbm(json.loads(text))
+    with boosting.limited_threads():
+        fitted = skops.loads(content, trusted=found)
+    for part, inputs in _parts(fitted, sys.maxsize, set()):
+        _check_indices(part, inputs)
+    return fitted
+
+
+def versions(fitted: Any) -> dict[str, str]:
+    """Return the present version of each library whose private attributes these hold."""
+    modules = {type(part).__module__ for part, _ in _parts(fitted, 0, set())}
+    packages = sorted({name.partition(".")[0] for name in modules if name.startswith(CLASSES)})
+    return {package: sys.modules[package].__version__ for package in packages}
+
+
+def recorded_versions(content: bytes) -> dict[str, str]:
+    """Return the version that scikit-learn itself wrote into its estimators, if any."""
+    dicts = (node["content"] for node in _nodes(content) if isinstance(node.get("content"), dict))
+    found = next((each["_sklearn_version"] for each in dicts if "_sklearn_version" in each), None)
+    return {"sklearn": json.loads(found["content"])} if found else {}
+
+
+def check_versions(stored: Mapping[str, str]) -> None:
+    """Refuse unless each library is at the same release. A later patch will do."""
+    for package in PACKAGES.keys() & stored.keys():
+        now, then = boosting.library(package).__version__, stored[package]
+        if now.split(".")[:2] != then.split(".")[:2]:
+            name = PACKAGES[package]
+            raise CardcpError(
+                f"This model's f_φ needs {name} {then}, which saved it, and this is {now}. "
+                f"Run pip install {name}=={then}, or train it again."
+            )
+
+
+def _nodes(content: bytes) -> list[dict[str, Any]]:
+    """Return every mapping in the JSON that describes a skops file."""
+    nodes: list[dict[str, Any]] = []
+
+    def kept(node: dict[str, Any]) -> dict[str, Any]:
+        nodes.append(node)
+        return node
+
+    with zipfile.ZipFile(io.BytesIO(content)) as archive:
+        json.loads(archive.read("schema.json"), object_hook=kept)
+    return nodes
+
+
+def _is_known(name: str, own: set[str]) -> bool:
+    """Whether a library, or one of the user's `own` modules, defines it. Nothing is imported."""
+    module, _, attribute = name.rpartition(".")
+    found = vars(sys.modules[module]).get(attribute) if module in sys.modules else None
+    if getattr(found, "__module__", None) != module or re.search(r"\._?test", module):
+        return name in HARMLESS
+    if isclass(found):
+        return name.startswith(CLASSES) or module in own or name in HARMLESS
+    return (isfunction(found) and name.startswith(FUNCTIONS)) or name in HARMLESS
+
+
+def _parts(value: Any, inputs: int, seen: set[int]) -> Iterator[tuple[Any, int]]:
+    """Yield every object within `value`, with the width of X that its estimator checks for."""
+    if id(value) in seen or isinstance(value, str | bytes | int | float) or isclass(value):
+        return
+    seen.add(id(value))
+    own = getattr(value, "__dict__", {})
+    yield value, (inputs := own.get("n_features_in_", inputs))
+    inner = [*own.values()]
+    if isinstance(value, np.ndarray):
+        inner += [*value.flat] if value.dtype == object else []
+    elif isinstance(value, dict | list | tuple | set):
+        inner += value.values() if isinstance(value, dict) else value
+    for each in inner:
+        yield from _parts(each, inputs, seen)
+
+
+def _check_indices(part: Any, inputs: int) -> None:
+    """Compiled code follows a tree's indices unchecked, so a wrong one would be a segfault."""
+    match type(part).__module__.partition(".")[0], type(part).__name__:
+        case "sklearn", "Tree":
+            if part.node_count != part.capacity:
+                raise ValueError("a tree has the wrong number of nodes")
+            children = np.stack([part.children_left, part.children_right], 1)
+            children[children < -1] = len(children)  # only -1 marks a leaf
+            check_nodes(torch.tensor(children), torch.tensor(part.feature.copy()), inputs)
+        case "sklearn", "TreePredictor":
+            nodes = binned_nodes(part)
+            check_nodes(torch.tensor(nodes["children"]), torch.tensor(nodes["columns"]), inputs)
+            sets = part.nodes["bitset_idx"][part.nodes["is_categorical"] > 0]
+            if (sets >= len(part.raw_left_cat_bitsets)).any():
+                raise ValueError("a tree's node has categories that do not exist")
+        case "sklearn", "KDTree" | "BallTree":
+            rows, order, spans, _ = map(np.asarray, part.get_arrays())
+            places = np.r_[order, spans["idx_start"], spans["idx_end"] - 1]
+            if len(order) != len(rows) or ((places < 0) | (places >= len(rows))).any():
+                raise ValueError("a tree's node has rows that do not exist")
+        case "xgboost", "Booster":
+            boosting.check_xgboost(part.save_raw("json"))
+
+
+def _skops() -> Any:
+    for experimental in ("impute._iterative", "model_selection._search_successive_halving"):
+        import_module(f"sklearn.{experimental}")
+    return import_module("skops.io")  # slow, since it imports the rest of scikit-learn
