@@ -203,8 +203,8 @@ def test_lightgbms_leaves_follow_the_rows_unless_they_are_given(call):
     quick = "data=toy_linear", "model=prior", "prior=lightgbm", "prior.n_estimators=2"
     for given, expected in (([], 27), (["prior.num_leaves=4"], 4)):  # of 6,553 training rows
         call("train", *quick, *given, f"run=a{expected}").ok()
-        prior = cardcp.load(f"a{expected}")._pipeline.model.prior
-        assert prior.fitted[0][0].num_leaves == expected
+        stored = Path(f"a{expected}/model/weights.safetensors").read_bytes()
+        assert f"[num_leaves: {expected}]".encode() in stored
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from cardcp.data.columns import KINDS, Category, Column, Number, Numbers, fit_column
+from cardcp.data.given import Given, GivenRows
 from cardcp.data.target_columns import fit_targets, units_of
 from cardcp.distributions.units import Units
 from cardcp.prediction import Task
@@ -34,6 +35,7 @@ class Preprocessing:
         extremes: The least and the greatest training value of each target, if they are known.
         kind: The task. Without one, it is classification if there are classes, else regression.
         discrete: Whether the target is a whole number.
+        given: The form of the user's own X, if f_φ may read that.
     """
 
     features: list[Column]
@@ -44,6 +46,7 @@ class Preprocessing:
     extremes: list[list[float]] | None = None
     kind: str | None = None
     discrete: bool = False
+    given: Given | None = None
 
     @classmethod
     def fit(
@@ -68,7 +71,8 @@ class Preprocessing:
         """Undo `dataclasses.asdict`."""
         features = [KINDS[column["kind"]](**column) for column in stored["features"]]
         targets = [Number(**column) for column in stored["targets"]]
-        return cls(**{**stored, "features": features, "targets": targets})
+        given = Given(**stored["given"]) if stored.get("given") else None
+        return cls(**{**stored, "features": features, "targets": targets, "given": given})
 
     @cached_property
     def target(self) -> Target:
@@ -92,6 +96,8 @@ class Preprocessing:
     @property
     def kinds(self) -> dict[str, Any]:
         """What each input column must be read as."""
+        if self.given:
+            return {n: self.given.kinds[n] for n in self.given.names if n in self.given.kinds}
         return {column.name: column.kind for column in self.features}
 
     @cached_property
@@ -104,7 +110,16 @@ class Preprocessing:
         x = np.empty((len(frame), len(self.features)))
         for j, column in enumerate(self.features):
             x[:, j] = column.parse(frame[column.name])
-        return torch.from_numpy(x)
+        if not self.given:
+            return torch.from_numpy(x)
+        levels = {c.name: c.levels for c in self.features if isinstance(c, Category)}
+        return GivenRows.of(torch.from_numpy(x), self.given.from_file(frame, levels))
+
+    def beside(self, rows: Tensor, x: Any) -> Tensor:
+        """Return raw rows with the X that they were read from, if f_φ trained on Python's X."""
+        if self.given and self.given.dtypes:
+            return GivenRows.of(rows, self.given.from_python(x))
+        return rows
 
     def encode_x(self, x: Tensor, y: Tensor | None = None, groups: Tensor | None = None) -> Tensor:
         """Return shape (n, inputs). Give `y`, and any `groups`, if these are the training rows."""

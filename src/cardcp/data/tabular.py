@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from cardcp import tables
 from cardcp.data.base import Data
 from cardcp.data.columns import as_numbers
+from cardcp.data.given import Given
 from cardcp.data.preprocessing import Label, Preprocessing
 from cardcp.data.rows import Rows, table_fingerprint
 from cardcp.data.splits import FEWEST_TRAINING_ROWS, Shares
@@ -50,6 +51,7 @@ class DataModule(Data):
     time: str | None = None
     weight: str | None = None
     _trained = cast(Preprocessing | None, None)  # no key, so no field: see `keep_schema`
+    _gives = cast(str | None, None)  # likewise: see `keep_given`
 
     @abstractmethod
     def read(self) -> pd.DataFrame:
@@ -77,6 +79,8 @@ class DataModule(Data):
         self.preprocessing = self._trained or self._fit(
             frame[inputs].iloc[parts[0]], y[parts[0]], target, reading.dialect
         )
+        if self._gives and not self._trained:
+            self.preprocessing = replace(self.preprocessing, given=self._given(reading, inputs))
         splitting = names(self.group) + names(self.time) + names(self.weight)
         self.fingerprint = table_fingerprint(
             frame[[*dict.fromkeys(inputs + splitting)]], y, target.classes
@@ -140,13 +144,21 @@ class DataModule(Data):
         inputs = list(self._trained.kinds) if self._trained else inputs
         self._check_targets(reading, targets, bool(inputs))
         if dropped := [
-            n for n, kind in reading.kinds.items() if kind == "identifier" and n not in others
+            n
+            for n, kind in reading.kinds.items()
+            if kind == "identifier" and n not in others and self._gives != "all"
         ]:
             warn(
                 f"Not used, being empty, an identifier or free text: {', '.join(dropped)}. "
                 "Declare a column categorical to use it."
             )
         return inputs
+
+    def _given(self, reading: tables.Reading, inputs: list[str]) -> Given:
+        others = {*names(self.target), *names(self.group), *names(self.weight), *names(self.ignore)}
+        wanted = reading.kinds.keys() - others if self._gives == "all" else {*inputs}
+        kinds = {name: kind for name, kind in reading.kinds.items() if name in wanted}
+        return Given([*kinds], kinds, [*kinds])
 
     def _check_targets(self, reading: tables.Reading, targets: list[str], has_inputs: bool) -> None:
         if not has_inputs or not targets or len(set(targets)) < len(targets):
@@ -193,18 +205,37 @@ class DataModule(Data):
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class Frame(DataModule):
-    """A table that is in memory already."""
+    """A table that is in memory already.
+
+    Attributes:
+        x: The X from Python, if any, that its first columns were made from.
+    """
 
     frame: pd.DataFrame
+    x: Any = None
 
     def read(self) -> pd.DataFrame:
         return self.frame
+
+    def _given(self, reading: tables.Reading, inputs: list[str]) -> Given:
+        read = super()._given(reading, inputs)
+        columns = [name for name in reading.kinds if name not in self._needed]
+        return read if self.x is None else Given.of(self.x, columns, read.kinds)
+
+    def _raw(self, frame: pd.DataFrame, y: torch.Tensor) -> Rows:
+        return Rows(self.preprocessing.beside(self.preprocessing.parse(frame), self.x), y)
 
 
 def keep_schema(data: Data, trained: Preprocessing) -> None:
     """Have a table's `setup` use a stored model's preprocessing, and fit none."""
     if isinstance(data, DataModule):
         data._trained = trained
+
+
+def keep_given(data: Data, columns: str | None) -> None:
+    """Have the rows carry the table's own columns: the `inputs`, or `all` with identifiers."""
+    if isinstance(data, DataModule):
+        data._gives = columns
 
 
 def names(value: Any) -> list[str]:

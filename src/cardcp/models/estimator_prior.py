@@ -1,40 +1,62 @@
-"""f_φ as any scikit-learn estimator. skops saves it, so that opening it runs no stored code."""
+"""f_φ as any scikit-learn estimator, which gets the user's own X and y."""
 
-import pkgutil
+import json
 import warnings
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
+import safetensors.numpy
 import torch
-from sklearn.base import clone, is_classifier
-from sklearn.utils.validation import has_fit_parameter
+from scipy.sparse import issparse
+from sklearn.base import is_classifier
+from sklearn.utils import get_tags
 from torch import Tensor
 
+from cardcp.data.columns import Category
+from cardcp.data.given import CATEGORY, GivenRows, take
+from cardcp.data.names import labels_of, listed
 from cardcp.data.preprocessing import Preprocessing
-from cardcp.errors import CardcpError, UnsuitableError
+from cardcp.errors import CardcpError, UnsuitableError, warn
+from cardcp.models import estimator_files
+from cardcp.models.learner import Learner, package, weight_key
+from cardcp.models.portable import Portable, Step, outputs, portable
 from cardcp.models.prior import Conditions, OutOfFold, Prior
+from cardcp.prediction import Prediction
 from cardcp.training.fitter import Fitter
 from cardcp.training.recipe import PriorRecipe
 
-LIBRARIES = ("sklearn.", "lightgbm.", "catboost.", "xgboost.")  # whose classes a file may hold
-CONTAINERS = ("collections.OrderedDict", "collections.defaultdict", "builtins.bytes", "numpy.dtype")
 LEAST_PROBABILITY = 1e-4  # a tree may give none at all
+MOST_CHECKED = 1000  # rows, on which a stored form must agree with the estimator
 
 
 @dataclass(frozen=True)
-class Learner:
-    """Stands in the backbone's place. A saved model can predict without its `estimator`."""
+class Form:
+    """What the fitted estimators read and give. The defaults are those of format 2.
 
-    estimator: Any
+    Attributes:
+        encoded_x: Whether they read the encoded inputs, and not the user's X.
+        encoded_y: Whether they predict the encoded targets, or the classes' places.
+        columns: The names of those that the user's X had.
+        means: Of the columns of numbers that had no gap in training.
+        places: For each member, the place of each of its classes among all, or -1.
+    """
+
+    encoded_x: bool = True
+    encoded_y: bool = True
+    columns: list[str] = field(default_factory=list)
+    means: dict[str, float] = field(default_factory=dict)
+    places: list[list[int]] = field(default_factory=list)
 
 
 class EstimatorPrior(Prior):
-    """The mean of K clones, each of which holds out a fold. They read the encoded inputs.
+    """The mean of K clones, each of which holds out a fold. A frozen estimator is the only member.
 
     Attributes:
-        fitted: For each member, its classifier, or its regressor for each target.
+        fitted: For each member, its estimator, or one for each target. All are `Portable`, or none.
     """
 
     def __init__(
@@ -46,62 +68,141 @@ class EstimatorPrior(Prior):
                 "prior=."
             )
         super().__init__(preprocessing.target, None, preprocessing.inputs, seed)
-        self.preprocessing, self.estimator, self.recipe = preprocessing, learner.estimator, recipe
+        self.preprocessing, self.learner, self.recipe = preprocessing, learner, recipe
         self.fitted: list[list[Any]] = []
+        self.form = Form()
+        self._unstorable: str | None = None  # why, if so
 
     def check_weights(self) -> None:
-        if not has_fit_parameter(self.estimator, "sample_weight"):
+        estimator = self.learner.estimator
+        if hasattr(estimator, "fit") and not self.learner.frozen and not weight_key(estimator):
             raise UnsuitableError(
-                f"The fit of {type(self.estimator).__name__} takes no sample_weight. Choose "
-                "another prior, or leave out the weights."
+                f"The fit of {type(estimator).__name__} takes no sample_weight. "
+                "Choose another prior, or leave out the weights."
             )
 
     def fit(self, data: Any, fitter: Fitter) -> None:
         self._check_estimator()
-        (x, y), folds = data.encoded, self.folds(data)
-        with fitter.progress("Prior", len(folds.held_out)) as advance:
-            for member, held_out in enumerate(folds.held_out):
-                rows, columns = (
-                    x[~held_out].double().numpy(),
-                    y[~held_out].reshape(-1, *y.shape[1:] or [1]).T,
-                )
-                weights = folds.weights
-                keys = {} if weights is None else {"sample_weight": weights[~held_out].numpy()}
-                self.fitted.append(
-                    [self._clone(member).fit(rows, each.numpy(), **keys) for each in columns]
-                )
-                advance(1)
-        self.link.prepare(y)
-        rows = folds.unseen(len(y))
-        self.link.fit(self._held_out_outputs(data)[rows], data.train_rows.y[rows])
+        learner, (rows, y) = self.learner, data.train_rows
+        columns = self.preprocessing.given.names if self.preprocessing.given else []
+        self.form = Form(self._needs_encoding(), learner.reads_encoded_y, columns)
+        try:
+            self._fit_members(data, fitter)
+        except CardcpError as error:
+            if self.form.encoded_x or learner.knows_columns or _only_numbers(rows):
+                raise
+            self.form = replace(self.form, encoded_x=True)
+            try:
+                self._fit_members(data, fitter)
+            except CardcpError:
+                raise error from error.__cause__
+            if learner.has_own_code:
+                warn(f"The prior reads the encoded inputs, having failed on X: {error.__cause__}")
+        means = zip(self.preprocessing.features, rows.mean(0).tolist(), strict=True)
+        whole = {c.name: mean for c, mean in means if c.kind == "number" and np.isfinite(mean)}
+        self.form = replace(self.form, means=whole)
+        some = torch.linspace(0, len(y) - 1, min(len(y), MOST_CHECKED)).long()
+        self._make_storable(self._x(rows[some], data.encoded.x[some]))
+        self.link.prepare(data.encoded.y)
+        if self.target.continuous or not learner.frozen:  # whose probabilities stay as they are
+            unseen = self.folds(data).unseen(len(y))
+            self.link.fit(self._held_out_outputs(data)[unseen], y[unseen])
 
     def out_of_fold(self, data: Any, fitter: Fitter) -> OutOfFold:
         (x, y), f = data.encoded, self.link(self._held_out_outputs(data))
         return OutOfFold(torch.cat([f, x], 1), y, self.folds(data))
 
     def encode(self, rows: Tensor) -> Tensor:
-        return super().encode(self.preprocessing.encode_x(rows))
+        """The estimator may need the rows as they were given, so `forward` encodes them."""
+        return rows
 
-    def forward(self, x: Tensor) -> Conditions:
-        f = self.link(self._members(x).mean(0))
+    def forward(self, rows: Tensor) -> Conditions:
+        x = super().encode(self.preprocessing.encode_x(rows))
+        if getattr(rows, "given", rows) is None:
+            f = x.new_zeros(len(x), self.target.outputs)
+        else:
+            given = self._x(rows, x)
+            members = torch.stack([self._member(k, given) for k in range(len(self.fitted))])
+            own_units = self.target.continuous and not self.form.encoded_y
+            f = self._encoded(members.mean(0)) if own_units else self._encoded(members).mean(0)
+        f = self.link(f.to(x))
         return Conditions(f, x, torch.cat([x, self.target.centre(f)], 1))
 
+    def predict(self, rows: Tensor, keys: Any) -> tuple[Prediction, Conditions]:
+        """A prediction in y's own units is a mean already, and needs no correction by the link."""
+        prediction: Any
+        prediction, given = super().predict(rows, keys)
+        if self.target.continuous and not self.form.encoded_y:
+            mean = self.preprocessing.units.bounded(given.f.cpu())
+            prediction = replace(prediction, mean=mean, prior_mean=mean)
+        return prediction, given
+
     def get_extra_state(self) -> Tensor:
-        return torch.frombuffer(bytearray(_skops().dumps(self.fitted)), dtype=torch.uint8)
+        """Return safetensors' bytes: `about` as JSON, and each step's arrays or skops' file."""
+        if self._unstorable:
+            raise CardcpError(
+                f"This model cannot be saved, since its prior would not open again: "
+                f"{self._unstorable}. Replace that part by a function or a class that is defined "
+                "at the top of a module, and that holds only arrays, numbers and estimators."
+            )
+        about: dict[str, Any] = {"form": asdict(self.form)}
+        arrays: dict[str, Any] = {}
+        if self.fitted and isinstance(self.fitted[0][0], Portable):
+            about["inputs"] = self.fitted[0][0].inputs
+            about["steps"] = [[[name for name, _ in e.steps] for e in own] for own in self.fitted]
+            for k, j in np.ndindex(len(self.fitted), len(self.fitted[0])):
+                for i, (_, own) in enumerate(self.fitted[k][j].steps):
+                    arrays |= {f"{k}.{j}.{i}/{n}": np.ascontiguousarray(a) for n, a in own.items()}
+        else:
+            about["versions"] = estimator_files.versions(self.fitted)
+            arrays["skops"] = np.frombuffer(estimator_files.dumps(self.fitted), np.uint8)
+        arrays["about"] = np.frombuffer(json.dumps(about).encode(), np.uint8)
+        return torch.frombuffer(bytearray(safetensors.numpy.save(arrays)), dtype=torch.uint8)
 
     def set_extra_state(self, state: Tensor) -> None:
-        skops, content = _skops(), state.numpy().tobytes()
-        given = skops.get_untrusted_types(data=skops.dumps(self.estimator))
-        found = skops.get_untrusted_types(data=content)
-        if strange := [name for name in found if name not in given and not _is_known(name)]:
-            raise CardcpError(
-                f"This model's f_φ holds {', '.join(strange)}, which could run code. If it is your "
-                "own, give it to load as prior_class=, or to a command as prior._target_=."
-            )
-        self.fitted = skops.loads(content, trusted=found)
+        content = state.numpy().tobytes()
+        with _explained("This model's f_φ is damaged", "Restore it from a copy, or train again"):
+            if content.startswith(b"PK\3\4"):
+                self._open_format_2(content)
+            else:
+                self._open(safetensors.numpy.load(content))
+
+    def _open(self, arrays: dict[str, Any]) -> None:
+        about = json.loads(arrays.pop("about").tobytes())
+        self.form = Form(**about["form"])
+        if "skops" in arrays:
+            estimator_files.check_versions(about["versions"])
+            self.fitted = estimator_files.loads(arrays["skops"].tobytes(), self.learner.estimator)
+            return
+
+        def opened(prefix: str, names: list[str]) -> Portable:
+            steps: list[Step] = [(name, {}) for name in names]
+            for key in (key for key in arrays if key.startswith(prefix)):
+                step, name = key.removeprefix(prefix).split("/")
+                steps[int(step)][1][name] = arrays[key]
+            _ = (found := Portable(steps, about["inputs"])).functions
+            return found
+
+        self.fitted = [
+            [opened(f"{k}.{j}.", names) for j, names in enumerate(own)]
+            for k, own in enumerate(about["steps"])
+        ]
+
+    def _open_format_2(self, content: bytes) -> None:
+        """It is skops' file alone. Under another scikit-learn it may still open and predict."""
+        x = np.random.default_rng(0).normal(size=(MOST_CHECKED, self.inputs))
+        try:
+            self.fitted = estimator_files.loads(content, self.learner.estimator)
+            with _quiet():
+                outputs(self.fitted[0][0], x[:1])
+        except Exception:
+            estimator_files.check_versions(estimator_files.recorded_versions(content))
+            raise
+        self.form = Form(places=[[*map(int, getattr(e, "classes_", ()))] for e, *_ in self.fitted])
+        self._make_portable(x)
 
     def _check_estimator(self) -> None:
-        estimator, classes = self.estimator, not self.target.continuous
+        estimator, classes = self.learner.estimator, not self.target.continuous
         if not hasattr(estimator, "get_params") or is_classifier(estimator) != classes:
             kind = "classifier" if classes else "regressor"
             raise UnsuitableError(f"prior is {estimator!r}. Give a scikit-learn {kind}.")
@@ -110,56 +211,181 @@ class EstimatorPrior(Prior):
         ):
             raise UnsuitableError(f"{estimator!r} gives no probabilities. Choose one that does.")
 
-    def _clone(self, member: int) -> Any:
-        """One that was given no seed gets the model's."""
-        new, seed = clone(self.estimator), (int(self.seed) + member) % 2**31
-        unseeded = [
-            k for k, v in new.get_params().items() if k.endswith("random_state") and v is None
-        ]
-        return new.set_params(**dict.fromkeys(unseeded, seed)) if unseeded else new
+    def _needs_encoding(self) -> bool:
+        """A library's estimator would not fail on codes such as 10115, but read them as numbers."""
+        given, learner = self.preprocessing.given, self.learner
+        if given is None or learner.knows_columns or learner.has_own_code:
+            return given is None
+        dtypes = dict(zip(given.names, given.dtypes or (), strict=False))
+        return any(
+            isinstance(c, Category) and len(c.levels) > 2 and CATEGORY not in dtypes.get(c.name, "")
+            for c in self.preprocessing.features
+        )
+
+    def _fit_members(self, data: Any, fitter: Fitter) -> None:
+        learner, folds, (rows, y) = self.learner, self.folds(data), data.train_rows
+        x, labels = self._x(rows, data.encoded.x), self._labels()
+        if not self.target.continuous:
+            ys = [labels[y.numpy()]]
+        else:
+            y = (data.encoded.y if self.form.encoded_y else y).numpy()
+            jointly = learner.frozen or (
+                not learner.preset and get_tags(learner.estimator).target_tags.multi_output
+            )
+            ys = [y] if jointly and y.shape[1] > 1 else [*y.T]
+        self.fitted, self.form = [], replace(self.form, places=[])
+        held_out = folds.held_out[:1] if learner.frozen else folds.held_out
+        with fitter.progress("Prior", len(held_out)) as advance:
+            for k, kept in enumerate((~held_out).numpy()):
+                keys = {}
+                if folds.weights is not None and not learner.frozen:
+                    keys = {str(weight_key(learner.estimator)): folds.weights.numpy()[kept]}
+                with _explained("The prior cannot be fitted", "Change it, or leave out prior="):
+                    own = [learner.new(int(self.seed) + k) for _ in ys]
+                    for estimator, each in zip(own, ys, strict=True):
+                        estimator.fit(take(x, kept), each[kept], **keys)
+                self.fitted.append(own)
+                self.form.places.append(_places(getattr(own[0], "classes_", ()), labels))
+                if not kept.all():  # the words and gaps of these rows may be new to it
+                    self._member(k, take(x, ~kept))
+                advance(1)
+
+    def _labels(self) -> Any:
+        """Return what the estimator calls each class. XGBoost takes only their places."""
+        labels = np.array(self.preprocessing.classes or ())
+        if self.form.encoded_y or package(self.learner.parts[-1]) == "xgboost":
+            return np.arange(len(labels))
+        return labels.astype(str) if labels.dtype.kind == "f" and (labels % 1).any() else labels
+
+    def _x(self, rows: Tensor, encoded: Tensor) -> Any:
+        """Return the rows as the fitted estimators read them."""
+        given, names = self.preprocessing.given, [c.name for c in self.preprocessing.features]
+        if self.form.encoded_x:
+            return encoded.cpu().double().numpy()
+        assert given
+        if isinstance(rows, GivenRows):
+            x = rows.given
+        else:
+            assert {*given.kinds.values()} == {"number"}
+            x = given.from_file(pd.DataFrame(rows.numpy(), columns=names), {})
+        if x.shape[1] > len(columns := self.form.columns):
+            x = x[columns]  # a command that lacks the estimator gives every column
+        if x.shape[1] < len(columns):
+            absent = [n for n in given.labels or given.names if n not in (labels_of(x) or names)]
+            raise CardcpError(f"The prior reads {listed(absent)}, which these rows lack. Add it.")
+        return self._filled(x, rows) if rows.isnan().any() else x
+
+    def _filled(self, x: Any, rows: Tensor) -> Any:
+        """Put the mean in the gaps of columns that had none in training, unless it reads gaps."""
+        features = self.preprocessing.features
+        columns = {c.name: rows[:, j] for j, c in enumerate(features) if c.name in self.form.means}
+        if issparse(x) or not any(values.isnan().any() for values in columns.values()):
+            return x
+        places = {name: self.form.columns.index(name) for name in columns}
+        with suppress(CardcpError), warnings.catch_warnings(action="ignore"):
+            self._member(0, _with(take(x, [0]), {j: [np.nan] for j in places.values()}))
+            return x
+        filled = {places[n]: v.nan_to_num(self.form.means[n]).numpy() for n, v in columns.items()}
+        return _with(x, filled)
+
+    def _member(self, k: int, x: Any) -> Tensor:
+        """Return one member's predictions or log probabilities, shape (n, d)."""
+        with _explained("The prior cannot predict these rows", "Change them, or the prior"):
+            found = np.column_stack([outputs(each, x.copy()) for each in self.fitted[k]])
+            if not np.isfinite(found).all():
+                raise ValueError("some of its predictions are not finite")
+            if self.target.continuous:
+                return torch.from_numpy(found.reshape(x.shape[0], self.target.outputs))
+        p = np.zeros((len(found), self.target.outputs + 1))  # a fold may lack a rare class
+        p[:, self.form.places[k]] = found
+        return torch.from_numpy(np.log(p[:, :-1] + LEAST_PROBABILITY))
+
+    def _encoded(self, outputs: Tensor) -> Tensor:
+        """Return `_member`'s outputs in the units of the diffusion."""
+        if self.target.continuous and not self.form.encoded_y:
+            units = self.preprocessing.units
+            outputs = units.encode(outputs.clamp(units.low, units.high))
+        return self.link.bounded(outputs.to(self.link.error_scale))
 
     def _held_out_outputs(self, data: Any) -> Tensor:
-        x, y = data.encoded
-        return self.target.out_of_fold(self._members(x), y, self.folds(data))
+        (x, y), folds = data.encoded, self.folds(data)
+        given = self._x(data.train_rows.x, x)
+        found = x.new_zeros(*folds.held_out.shape, self.target.outputs)
+        for k, rows in enumerate(folds.held_out | ~folds.held_out.any(0)):
+            if rows.any():
+                own = self._member(k % len(self.fitted), take(given, rows))
+                found[k, rows] = self._encoded(own).to(x)
+        return self.target.out_of_fold(found, y, folds)
 
-    def _members(self, x: Tensor) -> Tensor:
-        """Return each member's means or logits, shape (K, n, d)."""
-        rows, outputs = (
-            x.cpu().double().numpy(),
-            self._means if self.target.continuous else self._logits,
-        )
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "X does not have valid feature names")  # LightGBM's
-            members = [
-                np.column_stack([outputs(each, rows) for each in own]) for own in self.fitted
-            ]
-        return self.link.bounded(torch.from_numpy(np.stack(members)).to(x))
+    def _make_portable(self, x: Any) -> bool:
+        with _quiet():
+            if portable(self.fitted[0][0], x) is None:
+                return False
+            found = [[portable(each, x) for each in own] for own in self.fitted]
+        self.fitted = found if all(map(all, found)) else self.fitted
+        return self.fitted is found
 
-    def _means(self, estimator: Any, rows: Any) -> Any:
-        return estimator.predict(rows)
+    def _make_storable(self, x: Any) -> None:
+        """Take the portable form if there is one. If not, see whether a stored copy would open."""
+        if self._make_portable(x):
+            return
+        try:
+            with _quiet():
+                estimator = self.fitted[0][0]
+                copy = estimator_files.loads(
+                    estimator_files.dumps(estimator), self.learner.estimator
+                )
+                outputs(copy, take(x, slice(10)))
+        except Exception as error:  # the model may be wanted only in memory
+            self._unstorable = str(error).split(", which could run code")[0].rstrip(".")
 
-    def _logits(self, estimator: Any, rows: Any) -> Any:
-        """A fold may lack a rare class."""
-        if hasattr(estimator, "predict_proba"):
-            own = estimator.predict_proba(rows)
+
+@contextmanager
+def _explained(fault: str, remedy: str) -> Iterator[None]:
+    """Turn whatever an estimator raises into a few lines."""
+    try:
+        with _quiet():
+            yield
+    except (CardcpError, MemoryError):
+        raise
+    except Exception as error:
+        said = " ".join(str(error).split())[:400].rstrip(".")
+        raise CardcpError(f"{fault}: {said} ({type(error).__name__}). {remedy}.") from error
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "X does not have valid feature names")  # LightGBM's
+        yield
+
+
+def _only_numbers(rows: Any) -> bool:
+    x = rows.given
+    dtypes = x.dtypes if isinstance(x, pd.DataFrame) else [x.dtype]
+    return all(dtype.kind in "biuf" for dtype in dtypes) and not rows.isnan().any()
+
+
+def _with(x: Any, columns: dict[int, Any]) -> Any:
+    """Return a copy of a frame or an array, with other numbers in the columns at these places."""
+    is_frame = isinstance(x, pd.DataFrame)
+    x = x.copy() if is_frame or x.dtype.kind in "fO" else x.astype(float)
+    for place, values in columns.items():
+        if is_frame:
+            x.isetitem(place, values)
         else:
-            scores = torch.from_numpy(estimator.decision_function(rows)).reshape(len(rows), -1)
-            own = torch.cat([0 * scores, scores], 1)[:, -len(estimator.classes_) :].softmax(1)
-        p = np.zeros((len(rows), self.target.outputs))
-        p[:, np.asarray(estimator.classes_, int)] = own
-        return np.log(p + LEAST_PROBABILITY)
+            x[:, place] = values
+    return x
 
 
-def _is_known(name: str) -> bool:
-    """Whether it names a class that one of the libraries defines. A function never counts."""
-    with suppress(ImportError, AttributeError, ValueError):
-        if name.startswith(LIBRARIES) and "._test" not in name and ".tests." not in name:
-            cls = pkgutil.resolve_name(name)
-            return isinstance(cls, type) and f"{cls.__module__}.{cls.__name__}" == name
-    return name in CONTAINERS
-
-
-def _skops() -> Any:
-    import skops.io  # slow, since it lists all of scikit-learn
-
-    return skops.io
+def _places(own: Any, labels: Any) -> list[int]:
+    """Return the place of each of an estimator's classes. CatBoost turns some into text."""
+    known = {key: j for j, label in enumerate(labels.tolist()) for key in (str(label), label)}
+    own = np.asarray(own if len(labels) else ()).tolist()
+    places = [known.get(each, known.get(str(each), -1)) for each in own]
+    if len(labels) and max(places, default=-1) < 0:
+        raise CardcpError(
+            f"The prior's classes are {listed(own)}, and y has {listed(labels.tolist())}. Give y "
+            "the labels that the prior knows."
+        )
+    return places

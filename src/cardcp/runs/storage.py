@@ -15,10 +15,11 @@ from cardcp import files
 from cardcp.data.preprocessing import Preprocessing
 from cardcp.diffusion.schedule import Schedule
 from cardcp.errors import CardcpError
+from cardcp.models import boosting
 from cardcp.models.backbones import ImageBackbone
 from cardcp.models.base import Model
 from cardcp.models.card import Card
-from cardcp.models.estimator_prior import Learner
+from cardcp.models.learner import Learner
 from cardcp.networks.members import Members
 from cardcp.randomness import derive_seed
 from cardcp.report.run_results import Result
@@ -39,13 +40,34 @@ def new_model(settings: Settings, preprocessing: Preprocessing, registry: Regist
     backbone: Any = partial(
         _image_backbone if preprocessing.image else _table_backbone, settings, registry
     )
-    if (kind := settings["prior"]["kind"]) != "auto":
-        at_hand, task = registry.has("prior", kind), preprocessing.task
-        backbone = Learner(registry.part(settings, "prior", "", task=task) if at_hand else None)
+    if settings["prior"]["kind"] != "auto":
+        backbone = _learner(settings, registry, preprocessing.task)
     parts, _ = partial(registry.part, settings), keys.pop("kind")
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(derive_seed(seed, "weights"))
         return cls.build(preprocessing, backbone, seed, parts, **registry.instantiate(keys))
+
+
+def columns_for_prior(settings: Settings, registry: Registry) -> str | None:
+    """Return which of a table's own columns f_φ may read, as `keep_given` takes them."""
+    if settings["prior"]["kind"] == "auto" or _is_preset(settings, registry):
+        return None
+    learner = _learner(settings, registry, "regression")
+    chooses = learner.estimator is None or learner.knows_columns or learner.has_own_code
+    return "all" if chooses else "inputs"
+
+
+def _learner(settings: Settings, registry: Registry, task: str) -> Learner:
+    if not registry.has("prior", kind := settings["prior"]["kind"]):
+        return Learner(None)
+    if is_object(given := registry.cls("prior", kind)):
+        return Learner(given)  # `Learner.new` copies it
+    return Learner(registry.part(settings, "prior", "", task=task), _is_preset(settings, registry))
+
+
+def _is_preset(settings: Settings, registry: Registry) -> bool:
+    target = registry.target("prior", settings["prior"]["kind"]) or ""
+    return target.startswith(f"{boosting.__name__}.")
 
 
 def model_class(settings: Settings, registry: Registry) -> type[Model]:
