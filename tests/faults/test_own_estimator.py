@@ -76,6 +76,13 @@ def test_it_sees_the_frame_and_the_target_as_they_were_given():
         assert y is None or np.array_equal(y, pd.Series(Y, X.index)[x.index])
 
 
+def test_a_series_stays_a_series():
+    Recorder.seen.clear()
+    alone(Recorder()).fit(X, y := pd.Series(Y, X.index, name="price"))
+    x, seen = Recorder.seen[0]
+    pd.testing.assert_series_equal(seen, y[x.index])
+
+
 def test_an_array_stays_an_array():
     Recorder.seen.clear()
     given = NUMBERS.to_numpy(np.float32)

@@ -61,20 +61,22 @@ class Given:
         kinds: What those that new rows must have are read as.
         labels: A frame's own labels, as text. None for an array.
         dtypes: Of each column, if X came from Python. A file gives numbers, words and dates.
+        indexed: Whether X and y were both pandas objects.
     """
 
     names: list[str]
     kinds: dict[str, Any]
     labels: list[str] | None
     dtypes: list[str] | None = None
+    indexed: bool = False
 
     @classmethod
-    def of(cls, x: Any, names: list[str], kinds: dict[str, Any]) -> Self:
-        """Describe an X from Python."""
+    def of(cls, x: Any, y: Any, names: list[str], kinds: dict[str, Any]) -> Self:
+        """Describe an X and a y from Python."""
         if not isinstance(x := _as_table(x), pd.DataFrame):
             return cls(names, kinds, None, [str(x.dtype)] * len(names))
         dtypes = [f"{CATEGORY}{d.categories.dtype}" if d == "category" else d for d in x.dtypes]
-        return cls(names, kinds, labels_of(x), [*map(str, dtypes)])
+        return cls(names, kinds, labels_of(x), [*map(str, dtypes)], hasattr(y, "iloc"))
 
     def from_python(self, x: Any) -> Any:
         """Return X as it is, but with the columns in the order and under the labels of `fit`."""

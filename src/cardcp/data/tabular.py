@@ -141,7 +141,7 @@ class DataModule(Data):
         inputs = [
             n for n, kind in reading.kinds.items() if kind != "identifier" and n not in others
         ]
-        inputs = list(self._trained.kinds) if self._trained else inputs
+        inputs = [c.name for c in self._trained.features] if self._trained else inputs
         self._check_targets(reading, targets, bool(inputs))
         if dropped := [
             n
@@ -209,10 +209,12 @@ class Frame(DataModule):
 
     Attributes:
         x: The X from Python, if any, that its first columns were made from.
+        y: Likewise, for its targets.
     """
 
     frame: pd.DataFrame
     x: Any = None
+    y: Any = None
 
     def read(self) -> pd.DataFrame:
         return self.frame
@@ -220,7 +222,7 @@ class Frame(DataModule):
     def _given(self, reading: tables.Reading, inputs: list[str]) -> Given:
         read = super()._given(reading, inputs)
         columns = [name for name in reading.kinds if name not in self._needed]
-        return read if self.x is None else Given.of(self.x, columns, read.kinds)
+        return read if self.x is None else Given.of(self.x, self.y, columns, read.kinds)
 
     def _raw(self, frame: pd.DataFrame, y: torch.Tensor) -> Rows:
         return Rows(self.preprocessing.beside(self.preprocessing.parse(frame), self.x), y)

@@ -223,16 +223,9 @@ class EstimatorPrior(Prior):
         )
 
     def _fit_members(self, data: Any, fitter: Fitter) -> None:
-        learner, folds, (rows, y) = self.learner, self.folds(data), data.train_rows
-        x, labels = self._x(rows, data.encoded.x), self._labels()
-        if not self.target.continuous:
-            ys = [labels[y.numpy()]]
-        else:
-            y = (data.encoded.y if self.form.encoded_y else y).numpy()
-            jointly = learner.frozen or (
-                not learner.preset and get_tags(learner.estimator).target_tags.multi_output
-            )
-            ys = [y] if jointly and y.shape[1] > 1 else [*y.T]
+        learner, folds, labels = self.learner, self.folds(data), self._labels()
+        x = self._x(data.train_rows.x, data.encoded.x)
+        ys = self._ys(data, x)
         self.fitted, self.form = [], replace(self.form, places=[])
         held_out = folds.held_out[:1] if learner.frozen else folds.held_out
         with fitter.progress("Prior", len(held_out)) as advance:
@@ -249,6 +242,19 @@ class EstimatorPrior(Prior):
                 if not kept.all():  # the words and gaps of these rows may be new to it
                     self._member(k, take(x, ~kept))
                 advance(1)
+
+    def _ys(self, data: Any, x: Any) -> list[Any]:
+        """Return the y of each of a member's estimators."""
+        learner, known = self.learner, self.preprocessing
+        y = (data.encoded if self.form.encoded_y else data.train_rows).y.numpy()
+        y = y if self.target.continuous else self._labels()[y][:, None]
+        table = pd.DataFrame(y, getattr(x, "index", None), [each.name for each in known.targets])
+        jointly = learner.frozen or (
+            not learner.preset and get_tags(learner.estimator).target_tags.multi_output
+        )
+        ys: list[Any] = [table] if jointly and y.shape[1] > 1 else [table[name] for name in table]
+        indexed = known.given and known.given.indexed and not self.form.encoded_x
+        return ys if indexed else [each.to_numpy() for each in ys]
 
     def _labels(self) -> Any:
         """Return what the estimator calls each class. XGBoost takes only their places."""
