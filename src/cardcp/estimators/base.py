@@ -283,7 +283,7 @@ class CardEstimator(BaseEstimator):  # type: ignore[misc]
         schema, frame = Schema.fit(x, y, self)
         declared = plain_arguments(self.get_params(deep=False))["categorical"]
         data = as_table(frame, schema.targets(values), weights, groups)
-        data.categorical = schema.categorical(declared)
+        data.categorical, data.x, data.y = schema.categorical(declared), x, y
         return self._train(data, schema, classes)
 
     def _fit_torch(self, source: Any, weights: Any, groups: Any) -> Self:
@@ -323,9 +323,8 @@ class CardEstimator(BaseEstimator):  # type: ignore[misc]
         if preprocessing.image:
             return Inputs(as_images(given, preprocessing.source.get("tensor_scale")), given)
         rows = self._fitted.plain_rows(given)
-        return Inputs(
-            self._fitted.schema.x(given, preprocessing, self) if rows is None else rows, given
-        )
+        rows = self._fitted.schema.x(given, preprocessing, self) if rows is None else rows
+        return Inputs(preprocessing.beside(rows, given), given)
 
     def _labelled(self, x: Any, y: Any) -> tuple[Inputs, Tensor]:
         preprocessing = self._pipeline.model.preprocessing

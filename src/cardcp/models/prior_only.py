@@ -9,8 +9,9 @@ from cardcp.data.preprocessing import Preprocessing
 from cardcp.diffusion.sampling import Sampling
 from cardcp.models import budget
 from cardcp.models.base import MOST_VALIDATED, Backbone, Model
-from cardcp.models.estimator_prior import EstimatorPrior, Learner
+from cardcp.models.estimator_prior import EstimatorPrior
 from cardcp.models.image_prior import ImagePrior
+from cardcp.models.learner import Learner
 from cardcp.models.prior import Prior
 from cardcp.models.table_prior import TablePrior
 from cardcp.prediction import Prediction

@@ -9,7 +9,7 @@ from cardcp.data.images.base import ImageData
 from cardcp.data.images.table import ImageTable
 from cardcp.data.logits import Logits
 from cardcp.data.preprocessing import Preprocessing
-from cardcp.data.tabular import keep_schema
+from cardcp.data.tabular import keep_given, keep_schema
 from cardcp.data.target_keys import is_discrete, with_bounds
 from cardcp.data.torch_data import as_data
 from cardcp.data.user_table import UserTable
@@ -26,7 +26,7 @@ from cardcp.networks.mlp import MLP
 from cardcp.progress import Progress
 from cardcp.runs.registry import Registry, is_object
 from cardcp.runs.settings import ABSENT, DIALECT, Settings, updated
-from cardcp.runs.storage import image_network, model_class, size_arguments
+from cardcp.runs.storage import columns_for_prior, image_network, model_class, size_arguments
 from cardcp.targets import Target
 
 # Keys under `data` that apply to any class, after its setup.
@@ -62,6 +62,7 @@ def load_data(
             asked = updated(asked, {"backbone.mirror": data.learns and "flip" in data.augment})
     if trained:
         keep_schema(data, trained)
+    keep_given(data, columns_for_prior(asked, registry))
     data.setup()
     if not trained and (bounds := asked["data"].get("bounds")) is not None:
         data.preprocessing = with_bounds(data, bounds)
