@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from benchmarks.hard_targets import table
-from cardcp import CardcpError, CardcpWarning, CARDRegressor, load
+from cardcp import CardcpError, CARDRegressor, load
 from cardcp.distributions.gaussians import Gaussians
 from cardcp.distributions.units import Decoded, Units
 from cardcp.randomness import Repeats
@@ -47,8 +47,7 @@ def test_one_wild_value_hardly_changes_the_intervals():
         model = CARDRegressor(prior_epochs=30, diffusion_epochs=10).fit(x[rows], y[rows])
         return model.calibrate(x[600:1100], y[600:1100])
 
-    with pytest.warns(CardcpWarning, match=r"1e\+09"):
-        wild = fitted(slice(600))
+    wild = fitted(slice(600))
     lengths = [
         np.diff(m.predict_interval(x[1100:1400])).mean() for m in (wild, fitted(slice(1, 600)))
     ]

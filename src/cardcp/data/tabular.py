@@ -18,6 +18,7 @@ from cardcp.data.given import Given
 from cardcp.data.preprocessing import Label, Preprocessing
 from cardcp.data.rows import Rows, table_fingerprint
 from cardcp.data.splits import FEWEST_TRAINING_ROWS, Shares
+from cardcp.data.tallies import copies
 from cardcp.data.targets import find_target
 from cardcp.data.trends import hide_trends, validate_trends
 from cardcp.errors import CardcpError, check_choice, check_number, warn
@@ -75,7 +76,9 @@ class DataModule(Data):
         y, parts = target.read(frame[targets]), self._parts(frame)
         weights = None if self.weight is None else self._weights(frame)
         if weights is not None:
-            parts[0] = _counted(parts[0], weights, y)
+            rows = _counted(parts[0], weights, y)
+            times = copies(frame[inputs].iloc[rows], y[rows].numpy(), weights[rows])
+            parts[0], weights = rows.repeat(times), (weights[rows] / times).repeat(times)
         self.preprocessing = self._trained or self._fit(
             frame[inputs].iloc[parts[0]], y[parts[0]], target, reading.dialect
         )
@@ -89,7 +92,7 @@ class DataModule(Data):
         self.divide(self._raw(frame, y), parts)
         if self.group is not None:
             self.groups = torch.from_numpy(pd.factorize(frame[self.group].iloc[parts[0]])[0])
-        if weights is not None and np.ptp(own := weights[parts[0]] / weights[parts[0]].max()):
+        if weights is not None and np.ptp(own := weights / weights.max()) > 1e-9:
             self.weights = torch.from_numpy(own / own.mean())
         self.preprocessing.parse(frame.iloc[np.concatenate(parts[1:])])  # warns of unseen values
         self.describe(reading)

@@ -1,7 +1,9 @@
 """What `CARDRegressor` and `CARDClassifier` share: the commands' stages and defaults, in memory."""
 
+import copy
 import os
 import sys
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -16,11 +18,12 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
+from cardcp.conformal.base import Method
 from cardcp.conformal.builtin import build_method, describe
 from cardcp.conformal.cv_plus import NEEDS_FOLDS, CVPlus
 from cardcp.data.context_columns import ContextColumns
 from cardcp.data.rows import Rows
-from cardcp.errors import CardcpError, check_choice, check_count, check_number, warn
+from cardcp.errors import CardcpError, check_choice, check_count, warn
 from cardcp.estimators.arguments import plain_arguments, seed_of, training_settings
 from cardcp.estimators.conformal import plain_number
 from cardcp.estimators.fitted import Fitted
@@ -41,6 +44,7 @@ from cardcp.runs import sharing
 from cardcp.runs.pipeline import Pipeline
 from cardcp.runs.registry import Registry
 from cardcp.runs.settings import SAMPLING
+from cardcp.targets import TARGETS
 from cardcp.training.fitter import Fitter
 from cardcp.training.hardware import LARGE_TABLE, Hardware, available_cores, threads
 
@@ -168,9 +172,12 @@ class CardEstimator(BaseEstimator):  # type: ignore[misc]
         if options.get("sample_weight") is not None:
             raise CardcpError("CV+ takes no sample_weight. Pass it to fit, and then calibrate.")
         method = CVPlus(folds=plain_number(folds))
-        check_number("alpha", plain_number(alpha), below=1)
-        inputs, truth = self.fit(X, y, groups=groups)._labelled(X, y)
-        pipeline = self._with_method(method, score, alpha, options, ContextColumns())
+        automatic = TARGETS[self._task].of([""], [0, 1]).default_score(has_distribution=False)
+        with warnings.catch_warnings(action="ignore"):  # only to refuse before any training
+            _method(method, score, alpha, options, 0, automatic).check_fits(self._task, True)
+        new = copy.copy(self).fit(X, y, groups=groups)  # a failure leaves this one as it was
+        inputs, truth = new._labelled(X, y)
+        pipeline = new._with_method(method, score, alpha, options, ContextColumns())
         rows, known = Rows(inputs.x, truth), pipeline.model.preprocessing
         labels = per_row("groups", range(len(truth)) if groups is None else groups, len(truth))
         numbers = torch.from_numpy(labels.factorize()[0])
@@ -178,8 +185,7 @@ class CardEstimator(BaseEstimator):  # type: ignore[misc]
         registry = training_settings(self.get_params(deep=False), "table")[1]
         with self._working(rows.x) as fitter:
             pipeline = replace(pipeline, registry=registry).cross_calibrate(parts, fitter)
-        self._fitted = replace(self._fitted, pipeline=replace(pipeline, registry=Registry()))
-        return self
+        return self._keep(replace(new._fitted, pipeline=replace(pipeline, registry=Registry())))
 
     def update(self, X: Any, y: Any, batch: str | None = None) -> Self:
         """Move `method="online"` forward by newly labelled rows, oldest first.
@@ -254,19 +260,10 @@ class CardEstimator(BaseEstimator):  # type: ignore[misc]
         self, method: Any, score: Any, alpha: Any, options: dict[str, Any], columns: ContextColumns
     ) -> Pipeline:
         """Return the pipeline with a method that has yet to see any rows."""
-        pipeline, options = self._pipeline, {k: plain_number(v) for k, v in options.items()}
-        has_distribution = pipeline.model.gives_distribution
-        calibrator = build_method(
-            method,
-            score,
-            alpha=plain_number(alpha),
-            empty=options.pop("empty", "never"),
-            seed=pipeline.settings["seed"],
-            options=options,
-            automatic=pipeline.target.default_score(
-                has_distribution and not isinstance(method, CVPlus)
-            ),
-        )
+        pipeline = self._pipeline
+        has_distribution, seed = pipeline.model.gives_distribution, pipeline.settings["seed"]
+        usual = pipeline.target.default_score(has_distribution and not isinstance(method, CVPlus))
+        calibrator = _method(method, score, alpha, options, seed, usual)
         calibrator.check_fits(pipeline.target.task, has_distribution)
         description = describe(calibrator) | {key: pipeline.settings[key] for key in SAMPLING}
         description |= {"alpha": calibrator.score.alpha, "empty": calibrator.score.empty}
@@ -377,6 +374,14 @@ class CardEstimator(BaseEstimator):  # type: ignore[misc]
         with threads(hardware.threads_for(numbers)):
             trainer = dict(self.trainer or {}).copy
             yield Fitter(hardware, None, trainer, _announced if self.verbose else silent)
+
+
+def _method(
+    method: Any, score: Any, alpha: Any, options: Mapping[str, Any], seed: int, automatic: str
+) -> Method:
+    keys = {key: plain_number(value) for key, value in options.items()}
+    shared = {"alpha": plain_number(alpha), "empty": keys.pop("empty", "never"), "seed": seed}
+    return build_method(method, score, options=keys, automatic=automatic, **shared)
 
 
 def joined(parts: Iterable[Tensor]) -> Array:
