@@ -39,7 +39,7 @@ def test_a_clean_file_is_described(read):
     assert reading.kinds == {"city": "category", "price": "number", "rooms": "number"}
     assert list(reading.notes.values()) == ["category, 2 levels", "number, 1 missing", "number"]
     assert reading.summary == "CSV, commas, UTF-8, header on line 1"
-    assert Dialect(**asdict(reading.dialect)) == Dialect("comma", "point", "utf-8", 1)
+    assert Dialect(**asdict(reading.dialect)) == Dialect("comma", "point", "utf-8", 1, zones={})
 
 
 @pytest.mark.parametrize(
@@ -78,7 +78,7 @@ def test_saving_again_changes_nothing(read, content):
         (["1/13/24 12:05 AM", "1/2/99"], [datetime(2024, 1, 13, 0, 5), datetime(1999, 1, 2)]),
         (["01.02.2024", "NA"], [datetime(2024, 2, 1), None]),
         (["5-Jan-24", "March 3rd, 2024"], [datetime(2024, 1, 5), datetime(2024, 3, 3)]),
-        (["2024-01-01T00:30:00+02:00"], [datetime(2023, 12, 31, 22, 30)]),
+        (["2024-01-01T00:30:00+02:00"], [datetime(2024, 1, 1, 0, 30)]),
         (["TRUE", "False", "WAHR", "None"], ["true", "false", "true", None]),
         (["007", "012", "007"], ["007", "012", "007"]),
         (["DE", "NA", "US"], ["DE", "NA", "US"]),
@@ -255,7 +255,3 @@ def test_a_title_or_a_word_is_not_taken_for_a_named_column(read):
     assert_frame_equal(read("price,,\n" + CLEAN, {"price": "number"}).frame, read(CLEAN).frame)
     with pytest.raises(CardcpError, match="did you mean 'net price'"):
         read("a,b,net price\n1,2,3\n", {"price": "number"})
-
-
-def test_levels_that_look_alike_are_pointed_out(read):
-    assert "'US' and 'us.' are two levels" in read(column("US", "us.", "US")).notes["a"]

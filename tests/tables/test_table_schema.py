@@ -122,7 +122,7 @@ def test_the_size_of_an_input_does_not_matter(size, sigma):
     [
         (
             ["North", "South"],
-            ["north"] * 299 + ["North"],
+            ["Nord"] * 299 + ["North"],
             r"299 of 300 rows \(99.7%\) .* of c .*'North'",
         ),
         ([0], [250, 250, 0], "2 of 3 rows .* of c .* constant"),

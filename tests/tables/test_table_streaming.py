@@ -34,8 +34,8 @@ def test_columns_are_matched_by_name_and_kept_as_they_are(stream):
 
 
 def test_all_missing_columns_are_named(stream):
-    with pytest.raises(CardcpError, match=r"'size' \(did you mean 'Size'\?\), 'id'"):
-        stream("a,Size\n1,2\n", NUMBER | {"size": "number"}, ["id"])
+    with pytest.raises(CardcpError, match=r"'size' \(did you mean 'Sizes'\?\), 'id'"):
+        stream("a,Sizes\n1,2\n", NUMBER | {"size": "number"}, ["id"])
 
 
 def test_evidence_in_the_last_row_resolves_the_first(stream):

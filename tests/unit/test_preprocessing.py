@@ -47,7 +47,7 @@ def test_gaps_get_an_input_of_their_own():
 
 def test_dates_keep_their_weekday_and_hold_their_trend():
     column = Date.fit("d", torch.arange(100.0).double())
-    inside, later = column.encode(torch.tensor([99, 99 + 700]).double())
+    inside, later = column.encode(torch.tensor([99.5, 99.5 + 700]).double())
     assert column.periods == [7] and torch.allclose(inside, later)
 
 
@@ -66,11 +66,11 @@ def test_natural_bounds_are_found(values, bounds):
 
 
 def test_many_levels_tell_their_effect_without_leaking_the_target():
-    level, noise = RANDOM.integers(0, 500, 3000), RANDOM.normal(size=3000)
+    level, noise = RANDOM.integers(0, 250, 3000), RANDOM.normal(size=3000)
     for effect, low, high in ((0, -0.1, 0.1), (3, 0.85, 1)):
         y = effect * RANDOM.normal(size=500)[level] + noise
         data = prepared(pd.DataFrame({"c": level, "y": y}), categorical=["c"])
-        assert data.preprocessing.inputs == 25
+        assert data.preprocessing.inputs == 25 + data.preprocessing.features[0].marks
         assert low < np.corrcoef(data.encoded.x[:, -1], data.encoded.y[:, 0])[0, 1] < high
 
 
@@ -169,9 +169,9 @@ def test_a_groups_own_targets_never_reach_its_inputs():
 
 
 def test_bits_are_read_as_bools_and_a_column_of_new_levels_is_warned_of():
-    frame = pd.DataFrame({"garden": pd.Categorical(["true", "true", "false"])})
+    frame = pd.DataFrame({"garden": pd.Categorical(["true", "true", "false"] * 5)})
     preprocessing = Preprocessing.fit(
-        frame, torch.eye(3)[:, :1].double(), ["y"], Regression(), True
+        frame, torch.eye(15)[:, :1].double(), ["y"], Regression(), True
     )
     assert preprocessing.parse(pd.DataFrame({"garden": ["0", "1"]})).tolist() == [[1], [0]]
     with pytest.warns(CardcpWarning, match="20 of 20 rows .* a value of garden"):

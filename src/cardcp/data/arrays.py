@@ -12,6 +12,7 @@ from torch import Tensor
 
 from cardcp.data.names import as_row, is_default, labels_of, match, plain, text_of
 from cardcp.errors import CardcpError
+from cardcp.tables.spelling import find_each
 
 
 def named(values: Any) -> Any:
@@ -101,7 +102,8 @@ def as_features(
 
 def _is_row(series: "pd.Series[Any]", names: Sequence[str]) -> bool:
     """Numbers in an index count rows, so only other labels make a Series one row."""
-    return series.index.dtype.kind not in "iu" and set(names) <= set(map(text_of, series.index))
+    labels = [] if series.index.dtype.kind in "iu" else [*map(text_of, series.index)]
+    return all(find_each(names, labels))
 
 
 def as_labels(labels: Any, rows: int | None = None) -> NDArray[Any]:

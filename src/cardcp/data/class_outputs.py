@@ -15,6 +15,7 @@ from cardcp.data.arrays import as_labels, as_matrix, by_name, named
 from cardcp.data.label_order import label_misfit
 from cardcp.data.names import is_default, labels_of, listed
 from cardcp.errors import CardcpError, warn
+from cardcp.tables.spelling import find_each
 
 LARGEST_LOGIT = 1e30  # single precision holds it at any temperature
 REMEDY = "Pass classes=, or save classes in the .npz, with each column's label in order."
@@ -136,13 +137,16 @@ class ClassOutputs:
     def encode(self, labels: Any, rows: int) -> Tensor:
         """Return each label's column, shape (n,)."""
         columns = {label: column for column, label in enumerate(self.classes)}
+        given = as_labels(labels, rows).tolist()
+        if given and isinstance(given[0], str) and isinstance(self.classes[0], str):
+            for label in set(given) - columns.keys():
+                if len(places := find_each([label], self.classes)[0]) == 1:
+                    columns[label] = places[0]
         try:
-            return torch.tensor(
-                [columns[label] for label in as_labels(labels, rows).tolist()]
-            ).long()
+            return torch.tensor([columns[label] for label in given]).long()
         except KeyError as error:
             remedy = "Correct it, or pass the right classes."
-            if error.args[0] in range(len(columns)):
+            if error.args[0] in range(len(self.classes)):
                 remedy += " If the labels are column numbers, pass np.array(classes)[labels]."
             raise CardcpError(
                 f"The label {error} is not among the model's classes, {listed(self.classes)}. "
@@ -183,7 +187,9 @@ def _texts(classes: Sequence[Any]) -> list[str]:
 def _classes_named(names: list[str], found: list[Any]) -> list[Any] | None:
     """Return the classes that a frame's columns are named after, if they are."""
     known = dict(zip(_texts(found), found, strict=True))
-    names = [name if name in known else name.strip() for name in names]
+    places = zip(known, find_each([*known], names), strict=True)
+    spelled = {each[0]: text for text, each in places if len(each) == 1}
+    names = [spelled.get(place, name.strip()) for place, name in enumerate(names)]
     if len(names) == 1 or is_default(names) or not known.keys() <= set(names):
         return None
     if isinstance(found[0], str):

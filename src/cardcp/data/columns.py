@@ -2,9 +2,13 @@
 
 A column's raw values are float64, with NaN where they are missing: a number itself, a date's days
 since 1970, the share of a day that has passed, or the place of a category among its levels.
+
+What is saved is never one row's own value: it is an aggregate, or `FEWEST_ROWS` rows share it.
 """
 
 import math
+import warnings
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -14,19 +18,26 @@ import numpy as np
 import pandas as pd
 import torch
 from numpy.typing import NDArray
+from scipy.special import bdtrc
 from torch import Tensor
 
 from cardcp.errors import warn
 from cardcp.tables import Levels
+from cardcp.tables.spelling import commonest_spellings
 
+FEWEST_ROWS = 5
 HEAVY = 2.0  # a tail is heavy if it makes the sd this many times the robust one
 FARTHEST = 100.0  # in standard deviations
 ONE_HOT_LEVELS = 24  # the commonest levels, which get an input each
-MOST_LEVELS = 50_000  # rarer ones count as unseen
+MOST_LEVELS = 50_000  # rarer ones are pooled
 EFFECT_FOLDS = 10
 PERIODS = (1.0, 7.0, 365.2425)  # in days
 ROUNDING = 1e-15  # values that differ by this share are the same
 MARGIN = 0.02  # dates this share of the training span beyond it still count as within it
+FAR = 7.0  # in median absolute deviations of a column's distinct dates
+CALENDAR_CYCLE = 146_097_000  # 400,000 years: a whole number of days, weeks and years
+
+Cases = NDArray[np.int64] | None  # how many each row stands for, in a table of counts
 
 
 @dataclass(frozen=True)
@@ -38,7 +49,8 @@ class Number:
         gaps: Whether some training rows lack a value. An extra input then says which.
         low: For a target, a natural bound that predictions keep to.
         high: Likewise.
-        unused: Why an input reads as 0 whatever its value: "constant", or "copy" of a date.
+        unused: Why an input reads as 0 whatever its value: "constant", "copy" of a date, or
+            "scarce" if under `FEWEST_ROWS` training rows have a value.
     """
 
     name: str
@@ -55,14 +67,14 @@ class Number:
     @classmethod
     def fit(cls, name: str, values: Tensor, robust: bool) -> Self:
         known = values[~values.isnan()]
-        centre = known.median().item() if len(known) else 0.0
-        distances = (known - centre)[known != centre].abs()
-        column = cls(name, centre, gaps=0 < len(known) < len(values))
+        median = known.median().item() if len(known) else 0.0
+        distances = (known - median)[known != median].abs()
+        column = cls(name, median, gaps=0 < len(known) < len(values))
         if not len(distances):
             return column
-        spread = 1.4826 * distances.median().item()
-        if robust and known.std() > HEAVY * spread:
-            column = replace(column, knee=spread)
+        column = replace(column, centre=median + (_middle(known) - median).mean().item())
+        if robust and known.std() > HEAVY * 1.4826 * distances.median():
+            column = replace(column, knee=1.4826 * _middle(distances).log().mean().exp().item())
         drawn_in = column._drawn_in(known)
         return replace(column, mean=drawn_in.mean().item(), scale=drawn_in.std(correction=0).item())
 
@@ -118,9 +130,14 @@ class Date:
     """A trend, and the day's, week's and year's waves. A time of day is a date on day 0.
 
     Attributes:
+        first: About the first training date that is not far from the others, as 1900-01-01 may be.
+        last: Likewise the last.
         periods: Those that the training dates go round at least twice, and do not all agree on.
         holds: Whether the trend keeps its last value beyond the training dates. If not, it reads
             as missing there, and an extra input says so.
+        early: If training has far dates before `first`, an extra input marks those that are more
+            than this many spans before it.
+        late: Likewise after `last`.
     """
 
     name: str
@@ -130,18 +147,25 @@ class Date:
     gaps: bool
     kind: str = "date"
     holds: bool = True
+    early: float | None = None
+    late: float | None = None
 
     @classmethod
     def fit(cls, name: str, days: Tensor, kind: str = "date") -> Self:
-        known = days[~days.isnan()] if not days.isnan().all() else days.new_zeros(1)
-        first, last = known.min().item(), known.max().item()
-        periods = [p for p in PERIODS if last - first >= 2 * p] if kind == "date" else [1.0]
+        near = are_near(days) if kind == "date" else ~days.isnan()
+        known = days[near].sort().values if near.sum() >= FEWEST_ROWS else days.new_zeros(1)
+        span = (known[-1] - known[0]).item()
+        periods = [p for p in PERIODS if span >= 2 * p] if kind == "date" else [1.0]
         periods = [p for p in periods if (2j * math.pi * known / p).exp().mean().abs() < 0.9999]
-        return cls(name, first, last, periods, bool(days.isnan().any()), kind)
+        first, last = _ends(known)
+        far, unit = days[~near], last - first or 1.0
+        early, late = _half_way((first - far) / unit), _half_way((far - last) / unit)
+        return cls(name, first, last, periods, bool(days.isnan().any()), kind, True, early, late)
 
     @property
     def width(self) -> int:
-        return 1 + 2 * len(self.periods) + self.gaps + (not self.holds)
+        far = (self.early is not None) + (self.late is not None)
+        return 1 + 2 * len(self.periods) + self.gaps + far + (not self.holds)
 
     def parse(self, values: pd.Series) -> NDArray[np.float64]:
         days = as_numbers(values)
@@ -154,6 +178,13 @@ class Date:
         trend = math.sqrt(12) * (share.clamp(0, 1) - 0.5)
         angles = 2 * math.pi * days[:, None] / days.new_tensor(self.periods)
         flags = [days.isnan()[:, None]] if self.gaps else []
+        if self.early is not None or self.late is not None:
+            real = days - CALENDAR_CYCLE * (days / CALENDAR_CYCLE).round()  # undoes `hide_trends`
+            for start, past in (self.early, self.first - real), (self.late, real - self.last):
+                if start is not None:
+                    flags.append(
+                        (past[:, None] / (self.last - self.first or 1.0) - start).relu().tanh()
+                    )
         if not self.holds:
             beyond = ((share - 0.5).abs() > 0.5 + MARGIN) & (self.first < self.last)
             trend, flags = trend * (~beyond & (self.first < self.last)), [*flags, beyond]
@@ -165,9 +196,11 @@ class Category:
     """The commonest levels one-hot. With more levels than that, also each one's effect on y.
 
     Attributes:
-        levels: Commonest first. None is the level of missing values.
-        shares: Of the training rows in each one-hot level. An unseen level reads as these.
+        levels: Those of `FEWEST_ROWS` or more, commonest first. None is that of missing values.
+        shares: Of the training rows in each one-hot level.
         effects: For each level, the shrunken means of a few standardised outcomes.
+        pooled: The share of training rows in rarer levels. They read as unseen levels do.
+        marks: Whether they are enough for an input of their own. If not, they read as `shares`.
     """
 
     name: str
@@ -175,34 +208,44 @@ class Category:
     shares: list[float]
     effects: list[list[float]]
     kind: str = "category"
+    pooled: float = 0.0
+    marks: bool = False
 
     @classmethod
-    def fit(cls, name: str, values: pd.Series, outcomes: Tensor, robust: bool) -> Self:
+    def fit(
+        cls, name: str, values: pd.Series, outcomes: Tensor, robust: bool, cases: Cases = None
+    ) -> Self:
         """Take `outcomes` of shape (n, k). The papers' `plain` form leaves the last level out."""
-        counts = values.astype(object).value_counts(dropna=False).items()
-        found = [(None if pd.isna(level) else str(level), n) for level, n in counts]
-        found = sorted(found, key=lambda pair: (-pair[1], pair[0] or ""))[:MOST_LEVELS]
+        common = cls(name, _common_levels(values, outcomes, cases), [], [])
+        *counts, rare = np.bincount(common._find(values), minlength=len(common.levels) + 1).tolist()
+        found = sorted(zip(common.levels, counts, strict=True), key=lambda p: (-p[1], p[0] or ""))
         hot = found[:ONE_HOT_LEVELS] if robust else found[:-1]
-        column = cls(name, [level for level, _ in found], [n / len(values) for _, n in hot], [])
+        column = replace(
+            common,
+            levels=[level for level, _ in found],
+            shares=[n / len(values) for _, n in hot],
+            pooled=rare / len(values),
+            marks=rare >= FEWEST_ROWS,
+        )
         if not robust or len(found) <= ONE_HOT_LEVELS:
             return column
-        places = torch.from_numpy(column.parse(values)).long()
+        places = torch.from_numpy(column._find(values))
         return replace(column, effects=column._effects(places, outcomes)[:-1].tolist())
 
     @property
     def width(self) -> int:
-        return len(self.shares) + (len(self.effects[0]) if self.effects else 0)
+        return len(self.shares) + self.marks + (len(self.effects[0]) if self.effects else 0)
 
     def parse(self, values: pd.Series) -> NDArray[np.float64]:
-        """An unseen level comes after all the others."""
-        given = values.astype("category").cat
-        found = [self._levels.find(level) for level in [*given.categories, None]]
-        places = [self._places.get(level, len(self.levels)) for level in found]
-        parsed = np.array(places, float)[given.codes.to_numpy()]
-        known = next((level for level in self.levels if level is not None), "")
-        advice = f"Check that they are written as they were then, such as {known!r}."
-        _warn_if_most(parsed == len(self.levels), f"a value of {self.name}", advice)
-        return parsed
+        """A pooled or unseen level comes after all the others."""
+        places = self._find(values)
+        new = places == len(self.levels)
+        count, n = int(new.sum()), len(new)
+        if 2 * count > (1 + self.pooled) * n and bdtrc(count - 1, n, self.pooled) < 1e-6:
+            known = next((level for level in self.levels if level is not None), "")
+            advice = f"Check that they are written as they were then, such as {known!r}."
+            _warn_if_most(new, f"a value of {self.name}", advice, bool(self.pooled))
+        return places.astype(np.float64)
 
     def encode(self, places: Tensor) -> Tensor:
         return self._table[places.long()]
@@ -213,8 +256,14 @@ class Category:
         for fold in range(EFFECT_FOLDS if self.effects else 0):
             own = folds == fold
             effects = self._effects(places[~own].long(), outcomes[~own])
-            encoded[own, len(self.shares) :] = effects[places[own].long()].float()
+            encoded[own, len(self.shares) + self.marks :] = effects[places[own].long()].float()
         return encoded
+
+    def _find(self, values: pd.Series) -> NDArray[np.int64]:
+        given = values.astype("category").cat
+        found = [self._levels.find(level) for level in [*map(str, given.categories), None]]
+        places = [self._places.get(level, len(self.levels)) for level in found]
+        return np.array(places, np.int64)[given.codes.to_numpy()]
 
     def _effects(self, places: Tensor, outcomes: Tensor) -> Tensor:
         """Shrink each level's mean by empirical Bayes. The last row, of unseen levels, is 0."""
@@ -238,9 +287,11 @@ class Category:
 
     @cached_property
     def _table(self) -> Tensor:
-        hot = torch.cat(
-            [torch.eye(len(self.levels), len(self.shares)), torch.tensor([self.shares])]
-        )
+        hot = torch.eye(len(self.levels), len(self.shares))
+        if self.marks:
+            hot = torch.block_diag(hot, torch.ones(1, 1))
+        else:
+            hot = torch.cat([hot, torch.tensor([self.shares])])
         if not self.effects:
             return hot
         return torch.cat([hot, torch.tensor([*self.effects, [0.0] * len(self.effects[0])])], 1)
@@ -255,14 +306,25 @@ KINDS: dict[str, type[Column]] = {
 }
 
 
-def fit_column(name: str, values: pd.Series, outcomes: Tensor, robust: bool) -> Column:
+def fit_column(
+    name: str, values: pd.Series, outcomes: Tensor, robust: bool, cases: Cases = None
+) -> Column:
     """Fit the encoder that suits the dtype of a column's training rows."""
     if isinstance(values.dtype, pd.CategoricalDtype):
-        return Category.fit(name, values, outcomes, robust)
+        return Category.fit(name, values, outcomes, robust, cases)
     numbers = torch.from_numpy(as_numbers(values))
     if values.dtype.kind in "mM":
         return Date.fit(name, numbers, "date" if values.dtype.kind == "M" else "time")
     return _fit_input(name, numbers, robust)
+
+
+def cases_of(inputs: pd.DataFrame, weights: NDArray[np.float64] | None) -> Cases:
+    """A table of counts has only categories as inputs, and whole numbers as weights."""
+    are_cells = all(isinstance(each, pd.CategoricalDtype) for each in inputs.dtypes)
+    if weights is None or not are_cells or (weights % 1).any() or weights.max() > 2**40:
+        return None
+    whole = weights.astype(np.int64)
+    return whole // np.gcd.reduce(whole)  # only ratios matter
 
 
 def as_numbers(values: pd.Series) -> NDArray[np.float64]:
@@ -274,8 +336,63 @@ def as_numbers(values: pd.Series) -> NDArray[np.float64]:
     return values.to_numpy(np.float64, copy=True)
 
 
+def are_near(days: Tensor) -> Tensor:
+    """Return which dates are known, and not far from the others. A repeated one counts once."""
+    distinct = days[~days.isnan()].unique()
+    distances = (distinct - distinct.median()).abs()
+    near = (days - distinct.median()).abs() <= FAR * distances[distances > 0].median()
+    return near if near.sum() >= FEWEST_ROWS else ~days.isnan()
+
+
+def _ends(days: Tensor) -> tuple[float, float]:
+    """Return the means of the first and last sorted dates, moved out to hold evenly spaced ones."""
+    low, high = (days[0] + (d - days[0]).mean() for d in (days[:FEWEST_ROWS], days[-FEWEST_ROWS:]))
+    margin = (high - low) * FEWEST_ROWS / 2 / max(1, len(days) - FEWEST_ROWS)
+    return (low - margin).item(), (high + margin).item()
+
+
+def _half_way(distances: Tensor) -> float | None:
+    """Return a power of 2 that is at most half of the least positive distance, if there is one."""
+    beyond = distances[distances > 0]
+    return 2.0 ** (math.floor(math.log2(beyond.min())) - 1) if len(beyond) else None
+
+
+def _middle(values: Tensor) -> Tensor:
+    """Return `FEWEST_ROWS` values around the median, or the median alone if as many share it."""
+    if (values == (median := values.median())).sum() >= FEWEST_ROWS:
+        return median[None]
+    start = max(0, (len(values) - FEWEST_ROWS) // 2)
+    return values.sort().values[start : start + FEWEST_ROWS]
+
+
+def _common_levels(values: pd.Series, outcomes: Tensor, cases: Cases) -> list[str | None]:
+    """Return the levels of enough rows. A word's spellings are one unless outcomes differ."""
+    rows = values.groupby(values, observed=True).indices
+    rows = {str(level): places for level, places in rows.items()}
+    words = defaultdict(list)
+    for spelling, usual in commonest_spellings({k: len(v) for k, v in rows.items()}).items():
+        words[usual].append(spelling)
+    cases = np.ones(len(values), np.int64) if cases is None else cases
+    counts = Counter[str | None]({None: int(cases[values.isna()].sum())})
+    for usual, spellings in words.items():
+        samples = [rows[each] for each in spellings if len(rows[each]) >= FEWEST_ROWS]
+        are_apart = len(samples) > 1 and _differ([outcomes.numpy()[each] for each in samples])
+        for each in spellings:
+            counts[each if are_apart else usual] += int(cases[rows[each]].sum())
+    return [level for level, n in counts.most_common(MOST_LEVELS) if n >= FEWEST_ROWS]
+
+
+def _differ(samples: list[NDArray[np.float64]]) -> bool:
+    from scipy.stats import f_oneway  # slow to import
+
+    with warnings.catch_warnings(action="ignore"):  # of constant outcomes
+        return bool((f_oneway(*samples).pvalue < 1e-3 / samples[0].shape[1]).any())
+
+
 def _fit_input(name: str, values: Tensor, robust: bool) -> Number:
     known = values[~values.isnan()]
+    if 0 < len(known) < FEWEST_ROWS:
+        return Number(name, gaps=len(known) < len(values), unused="scarce")
     size = known.abs().max().item() if len(known) else 0.0
     if not size or known.max() - known.min() <= ROUNDING * size:
         return replace(Number.fit(name, values, robust), unused="constant")
@@ -287,7 +404,7 @@ def _fit_input(name: str, values: Tensor, robust: bool) -> Number:
     return replace(unit, centre=unit.centre * size, mean=unit.mean * size, scale=unit.scale * size)
 
 
-def _warn_if_most(new: NDArray[np.bool_], what: str, advice: str) -> None:
+def _warn_if_most(new: NDArray[np.bool_], what: str, advice: str, rare: bool = False) -> None:
     if 2 * new.sum() > len(new):
         share = f"{new.sum():,} of {len(new):,} rows ({100 * new.mean():.3g}%)"
-        warn(f"{share} have {what} that training never had. {advice}")
+        warn(f"{share} have {what} that training {'hardly or ' * rare}never had. {advice}")

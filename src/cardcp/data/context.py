@@ -1,5 +1,7 @@
 """A user's segments and weights, checked, as the fields that a `Prediction` carries."""
 
+from collections import Counter
+from collections.abc import Collection
 from datetime import date
 from typing import Any
 
@@ -12,15 +14,18 @@ from cardcp.data.arrays import as_matrix
 from cardcp.data.names import plain
 from cardcp.errors import CardcpError
 from cardcp.prediction import Segments
+from cardcp.tables.levels import Levels
+from cardcp.tables.spelling import commonest_spellings
 
 MISSING = "(missing)"
 
 
-def as_segments(by: Any, rows: int) -> Segments:
+def as_segments(by: Any, rows: int, known: Collection[str | None] = ()) -> Segments:
     """Name each row's segment, from labels of any type, or from several columns of them.
 
     A label's name does not depend on its dtype, so 1, 1.0 and "1" are one segment. Missing labels
-    are a segment of their own. A single label stands for every row.
+    are a segment of their own. A single label stands for every row. One in another spelling
+    finds its segment among the `known` ones, or else among the others.
     """
     by = plain(by)
     if isinstance(by, pd.DataFrame):
@@ -30,7 +35,12 @@ def as_segments(by: Any, rows: int) -> Segments:
         raise CardcpError(
             f"by has {len(names):,} labels, but there are {rows:,} rows. Give one for each."
         )
-    return Segments(np.array(names, dtype=str))
+    counts, levels = Counter(names), Levels([*known])
+    found = {name: levels.find(name) if known else name for name in counts}
+    new = {name: counts[name] for name, level in found.items() if level == name not in levels.known}
+    found |= commonest_spellings(new)
+    own = {name: MISSING if level is None else level for name, level in found.items()}
+    return Segments(np.array([own[name] for name in names], dtype=str))
 
 
 def as_weights(weights: Any, rows: int) -> Tensor:

@@ -8,6 +8,7 @@ import pandas as pd
 
 from cardcp import tables
 from cardcp.data.context import as_segments, as_weights
+from cardcp.data.names import find
 from cardcp.data.preprocessing import Preprocessing
 from cardcp.errors import CardcpError
 from cardcp.prediction import RowContext
@@ -22,7 +23,8 @@ class ContextColumns:
 
     def kinds(self, known: Preprocessing) -> dict[str, Any]:
         """Return what each must be read as. An input is read as the model reads it."""
-        usual = {self.by: "category", self.weights: "number"}
+        by, weights = self._spelled(known)
+        usual = {by: "category", weights: "number"}
         kinds = {name: known.kinds.get(name, kind) for name, kind in usual.items() if name}
         if kinds and not known.features:
             raise CardcpError("by and weights name a table's columns. Leave them out here.")
@@ -31,16 +33,25 @@ class ContextColumns:
         return kinds
 
     def read(self, frame: Any, known: Preprocessing, segments: Sequence[str] = ()) -> RowContext:
-        """A label that a spreadsheet has respelled still finds its level, or one of `segments`."""
+        """A label in another spelling still finds its level, or one of `segments`."""
         if not (kinds := self.kinds(known)):
             return RowContext()
+        by, weighing = self._spelled(known)
         frame = tables.interpret(frame[[*kinds]], kinds, tables.Dialect(**known.source)).frame
-        weights = as_weights(frame[self.weights], len(frame)) if self.weights else None
-        if not self.by:
+        weights = as_weights(frame[weighing], len(frame)) if weighing else None
+        if not by:
             return RowContext(weights=weights)
-        labels = frame[self.by]
+        labels, levels = frame[by], []
         if isinstance(labels.dtype, pd.CategoricalDtype):
-            own = (getattr(each, "levels", []) for each in known.features if each.name == self.by)
-            find = tables.Levels([*next(own, []), *segments] or [*labels.cat.categories]).find
-            labels = labels.map(find, na_action="ignore")
-        return RowContext(segments=as_segments(labels, len(frame)), weights=weights)
+            own = (getattr(each, "levels", []) for each in known.features if each.name == by)
+            if not (levels := [*next(own, []), *segments]):
+                labels = labels.map(tables.Levels([*labels.cat.categories]).find, "ignore")
+        return RowContext(segments=as_segments(labels, len(frame), levels), weights=weights)
+
+    def _spelled(self, known: Preprocessing) -> list[str | None]:
+        """Return the two names, as the model spells those that it knows."""
+        own = [each.name for each in (*known.features, *known.targets)]
+        return [
+            own[places[0]] if name and len(places := find(str(name), own)) == 1 else name
+            for name in (self.by, self.weights)
+        ]

@@ -1,23 +1,29 @@
 """Frames, dicts and rows passed from Python, whose columns are matched by name to those of fit."""
 
-import unicodedata
-from collections import defaultdict
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 from scipy.sparse import issparse
 from torch import Tensor
 
 from cardcp.errors import CardcpError, warn
+from cardcp.tables.spelling import find_each
+
+MOST_CELLS = 10**8  # of a sparse matrix, zeros included
 
 
 def plain(values: Any) -> Any:
-    """Return whatever has column labels as a pandas frame, and masked cells as NaN."""
+    """Return whatever has column labels as a pandas frame, dense, with masked cells as NaN."""
+    values = dense(values)
+    if type(values).__name__ == "LazyFrame":
+        raise CardcpError("A LazyFrame is a query, and holds no rows yet. Pass its .collect().")
     if isinstance(values, Tensor):
         return values.detach().cpu().numpy()
-    if isinstance(values, Mapping) and not issparse(values):
+    if isinstance(values, Mapping):
         is_row = not any(map(pd.api.types.is_list_like, values.values()))
         return pd.DataFrame([dict(values)] if is_row else dict(values))
     if isinstance(values, np.ndarray) and values.dtype.names:
@@ -30,6 +36,26 @@ def plain(values: Any) -> Any:
     if np.ma.is_masked(values) and isinstance(values, np.ndarray):
         return np.ma.filled(values.astype(float if values.dtype.kind == "f" else object), np.nan)
     return values.to_pandas() if hasattr(values, "to_pandas") else values
+
+
+def dense(values: Any) -> Any:
+    """Return a sparse matrix, tensor or frame with its zeros filled in, and all else as it is."""
+    is_frame = isinstance(values, pd.DataFrame)
+    is_sparse = is_frame and any(isinstance(each, pd.SparseDtype) for each in values.dtypes)
+    is_tensor = isinstance(values, Tensor) and values.layout != torch.strided
+    if not (is_sparse or is_tensor or issparse(values)):
+        return values
+    if math.prod(values.shape) > MOST_CELLS:
+        raise CardcpError(
+            f"The sparse data has shape {tuple(values.shape)}. It is held with its zeros, and the "
+            f"limit is {MOST_CELLS:,} cells. Keep fewer columns, as with max_features or "
+            "TruncatedSVD, or predict for fewer rows at a time."
+        )
+    if not is_frame:
+        return values.to_dense() if is_tensor else values.toarray()
+    columns = (c.sparse.to_dense() if hasattr(c, "sparse") else c for _, c in values.items())
+    arrays = {place: column.array for place, column in enumerate(columns)}
+    return pd.DataFrame(arrays, values.index).set_axis(values.columns, axis=1)
 
 
 def as_row(series: "pd.Series[Any]") -> pd.DataFrame:
@@ -54,8 +80,8 @@ def is_default(labels: Sequence[str]) -> bool:
 
 
 def find(label: str, labels: Sequence[str]) -> list[int]:
-    """Return the places of a label. Spacing counts only if some label matches exactly."""
-    return _find_each([label], labels)[0]
+    """Return the places of a label. Case and spacing count only if some label matches exactly."""
+    return find_each([label], labels)[0]
 
 
 def match(
@@ -73,7 +99,7 @@ def match(
     """
     if given is None or wanted is None or list(given) == list(wanted):
         return None
-    found = _find_each(wanted, given)
+    found = find_each(wanted, given)
     if all(found):
         places = [each[0] for each in found]
         if len(set(places)) < sum(map(len, found)):
@@ -101,15 +127,3 @@ def match(
 def listed(labels: Sequence[Any]) -> str:
     shown = [repr(label) for label in labels]
     return ", ".join(shown if len(shown) <= 8 else [*shown[:4], "…", *shown[-3:]])
-
-
-def _find_each(wanted: Sequence[str], given: Sequence[str]) -> list[list[int]]:
-    exact, loose = defaultdict(list), defaultdict(list)
-    for place, label in enumerate(given):
-        exact[label].append(place)
-        loose[_unspaced(label)].append(place)
-    return [exact[label] or loose[_unspaced(label)] for label in wanted]
-
-
-def _unspaced(label: str) -> str:
-    return " ".join(unicodedata.normalize("NFC", label).strip("\ufeff\u200b").split())

@@ -11,11 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cardcp.data.columns import PERIODS, Date, Number
+from cardcp.data.columns import CALENDAR_CYCLE, PERIODS, Date, Number, are_near
 from cardcp.data.preprocessing import Preprocessing
 from cardcp.errors import warn
 
-CALENDAR_CYCLE = 146_097  # 400 years: a whole number of days, weeks and years
 LONG = 2 * PERIODS[-1]  # days. Then a trend is no part of a season, and the last fold decides
 MOST_ROWS = 2000  # for the validation
 ORIGINS = (0.4, 0.6, 0.8)  # the shares of the rows, by date, that each of its folds is fitted on
@@ -36,7 +35,7 @@ def validate_trends(
     features = list(preprocessing.features)
     dates = {j: c for j, c in enumerate(features) if isinstance(c, Date) and c.kind == "date"}
     for j, date in dates.items():
-        known = (~x[:, j].isnan()).nonzero()[:, 0]
+        known = are_near(x[:, j]).nonzero()[:, 0]
         copies = {
             k: column
             for k, column in enumerate(features)

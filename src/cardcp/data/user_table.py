@@ -7,6 +7,7 @@ from typing import Any
 import pandas as pd
 
 from cardcp import tables
+from cardcp.data.columns import FEWEST_ROWS, Category
 from cardcp.data.tabular import DataModule, names
 from cardcp.errors import CardcpError, suggestion
 
@@ -30,8 +31,16 @@ class UserTable(DataModule):
     def reading(self) -> tables.Reading:
         if self.path is None:
             raise CardcpError("data=table needs a file. Set data.path, and data.target.")
-        dialect = tables.Dialect(**{f.name: getattr(self, f.name) for f in fields(tables.Dialect)})
-        reading = tables.read_table(Path(self.path), dialect, self.kinds)
+        keys = [each.name for each in fields(tables.Dialect) if each.name != "zones"]
+        dialect = tables.Dialect(**{key: getattr(self, key) for key in keys})
+        is_old = bool(self._trained and tables.is_before_zones(self._trained.source))
+        targets, kinds = names(self.target), self.kinds
+        target = targets[0] if len(targets) == 1 and not is_old else None
+        if target and self.task == "classification":
+            kinds.setdefault(target, "class")
+        reading = tables.read_table(
+            Path(self.path), dialect, kinds, named=self._needed, target=target, utc=is_old
+        )
         if not len(reading.frame):
             raise CardcpError(f"{self.path} has no rows. Name a file that has some.")
         if self.target is None:
@@ -48,10 +57,15 @@ class UserTable(DataModule):
         roles |= dict.fromkeys(names(self.group), "splits by group; ")
         roles |= dict.fromkeys(names(self.time), "splits by time; ")
         roles |= dict.fromkeys(names(self.weight), "weighs the training rows; ")
+        notes = reading.notes | {
+            each.name: f"{reading.notes[each.name]}; levels of under {FEWEST_ROWS} rows are pooled"
+            for each in self.preprocessing.features
+            if isinstance(each, Category) and each.pooled
+        }
         counts = [len(rows.y) for rows in (self.train_rows, self.calibration_rows, self.test_rows)]
         self.understood = [
             (Path(str(self.path)).name, reading.summary),
-            *((name, roles.get(name, "") + note) for name, note in reading.notes.items()),
+            *((name, roles.get(name, "") + note) for name, note in notes.items()),
             ("Task", f"{task}; data.task={other} changes that"),
             ("Rows", "{:,} train, {:,} calibrate, {:,} test".format(*counts)),
         ]

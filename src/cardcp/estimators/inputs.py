@@ -10,7 +10,6 @@ import numpy as np
 import pandas as pd
 import torch
 from numpy.typing import NDArray
-from scipy.sparse import issparse
 from sklearn.utils import check_array, column_or_1d
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
@@ -19,7 +18,16 @@ from cardcp import tables
 from cardcp.conformal.limits import check_size
 from cardcp.data.images import scan
 from cardcp.data.images.collections import Images, as_image_array, is_images
-from cardcp.data.names import as_row, find, is_default, labels_of, listed, match, plain
+from cardcp.data.names import (
+    as_row,
+    find,
+    is_default,
+    labels_of,
+    listed,
+    match,
+    plain,
+)
+from cardcp.data.names import dense as dense
 from cardcp.data.preprocessing import Preprocessing
 from cardcp.errors import CardcpError
 from cardcp.progress import silent
@@ -154,7 +162,7 @@ class Schema:
 
     def y(self, y: Any, preprocessing: Preprocessing) -> Tensor:
         """Return the targets of new rows: shape (n, d), or each label's place, shape (n,)."""
-        y, width = plain(dense(y)), len(preprocessing.targets)
+        y, width = plain(y), len(preprocessing.targets)
         if isinstance(y, pd.Series) and width > 1:
             y = as_row(y)
         if places := match("y", labels_of(y), self.y_labels):
@@ -166,11 +174,6 @@ class Schema:
             raise CardcpError(f"y has shape {values.shape}. Give it {width} column(s).")
         numbers = pd.DataFrame(values.reshape(len(values), -1)).add_prefix("y")
         return preprocessing.target.read(numbers)
-
-
-def dense(y: Any) -> Any:
-    """Return a sparse matrix of labels as an array, and anything else as it is."""
-    return y.toarray() if issparse(y) else y
 
 
 def as_numbers(y: Any) -> NDArray[np.float64]:

@@ -1,6 +1,6 @@
 """Tables as people save them, read into numbers, categories and dates, and written back."""
 
-from cardcp.tables.dialect import Dialect
+from cardcp.tables.dialect import Dialect, is_before_zones
 from cardcp.tables.kinds import Kind
 from cardcp.tables.levels import Levels
 from cardcp.tables.reading import Reading, interpret, read_table, stream_table
@@ -12,6 +12,7 @@ __all__ = [
     "Levels",
     "Reading",
     "interpret",
+    "is_before_zones",
     "read_table",
     "stream_table",
     "writing",

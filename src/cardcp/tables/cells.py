@@ -20,7 +20,7 @@ Lines = NDArray[np.int64]
 Values: TypeAlias = pa.Array | NDArray[np.object_]
 
 TEXT = pa.large_string()
-_SPACES = " \t\r\n\v\f\u00a0\u2009\u200b\u200e\u200f\u202f\u3000\ufeff"
+_SPACES = "\0 \t\r\n\v\f\u00a0\u2009\u200b\u200e\u200f\u202f\u3000\ufeff"
 EXACT = 2**53  # a float holds every whole number below this
 
 
@@ -42,6 +42,7 @@ class Cells:
         numbers: The stored numbers, and NaN for other cells, shape (n,).
         written: Which cells are text, shape (n,).
         text: Those cells alone, without surrounding spaces.
+        zone: The time zone of stored dates that have one. Their text is in UTC.
     """
 
     name: str
@@ -50,6 +51,7 @@ class Cells:
     numbers: Floats
     written: Mask
     text: pa.Array
+    zone: str | None = None
 
     @property
     def stored(self) -> Floats:
@@ -99,7 +101,8 @@ def cells_of(name: str, values: Values, lines: Lines, unit: str) -> Cells:
         return Cells(name, lines, unit, numbers, np.zeros(len(lines), bool), pa.array([], TEXT))
     text = pc.utf8_trim(text.cast(TEXT), _SPACES)
     written = to_mask(pc.not_equal(text, ""))
-    return Cells(name, lines, unit, numbers, written, text.filter(written))
+    zone = None if isinstance(values, np.ndarray) else getattr(values.type, "tz", None)
+    return Cells(name, lines, unit, numbers, written, text.filter(written), zone)
 
 
 def join(parts: Sequence[Cells]) -> Cells:

@@ -1,9 +1,8 @@
 """Resolving each column's conventions from the evidence in a file, and converting it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
-from unicodedata import normalize
 
 import pandas as pd
 
@@ -29,16 +28,19 @@ class Column:
     dialect: Dialect
     evidence: Shown
 
-    def convert(self, cells: Cells, *, training: bool) -> Any:
-        """Return the cells as an array of the column's kind."""
+    def convert(
+        self, cells: Cells, zones: dict[str, Sequence[str]], *, training: bool, target: bool = False
+    ) -> Any:
+        """Return the cells as an array of the column's kind. Training dates add to `zones`."""
         if self.kind == "number":
             return to_numbers(cells, self.dialect)
         if self.kind == "date":
-            return to_dates(cells, self.dialect.dayfirst)
+            dates, zones[cells.name] = to_dates(cells, self.dialect.dayfirst, zones.get(cells.name))
+            return dates
         if self.kind == "time":
             return to_times(cells)
         if self.kind == "category":
-            return to_levels(cells, self.dialect.decimal, training=training)
+            return to_levels(cells, self.dialect.decimal, training=training, classes=target)
         return to_text(cells)
 
     def note(self, values: Any) -> str:
@@ -175,14 +177,4 @@ def _describe_levels(levels: list[str]) -> list[str]:
         return ["true/false"]
     count = "1 level" if len(levels) == 1 else f"{len(levels):,} levels"
     words = [f"{word} is a level" for word in ("NA", "None") if word in levels]
-    return ["category", count, *words, *_lookalikes(levels)]
-
-
-def _lookalikes(levels: list[str]) -> list[str]:
-    """Point out the first two levels that may be one, typed in two ways."""
-    seen: dict[str, str] = {}
-    for level in levels:
-        first = seen.setdefault(normalize("NFKC", level).casefold().rstrip("."), level)
-        if first != level:
-            return [f"{first!r} and {level!r} are two levels"]
-    return []
+    return ["category", count, *words]

@@ -56,10 +56,16 @@ def open_delimited(path: Path, request: Request) -> Source:
 def _lines(path: Path, encoding: str) -> Iterator[str]:
     with io.TextIOWrapper(open_binary(path), encoding, "surrogateescape", newline="") as stream:
         for number, line in enumerate(iter(partial(stream.readline, MAX_LINE), ""), 1):
-            if len(line) == MAX_LINE or "\0" in line:
+            if "\0" in line:
+                near = line[max(0, line.index("\0") - 20) :].partition("\0")[0]
                 raise CardcpError(
-                    f"line {number} holds a NUL byte or has no end, so this is not a table. Save "
-                    "it again as CSV, Excel or Parquet, or set data.encoding."
+                    f"line {number} holds a NUL character after {near!r}. Remove the NULs, as "
+                    "tr -d '\\000' does. If there are many, the file is damaged or not a table."
+                )
+            if len(line) == MAX_LINE:
+                raise CardcpError(
+                    f"line {number} has no end, so this is not a table. Save it again as CSV, "
+                    "Excel or Parquet."
                 )
             if not line.isascii() and re.search("[\udc80-\udcff]", line):
                 raise CardcpError(

@@ -23,6 +23,8 @@ class Dialect:
         sheet: The name of a workbook's sheet, or its number, from 1.
         dayfirst: Whether 01/02/2024 is in February.
         missing: Spellings of a missing value, besides the usual ones.
+        zones: No key, but what training found: the time zones that each column of dates may be
+            in. Formats 1 and 2 have None, and read dates in UTC.
     """
 
     separator: str | None = None
@@ -32,6 +34,7 @@ class Dialect:
     sheet: str | int | None = None
     dayfirst: bool | None = None
     missing: Sequence[str] | None = None
+    zones: Mapping[str, Sequence[str]] | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "separator", _separator(self.separator))
@@ -45,6 +48,14 @@ class Dialect:
             raise _wrong("sheet", self.sheet, "a sheet's name, or its number, from 1")
         if not isinstance(self.dayfirst, bool | None):
             raise _wrong("dayfirst", self.dayfirst, "true or false")
+
+    def zones_of(self, name: str) -> Sequence[str]:
+        return ["UTC"] if self.zones is None else self.zones.get(name, [])
+
+
+def is_before_zones(source: Mapping[str, Any]) -> bool:
+    """Return whether a model with this `source` is of format 1 or 2, by how it reads dates."""
+    return "zones" not in source.get("dialect", source)
 
 
 def _separator(value: Any) -> str | None:

@@ -9,7 +9,7 @@ import numpy as np
 
 from cardcp.errors import CardcpError
 from cardcp.tables.cells import Values
-from cardcp.tables.layout import HEAD_ROWS, Row, above_footer, find_start, is_blank
+from cardcp.tables.layout import HEAD_ROWS, Row, above_footer, find_start, is_blank, is_units
 from cardcp.tables.source import Chunk, Request, Skipped, Source, chunk_rows
 
 Flatten = Callable[[list[Any]], Values]
@@ -33,11 +33,14 @@ def open_grid(
     header = first.texts if has_header else [""] * len(first.cells)
     if has_header and request.dialect.separator in ("\t", " ") and _has_row_names(header, body):
         header = ["", *header]
+    if has_header and is_units(body, request.dialect.missing or ()):
+        skipped.units = body[0].line
+    top = skipped.units + 1 if skipped.units else first.line + has_header
     least = _extent(header) or _extent(first.texts)
 
     def chunks() -> Iterator[Chunk]:
         skipped.blank.clear()
-        filled = _filled((row for row in rows() if row.line >= first.line + has_header), skipped)
+        filled = _filled((row for row in rows() if row.line >= top), skipped)
         table = above_footer(filled, len(header), skipped.footer)
         fitted = (_fit(row, least, len(header), first.line) for row in table)
         yield _chunk(islice(fitted, size), len(header), flatten)

@@ -8,11 +8,13 @@ import pyarrow.compute as pc
 
 from cardcp.errors import CardcpError
 from cardcp.tables.cells import Cells, Mask, matches
-from cardcp.tables.dates import CLOCK, DATE
+from cardcp.tables.dates import CLOCK, DATE, DOTTED_DAY
+from cardcp.tables.levels import are_codes
 from cardcp.tables.missing import AMONG_VALUES
 from cardcp.tables.numbers import are_numbers, stray_word
 
-Kind = Literal["number", "category", "date", "time", "identifier"]
+Kind = Literal["number", "category", "date", "time", "identifier", "class"]
+"""A class is only ever asked for. It is read as a number or as a category."""
 
 _INDEX = re.compile(r"Unnamed: 0(\.\d+)?|__index_level_\d+__")
 _ID = re.compile(r"(?i:(.*[ _.-])?(id|uuid|guid))|.*[a-z]I[Dd]|(?i:id[ _.-].*)")
@@ -30,20 +32,30 @@ def guess_kind(cells: Cells, *, is_index: bool = False) -> Kind:
     words = ~are_numbers(values.text)
     if not words.any():
         return _kind_of_numbers(values, is_index)
+    if are_times(values):
+        is_few = _distinct(values) <= _SLOTS and _kind_of_words(cells) == "category"
+        return "category" if is_few else "time"
     if 2 * matches(values.text, DATE).sum() > values.count:
         return "date"
-    if are_times(values) and (_distinct(values) > _SLOTS or _kind_of_words(cells) != "category"):
-        return "time"
     if _is_named_as_id(cells.name) or is_index:
         return "identifier" if _distinct(values) == values.count else _kind_of_words(cells)
     _refuse_spoilt_numbers(values, words)
     return _kind_of_words(cells)
 
 
+def kind_of_classes(cells: Cells) -> Kind:
+    """Classes are numbers only if that loses no zero, as it would of 01 and 3.10."""
+    text = cells.without(AMONG_VALUES).text.unique()
+    if not are_numbers(text).all() or matches(text, rf"{_CODE}|.*[.,]\d*[1-9]\d*0").any():
+        return "category"
+    return "category" if are_codes(text.to_pylist(), ",") else guess_kind(cells)
+
+
 def are_times(cells: Cells) -> bool:
-    """Return whether a column holds times of day, and nothing else."""
+    """Return whether a column holds times of day, and nothing else. If it can, it holds dates."""
     values = cells.without(AMONG_VALUES)
-    return 0 < values.count == matches(values.text, CLOCK).sum()
+    are_clocks = 0 < values.count == matches(values.text, CLOCK).sum()
+    return bool(are_clocks and not matches(values.text, DOTTED_DAY).all())
 
 
 def _kind_of_numbers(cells: Cells, is_index: bool) -> Kind:

@@ -8,15 +8,16 @@ from typing import Any, NamedTuple
 
 from cardcp.errors import CardcpError
 from cardcp.tables.cells import spell, tidy
-from cardcp.tables.dates import DATE
+from cardcp.tables.dates import CLOCK, DATE
 from cardcp.tables.levels import TRUTH
 from cardcp.tables.missing import AMONG_VALUES
 from cardcp.tables.numbers import NUMBER
 from cardcp.tables.source import Request
+from cardcp.tables.spelling import fold
 
 HEAD_ROWS = 100
 _FOOTER_ROWS = 12
-_VALUE = re.compile(f"{NUMBER}|{DATE}|{TRUTH}")
+_VALUE = re.compile(f"{NUMBER}|{DATE}|{CLOCK}|{TRUTH}")
 _TOTAL = re.compile(r"(?i)((grand )?totals?|sum|summe|gesamt):?")
 _NOTE = re.compile(r"(?i)(sources?|notes?) ?:|(generated|exported) |[#*©] |\(?\d+ rows?\b|```")
 
@@ -39,7 +40,7 @@ def is_blank(cells: Iterable[Any]) -> bool:
 
 
 def is_value(text: str) -> bool:
-    """Return whether text is a number, a date, true or false."""
+    """Return whether text is a number, a date, a time, true or false."""
     return bool(_VALUE.fullmatch(text))
 
 
@@ -54,7 +55,7 @@ def find_start(head: Sequence[Row], request: Request) -> tuple[int, bool]:
             )
         return lines.index(header), True
     if request.names and header is not False:
-        found = [len(request.names.intersection(row.texts)) for row in head]
+        found = [len(request.names.intersection(map(fold, row.texts))) for row in head]
         if any(found):
             best = [n for n, count in enumerate(found) if count == max(found)]
             return max(best, key=lambda n: len(head[n].filled)), True
@@ -62,6 +63,21 @@ def find_start(head: Sequence[Row], request: Request) -> tuple[int, bool]:
     if header is None:
         header = _is_header(head[start], head[start + 1 :], request.trained.header is False)
     return start, header
+
+
+def is_units(body: Sequence[Row], missing: Sequence[str]) -> bool:
+    """Return whether the first row below the header has units above the columns of values.
+
+    It has no value, and no word that recurs below. Beside a name, one word is rather a slip.
+    """
+    if len(body) < 2 or any(map(is_value, body[0].filled)):
+        return False
+    cells = [(text, below) for text, below in _columns(body[0], body[1:]) if text]
+    if all(text == "-" and text not in (*below, *missing) for text, below in cells):
+        return True
+    words = [(text, below) for text, below in cells if _is_word(text) and text not in missing]
+    units = sum(_are_values(below) for _, below in words)
+    return units > min(len(words) - units, 1) and not any(text in below for text, below in words)
 
 
 def above_footer(rows: Iterable[Row], width: int, footer: list[int]) -> Iterator[Row]:
@@ -109,9 +125,7 @@ def _is_header(first: Row, body: Sequence[Row], expect_none: bool) -> bool:
     """A header has words above values. Among words alone, it has words that do not recur."""
     if not body:
         return not expect_none and not any(map(is_value, first.filled))
-    rows = [row.texts for row in body]
-    below = [[row[n] for row in rows if n < len(row)] for n in range(len(first.cells))]
-    columns = list(zip(first.texts, below, strict=True))
+    columns = _columns(first, body)
     above_values = [name for name, cells in columns if _are_values(cells)]
     if any(map(_is_word, above_values)):
         return True
@@ -120,6 +134,12 @@ def _is_header(first: Row, body: Sequence[Row], expect_none: bool) -> bool:
     if not above_values or not any(map(is_value, first.filled)):
         return 2 * sum(name in cells for name, cells in columns if name) < len(first.filled)
     return _is_numbered(first, body)
+
+
+def _columns(first: Row, body: Sequence[Row]) -> list[tuple[str, list[str]]]:
+    """Return each cell of a row, with the cells below it."""
+    rows = [row.texts for row in body]
+    return [(text, [row[n] for row in rows if n < len(row)]) for n, text in enumerate(first.texts)]
 
 
 def _is_numbered(first: Row, body: Sequence[Row]) -> bool:

@@ -1,7 +1,7 @@
 """Categories: a training column fixes its levels, and later cells are only looked up in them."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -10,7 +10,9 @@ import pyarrow.compute as pc
 from pandas.api.extensions import ExtensionArray
 
 from cardcp.tables.cells import Cells, spell, tidy
+from cardcp.tables.dates import CLOCK, time_of_day
 from cardcp.tables.missing import ALWAYS, AMONG_VALUES
+from cardcp.tables.spelling import commonest_spellings, fold
 
 _TRUTHS = {  # as Excel saves them in German, French, Spanish and Italian
     **dict.fromkeys(["WAHR", "VRAI", "VERDADERO", "VERO"], "true"),
@@ -25,32 +27,44 @@ class Levels:
 
     def __init__(self, levels: Sequence[str | None]) -> None:
         self.known = set(levels)
-        words = [level for level in levels if level is not None]
-        self.aliases: dict[str, str | None] = dict.fromkeys(_missing_among(words) | {"NA"})
-        self.aliases |= {_loose(word): word for word in reversed(words)}
+        words = [level for level in self.known if level is not None]
+        self.missing = _missing_among(words) | {"NA"}
+        shared = Counter(keys := [*map(_loose, words)])
+        self.aliases = {k: word for k, word in zip(keys, words, strict=True) if shared[k] == 1}
         self.aliases |= {bit: word for bit, word in _BITS.items() if word in self.known}
 
     def find(self, text: str | None) -> str | None:
-        """Return the level that is spelled so, or else one that a spreadsheet would save so."""
+        """Return the level that is spelled so, or else the only one that can be meant."""
         if text is None or text in self.known:
             return text
-        number = _as_number(text, ",")
-        return number if number in self.known else self.aliases.get(_loose(text), text)
+        if (number := _as_number(text, ",")) in self.known:
+            return number
+        return None if text in self.missing else self.aliases.get(_loose(text), text)
 
 
-def to_levels(cells: Cells, decimal: str | None, *, training: bool) -> ExtensionArray:
+def to_levels(
+    cells: Cells, decimal: str | None, *, training: bool, classes: bool = False
+) -> ExtensionArray:
     """Return the cells as a category with sorted levels.
 
     Only in training does the column as a whole say whether NA is missing and 1.50 is 1.5.
+    `classes` are shown to the user, so each is named by its commonest spelling.
     """
     cells = cells.without(ALWAYS)
     text = cells.text.dictionary_encode()
     places, numbers = pd.factorize(cells.numbers)
     places[cells.written] = len(numbers) + text.indices.to_numpy()
-    names = [*map(spell, numbers), *map(_word, text.dictionary.to_pylist())]
+    names = written = [*map(spell, numbers), *map(_word, text.dictionary.to_pylist())]
     missing = _missing_among(names) if training else frozenset()
-    if training and not _are_codes(names, decimal or "."):
+    if training and not are_codes(names, decimal or "."):
         names = [_as_number(name, decimal or ".") for name in names]
+    if classes:
+        counts, shown = Counter[str](), dict[str, str]()
+        for place, count in Counter(places[places >= 0].tolist()).most_common():
+            if names[place] not in missing:
+                counts[shown.setdefault(names[place], written[place])] += count
+        usual = commonest_spellings(counts)
+        names = [name if name in missing else usual[shown[name]] for name in names]
     levels = sorted(set(names) - missing)
     rank = {level: place for place, level in enumerate(levels)}
     ranks = np.array([*(rank.get(name, -1) for name in names), -1])
@@ -73,7 +87,7 @@ def _missing_among(words: Sequence[str]) -> frozenset[str]:
     return frozenset() if all(re.fullmatch("[A-Z]{2}", w) for w in words) else frozenset({"NA"})
 
 
-def _are_codes(names: Iterable[str], decimal: str) -> bool:
+def are_codes(names: Iterable[str], decimal: str) -> bool:
     """Return whether some differ only in trailing zeros. pandas alone writes 1 as 1.0."""
     spellings = defaultdict(set)
     for name in names:
@@ -91,6 +105,8 @@ def _as_number(text: str, decimal: str) -> str:
 
 
 def _loose(text: str) -> str:
-    """Spreadsheets drop a code's leading zeros, and a number's trailing ones."""
-    text = _as_number(text, ",")
+    """Spreadsheets drop a code's leading zeros and a number's trailing ones, and respell times."""
+    text = _as_number(fold(text), ",")
+    if (":" in text or text.count(".") > 1) and re.fullmatch(CLOCK, text):
+        return str(time_of_day(text))
     return text.lstrip("0") or "0" if text.isdigit() else text

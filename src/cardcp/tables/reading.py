@@ -1,6 +1,6 @@
 """Reading a table whole, in chunks, or from a data frame, with one understanding of its columns."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from pathlib import Path
@@ -11,14 +11,15 @@ import pandas as pd
 import pyarrow as pa
 
 from cardcp.errors import CardcpError, warn
-from cardcp.tables.cells import Cells, Values, cells_of, join, spell, tidy, values_of
+from cardcp.tables.cells import Cells, Values, cells_of, join, spell, values_of
 from cardcp.tables.columns import Shown, combined, evidence_of, resolve
 from cardcp.tables.dialect import Dialect
 from cardcp.tables.formats import opened
-from cardcp.tables.kinds import Kind, are_times, guess_kind
+from cardcp.tables.kinds import Kind, are_times, guess_kind, kind_of_classes
 from cardcp.tables.missing import blanked
 from cardcp.tables.numbers import compact
 from cardcp.tables.source import Chunk, Request, Source, chunk_rows, column_names
+from cardcp.tables.spelling import find_each, fold
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Reading:
     """A table, and how it was understood.
 
     Attributes:
-        frame: Numbers as float64, categories with text levels, dates without a zone, times
+        frame: Numbers as float64, categories with text levels, dates as local times, times
             of day as the time since midnight, and identifiers as text.
         kinds: The kind of each column. An identifier is no input to a model.
         notes: A few words on each column, for the user.
@@ -41,10 +42,28 @@ class Reading:
     dialect: Dialect
 
 
-def read_table(path: Path, dialect: Dialect, kinds: Mapping[str, Kind]) -> Reading:
-    """Read a CSV, Excel or Parquet file, guessing the kinds of the columns not in `kinds`."""
-    with opened(path, Request(dialect, names=frozenset(map(tidy, kinds))), whole=True) as source:
-        names = column_names(source.header)
+def read_table(
+    path: Path,
+    dialect: Dialect,
+    kinds: Mapping[str, Kind],
+    *,
+    named: Sequence[str] = (),
+    target: str | None = None,
+    utc: bool = False,
+) -> Reading:
+    """Read a CSV, Excel or Parquet file, guessing the kinds of the columns not in `kinds`.
+
+    Args:
+        named: Further columns that the user names. These and `kinds` keep the user's spelling.
+        target: A column whose levels, if it has any, are classes.
+        utc: Whether dates with a zone are read in UTC, as in formats 1 and 2.
+    """
+    request = Request(dialect, names=frozenset(map(fold, kinds)))
+    with opened(path, request, whole=True) as source:
+        names, wanted = column_names(source.header), [*dict.fromkeys([*kinds, *named])]
+        for name, places in zip(wanted, find_each(wanted, names), strict=True):
+            if len(places) == 1:
+                names[places[0]] = name
         forced = {names[place]: kinds[name] for name, place in _places(kinds, names).items()}
         columns = _gather(source, names, forced)
         index = names[0] if source.dialect.header and not source.header[0] else None
@@ -53,7 +72,7 @@ def read_table(path: Path, dialect: Dialect, kinds: Mapping[str, Kind]) -> Readi
             kind == "category" and len(columns[name].stored) for name, kind in kinds.items()
         ):
             columns = _gather(source, names, kinds)  # `compact` lost the zero of a code like 1.10
-        reading = _convert(columns, kinds, source.dialect, None)
+        reading = _convert(columns, kinds, source.dialect, None, utc, target)
     return replace(
         reading,
         summary=", ".join([*source.facts, *source.skipped.phrases(source.unit, with_blank=False)]),
@@ -69,9 +88,10 @@ def stream_table(
     stands in where it shows none. Categories come as written, for `Levels` to look up.
     """
     dialect = replace(dialect, missing=[*(dialect.missing or ()), *(trained.missing or ())])
-    request = Request(dialect, trained, frozenset(map(tidy, [*kinds, *keep])))
+    request = Request(dialect, trained, frozenset(map(fold, [*kinds, *keep])))
     with opened(path, request, whole=False) as source:
         places = _places([*kinds, *keep], column_names(source.header))
+        zones = {name: trained.zones_of(name) for name in kinds}
 
         def cells(chunk: Chunk, name: str) -> Cells:
             return _cells(source, chunk, places[name], name, kinds[name])
@@ -85,7 +105,7 @@ def stream_table(
             warn(f"{path}: {fact}.")
         for chunk in source.chunks():
             inputs = {
-                name: column.convert(cells(chunk, name), training=False)
+                name: column.convert(cells(chunk, name), zones, training=False)
                 for name, column in columns.items()
             }
             kept = {name: _untouched(chunk.column(places[name])) for name in keep}
@@ -93,7 +113,11 @@ def stream_table(
 
 
 def interpret(
-    frame: pd.DataFrame, kinds: Mapping[str, Kind], trained: Dialect | None = None
+    frame: pd.DataFrame,
+    kinds: Mapping[str, Kind],
+    trained: Dialect | None = None,
+    *,
+    utc: bool = False,
 ) -> Reading:
     """Understand a data frame as `read_table` would a file, but trust its dtypes.
 
@@ -112,9 +136,8 @@ def interpret(
         if kind := _kind_of_dtype(series.dtype):
             forced.setdefault(name, kind)
     try:
-        reading = _convert(
-            columns, _kinds(columns, forced, None) | (forced if trained else {}), Dialect(), trained
-        )
+        found = _kinds(columns, forced, None) | (forced if trained else {})
+        reading = _convert(columns, found, Dialect(), trained, utc)
     except CardcpError as error:
         raise CardcpError(
             f"In the data frame, {error} From Python, convert or drop the column."
@@ -149,22 +172,30 @@ def _kinds(
 ) -> dict[str, Kind]:
     """Guess the kinds of training columns. One that is declared as dates may hold times of day."""
     kinds = {n: forced.get(n) or guess_kind(c, is_index=n == index) for n, c in columns.items()}
+    kinds |= {n: kind_of_classes(columns[n]) for n, kind in kinds.items() if kind == "class"}
     return {n: "time" if k == "date" and are_times(columns[n]) else k for n, k in kinds.items()}
 
 
 def _convert(
-    columns: dict[str, Cells], kinds: dict[str, Kind], dialect: Dialect, trained: Dialect | None
+    columns: dict[str, Cells],
+    kinds: dict[str, Kind],
+    dialect: Dialect,
+    trained: Dialect | None,
+    utc: bool,
+    target: str | None = None,
 ) -> Reading:
     """Convert whole columns, taking each out of `columns` to free its memory."""
     evidence = {name: evidence_of(columns[name], kind) for name, kind in kinds.items()}
     resolved, dialect = resolve(kinds, evidence, dialect, trained or Dialect())
+    known = Dialect() if utc else trained
+    zones = {name: known.zones_of(name) for name in kinds} if known else {}
     arrays = {
-        name: column.convert(columns.pop(name), training=not trained)
+        name: column.convert(columns.pop(name), zones, training=not trained, target=name == target)
         for name, column in resolved.items()
     }
     notes = {name: column.note(arrays[name]) for name, column in resolved.items()}
     rows = max(map(len, arrays.values()), default=0)
-    return Reading(_frame(arrays, rows), kinds, notes, "data frame", dialect)
+    return Reading(_frame(arrays, rows), kinds, notes, "data frame", replace(dialect, zones=zones))
 
 
 def _of_plain_numbers(frame: pd.DataFrame, names: list[str]) -> Reading | None:
@@ -177,7 +208,7 @@ def _of_plain_numbers(frame: pd.DataFrame, names: list[str]) -> Reading | None:
     missing = zip(names, np.isnan(numbers).sum(axis=0), strict=True)
     notes = {name: f"number, {count:,} missing" if count else "number" for name, count in missing}
     plain = pd.DataFrame(numbers, columns=names, copy=False)
-    return Reading(plain, dict.fromkeys(names, "number"), notes, "data frame", Dialect())
+    return Reading(plain, dict.fromkeys(names, "number"), notes, "data frame", Dialect(zones={}))
 
 
 def _kind_of_dtype(dtype: Any) -> Kind | None:
@@ -186,10 +217,10 @@ def _kind_of_dtype(dtype: Any) -> Kind | None:
     return "number" if dtype.kind in "fium" else "date" if dtype.kind == "M" else None
 
 
-def _places(wanted: Iterable[str], names: Sequence[str]) -> dict[str, int]:
+def _places(wanted: Collection[str], names: Sequence[str]) -> dict[str, int]:
     """Return the position of each wanted column, or name all that are missing."""
-    known = {name: place for place, name in enumerate(names)}
-    places = {name: known.get(tidy(name), -1) for name in wanted}
+    found = zip(wanted, find_each([*wanted], names), strict=True)
+    places = {name: each[0] if len(each) == 1 else -1 for name, each in found}
     if absent := [name for name, place in places.items() if place < 0]:
         spare = [name for name in names if name not in places]
         listed = ", ".join(

@@ -21,7 +21,7 @@ class Chunk(NamedTuple):
 
 @dataclass(frozen=True)
 class Request:
-    """What is known before a file is opened: keys, the training file, and the names sought."""
+    """What is known before a file is opened: keys, the training file, and folded names sought."""
 
     dialect: Dialect
     trained: Dialect = field(default_factory=Dialect)
@@ -30,8 +30,9 @@ class Request:
 
 @dataclass
 class Skipped:
-    """The lines that are left out below the header: notes or totals, and the first blank ones."""
+    """What is left out below the header: units, notes or totals, and the first blank lines."""
 
+    units: int | None = None
     footer: list[int] = field(default_factory=list)
     blank: list[int] = field(default_factory=list)
 
@@ -39,6 +40,8 @@ class Skipped:
         self.blank = [*self.blank, *blank][:6]
 
     def phrases(self, unit: str, *, with_blank: bool) -> Iterator[str]:
+        if self.units:
+            yield f"{unit} {self.units} holds units, and is left out"
         if self.footer:
             yield f"notes or totals from {unit} {self.footer[0]} on are left out"
         if with_blank and self.blank:
