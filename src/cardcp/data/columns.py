@@ -367,8 +367,7 @@ def _middle(values: Tensor) -> Tensor:
 
 def _common_levels(values: pd.Series, outcomes: Tensor, cases: Cases) -> list[str | None]:
     """Return the levels of enough rows. A word's spellings are one unless outcomes differ."""
-    rows = values.groupby(values, observed=True).indices
-    rows = {str(level): places for level, places in rows.items()}
+    rows = {str(k): v for k, v in values.groupby(values, observed=True).indices.items()}
     words = defaultdict(list)
     for spelling, usual in commonest_spellings({k: len(v) for k, v in rows.items()}).items():
         words[usual].append(spelling)
