@@ -60,17 +60,15 @@ def test_shift_and_update(model, tmp_path):
 
 def test_cv_plus_does_not_learn_a_held_out_row_from_its_level(tmp_path):
     random = np.random.default_rng(0)
-    X, y = pd.DataFrame({"code": np.arange(700) // 2}), random.normal(size=350).repeat(2)
+    X, y = pd.DataFrame({"code": np.arange(700) // 5}), random.normal(size=140).repeat(5)
     X, y = X.assign(x=random.normal(size=700)), y + random.normal(size=700)
     model = CARDRegressor(categorical=["code"], **QUICK).fit_calibrate(X[:300], y[:300], folds=3)
     model.save(tmp_path)
     assert load(tmp_path).predict_interval(X[:9]) == pytest.approx(model.predict_interval(X[:9]))
     assert model.fitted_["n_level"] == 300
     whole = model._pipeline.model.preprocessing.features[0]
-    unseen = [
-        np.sum(np.equal(f.preprocessing.features[0].effects, 0)) for f in model._pipeline.folds
-    ]
-    assert not np.equal(whole.effects, 0).any() and min(unseen) > 0
+    for fold in model._pipeline.folds:
+        assert np.not_equal(fold.preprocessing.features[0].effects, whole.effects).sum() > 50
 
 
 def test_cv_plus_sets():

@@ -8,8 +8,9 @@ SHORT = {
     "settings": {"sampler.steps": 2, "n_samples": 8},
 }
 STOCHASTIC = {
-    "check_sample_weight_equivalence_on_dense_data": "Training is stochastic, so repeated rows "
+    f"check_sample_weight_equivalence_on_{form}_data": "Training is stochastic, so repeated rows "
     "fall into other batches and folds than a weighted row does."
+    for form in ("dense", "sparse")
 }
 
 

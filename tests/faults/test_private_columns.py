@@ -51,7 +51,7 @@ def test_only_in_a_table_of_counts_does_a_weight_count_as_rows(tmp_path):
         [
             (cells, counts, [*"bcdefghij"]),
             (cells, np.full(20, 10), []),
-            (cells, counts + 0.5, []),
+            (cells, counts**0.5, []),
             (cells.assign(age=range(20)), counts, []),
         ]
     ):

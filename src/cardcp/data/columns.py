@@ -37,8 +37,6 @@ MARGIN = 0.02  # dates this share of the training span beyond it still count as 
 FAR = 7.0  # in median absolute deviations of a column's distinct dates
 CALENDAR_CYCLE = 146_097_000  # 400,000 years: a whole number of days, weeks and years
 
-Cases = NDArray[np.int64] | None  # how many each row stands for, in a table of counts
-
 
 @dataclass(frozen=True)
 class Number:
@@ -212,11 +210,9 @@ class Category:
     marks: bool = False
 
     @classmethod
-    def fit(
-        cls, name: str, values: pd.Series, outcomes: Tensor, robust: bool, cases: Cases = None
-    ) -> Self:
+    def fit(cls, name: str, values: pd.Series, outcomes: Tensor, robust: bool) -> Self:
         """Take `outcomes` of shape (n, k). The papers' `plain` form leaves the last level out."""
-        common = cls(name, _common_levels(values, outcomes, cases), [], [])
+        common = cls(name, _common_levels(values, outcomes), [], [])
         *counts, rare = np.bincount(common._find(values), minlength=len(common.levels) + 1).tolist()
         found = sorted(zip(common.levels, counts, strict=True), key=lambda p: (-p[1], p[0] or ""))
         hot = found[:ONE_HOT_LEVELS] if robust else found[:-1]
@@ -306,25 +302,14 @@ KINDS: dict[str, type[Column]] = {
 }
 
 
-def fit_column(
-    name: str, values: pd.Series, outcomes: Tensor, robust: bool, cases: Cases = None
-) -> Column:
+def fit_column(name: str, values: pd.Series, outcomes: Tensor, robust: bool) -> Column:
     """Fit the encoder that suits the dtype of a column's training rows."""
     if isinstance(values.dtype, pd.CategoricalDtype):
-        return Category.fit(name, values, outcomes, robust, cases)
+        return Category.fit(name, values, outcomes, robust)
     numbers = torch.from_numpy(as_numbers(values))
     if values.dtype.kind in "mM":
         return Date.fit(name, numbers, "date" if values.dtype.kind == "M" else "time")
     return _fit_input(name, numbers, robust)
-
-
-def cases_of(inputs: pd.DataFrame, weights: NDArray[np.float64] | None) -> Cases:
-    """A table of counts has only categories as inputs, and whole numbers as weights."""
-    are_cells = all(isinstance(each, pd.CategoricalDtype) for each in inputs.dtypes)
-    if weights is None or not are_cells or (weights % 1).any() or weights.max() > 2**40:
-        return None
-    whole = weights.astype(np.int64)
-    return whole // np.gcd.reduce(whole)  # only ratios matter
 
 
 def as_numbers(values: pd.Series) -> NDArray[np.float64]:
@@ -365,19 +350,18 @@ def _middle(values: Tensor) -> Tensor:
     return values.sort().values[start : start + FEWEST_ROWS]
 
 
-def _common_levels(values: pd.Series, outcomes: Tensor, cases: Cases) -> list[str | None]:
+def _common_levels(values: pd.Series, outcomes: Tensor) -> list[str | None]:
     """Return the levels of enough rows. A word's spellings are one unless outcomes differ."""
     rows = {str(k): v for k, v in values.groupby(values, observed=True).indices.items()}
     words = defaultdict(list)
     for spelling, usual in commonest_spellings({k: len(v) for k, v in rows.items()}).items():
         words[usual].append(spelling)
-    cases = np.ones(len(values), np.int64) if cases is None else cases
-    counts = Counter[str | None]({None: int(cases[values.isna()].sum())})
+    counts = Counter[str | None]({None: int(values.isna().sum())})
     for usual, spellings in words.items():
         samples = [rows[each] for each in spellings if len(rows[each]) >= FEWEST_ROWS]
         are_apart = len(samples) > 1 and _differ([outcomes.numpy()[each] for each in samples])
         for each in spellings:
-            counts[each if are_apart else usual] += int(cases[rows[each]].sum())
+            counts[each if are_apart else usual] += len(rows[each])
     return [level for level, n in counts.most_common(MOST_LEVELS) if n >= FEWEST_ROWS]
 
 

@@ -64,7 +64,8 @@ class DataModule(Data):
 
     def reading(self) -> tables.Reading:
         """Return the table, with each column understood."""
-        return tables.interpret(self.read(), self.kinds)
+        utc = bool(self._trained and tables.is_before_zones(self._trained.source))
+        return tables.interpret(self.read(), self.kinds, utc=utc)
 
     def setup(self, stage: str = "fit") -> None:
         """Read and split the rows, and fit the preprocessing to the training rows."""

@@ -145,7 +145,7 @@ class _Conformal:
         n, device = len(prediction), prediction.keys.device
         prediction = replace(
             prediction,
-            segments=None if by is None else as_segments(by, n),
+            segments=None if by is None else as_segments(by, n, method.segments),
             weights=None if weights is None else as_weights(weights, n).to(device),
         )
         method._check_context(prediction)

@@ -50,7 +50,7 @@ def _conditions(
     if isinstance(column, Category):
         for place, level in enumerate(column.levels[:MOST_LEVELS]):
             yield f"{name} is {'missing' if level is None else level}", values == place
-        yield f"{name} has a new value", values == len(column.levels)
+        yield f"{name} has a rare or new value", values == len(column.levels)
         return
     yield f"{name} is missing", np.isnan(values)
     known = values[choosing & ~np.isnan(values)]
