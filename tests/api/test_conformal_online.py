@@ -64,21 +64,21 @@ def test_an_adversary_cannot_exceed_the_bound():
     assert misses <= 0.1 * 600 + 1.1 / 0.05 + 1
 
 
-def test_a_batch_counts_once_even_after_saving(tmp_path):
+def test_a_named_batch_counts_once_even_after_saving(tmp_path):
     made, y = started(), F + STREAMS["wandering"]
     made.update(F[:50], y[:50]).update(F[50:99], y[50:99]).predict_interval(F[:200])
     made.update(F[99:150], y[99:150], batch="monday").save(tmp_path / "saved")
     again = load(tmp_path / "saved")
     with pytest.warns(CardcpWarning, match="given before"):
-        again.update(F[:50][::-1], y[:50][::-1]).update(F[:9], y[:9], batch="monday")
+        again.update(F[:9], y[:9], batch="monday")
     found = [each.update(F[150:200], y[150:200]).predict_interval(F) for each in (made, again)]
     assert (found[0] == found[1]).all() and again.fitted_["n_updated"] == 200
 
 
-def test_equal_rows_count_when_each_was_predicted():
+def test_equal_rows_count():
     made = started()
     replay(made, np.zeros(30), np.ones(30), size=1, late=0)
-    assert made.update([0], [1]).fitted_["n_updated"] == 30
+    assert made.update([0], [1]).fitted_["n_updated"] == 31
 
 
 def test_sets_grow_when_the_classifier_decays():

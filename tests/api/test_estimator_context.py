@@ -52,9 +52,9 @@ def test_shift_and_update(model, tmp_path):
         model.update(new, later)
     with pytest.raises(CardcpError, match="must name a column"):
         model.calibrate(X, y, by=X.zone)
-    model.calibrate(X, y, method="online").update(new, later + 20).save(tmp_path)
+    model.calibrate(X, y, method="online").update(new, later + 20, 7).save(tmp_path)
     with pytest.warns(CardcpWarning, match="given before"):
-        again = load(tmp_path).update(new, later + 20)
+        again = load(tmp_path).update(new, later + 20, batch="7")
     assert again.fitted_["n_updated"] == 400 and again.covers(X, y + 20).mean() > 0.85
 
 

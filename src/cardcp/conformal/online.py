@@ -23,14 +23,13 @@ from cardcp.conformal.number_scores import BoxScore
 from cardcp.conformal.regions import Boxes, Region
 from cardcp.errors import check_count, check_number, warn
 from cardcp.prediction import NumberPrediction, Prediction
-from cardcp.randomness import derive_seed, row_keys
+from cardcp.randomness import derive_seed
 
 SPANS = (4, 16, 64, 256, 900)  # offsets are taken from this many of the latest residuals
 GAIN = 1.5  # of an interval's threshold for a small push, in units of the scores' spread
 LAGS = 4  # the horizon is at least this many times the longest wait for a label, in rows
 SET_CREDIT, INTERVAL_CREDIT = 0.08, 0.15  # the most that the push falls below 0
 MOST_ISSUED, MOST_UPDATES = 50_000, 10_000  # that are remembered
-FEWEST_DISTINCT_ROWS = 10  # a smaller batch may equal an earlier one by chance
 
 
 @dataclass
@@ -94,29 +93,22 @@ class Online(Method):
         return Boxes(region.lower + offset, region.upper + offset)
 
     def update(self, prediction: Prediction, y: Tensor, batch: str | None = None) -> None:
-        """Learn from newly labelled rows, oldest first. A batch that was given before is skipped.
+        """Learn from newly labelled rows, oldest first.
 
         Args:
             prediction: As it was when the rows were predicted.
             y: Their labels.
-            batch: A name by which to know the batch. Without one, it is known by its rows.
+            batch: Its name. A batch with the name of an earlier one is skipped.
         """
         if not len(y):
+            return
+        if batch is not None and self.knows(batch):
+            warn(f"The batch {batch} was given before, so it is skipped.")
             return
         state, alpha, seen = self.state, self.score.alpha, int(self.state["seen"][-1])
         whole = self._issued.get(int(prediction.keys.sum()))  # rows may be equal, batches seldom
         each_row = [self._issued.get(key, -1) for key in prediction.keys.tolist()]
         noted = torch.tensor(each_row if whole is None else [whole] * len(y))
-        rows = row_keys(y.double().flatten().contiguous().view(torch.int16).view(len(y), -1), 0)
-        code = derive_seed(batch) if batch is not None else int((rows ^ prediction.keys).sum())
-        if len(earlier := state["seen"][state["batches"] == code]):
-            recurs = batch is None and len(y) < FEWEST_DISTINCT_ROWS and noted.min() >= earlier[-1]
-            if not recurs:
-                warn(
-                    "This batch was given before, so it is skipped. If it is new, name it: batch=."
-                )
-                return
-
         then = noted.where(noted >= 0, seen - (self.delay or 0))
         then = (torch.searchsorted(state["seen"], then, right=True) - 1).clamp(min=0)
         offsets = state["offsets"][then].to(y.device).unbind(1)
@@ -138,7 +130,7 @@ class Online(Method):
         pushed = _pushed_threshold if is_box else _pushed_level
         entry = {
             "seen": torch.tensor(seen + len(y)),
-            "batches": torch.tensor(code),
+            "batches": torch.tensor(0 if batch is None else derive_seed(batch)),
             "offsets": self._offsets(residuals),
             "chosen": chosen,
             "thresholds": pushed(latest, alpha, excess.item() / horizon),

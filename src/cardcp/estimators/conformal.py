@@ -259,7 +259,7 @@ class ConformalClassifier(_Conformal):
     def update(self, logits: Any, labels: Any, features: Any = None, *, batch: Any = None) -> Self:
         """Move `method="online"` forward by newly labelled rows, oldest first.
 
-        A batch that was given before is skipped. It is known by its name, `batch`, or by its rows.
+        A batch whose name, `batch`, was given before is skipped. One without a name always counts.
         """
         rows = self._rows(logits, features)
         y = ClassOutputs.restored(self._inputs).encode(labels, len(rows)).to(rows.keys.device)
