@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from cardcp.conformal.limits import check_size
+from cardcp.conformal.marginals import BLOCK, blended
 from cardcp.errors import CardcpError
 
 FEWEST_ROWS, MOST_ROWS = 20, 5000  # of each kind
@@ -41,7 +42,9 @@ def fit_ratio(known: Tensor, new: Tensor, seed: int) -> dict[str, Tensor]:
     alone = axes[: MOST_HINGES // len(KNOTS)]
     directions = torch.cat([alone.repeat_interleave(len(KNOTS), 0), pairs])
     knots = torch.cat([x.new_tensor(KNOTS).repeat(len(alone)), x.new_zeros(PAIRS)])
-    state = {"low": x.amin(0), "high": x.amax(0), "centre": centre, "spread": spread}
+    # The very extremes would be some row's own values.
+    low, high = (blended(x.T.topk(BLOCK, largest=top).values) for top in (False, True))
+    state = {"low": low, "high": high, "centre": centre, "spread": spread}
     terms = _terms(state | {"directions": directions, "knots": knots}, x).numpy()
 
     def model(inverse_penalty: float) -> LogisticRegression:
@@ -59,7 +62,7 @@ def fit_ratio(known: Tensor, new: Tensor, seed: int) -> dict[str, Tensor]:
 
 
 def ratio(state: dict[str, Tensor], x: Tensor) -> Tensor:
-    """Return w(x) up to a constant, shape (n,). It is flat beyond the range of the fitted rows."""
+    """Return w(x) up to a constant, shape (n,). It is flat beyond the outermost fitted rows."""
     state = {key: value.to(x.device) for key, value in state.items()}
     return (_terms(state, x.double()) @ state["slopes"]).clamp(-200, 200).exp()
 

@@ -1,6 +1,7 @@
 """Noticing that a batch's inputs are unlike the calibration rows', one column at a time.
 
-Each column gets a two-sample Kolmogorov-Smirnov test, at a few of the calibration rows' quantiles.
+Each column gets a two-sample Kolmogorov-Smirnov test, at a few cuts. Each cut is a mean of
+several calibration rows, so that none gives a row's value back.
 For samples of n and m rows, P(D > d) is at most about 2 exp(-2 d² nm / (n + m)), also with ties.
 The level is shared out over the columns.
 """
@@ -13,7 +14,8 @@ import torch
 from torch import Tensor
 
 LEVEL = 0.005
-CUTS = 41
+CUTS = 41  # at most
+BLOCK = 5  # the fewest rows behind a cut
 LEAST_DISTANCE = 0.1  # a huge batch would otherwise be flagged for a trifle
 
 
@@ -21,7 +23,7 @@ LEAST_DISTANCE = 0.1  # a huge batch would otherwise be flagged for a trifle
 class Marginals:
     """How many of some `rows` lie below, and at or below, each of each column's cuts.
 
-    The `cuts` have shape (p, CUTS), and the `counts` (p, 2 CUTS). A gap is above all values.
+    The `cuts` have shape (p, k), and the `counts` (p, 2 k). A gap is above all values.
     """
 
     cuts: Tensor
@@ -31,7 +33,9 @@ class Marginals:
     @classmethod
     def of(cls, x: Tensor) -> Self:
         """Take raw rows, shape (n, p)."""
-        cuts = _sorted(x)[:, torch.linspace(0, len(x) - 1, CUTS).round().long()]
+        blocks = _sorted(x).tensor_split(max(1, min(len(x) // BLOCK, CUTS + 2)), 1)
+        # The outer blocks have no cut, since a far value would show through their mean.
+        cuts = torch.stack([*map(blended, blocks)], 1)[:, 1:-1].contiguous()
         return cls(cuts, torch.tensor(0), torch.tensor(0)).plus(x)
 
     def emptied(self) -> Self:
@@ -45,12 +49,21 @@ class Marginals:
     def moved(self, batch: Self) -> list[int]:
         """Return the columns in which a batch, counted at the same cuts, differs: most first."""
         n, m = int(self.rows), int(batch.rows)
-        if not m:
+        if not m or not self.cuts.numel():
             return []
         distances = (self.counts / n - batch.counts / m).abs().amax(1)
         chance = math.sqrt(math.log(2 * len(distances) / LEVEL) * (1 / n + 1 / m) / 2)
         order = distances.argsort(descending=True, stable=True)
         return order[distances[order] > max(chance, LEAST_DISTANCE)].tolist()
+
+
+def blended(values: Tensor) -> Tensor:
+    """Return a mean over the last axis, with uneven weights.
+
+    The plain mean of evenly spaced values is one of them.
+    """
+    weights = torch.arange(2, values.shape[-1] + 2, device=values.device).double().sqrt()
+    return (values.double() @ (weights / weights.sum())).to(values.dtype)
 
 
 def _sorted(x: Tensor) -> Tensor:
