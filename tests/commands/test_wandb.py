@@ -4,10 +4,13 @@ import json
 import struct
 from types import SimpleNamespace
 
+import numpy as np
+import pandas as pd
 import pytest
 import wandb
 from wandb.proto.wandb_internal_pb2 import Record
 
+from cardcp import CardcpError
 from cardcp.cli.signals import Stopped
 from cardcp.tracking import wandb_runs, wandb_session
 
@@ -69,6 +72,7 @@ def logged(folder):
 
 def test_each_job_has_its_run_with_config_curves_metrics_and_plots(call, tiny, tmp_path):
     asked = ["-m", *tiny, "alpha=0.1,0.2", "logger=wandb", "logger.project=2026", "logger.tags=[a]"]
+    asked.append("logger.details=true")
     call("train", *asked).ok()
     runs, (folder,) = logged(tmp_path), (tmp_path / "runs/diabetes").iterdir()
     assert [run.config["alpha"] for run in runs] == [0.1, 0.2]
@@ -88,6 +92,39 @@ def test_each_job_has_its_run_with_config_curves_metrics_and_plots(call, tiny, t
 
     call("train", *asked).ok()
     assert len(logged(tmp_path)) == 2
+
+
+def test_nothing_of_a_row_or_level_is_sent_unless_asked_for(call, tmp_path):
+    random = np.random.default_rng(0)
+    clinic, x = random.choice(["Rosewood", "Elmhurst"], 900), random.normal(size=900)
+    sure = (x > 0) ^ ((clinic == "Rosewood") & (random.random(900) < 0.5))
+    frame = pd.DataFrame({"x": x, "clinic": clinic, "y": np.where(sure, "Measles", "Mumps")})
+    frame.to_csv("rows.csv", index=False)
+    keys = ["data=table", "data.path=rows.csv", "data.target=y", "data.test=0.3", "model=prior"]
+    keys += ["model.prior.epochs=5", "method.by=clinic", "run=run", "logger=wandb"]
+    call("train", *keys).ok()
+    call("evaluate", "run=run", "logger=wandb").ok()
+
+    def sent():
+        files = [path for path in tmp_path.glob("run/wandb/offline-*/**/*") if path.is_file()]
+        everything = b"".join(path.read_bytes() for path in files)
+        names = {name for name in [*frame.clinic, *frame.y] if name.encode() in everything}
+        return names, {path.suffix for path in files} & {".png", ".html"}
+
+    assert sent() == (set(), set())
+    summary = logged(tmp_path)[0].summary
+    assert summary["method"] == "cp" and {"coverage", "worst_class_coverage"} < summary.keys()
+    call("evaluate", "run=run", "logger=wandb", "logger.details=true").ok()
+    assert sent() == ({"Rosewood", "Elmhurst", "Measles", "Mumps"}, {".png"})
+
+
+def test_an_error_that_quotes_a_cell_is_not_sent(call, run, monkeypatch):
+    def fail(*_, **__):
+        raise CardcpError("Row 3 holds Rosewood.")
+
+    monkeypatch.setattr("cardcp.runs.stages.assess", fail)
+    call("evaluate", "run=run", "logger=wandb").refused("Rosewood")
+    assert logged(run)[0].summary["reason"] == "CardcpError"
 
 
 def test_a_diverged_job_is_marked_failed_and_the_others_are_not(call, tiny, tmp_path):

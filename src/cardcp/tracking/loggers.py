@@ -42,7 +42,7 @@ class JobLogger:
 
     def log_results(self, run_results: RunResults, metrics: Mapping[str, Any]) -> None: ...
 
-    def end_job(self, status: str, reason: str) -> None:
+    def end_job(self, status: str, error: Exception | None) -> None:
         """The status is `done`, `failed`, `skipped` or `stopped`."""
 
 
@@ -55,16 +55,14 @@ class Loggers:
 
     @contextmanager
     def running(self) -> Iterator["Loggers"]:
-        status, reason = "done", ""
+        status, reason = "done", None
         try:
             for logger in self._following:
                 logger.start_job(self.job)
             yield self
         except BaseException as error:
             status = "skipped" if isinstance(error, UnsuitableError) else "failed"
-            status, reason = (
-                (status, str(error)) if isinstance(error, Exception) else ("stopped", "")
-            )
+            status, reason = (status, error) if isinstance(error, Exception) else ("stopped", None)
             raise
         finally:
             for logger in self._following:

@@ -8,6 +8,7 @@ import hashlib
 import io
 import json
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ from lightning.pytorch.loggers import Logger
 from PIL import Image
 
 from cardcp import files
-from cardcp.errors import CardcpError
+from cardcp.errors import CardcpError, DivergenceError, UnsuitableError
 from cardcp.report.canvas import Plot, styled
 from cardcp.report.plots import calibration_plots, model_plots
 from cardcp.report.run_results import RunResults
@@ -27,14 +28,25 @@ from cardcp.tracking.loggers import JobInfo, JobLogger
 from cardcp.tracking.wandb_session import start
 from cardcp.words import STAGES
 
+NAMES_A_LEVEL = re.compile(r"(^|/)(coverage_class|(n|coverage|size)_segment)_")
+OUR_WORDS = ("method", "score")  # any other metric that is text may quote the data
+
 
 class WandbLogger(Logger, JobLogger):
-    """Each stage counts its steps from 0, so it has its own axis."""
+    """Each stage counts its steps from 0, so it has its own axis.
+
+    Without `details`, nothing is sent that shows a row, or names a class, segment or level.
+    """
 
     name, version = "", ""
 
-    def __init__(self, project: Any, entity: Any, group: Any, tags: Any) -> None:
+    def __init__(
+        self, project: Any, entity: Any, group: Any, tags: Any, details: Any = False
+    ) -> None:
         super().__init__()
+        if not isinstance(details, bool):
+            raise CardcpError(f"logger.details is {details!r}. Set it to true or false.")
+        self.details = details
         self.keys = {"project": project, "entity": entity, "group": group}
         for key, value in self.keys.items():
             if isinstance(value, list | dict):
@@ -68,12 +80,16 @@ class WandbLogger(Logger, JobLogger):
         if self._open is None:  # a rerun, with nothing new to say
             return
         self._replay(self.job.run / "logs")  # if another job trained the model
-        self._open.log(_plots(run_results))
-        self._open.summary.update(dict(metrics))
+        if self.details:
+            self._open.log(_plots(run_results))
+        self._open.summary.update(dict(metrics) if self.details else _aggregates(metrics))
         self._remember(finished=True)
 
-    def end_job(self, status: str, reason: str) -> None:
+    def end_job(self, status: str, error: Exception | None) -> None:
         if self._open is not None:
+            reason = "" if error is None else type(error).__name__
+            if error and (self.details or isinstance(error, DivergenceError | UnsuitableError)):
+                reason = str(error)  # any other error may quote a cell
             self._open.summary.update({"status": status, "reason": reason})
             if status == "stopped":
                 self._open.mark_preempting()
@@ -131,6 +147,15 @@ class WandbLogger(Logger, JobLogger):
         repeat = f"split{settings['data']['split']}-seed{settings['seed']}"
         end = "evaluate" if self.job.command == "evaluate" else f"{method}-{score}"
         return f"{data_label(settings)}-{model}-{repeat}-{end}"
+
+
+def _aggregates(metrics: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        key: value
+        for key, value in metrics.items()
+        if not NAMES_A_LEVEL.search(key)
+        and (not isinstance(value, str) or key.rpartition("/")[2] in OUR_WORDS)
+    }
 
 
 def _plots(run_results: RunResults) -> dict[str, list[wandb.Image]]:
