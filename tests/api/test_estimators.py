@@ -18,7 +18,7 @@ from sklearn.model_selection import GridSearchCV, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from cardcp import CARDClassifier, CardcpError, CardcpWarning, CARDRegressor, load
+from cardcp import CARDClassifier, CardcpError, CARDRegressor, load
 
 TESTS = Path(__file__).resolve().parents[1]
 SHORT = {"prior_epochs": 40, "diffusion_epochs": 10}
@@ -153,7 +153,7 @@ def test_calls_that_cannot_work_say_why(parts):
     ]:
         with pytest.raises(CardcpError, match=said):
             call()
-    with pytest.warns(CardcpWarning, match="trained on 300 of these rows"):
+    with pytest.raises(CardcpError, match="trained on all of these 300"):
         model.calibrate(x, y)
 
 

@@ -133,9 +133,8 @@ def test_a_model_in_use_is_checked_and_recalibrated(call, run, houses, tmp_path)
 
 def test_training_rows_never_set_a_level(call, run, houses):
     houses().to_csv("all.csv", index=False)
-    assert "trained on 216" in call("calibrate", "run=run", "input=all.csv").ok().err
-    (made,) = run.glob("calibration/cp-quantile-0.1-*/metrics.json")
-    assert read(made)["n_calibration"] == 84
+    call("calibrate", "run=run", "input=all.csv").refused("trained on about 2", "of these 300")
+    assert not [*run.glob("calibration/cp-quantile-0.1-*")]
     assert "flatters" in call("evaluate", "run=run", "input=all.csv").ok().err
 
 

@@ -1,5 +1,6 @@
 """Rows that a trained model has yet to see, read as its training data was: `input=`."""
 
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -86,6 +87,14 @@ class NewRows(Data):
         chunks = _stream(Path(str(self.path)), preprocessing, self.dialect, {**more, **kinds}, [])
         whole = pd.concat([frame for frame, _ in chunks], ignore_index=True)
         return labelled(whole, targets, classes)
+
+    def labels(self, column: str) -> "pd.Series[Any] | None":
+        """Return a column that is no input, for the labelled rows, or None if the file lacks it."""
+        try:
+            with warnings.catch_warnings(action="ignore"):  # they were given on the first reading
+                return self.table({column: "category"})[column]
+        except CardcpError:  # all else has been read before
+            return None
 
 
 def unlabelled(

@@ -1,16 +1,13 @@
-"""Knowing which rows a model trained on: to take over its f_φ, and to evaluate it on others."""
+"""Knowing which rows a model trained on: to take over its f_φ, and to calibrate it on others."""
 
-import math
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import torch
-from torch import Tensor
-
 from cardcp import files
-from cardcp.data.rows import Rows
-from cardcp.errors import CardcpError, UnsuitableError
+from cardcp.data.trained_on import TrainedOn
+from cardcp.errors import CardcpError, UnsuitableError, warn
 from cardcp.models.base import Model
 from cardcp.models.weights import file_digest
 from cardcp.runs import storage
@@ -20,29 +17,46 @@ from cardcp.runs.tensors import read_tensors, write_tensors
 
 if TYPE_CHECKING:
     from cardcp.data.base import Data
+    from cardcp.data.new_rows import NewRows
 
 TRAINED_ON = "trained_on.safetensors"
 
 
 def record_rows(run: RunFolder, data: "Data") -> None:
-    """Keep a hash of each training row."""
-    write_tensors(
-        run.path / TRAINED_ON, {"keys": data.train_rows.keys()[: None if data.learns else 0]}
-    )
+    """Keep enough of the training rows and their groups to know a table of them again."""
+    from cardcp.data.tabular import DataModule, labelled, names  # only training needs Lightning
+
+    groups = None
+    if isinstance(data, DataModule) and data.group is not None:
+        with warnings.catch_warnings(action="ignore"):  # they were given on the first reading
+            frame = labelled(data.reading().frame, names(data.target))
+            groups = frame[data.group].iloc[data._parts(frame)[0]]
+    known = TrainedOn.of(data.train_rows, groups) if data.learns else TrainedOn()
+    write_tensors(run.path / TRAINED_ON, vars(known))
 
 
-def trained_on(run: RunFolder) -> Tensor:
-    return read_tensors(run.path / TRAINED_ON)["keys"]
+def trained_on(folder: Path) -> TrainedOn:
+    """Read what a run or a saved estimator keeps. A model that was copied alone has nothing."""
+    path = folder / TRAINED_ON
+    return TrainedOn.restored(read_tensors(path) if path.exists() else {})
 
 
-def known_rows(trained: Tensor, rows: Rows) -> Tensor:
-    """Return which of the rows are among the `trained` keys, or none if chance can explain them.
-
-    Where training rows repeat each other, as in a table of a few categories, new rows will too.
-    """
-    counts, known = trained.unique(return_counts=True)[1], torch.isin(rows.keys(), trained)
-    expected = len(known) * counts[counts > 1].sum().item() / max(1, len(trained))
-    return known & (known.sum() > expected + 4 * math.sqrt(expected) + 0.02 * len(known))
+def mind_known_rows(data: "NewRows", run: RunFolder) -> None:
+    """What the model trained on may test it, with a warning, but never calibrates it."""
+    known, column = trained_on(run.path), run.read_config()["data"].get("group")
+    labels = data.labels(str(column)) if len(known.groups) else None
+    if column is not None and labels is None:
+        lacks = f"{data.path} has no column {column}"
+        why = lacks if len(known.groups) else f"{run.path} has no record of its groups"
+        warn(f"{why}, so these rows are taken to be of groups that the model never trained on.")
+    groups = [None if labels is None else labels.iloc[part] for part in data.parts]
+    kept = known.for_calibration(data.calibration_rows, groups[1])
+    data.calibration_rows = data.calibration_rows.take(kept)
+    data.parts[1] = data.parts[1][kept.numpy()]
+    if count := known.known_rows(data.test_rows):
+        warn(f"The model trained on about {count:,} of these test rows, which flatters it.")
+    elif groups[2] is not None and (count := int(known.known_groups(groups[2]).sum())):
+        warn(f"{count:,} of these test rows are of groups that it trained on, which flatters it.")
 
 
 def with_source_settings(asked: Settings, named: Sequence[str]) -> Settings:
@@ -91,22 +105,14 @@ def with_source_settings(asked: Settings, named: Sequence[str]) -> Settings:
 
 def check_source(source: RunFolder, data: "Data") -> None:
     """Refuse an f_φ that trained on other rows than the data's training rows."""
-    trained, own = trained_on(source), data.train_rows.keys()
     if storage.read_preprocessing(source.model).classes != data.preprocessing.classes:
         raise CardcpError(f"The f_φ in {source.path} is for other data. Name another run.")
-    if not len(trained) or torch.equal(trained, own):
-        return
-    held_out = torch.cat([data.calibration_rows.keys(), data.test_rows.keys()])
-    leaked = int((torch.isin(held_out, trained) & ~torch.isin(held_out, own)).sum())
-    fault = (
-        f"trained on {leaked:,} of this run's held-out rows, which would void its metrics"
-        if leaked
-        else "trained on other rows than this run's, and may have seen its held-out rows"
-    )
-    raise CardcpError(
-        f"The f_φ in {source.path} {fault}. Use the same data, data.split, data.test and "
-        "data.calibration as that run."
-    )
+    if trained_on(source.path).differs_from(data.train_rows):
+        raise CardcpError(
+            f"The f_φ in {source.path} trained on other rows than this run's, and may have seen "
+            "some of this run's held-out rows. Use the same data, data.split, data.test and "
+            "data.calibration as that run."
+        )
 
 
 def take_prior(source: RunFolder, model: Model, sha256: str) -> None:
