@@ -101,10 +101,10 @@ def test_online_moves_forward_once_and_in_the_files_order(call):
     model = load("run", "live")
     batch = pd.concat([write("a.csv", 400, 1), write("a.csv", 400, 2, noise=3)])
     batch.to_csv("a.csv", index=False)
-    said = call("calibrate", "run=run", "name=live", "input=a.csv").ok().out
+    said = call("calibrate", "run=run", "name=live", "input=a.csv", "batch=01").ok().out
     assert "800 rows of a.csv" in said and "now been updated" in said and "RMSE" not in said
     batch[::-1].to_csv("again.csv", index=False)
-    again = call("calibrate", "run=run", "calibration=live", "input=again.csv").ok()
+    again = call("calibrate", "run=run", "calibration=live", "input=again.csv", "batch=01").ok()
     assert "skipped" in again.err and "now been updated" not in again.out
     assert metrics("live")["n_updated"] == 800
     expected = np.diff(model.update(batch, batch.y).predict_interval(new))[:, 0]
@@ -112,9 +112,11 @@ def test_online_moves_forward_once_and_in_the_files_order(call):
     assert expected[0] > 2 * metrics("live")["size"]
 
     for _ in range(2):  # the first starts another
-        call("calibrate", "run=run", "method=online", "input=a.csv").ok()
-    call("calibrate", "run=run", "input=new.csv").ok()
-    assert metrics("online-residual-0.1")["n_updated"] == 5
+        call("calibrate", "run=run", "method=online", "input=a.csv", "batch=a").ok()
+    for _ in range(2):  # equal rows may well come again
+        call("calibrate", "run=run", "input=new.csv").ok()
+    assert metrics("online-residual-0.1")["n_updated"] == 10
+    call("evaluate", "run=run", "input=new.csv", "batch=a").refused("cardcp-calibrate")
 
 
 def test_recalibrating_leaves_a_working_command_as_it_was(call):

@@ -7,6 +7,7 @@ from typing import Any
 from cardcp.conformal.chance import too_low
 from cardcp.conformal.cv_plus import CVPlus
 from cardcp.conformal.threshold import FEWEST_ROWS_TO_TUNE, rows_needed
+from cardcp.report.failures import failures, overall_remedy
 from cardcp.report.formats import number, percent
 from cardcp.report.run_results import Result, RunResults
 from cardcp.report.summary import Table
@@ -103,7 +104,11 @@ def remarks(run_results: RunResults, calibration: Result) -> list[str]:
         said.append(
             f"On a table this small, try method=cv_plus{score}: every row trains and calibrates."
         )
-    return said
+    if too_low(metrics):
+        is_later = run_results.config["data"].get("time") and "input" not in metrics
+        which = "the latest period, which the test rows are" if is_later else "these rows"
+        said.append(f"Coverage fails for {which}. {overall_remedy(metrics)}")
+    return said + [f"{each.headline} {each.remedy}" for each in failures(run_results, calibration)]
 
 
 def segments(calibration: Result) -> Table:

@@ -1,5 +1,7 @@
 """How metrics are written for people."""
 
+import numpy as np
+
 PRIOR = "f_φ"
 
 
@@ -9,6 +11,14 @@ def percent(share: float) -> str:
 
 def number(value: float) -> str:
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:#.4g}"
+
+
+def moment(value: float, kind: str) -> str:
+    """Write a raw value of a column of numbers, dates or times of day."""
+    if kind not in ("date", "time"):
+        return f"{value:,.7g}"
+    text = str(np.datetime64(round(value * 86400), "s")).replace("T", " ")
+    return text[11:] if kind == "time" else text.removesuffix(" 00:00:00")
 
 
 def shortened(names: list[str], count: int) -> str:

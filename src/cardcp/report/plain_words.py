@@ -30,7 +30,7 @@ def sentences(run_results: RunResults) -> list[str]:
 def examples(run_results: RunResults) -> Table:
     """Return the first test rows: the truth, the best guess, and what was kept around it."""
     result, calibration = run_results.evaluations[0], _shown(run_results)
-    if not calibration or not result.rows:
+    if not calibration or not result.metrics["n_test"]:
         return Table([], [])
     report, count = target_report(run_results), min(EXAMPLES, len(result.rows["y"]))
     found = (report.example(result, calibration, row) for row in range(count))

@@ -11,11 +11,11 @@ from matplotlib.ticker import PercentFormatter
 from cardcp.conformal.chance import covered_count, too_low
 from cardcp.report.canvas import BLUE, GREY, PALE, RED, Plot, canvas, finish
 from cardcp.report.coverage_words import heading
+from cardcp.report.failures import SMALL_GAP, failures, overall_remedy
 from cardcp.report.formats import percent
 from cardcp.report.run_results import Result, RunResults
 
 MOST_PERIODS, FEWEST_ROWS = 40, 50  # of the plot, and in each period
-SMALL_GAP = 0.05  # below the target. A larger one never passes, however few the rows
 
 
 @dataclass(frozen=True)
@@ -34,14 +34,14 @@ def verdicts(run_results: RunResults, default: str | None) -> list[Verdict]:
     names = dict.fromkeys([*(each.name for each in newest), default])
     own = ([each for each in run_results.calibrations if each.name == name] for name in names)
     # A calibration's own result comes first, and is the oldest, though each update renumbers it.
-    return [_verdict([r[0], *sorted(r[1:], key=_sequence)], default) for r in own if r]
+    return [_verdict(run_results, [r[0], *sorted(r[1:], key=_sequence)], default) for r in own if r]
 
 
 def _sequence(result: Result) -> int:
     return int(result.metrics.get("sequence", 0))
 
 
-def _verdict(results: list[Result], default: str | None) -> Verdict:
+def _verdict(run_results: RunResults, results: list[Result], default: str | None) -> Verdict:
     name, metrics = heading(results[0]), results[-1].metrics
     target = f"{100 * (1 - metrics['alpha']):g}%"
     use = "by default" if results[0].name == default else f"with calibration={results[0].name}"
@@ -55,8 +55,14 @@ def _verdict(results: list[Result], default: str | None) -> Verdict:
         first = tested[0].metrics
         said.append(f"At first it covered {percent(first['coverage'])} of {_rows(first)}.")
     found, gap = f"{found}, for a target of {target}.", 1 - metrics["alpha"] - metrics["coverage"]
+    parts = sorted(failures(run_results, tested[-1]), key=lambda part: part.state == "pass")
+    each = [f"{part.headline} {part.remedy}" for part in parts]
     if too_low(metrics):
-        return Verdict("fail", f"Coverage fails: {found}", [*said, _advice(metrics)], tested)
+        return Verdict("fail", f"Coverage fails: {found}", [*said, _advice(metrics), *each], tested)
+    if parts and parts[0].state != "pass":
+        said = [f"What to do: {parts[0].remedy}", *each[1:], f"In all, {found}", *said]
+        return Verdict(parts[0].state, parts[0].headline, said, tested)
+    said += each
     if gap > SMALL_GAP:
         said.append("Chance can explain that gap among so few rows. Evaluate it on more.")
         return Verdict("open", f"Too few rows to tell: {found}", said, tested)
@@ -72,18 +78,9 @@ def _rows(metrics: Any) -> str:
 
 
 def _advice(metrics: Any) -> str:
-    if metrics["method"] == "online":
-        remedy = "Update it more often, in smaller batches, with cardcp-calibrate input=FILE."
-    elif metrics["method"] == "naive":
-        remedy = "Calibrate with method=cp."
-    else:
-        remedy = (
-            "Calibrate on recent labelled rows with cardcp-calibrate input=FILE, and predict with "
-            "calibration=latest. If labels keep coming, add method=online."
-        )
     return (
-        f"What to do: do not rely on it for such rows. {remedy} If the best guesses have got worse "
-        "too, train again on recent rows."
+        f"What to do: do not rely on it for such rows. {overall_remedy(metrics)} If the best "
+        "guesses have got worse too, train again on recent rows."
     )
 
 

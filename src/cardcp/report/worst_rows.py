@@ -1,12 +1,14 @@
-"""The worst-covered test rows, as one or two conditions on a table's own columns."""
+"""The worst-covered test rows, as a level or as conditions on a table's own columns."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.stats import binom
 
 from cardcp.data.columns import Category, Column
+from cardcp.report.formats import moment
 
 FEWEST_ROWS, SMALLEST_SHARE = 20, 0.05  # of the rows that choose
 CUTS = (0.05, 0.1, 0.2, 0.35, 0.5, 0.65, 0.8, 0.9, 0.95)
@@ -43,6 +45,36 @@ def worst_rows(columns: Sequence[Column], x: NDArray[Any], covered: NDArray[Any]
     }
 
 
+def worst_level(
+    columns: Sequence[Column], x: NDArray[Any], covered: NDArray[Any], alpha: float
+) -> dict[str, Any]:
+    """Return the level whose coverage is least likely by chance, and how many were looked at.
+
+    The levels are those of categories, and the values of numbers that have few.
+    """
+    found, looked_at = [], 0
+    for column, values in zip(columns, x.T, strict=True):
+        levels, places, counts = np.unique(values, return_inverse=True, return_counts=True)
+        if isinstance(column, Category):
+            names = ["missing" if level is None else level for level in column.levels]
+            names = [names[int(k)] if k < len(names) else "a rare or new value" for k in levels]
+        elif column.kind == "number" and len(levels) <= min(MOST_LEVELS, len(x) / FEWEST_ROWS):
+            names = ["missing" if np.isnan(level) else f"{level:.15g}" for level in levels]
+        else:
+            continue
+        if len(levels) > 1:
+            hits, looked_at = np.bincount(places, covered), looked_at + len(levels)
+            k = (chances := binom.logcdf(hits.round(), counts, 1 - alpha)).argmin()
+            found.append((chances[k], column.name, names[k], int(counts[k]), hits[k] / counts[k]))
+    if not found:
+        return {}
+    keys = ("worst_level_column", "worst_level", "n_worst_level", "worst_level_coverage")
+    _, name, level, count, coverage = min(found)
+    return dict(zip(keys, (name, level, count, float(coverage)), strict=True)) | {
+        "n_levels": looked_at
+    }
+
+
 def _conditions(
     column: Column, values: NDArray[Any], choosing: NDArray[Any]
 ) -> Iterator[tuple[str, NDArray[Any]]]:
@@ -55,9 +87,6 @@ def _conditions(
     yield f"{name} is missing", np.isnan(values)
     known = values[choosing & ~np.isnan(values)]
     for cut in np.unique(np.quantile(known, CUTS, method="lower")) if len(known) else ():
-        shown = f"{cut:,.7g}"
-        if column.kind != "number":
-            moment = str(np.datetime64(round(cut * 86400), "s")).replace("T", " ")
-            shown = moment[11:] if column.kind == "time" else moment.removesuffix(" 00:00:00")
+        shown = moment(cut, column.kind)
         yield f"{name} ≤ {shown}", values <= cut
         yield f"{name} ≥ {shown}", values >= cut

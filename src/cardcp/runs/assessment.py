@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from cardcp import files
@@ -20,10 +21,11 @@ from cardcp.models.base import Model
 from cardcp.models.card import Card
 from cardcp.prediction import RowContext, Segments
 from cardcp.ranks import Ranks
-from cardcp.report.worst_rows import worst_rows
+from cardcp.report.worst_rows import worst_level, worst_rows
 from cardcp.runs import storage
 from cardcp.runs.calibrators import sequence_numbers, sequence_of
 from cardcp.runs.cross_fitting import outer_folds
+from cardcp.runs.hidden_groups import hidden_groups
 from cardcp.runs.job import CALIBRATION_ROWS, TEST_ROWS, Job
 from cardcp.runs.naming import calibration_request, evaluation_folder, input_name
 from cardcp.runs.pipeline import NO_CONTEXT, Pipeline
@@ -57,7 +59,8 @@ def assess(job: Job, model: Model, evaluation: Path | None, calibration: Path | 
     rows, context = job.data.test_rows, _test_context(job, pipeline)
     own, covered = _test(job, pipeline, rows, context, evaluating=evaluation is not None)
     if evaluation:
-        job.ranks.first(partial(_save_evaluation, job, evaluation, pipeline, own))
+        groups = hidden_groups(job) if evaluation == job.run.path else {}
+        job.ranks.first(partial(_save_evaluation, job, evaluation, pipeline, own, groups))
     if calibration:
         metrics = _calibration_metrics(job, pipeline, rows, context, covered)
         job.ranks.first(partial(_forget_checks, job, calibration))
@@ -68,7 +71,7 @@ def check_calibrations(job: Job, model: Model, stored: Sequence[Path], evaluatio
     """Evaluate stored calibrations on the job's rows, each with its own sampler."""
     for folder in sorted(stored, key=sequence_of):
         pipeline = Pipeline(model, job.settings, job.registry).with_calibration(folder)
-        if _has_seen(job, pipeline, job.data.test_rows):
+        if (pipeline.calibration or {}).get("rows") == job.data.fingerprint:
             warn(f"{folder.name} was calibrated on these very rows, so they are no test of it.")
         _check(job, pipeline, folder, job.data.test_rows, evaluation)
 
@@ -76,16 +79,18 @@ def check_calibrations(job: Job, model: Model, stored: Sequence[Path], evaluatio
 def update(job: Job, model: Model, folder: Path) -> bool:
     """Evaluate an online calibration on the job's rows, and then move it forward by them.
 
-    Returns whether the rows were new to it.
+    Returns whether it moved, which it does unless `batch=` names a batch that it has had.
     """
     pipeline = Pipeline(model, job.settings, job.registry).with_calibration(folder)
     if len(job.data.test_rows.y):
         raise CardcpError("An update tests on all its rows, then learns them. Leave out data.test.")
-    if _has_seen(job, pipeline, rows := job.data.calibration_rows):
-        warn(f"{folder.name} has had these rows already, so they are skipped.")
+    method, rows, batch = pipeline.method, job.data.calibration_rows, _batch(job)
+    assert isinstance(method, Online) and pipeline.calibration
+    if batch is not None and (batch == pipeline.calibration.get("batch") or method.knows(batch)):
+        warn(f"{folder.name} has had the batch {batch} already, so these rows are skipped.")
         return False
     _check(job, pipeline, folder, rows, evaluation_folder(job))
-    pipeline.update(rows, job.fitter(), _batch(rows))
+    pipeline.update(rows, job.fitter(), batch)
     tested = storage.load_result(folder, "")
     metrics = {**tested.metrics, **_fitted_metrics(pipeline)}
     columns = {key: torch.from_numpy(column) for key, column in tested.rows.items()}
@@ -110,16 +115,8 @@ def _calibrated(job: Job, pipeline: Pipeline) -> Pipeline:
     return replace(pipeline, calibration={**(pipeline.calibration or {}), "count": len(rows.y)})
 
 
-def _batch(rows: Rows) -> str:
-    """Name some rows, whatever their order."""
-    return str(int(rows.keys().sum()))
-
-
-def _has_seen(job: Job, pipeline: Pipeline, rows: Rows) -> bool:
-    method, description = pipeline.method, pipeline.calibration or {}
-    if isinstance(method, Online):
-        return description.get("batch") == (name := _batch(rows)) or method.knows(name)
-    return description.get("rows") == job.data.fingerprint
+def _batch(job: Job) -> str | None:
+    return None if (name := job.settings.get("batch")) is None else str(name)
 
 
 def _check(job: Job, pipeline: Pipeline, folder: Path, rows: Rows, evaluation: Path) -> None:
@@ -172,14 +169,16 @@ def _test(
     plotted = {"x": x[:, 0]} if [column.kind for column in features] == ["number"] else {}
     names, time = [column.name for column in features], job.settings["data"].get("time")
     times = {"time": x[:, names.index(time)].clone()} if time in names else {}
-    return found[0] | plotted, found[1] | plotted | times
+    return found[0] | plotted, found[1] | times
 
 
-def _save_evaluation(job: Job, folder: Path, pipeline: Pipeline, rows: Columns) -> None:
-    data, target = job.data, pipeline.target
-    metrics: dict[str, Any] = dict.fromkeys(target.main_metrics) | {"n_test": 0}
+def _save_evaluation(
+    job: Job, folder: Path, pipeline: Pipeline, rows: Columns, groups: dict[str, Any]
+) -> None:
+    data, target, seen = job.data, pipeline.target, _seen(job)
+    metrics: dict[str, Any] = dict.fromkeys(target.main_metrics) | {"n_test": 0} | groups
     if rows:
-        metrics |= target.summary(rows, (data.train_rows if data.learns else data.test_rows).y)
+        metrics |= target.summary(rows, seen)
         rows = rows | _reverse_process(job, pipeline, rows)
     if "confidence" in rows and data.preprocessing.image:
         uncertain = rows["confidence"].argsort(stable=True)[:UNCERTAIN]
@@ -192,7 +191,28 @@ def _save_evaluation(job: Job, folder: Path, pipeline: Pipeline, rows: Columns) 
             "doubtful": uncertain,
             "thumbnails": data.test_rows.x[uncertain].pixels(view).clamp(0, 255).byte(),
         }
+    rows = rows | {"seen": _stand_in(seen, target.continuous)}
     storage.save_result(folder, metrics | pipeline.model.validation_metrics | _origin(job), rows)
+
+
+def _seen(job: Job) -> torch.Tensor:
+    """Return the targets that a constant guess may learn from: the training rows', if any."""
+    data = job.data
+    if job.settings["input"] is not None and (job.run.path / "metrics.json").exists():
+        rows = storage.load_result(job.run.path, "").rows
+        for key in rows.keys() & {"seen"} or rows.keys() & {"y"}:  # formats 1 and 2 have only y
+            return torch.from_numpy(rows[key])
+    parts = (data.train_rows, data.calibration_rows, data.test_rows)
+    return next(rows.y for rows in parts if len(rows.y))
+
+
+def _stand_in(y: torch.Tensor, continuous: bool) -> torch.Tensor:
+    """Return targets with the same mean and median, or with the same commonest answer."""
+    if continuous:
+        middle = torch.from_numpy(np.median(y.numpy(), 0))
+        return torch.stack([middle, middle, 3 * y.mean(0) - 2 * middle])
+    answers, counts = y.unique(dim=0, return_counts=True)
+    return answers[counts.argmax(), None]
 
 
 def _reverse_process(job: Job, pipeline: Pipeline, rows: Columns) -> Columns:
@@ -214,7 +234,7 @@ def _description(job: Job, model: Model) -> dict[str, Any]:
     """Record the sampler too, and for someone else's logits, what `load` needs to read them."""
     description = {key: job.settings[key] for key in (*CALIBRATION, *SAMPLING)} | _origin(job)
     rows, name = job.data.calibration_rows, job.settings["name"]
-    description |= {"rows": job.data.fingerprint, "batch": _batch(rows), "count": len(rows.y)}
+    description |= {"rows": job.data.fingerprint, "batch": _batch(job), "count": len(rows.y)}
     description |= {"named": name is not None, "request": digest(calibration_request(job), 16)}
     description["columns"] = vars(job.columns)
     if job.settings["model"]["kind"] == "logits":
@@ -267,6 +287,9 @@ def _calibration_metrics(
     del rows["projections"]
     if known.features:
         metrics |= worst_rows(known.features, tested.x.numpy(), columns["covered"])
+        metrics |= worst_level(
+            known.features, tested.x.numpy(), columns["covered"], method.score.alpha
+        )
     if context.segments is not None:
         metrics |= _by_segment(context.segments, rows)
     return metrics | _origin(job)

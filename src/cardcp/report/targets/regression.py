@@ -28,19 +28,21 @@ class RegressionReport(TargetReport):
 
     def plain_accuracy(self, result: Result) -> str:
         y, mean = (result.rows[key][:, 0] for key in ("y", "mean"))
-        which = f" of {self.known.targets[0].name}" * (self.known.outputs > 1)
-        if np.mean(y == np.median(y)) >= TIED:
-            ours, constant = (
-                number(np.mean((y - guess) ** 2) ** 0.5) for guess in (mean, y.mean())
-            )
+        metrics, which = (
+            result.metrics,
+            f" of {self.known.targets[0].name}" * (self.known.outputs > 1),
+        )
+        if np.mean(y == np.median(y)) >= TIED or "seen" not in result.rows:
             return (
-                f"Its best guess{which} was off by {ours} (the root mean square error); always "
-                f"guessing the average is off by {constant}."
+                f"Its best guess was off by {number(metrics['rmse'])} (the root mean square "
+                "error); always guessing the average of the training rows is off by "
+                f"{number(metrics['constant_rmse'])}."
             )
-        ours, constant = (number(np.median(abs(y - guess))) for guess in (mean, np.median(y)))
+        middle = np.median(result.rows["seen"][:, 0])
+        ours, constant = (number(np.median(abs(y - guess))) for guess in (mean, middle))
         return (
             f"Its best guess{which} was typically off by {ours} (the median error); always "
-            f"guessing the middle value is off by {constant}."
+            f"guessing the middle value of the training rows is off by {constant}."
         )
 
     def against_constant(self, result: Result, prefix: str) -> str | None:
@@ -121,8 +123,9 @@ def _intervals(run_results: RunResults, result: Result, target: int) -> Plot:
     places, covered = (lower + upper).argsort().argsort() + 1, result.rows["covered"][:200]
     name = run_results.preprocessing.targets[target].name
     along = "test rows, by the middle of their interval"
-    if "x" in result.rows:
-        places = result.rows["x"][:200]
+    model = run_results.evaluations[0].rows  # a calibration's folder holds no row's inputs
+    if "x" in model and np.array_equal(model["y"], result.rows["y"]):
+        places = model["x"][:200]
         along = run_results.preprocessing.features[0].name
     figure, axes = canvas(along, name)
     ends = (

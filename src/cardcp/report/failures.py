@@ -1,0 +1,173 @@
+"""Which rows a calibration clearly fails, whatever its average, and the key that mends it."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from cardcp.conformal.chance import LEVEL, covered_count
+from cardcp.metrics.coverage import groups
+from cardcp.report.formats import moment, percent
+from cardcp.report.run_results import Result, RunResults
+
+SMALL_GAP = 0.05  # below the target. A larger one never passes, however few the rows
+LATEST_SHARES = (0.1, 0.25, 0.5)  # of the rows, each of which is tried as the latest period
+MOST_NAMED = 3  # further classes or segments that fail
+RECALIBRATE = (
+    "Calibrate on recent labelled rows with cardcp-calibrate input=FILE, and predict with "
+    "calibration=latest. If labels keep coming, add method=online."
+)
+UPDATE = "Update it more often, in smaller batches, with cardcp-calibrate input=FILE."
+
+
+@dataclass(frozen=True)
+class Failure:
+    """`state` is fail, open if it is of rows that may never come, or pass if it does no harm."""
+
+    state: str
+    headline: str
+    remedy: str
+
+
+@dataclass(frozen=True)
+class _Part:
+    """Some test rows. `own` says that they have a threshold of their own."""
+
+    name: str
+    rows: int
+    coverage: float
+    own: bool = False
+
+
+def failures(run_results: RunResults, result: Result) -> list[Failure]:
+    """Test each kind of part at `LEVEL`, which is shared out over the parts that were looked at."""
+    metrics, found = result.metrics, []
+    for parts, looked_at, remedy in _kinds(run_results, result) if metrics["n_test"] else ():
+        # If all the rows fail, only a part that does worse still is worth naming.
+        bar = min(1 - metrics["alpha"], metrics["coverage"]) - SMALL_GAP
+        chances = sorted(
+            ((_chance(metrics, part), part) for part in parts if part.coverage < bar),
+            key=lambda pair: pair[0],
+        )
+        if not (failed := [part for p, part in chances if p * looked_at <= LEVEL]):
+            continue
+        worst, others = failed[0], failed[1:]
+        if remedy == overall_remedy(metrics):  # periods overlap, so one says it all
+            others = []
+        said = (
+            f"Coverage fails for {worst.name}: {percent(worst.coverage)} of {worst.rows:,} such "
+            f"rows were covered, for a target of {100 * (1 - metrics['alpha']):g}%."
+        )
+        if others:
+            named = [f"{part.name} ({percent(part.coverage)})" for part in others[:MOST_NAMED]]
+            more = [f"{len(others) - MOST_NAMED:,} more"] * (len(others) > MOST_NAMED)
+            said += f" It also fails for {', '.join([*named, *more])}."
+        found.append(Failure("fail", said, remedy))
+    on_own_rows = not {"input", "calibrated_on"} & metrics.keys()
+    return [*found, *(_of_groups(run_results.evaluations[0].metrics) if on_own_rows else ())]
+
+
+def overall_remedy(metrics: Mapping[str, Any]) -> str:
+    """Return what to do if the rows as a whole, or the latest, are covered too seldom."""
+    if metrics["method"] == "naive":
+        return "Calibrate with method=cp."
+    return UPDATE if metrics["method"] == "online" else RECALIBRATE
+
+
+def _chance(metrics: Mapping[str, Any], part: _Part) -> float:
+    """Return how likely so low a coverage is, if the part's rows are covered as all should be."""
+    own = {"n_test": part.rows}
+    if part.own:  # its share of the calibration rows is taken to be that of the test rows
+        own["n_effective"] = max(1, metrics["n_level"] * part.rows // metrics["n_test"])
+    return float(covered_count({**metrics, **own}).cdf(round(part.coverage * part.rows)))
+
+
+def _kinds(run_results: RunResults, result: Result) -> Iterator[tuple[list[_Part], int, str]]:
+    """Yield the parts of each kind, how many were looked at, and their remedy."""
+    metrics, known = result.metrics, run_results.preprocessing
+    again = "Calibrate on more rows like them, with cardcp-calibrate input=FILE."
+
+    def calibrate(key: str, gain: str) -> str:
+        return (
+            f"Run cardcp-calibrate with {key}, which {gain}, and predict with calibration=latest."
+        )
+
+    if known.task == "classification":
+        own = metrics["method"] == "classwise"
+        of = f" of {known.targets[0].name}" if known.features else ""
+        each = groups(result.rows, known.target.names)["class"]
+        parts = [_Part(f"the class {name}{of}", *group, own) for name, group in each.items()]
+        yield (
+            parts,
+            len(parts),
+            again if own else calibrate("method=classwise", "covers each class"),
+        )
+
+    if latest := [*_latest(run_results, result)]:
+        yield latest, len(latest), overall_remedy(metrics)
+
+    prefix = "coverage_segment_"
+    shares = {key.removeprefix(prefix): v for key, v in metrics.items() if key.startswith(prefix)}
+    parts = [
+        _Part(f"rows where {metrics['by']} is {name}", metrics[f"n_segment_{name}"], share, True)
+        for name, share in shares.items()
+    ]
+    yield parts, len(parts), again
+
+    if (column := metrics.get("worst_level_column")) not in (None, metrics.get("by")):
+        name = f"rows where {column} is {metrics['worst_level']}"
+        part = _Part(name, metrics["n_worst_level"], metrics["worst_level_coverage"])
+        key = "method=cp " * (metrics["method"] not in ("cp", "ncp")) + f"method.by={column}"
+        yield [part], metrics["n_levels"], calibrate(key, f"covers each {column}")
+
+    # Conditions on a level alone are among those above.
+    if {"≤", "≥"} & set(conditions := metrics.get("worst_rows", "")):
+        part = _Part(
+            f"rows where {conditions}", metrics["n_worst_rows"], metrics["worst_rows_coverage"]
+        )
+        yield [part], 1, "Add a column that marks such rows, and calibrate with method.by=COLUMN."
+
+
+def _latest(run_results: RunResults, result: Result) -> Iterator[_Part]:
+    """Yield the last rows by `data.time`, or else those at the end of a file of new rows."""
+    covered, times = result.rows["covered"], result.rows.get("time")
+    if times is None and "input" not in result.metrics:
+        return
+    column = run_results.config["data"].get("time")
+    for count in {int(share * len(covered)) for share in LATEST_SHARES} - {0}:
+        if times is None:
+            name, rows = f"the last rows of {result.metrics['input']}", covered[-count:]
+        elif np.isfinite(start := np.sort(np.nan_to_num(times, nan=-np.inf))[-count]):
+            shown = moment(start, run_results.preprocessing.kinds[column])
+            name, rows = f"the latest period, where {column} ≥ {shown}", covered[times >= start]
+        else:
+            continue
+        if len(rows) < len(covered):
+            yield _Part(name, len(rows), float(rows.mean()))
+
+
+def _of_groups(metrics: Mapping[str, Any]) -> Iterator[Failure]:
+    """Say what `hidden_groups` measured."""
+
+    def measured(key: str, noun: str) -> str:
+        return (
+            f"would be covered {percent(metrics[f'{key}_coverage'])} of the time, for a target of "
+            f"{100 * (1 - metrics[f'{key}_alpha']):g}%, as measured on {metrics[f'{key}_count']:,} "
+            f"{noun} that a second model never saw."
+        )
+
+    if column := metrics.get("group_column"):
+        yield Failure(
+            "open" if metrics["new_groups_too_low"] else "pass",
+            f"{column} looks like a group, and its values are on both sides of the split. New "
+            f"groups {measured('new_groups', 'groups')}",
+            f"If new rows will have new values of {column}, train with data.group={column}.",
+        )
+    if "distinct_rows_coverage" in metrics:
+        yield Failure(
+            "open" if metrics["distinct_rows_too_low"] else "pass",
+            "The table has duplicate rows, which are on both sides of the split. Rows that are no "
+            f"copies {measured('distinct_rows', 'distinct rows')}",
+            "If they are copies, remove them, or name what they share with data.group.",
+        )
