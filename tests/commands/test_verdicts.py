@@ -106,6 +106,13 @@ def test_a_repeating_id_is_called_a_group(call, form):
     assert f"{name} looks like a group" in headline()
 
 
+def test_two_ranks_check_the_groups_together(process, tmp_path):
+    columns = patients(range(60))
+    write(tmp_path / "rows.csv", **columns)
+    said = process("train", *QUICK, "trainer=ddp_cpu", "trainer.devices=2").ok().out
+    assert "patient looks like a group" in said
+
+
 def test_duplicates_on_both_sides_of_the_split_are_named(call):
     random = np.random.default_rng(0)
     x = random.normal(size=(200, 12)).repeat(5, 0)
@@ -119,7 +126,7 @@ def test_a_few_duplicates_are_mentioned_and_fail_nothing(call):
     random = np.random.default_rng(0)
     x, rows = random.normal(size=(2, 1000)), np.r_[:1000, :150]
     write(x=x[0, rows], y=x.sum(0)[rows])
-    said = call("train", *QUICK).ok().out
+    said = call("train", *QUICK, "data.test=0.4").ok().out
     assert float(re.search(r"duplicate rows.* covered ([\d.]+)%", said)[1]) > 83
     assert headline().startswith("Coverage holds") and "duplicate rows" in page()
 

@@ -13,10 +13,11 @@ from cardcp.report.run_results import Result, RunResults
 
 SMALL_GAP = 0.05  # below the target. A larger one never passes, however few the rows
 LATEST_SHARES = (0.1, 0.25, 0.5)  # of the rows, each of which is tried as the latest period
+RANGE_LOOKS = 5  # every table has a worst range of numbers, so it must fail more clearly
 MOST_NAMED = 3  # further classes or segments that fail
 RECALIBRATE = (
-    "Calibrate on recent labelled rows with cardcp-calibrate input=FILE, and predict with "
-    "calibration=latest. If labels keep coming, add method=online."
+    "Calibrate on recent labelled rows with cardcp-calibrate input=FILE. If labels keep coming, "
+    "add method=online."
 )
 UPDATE = "Update it more often, in smaller batches, with cardcp-calibrate input=FILE."
 
@@ -126,7 +127,8 @@ def _kinds(run_results: RunResults, result: Result) -> Iterator[tuple[list[_Part
         part = _Part(
             f"rows where {conditions}", metrics["n_worst_rows"], metrics["worst_rows_coverage"]
         )
-        yield [part], 1, "Add a column that marks such rows, and calibrate with method.by=COLUMN."
+        remedy = "Add a column that marks such rows, and calibrate with method.by=COLUMN."
+        yield [part], RANGE_LOOKS, remedy
 
 
 def _latest(run_results: RunResults, result: Result) -> Iterator[_Part]:
