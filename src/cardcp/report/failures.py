@@ -66,7 +66,7 @@ def failures(run_results: RunResults, result: Result) -> list[Failure]:
             said += f" It also fails for {', '.join([*named, *more])}."
         found.append(Failure("fail", said, remedy))
     on_own_rows = not {"input", "calibrated_on"} & metrics.keys()
-    return [*found, *(_of_groups(run_results.evaluations[0].metrics) if on_own_rows else ())]
+    return [*(_of_groups(run_results.evaluations[0].metrics) if on_own_rows else ()), *found]
 
 
 def overall_remedy(metrics: Mapping[str, Any]) -> str:
@@ -116,7 +116,8 @@ def _kinds(run_results: RunResults, result: Result) -> Iterator[tuple[list[_Part
     ]
     yield parts, len(parts), again
 
-    if (column := metrics.get("worst_level_column")) not in (None, metrics.get("by")):
+    group = run_results.evaluations[0].metrics.get("group_column")  # method.by is no remedy for it
+    if (column := metrics.get("worst_level_column")) not in (None, metrics.get("by"), group):
         name = f"rows where {column} is {metrics['worst_level']}"
         part = _Part(name, metrics["n_worst_level"], metrics["worst_level_coverage"])
         key = "method=cp " * (metrics["method"] not in ("cp", "ncp")) + f"method.by={column}"
