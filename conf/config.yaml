@@ -28,6 +28,7 @@ input: null       # new rows: labelled for calibrate and evaluate, or not for pr
 output: null      # what predict writes: predictions.csv
 name: null        # of the calibration that train or calibrate makes
 calibration: null # which to predict with, or to check: a name, or latest; the run's first if null
+batch: null       # names the rows of input= for method=online; a name that it has had is skipped
 check: null       # true has evaluate exit with 3 if coverage is lower than chance allows
 quantiles: null   # extra ones for predict to write
 above: null       # thresholds t, for it to write P(Y > t)

@@ -3,9 +3,11 @@ project: ${oc.env:WANDB_PROJECT,cardcp}
 entity: null
 group: null  # null gives each start of a command its own
 tags: []
+details: false  # true also sends plots of single rows, and metrics that name a class or level
 wandb:
   _target_: cardcp.tracking.wandb_runs.WandbLogger
   project: ${..project}
   entity: ${..entity}
   group: ${..group}
   tags: ${..tags}
+  details: ${..details}

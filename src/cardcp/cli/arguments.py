@@ -18,7 +18,7 @@ LIST_KEYS = (
     *("data.missing", "data.classes"),
 )
 TEXT_KEYS = (
-    *(*PATH_KEYS, *LIST_KEYS, "calibration", "name", "method.by", "method.weights"),
+    *(*PATH_KEYS, *LIST_KEYS, "calibration", "name", "batch", "method.by", "method.weights"),
     *("data.url", "data.group", "data.time", "data.separator", "data.decimal", "data.sheet"),
     *("data.image", "data.weight"),
 )

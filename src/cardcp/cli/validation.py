@@ -20,6 +20,8 @@ def check_arguments(command: str, settings: Settings, named: list[str]) -> None:
         raise CardcpError(f"check is {given['check']!r}. Set it to true or false.")
     if given.get("check") and command != "evaluate":
         raise CardcpError("check=true is for cardcp-evaluate. Leave it out here.")
+    if "batch" in given and (command != "calibrate" or "input" not in given):
+        raise CardcpError("batch= names the rows of cardcp-calibrate input=. Leave it out here.")
     if (name := given.get("name")) is not None:
         if command in ("evaluate", "predict"):
             raise CardcpError("name= is for a new calibration. Choose one with calibration=.")

@@ -23,6 +23,7 @@ from cardcp.conformal.builtin import build_method, describe
 from cardcp.conformal.cv_plus import NEEDS_FOLDS, CVPlus
 from cardcp.data.context_columns import ContextColumns
 from cardcp.data.rows import Rows
+from cardcp.data.trained_on import TrainedOn
 from cardcp.errors import CardcpError, check_choice, check_count, warn
 from cardcp.estimators.arguments import plain_arguments, seed_of, training_settings
 from cardcp.estimators.conformal import plain_number
@@ -40,7 +41,6 @@ from cardcp.models.card import Card
 from cardcp.prediction import RowContext, Task
 from cardcp.progress import Advance, ignore, silent
 from cardcp.randomness import derive_seed
-from cardcp.runs import sharing
 from cardcp.runs.pipeline import Pipeline
 from cardcp.runs.registry import Registry
 from cardcp.runs.settings import SAMPLING
@@ -113,6 +113,7 @@ class CardEstimator(BaseEstimator):  # type: ignore[misc]
         by: str | int | None = None,
         weights: str | int | None = None,
         shift: Any = None,
+        groups: Any = None,
         **options: Any,
     ) -> Self:
         """Learn from labelled rows that `fit` did not see. It replaces any earlier calibration.
@@ -125,6 +126,7 @@ class CardEstimator(BaseEstimator):  # type: ignore[misc]
                 must have it.
             weights: Likewise, a column of density ratios p_new(x) / p_calibration(x).
             shift: Unlabelled new rows, from which those ratios are estimated.
+            groups: Each row's group, named as in `fit`. Rows of groups that trained are left out.
         """
         if method == "cv_plus":
             raise CardcpError(NEEDS_FOLDS)
@@ -139,8 +141,15 @@ class CardEstimator(BaseEstimator):  # type: ignore[misc]
         rows, context = Rows(inputs.x, truth), self._context(inputs, pipeline)
         if shift is not None and not pipeline.model.preprocessing.features:
             raise CardcpError("shift compares the columns of tables. Leave it out for images.")
-        if known := int(sharing.known_rows(self._fitted.trained_on, rows).sum()):
-            warn(f"The model trained on {known:,} of these rows, so nothing is guaranteed.")
+        groups = None if groups is None else per_row("groups", groups, len(truth))
+        seen = self._fitted.trained_on
+        if len(seen.groups) and groups is None:
+            warn("Without groups=, these rows are taken to be of groups that fit never saw.")
+        kept = seen.for_calibration(rows, groups)
+        own = {key: each[kept] for key, each in vars(context).items() if each is not None}
+        rows, context = rows.take(kept), RowContext(**own)
+        assert pipeline.method
+        pipeline.method.grouped |= groups is not None or bool(len(seen.groups))
         new = None if shift is None else self._x(shift).x
         with self._working() as fitter:
             pipeline = pipeline.calibrate(rows, fitter, context, new)
@@ -190,11 +199,13 @@ class CardEstimator(BaseEstimator):  # type: ignore[misc]
     def update(self, X: Any, y: Any, batch: str | None = None) -> Self:
         """Move `method="online"` forward by newly labelled rows, oldest first.
 
-        A batch that was given before is skipped. It is known by its rows, or by the name `batch`.
+        A batch whose name, `batch`, was given before is skipped. One without a name always counts.
         """
         inputs, truth = self._labelled(X, y)
         with self._working() as fitter:
-            self._calibrated.update(Rows(inputs.x, truth), fitter, batch)
+            self._calibrated.update(
+                Rows(inputs.x, truth), fitter, None if batch is None else str(batch)
+            )
         return self
 
     @property
@@ -281,14 +292,16 @@ class CardEstimator(BaseEstimator):  # type: ignore[misc]
         declared = plain_arguments(self.get_params(deep=False))["categorical"]
         data = as_table(frame, schema.targets(values), weights, groups)
         data.categorical, data.x, data.y = schema.categorical(declared), x, y
-        return self._train(data, schema, classes)
+        return self._train(data, schema, classes, groups)
 
     def _fit_torch(self, source: Any, weights: Any, groups: Any) -> Self:
         if weights is not None or groups is not None:
             raise CardcpError("sample_weight and groups are for tables. Pass arrays or frames.")
         return self._train(source)
 
-    def _train(self, source: Any, schema: Schema | None = None, classes: Any = None) -> Self:
+    def _train(
+        self, source: Any, schema: Schema | None = None, classes: Any = None, groups: Any = None
+    ) -> Self:
         """Train as a command does, but in memory."""
         from cardcp.runs import resolution
 
@@ -304,7 +317,8 @@ class CardEstimator(BaseEstimator):  # type: ignore[misc]
             pipeline.fit(data, fitter)
         pipeline = replace(pipeline, registry=Registry())  # which no longer holds the data
         schema = schema or Schema.restored(None, data.preprocessing)
-        return self._keep(Fitted(pipeline, data.train_rows.keys(), schema))
+        labels = None if groups is None else per_row("groups", groups, len(source.frame))
+        return self._keep(Fitted(pipeline, TrainedOn.of(data.train_rows, labels), schema))
 
     def _keep(self, fitted: Fitted) -> Self:
         self._fitted, self.n_features_in_ = fitted, len(fitted.schema.columns)

@@ -13,12 +13,13 @@ from torch import Tensor
 
 from cardcp import files
 from cardcp.data.columns import Number
+from cardcp.data.trained_on import TrainedOn
 from cardcp.errors import CardcpError
 from cardcp.estimators.inputs import Schema
 from cardcp.runs import storage
 from cardcp.runs.pipeline import Pipeline
-from cardcp.runs.sharing import TRAINED_ON
-from cardcp.runs.tensors import read_tensors, write_tensors
+from cardcp.runs.sharing import TRAINED_ON, trained_on
+from cardcp.runs.tensors import write_tensors
 from cardcp.tables.source import column_names
 
 ESTIMATOR = "estimator.json"
@@ -29,26 +30,25 @@ class Fitted:
     """A model, and the form of the arrays that it was given.
 
     Attributes:
-        trained_on: A hash of each training row.
+        trained_on: Enough to know a table of its training rows again.
     """
 
     pipeline: Pipeline
-    trained_on: Tensor
+    trained_on: TrainedOn
     schema: Schema
 
     @classmethod
     def open(cls, pipeline: Pipeline, folder: Path) -> tuple[Self, dict[str, Any]]:
         """Return it with the estimator's arguments. A command's run has only the seed and model."""
-        path, keys, settings = folder / ESTIMATOR, folder / TRAINED_ON, pipeline.settings
-        trained_on = read_tensors(keys)["keys"] if keys.exists() else torch.zeros(0).long()
+        path, seen, settings = folder / ESTIMATOR, trained_on(folder), pipeline.settings
         known = pipeline.model.preprocessing
         if not path.exists():
             arguments = {"random_state": settings["seed"], "model": settings["model"]["kind"]}
-            return cls(pipeline, trained_on, Schema.restored(None, known)), arguments
+            return cls(pipeline, seen, Schema.restored(None, known)), arguments
         stored = files.check_version(path, files.read_json(path))
         try:
             schema = Schema.restored(stored, known)
-            return cls(pipeline, trained_on, schema), stored["parameters"] | {"device": "auto"}
+            return cls(pipeline, seen, schema), stored["parameters"] | {"device": "auto"}
         except (KeyError, TypeError) as error:
             raise files.damaged(path, repr(error)) from error
 
@@ -82,7 +82,7 @@ class Fitted:
         }
         with files.atomic(folder) as scratch:
             files.write_json(scratch / ESTIMATOR, content)
-            write_tensors(scratch / TRAINED_ON, {"keys": self.trained_on})
+            write_tensors(scratch / TRAINED_ON, vars(self.trained_on))
             storage.save_model(scratch / "model", pipeline.model, pipeline.settings)
             if pipeline.method and (asked := pipeline.calibration):
                 name = f"{asked['method']['kind']}-{asked['score']['kind']}-{asked['alpha']}"

@@ -146,6 +146,7 @@ def _on_new_groups(
         return {}
     keys = {each.name: getattr(data, each.name) for each in fields(DataModule)}
     rest = _Resplit(**keys, frame=reading.frame, understood_as=reading, parts=parts)
+    rest._gives = data._gives
     rest.setup()
     rest.preprocessing = replace(rest.preprocessing, discrete=data.preprocessing.discrete)
 

@@ -83,7 +83,7 @@ def prepare_with_input(request: Request, hardware: Hardware, *, calibrating: boo
     )
     data.preprocessing, data.progress = preprocessing, request.progress
     data.setup()
-    _mind_known_rows(data, sharing.trained_on(run))
+    sharing.mind_known_rows(data, run)
     settings = resolution.for_use(asked, preprocessing.target, request.registry)
     return _checked(Job(request, settings, [], data, run, hardware))
 
@@ -149,20 +149,6 @@ def _read_by_format_1(asked: Settings, retraining: bool) -> Preprocessing | None
             ):
                 return storage.read_preprocessing(run.model)
     return None
-
-
-def _mind_known_rows(data: NewRows, trained: torch.Tensor) -> None:
-    """Rows that the model trained on may be evaluated, with a warning, but never calibrate."""
-    known = sharing.known_rows(trained, data.calibration_rows)
-    if known.any():
-        said = f"The model trained on {int(known.sum()):,} of the calibration rows in {data.path}"
-        if known.all():
-            raise CardcpError(f"{said}, which is all of them. Calibrate on new rows.")
-        warn(f"{said}. They would void the guarantee, and are left out.")
-        data.calibration_rows = data.calibration_rows.take((~known).nonzero()[:, 0])
-        data.parts[1] = data.parts[1][~known.numpy()]
-    if count := int(sharing.known_rows(trained, data.test_rows).sum()):
-        warn(f"The model trained on {count:,} of these test rows, which flatters it.")
 
 
 def _checked(job: Job) -> Job:
