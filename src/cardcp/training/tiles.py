@@ -9,6 +9,7 @@ Shapes: n rows, K members, d targets.
 """
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,47 +22,91 @@ from cardcp.randomness import derive_seed
 FEWEST_ROWS = 5  # of a cell that holds a value
 MOST_HALVINGS, COARSER = 12, 4  # a tiling has about twice as many cells as rows, or 2⁴ times fewer
 ROUGH = 4  # one tiling in so many has at most eight cells
+URNS = (1, 4, 100)  # how many halvings the inputs' chances count for, in turn
 RATE, PENALTY = 0.15, 3.0  # the learning rate, and the L2 penalty on a cell
 MOST_TILINGS, CHECKED, PATIENCE = 500, 10, 100
 MOST_VALUES = 2**22  # that are stored
-EXPLORATION, MEMORY = 0.1, 0.998  # the step of the inputs' log chances, and their decay
+MOST_SCANNED, HEAD_START = 100, 1.0  # inputs that are tried alone, and the best one's log chance
+EXPLORATION, MEMORY = 0.05, 0.998  # the step of the inputs' log chances, and their decay
 LEAST_TRUST = 0.5
 LEAST_GAIN = 0.005  # in held-out error, for which the tilings are worth their time
 
 
+class Tiling(NamedTuple):
+    """The inputs that it divides, their part of `Tiles.grids`, and its number of cells."""
+
+    columns: Tensor
+    grid: Tensor
+    size: int
+
+
 def fit_tiles(x: Tensor, y: Tensor, g: Tensor, folds: Folds, seed: int) -> tuple[Tiles, Tensor]:
     """Return the tilings, and the members' outputs `g`, shape (K, n, d), corrected by them."""
-    (n, d), u = y.shape, squashed(x)
-    weights = (torch.ones(n) if folds.weights is None else folds.weights.float())[:, None]
-    trains, held_out = ((rows.T * weights) for rows in (~folds.held_out, folds.held_out))
-    left = torch.stack([y - g, g], 2).movedim(0, -1).contiguous()  # shape (n, 2, d, K)
+    (n, d), run = y.shape, _Boosting(x, y, g, folds)
     grids = _Grids(x.shape[1], min(MOST_HALVINGS, int(math.log2(n)) + 1), seed)
-    start, _, squares = _fit(left, held_out, 1.0)
-    trust, best, kept = torch.ones(d), (start - LEAST_GAIN, 0), None
-    values: list[Tensor] = []
-    while len(values) < min(MOST_TILINGS, best[1] + PATIENCE) and grids.size * d < MOST_VALUES:
-        columns, grid, size = grids.draw()
-        place, weighted = cells(u[:, columns], grid), left * trains[:, None, None]
-        counts, sums = (_totals(each, place, size) for each in (trains, weighted))
-        shrunk = (place.bincount(minlength=size) >= FEWEST_ROWS)[:, None] / (counts + PENALTY)
-        # How far the errors of different rows of a cell agree, which noise alone does not.
-        own, total = (_errors(each[..., 0], trust) for each in (weighted, sums))
-        agreed = shrunk[:, 0] @ total.square() - shrunk[place, 0] @ own.square()
-        grids.reward((agreed / squares).mean().item())
-        step = RATE * sums * shrunk[:, None, None]
-        left -= step.index_select(0, place)
-        values.append(step.mean(-1))
-        if not len(values) % CHECKED:
-            error, trust, _ = _fit(left, held_out, LEAST_TRUST)
-            if error < best[0]:
-                best, kept = (error, len(values)), (trust, left.clone())
-    tiles = Tiles(d)
-    if kept is None:
+    if x.shape[1] <= MOST_SCANNED:
+        gains = torch.tensor([run.step(each)[2] for each in grids.alone()]).clamp(min=0)
+        grids.logits = (HEAD_START * gains / gains.max()).nan_to_num()
+    lowest, lengths = run.judge(1.0) - LEAST_GAIN, torch.zeros(d, dtype=torch.long)
+    tiles, kept, values = Tiles(d), run.left.clone(), list[Tensor]()
+    while (
+        len(values) < min(MOST_TILINGS, lengths.max() + PATIENCE) and grids.size * d < MOST_VALUES
+    ):
+        own, change, gain = run.step(grids.draw())
+        run.left -= change
+        grids.reward(gain)
+        values.append(own)
+        if not len(values) % CHECKED:  # each target keeps as many tilings as did it most good
+            error = run.judge(LEAST_TRUST)
+            better, lowest = error < lowest, lowest.minimum(error)
+            lengths[better], tiles.trust[better] = len(values), run.trust[better]
+            kept[:, :, better] = run.left[:, :, better]
+    if not (count := int(lengths.max())):
         return tiles, g
-    tiles.trust, left = kept
-    tiles.columns, tiles.grids, tiles.starts = grids.first(best[1])
-    tiles.values = _errors(torch.cat(values[: best[1]]), tiles.trust)
-    return tiles, y - _errors(left.movedim(-1, 0), tiles.trust)
+    tiles.columns, tiles.grids, tiles.starts = grids.first(count)
+    used = [each * (t < lengths) for t, each in enumerate(values[:count])]
+    tiles.values = _combined(torch.cat(used), tiles.trust)
+    return tiles, y - _combined(kept.movedim(-1, 0), tiles.trust)
+
+
+class _Boosting:
+    """What is `left` of each member's y - g and g, shape (n, 2, d, K), and the best β so far."""
+
+    def __init__(self, x: Tensor, y: Tensor, g: Tensor, folds: Folds) -> None:
+        self.u, self.left = squashed(x), torch.stack([y - g, g], 2).movedim(0, -1).contiguous()
+        self.weights = (torch.ones(len(y)) if folds.weights is None else folds.weights)[:, None].to(
+            y
+        )
+        self.trains = ~folds.held_out.T * self.weights
+        self.held_out = (folds.held_out / folds.held_out.sum(0)).T[:, None].to(y)
+        self.judge(1.0)
+
+    def step(self, tiling: Tiling) -> tuple[Tensor, Tensor, float]:
+        """Return the cells' values, each member's change on each row, and the held-out gain."""
+        place = cells(self.u[:, tiling.columns], tiling.grid)
+        counts, sums = (
+            each.new_zeros(tiling.size, *each.shape[1:]).index_add_(0, place, each)
+            for each in (self.trains, self.left * self.trains[:, None, None])
+        )
+        filled = place.bincount(minlength=tiling.size) >= FEWEST_ROWS
+        values = sums * (RATE * filled[:, None] / (counts + PENALTY))[:, None, None]
+        change = values.index_select(0, place)
+        errors, own = (_combined(self._unseen(each), self.trust) for each in (self.left, change))
+        gain = (self.weights * own * (2 * errors - own)).sum(0) / self.squares
+        return values.mean(-1), change, gain.mean().item()
+
+    def judge(self, least: float) -> Tensor:
+        """Choose β, from the `least` to 1. Return the log of each target's held-out RMSE."""
+        own, networks = (pair := self._unseen(self.left)).unbind(1)
+        weighted = self.weights * networks
+        slope = (weighted * own).sum(0) / ((weighted * networks).sum(0) + 1e-30)
+        self.trust = (1 + slope).clamp(least, 1)
+        self.squares = (self.weights * _combined(pair, self.trust).square()).sum(0) + 1e-30
+        return self.squares.log() / 2
+
+    def _unseen(self, values: Tensor) -> Tensor:
+        """Average over the members that held each row out."""
+        return (values.flatten(1, 2) * self.held_out).sum(-1).view(values.shape[:-1])
 
 
 class _Grids:
@@ -70,25 +115,30 @@ class _Grids:
     def __init__(self, inputs: int, halvings: int, seed: int) -> None:
         self.logits, self.halvings = torch.zeros(inputs), halvings
         self.generator = torch.Generator().manual_seed(derive_seed(seed, "tiles"))
-        self.drawn: list[tuple[Tensor, Tensor, int]] = []
+        self.drawn: list[Tiling] = []
         self.size, self.gains = 0, list[float]()
 
-    def draw(self) -> tuple[Tensor, Tensor, int]:
-        """Return a tiling's columns and grid, and where its cells end."""
-        fewer = int(torch.randint(COARSER + 1, (), generator=self.generator))
-        chances, times = self.logits.softmax(0), max(1, self.halvings - fewer)
-        if not len(self.drawn) % ROUGH:  # only a rough one has a cell for a rare group
-            times = 1 + fewer // 2
-        halved = chances.multinomial(times, True, generator=self.generator)
-        halved = halved.bincount(minlength=len(chances))
+    def alone(self) -> list[Tiling]:
+        """Return a fine tiling of each input by itself."""
+        times = max(1, self.halvings - COARSER)
+        return [self._tiling(times * own) for own in torch.eye(len(self.logits))]
+
+    def draw(self) -> Tiling:
+        fewer, count = (
+            int(torch.randint(COARSER + 1, (), generator=self.generator)),
+            len(self.drawn),
+        )
+        # Only a rough tiling has a cell for a rare group.
+        times = max(1, self.halvings - fewer) if count % ROUGH else 1 + fewer // 2
+        # Pólya's urn, so that some tilings divide one or two inputs finely, however many there are.
+        chances, halved = self.logits.softmax(0), torch.zeros_like(self.logits)
+        for _ in range(times):
+            urn = URNS[count % len(URNS)] * chances + halved
+            halved[urn.multinomial(1, generator=self.generator)] += 1
         self._direction = (halved - times * chances) / times**0.5
-        columns = halved.nonzero()[:, 0]
-        parts = 2.0 ** halved[columns]
-        offsets = 0.999 * torch.rand(len(columns), generator=self.generator)
-        grid = torch.stack([parts - 1, offsets, parts.cumprod(0) / parts])
-        self.drawn.append((columns, grid, self.size))
-        self.size += 2**times
-        return columns, grid, 2**times
+        self.drawn.append(self._tiling(halved))
+        self.size += self.drawn[-1].size
+        return self.drawn[-1]
 
     def reward(self, gain: float) -> None:
         """Take the last tiling's gain, which counts by how it compares with those before it."""
@@ -99,27 +149,18 @@ class _Grids:
 
     def first(self, count: int) -> tuple[Tensor, Tensor, Tensor]:
         """Return so many tilings, as `Tiles` holds them."""
-        columns, grids, starts = zip(*self.drawn[:count], strict=True)
-        width = max(map(len, columns))
+        columns, grids, sizes = zip(*self.drawn[:count], strict=True)
+        width, starts = max(map(len, columns)), torch.tensor([0, *sizes[:-1]]).cumsum(0)
         wide = ([pad(v, (0, width - v.shape[-1])) for v in each] for each in (columns, grids))
-        return torch.stack(next(wide)), torch.stack(next(wide), 1), torch.tensor(starts)
+        return torch.stack(next(wide)), torch.stack(next(wide), 1), starts
+
+    def _tiling(self, halved: Tensor) -> Tiling:
+        parts = 2 ** halved[columns := halved.nonzero()[:, 0]]
+        offsets = 0.999 * torch.rand(len(columns), generator=self.generator)
+        grid = torch.stack([parts - 1, offsets, parts.cumprod(0) / parts])
+        return Tiling(columns, grid, int(parts.prod()))
 
 
-def _totals(values: Tensor, place: Tensor, size: int) -> Tensor:
-    return values.new_zeros(size, *values.shape[1:]).index_add_(0, place, values)
-
-
-def _errors(pair: Tensor, trust: Tensor) -> Tensor:
+def _combined(pair: Tensor, trust: Tensor) -> Tensor:
     """Combine what belongs to y - g and to g, shape (..., 2, d), into what belongs to y - β g."""
     return pair[..., 0, :] + (1 - trust) * pair[..., 1, :]
-
-
-def _fit(left: Tensor, held_out: Tensor, least: float) -> tuple[float, Tensor, Tensor]:
-    """Return the mean log of the held-out RMSEs, under the best β. Then β, and the squares."""
-    weights = held_out.amax(1, keepdim=True)
-    pair = (left * (held_out > 0)[:, None, None]).sum(-1) / (held_out > 0).sum(1)[:, None, None]
-    own, networks = pair.unbind(1)
-    slope = (weights * own * networks).sum(0) / ((weights * networks.square()).sum(0) + 1e-30)
-    trust = (1 + slope).clamp(least, 1)
-    squares = (weights * _errors(pair, trust).square()).sum(0) + 1e-30
-    return squares.log().mean().item() / 2, trust, squares
