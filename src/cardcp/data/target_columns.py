@@ -145,10 +145,10 @@ def _extreme(target: TargetColumn, values: Tensor, side: int) -> float:
 
     The tail is taken as Pareto's, and fitted without its last few values, which may be wild.
     """
-    bound, distances = target.bounds[side > 0], side * (values - target.centre)
+    bound, offsets = target.bounds[side > 0], side * (values - target.centre)
     if (values == bound).any():
         return bound
-    distances = distances[distances > 0].sort(descending=True).values.numpy()
+    distances = offsets[offsets > 0].sort(descending=True).values.numpy()
     reach, first = _rounded_up(distances.max(initial=0)), max(SHARED, len(values) // 1000)
     if len(ranks := np.arange(first, min(5 * first, len(distances) // 2))) >= SHARED:
         slope, level = np.polyfit(np.log(ranks), np.log(distances[ranks - 1] / reach), 1)

@@ -53,7 +53,8 @@ class KernelRidge(nn.Module):
 
 def _landmarks(x: Tensor) -> Tensor:
     """Return the means of disjoint sets of rows that are near each other, as spread as rows are."""
-    distances, free, means = torch.cdist(x, x), torch.ones(len(x), dtype=torch.bool), []
+    distances, free = torch.cdist(x, x), torch.ones(len(x), dtype=torch.bool)
+    means: list[Tensor] = []
     for row in range(len(x)):
         if free[row] and (free.sum() >= POOLED or not means):
             near = distances[row].where(free, torch.inf).argsort(stable=True)[:POOLED]

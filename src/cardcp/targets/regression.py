@@ -31,6 +31,7 @@ FREEDOM = 30  # of the Student's t that judges them
 # How far f_φ may predict beyond the training targets, as a share of their range. On a row with an
 # extreme input, a network that saw nothing like it can otherwise be off by any amount.
 MARGIN = 0.5
+SMEARING = 0.5, 100  # the least factor and the greatest
 
 
 class Regression(Target):
@@ -236,7 +237,7 @@ class MeanLink(Link):
         outputs = outputs.double().clamp(units.encode(floor), units.encode(units.highest))
         self.error_scale.copy_((outputs - units.encode(y)).square().mean(0).sqrt().clamp(min=1e-6))
         factor = ((y - floor).sum(0) / (units.bounded(outputs) - floor).sum(0)).nan_to_num(1)
-        smearing = torch.stack([floor, factor.clamp(0.5, 3)])
+        smearing = torch.stack([floor, factor.clamp(*SMEARING)])
         self.smearing.copy_(smearing.where(units.knee > 0, self.smearing))
         self.own_error.copy_((self._decoded(outputs) - y).square().mean(0).sqrt())
         self.own_error.clamp_(min=1e-6 * units.slope(units.centre))

@@ -1,7 +1,7 @@
 """Boosting the tilings that correct f_φ's networks.
 
 Every member fills the same cells from its own training rows. The cells are drawn at random, not
-fitted, so the rows that a member holds out err as new rows will, and one set of tilings serves all
+fitted, so the rows that a member holds out err much as new rows will, and the same cells serve all
 members. Only the chance of dividing each input is learned, from how well the tilings so far did.
 
 Boosting is linear in its targets. So y - g and g are boosted side by side, and β is chosen after.
@@ -50,7 +50,7 @@ def fit_tiles(x: Tensor, y: Tensor, g: Tensor, folds: Folds, seed: int) -> tuple
     lowest, lengths = run.judge(1.0) - LEAST_GAIN, torch.zeros(d, dtype=torch.long)
     tiles, kept, values = Tiles(d), run.left.clone(), list[Tensor]()
     while (
-        len(values) < min(MOST_TILINGS, lengths.max() + PATIENCE) and grids.size * d < MOST_VALUES
+        len(values) < min(MOST_TILINGS, int(lengths.max()) + PATIENCE) and grids.size * d < MOST_VALUES
     ):
         own, change, gain = run.step(grids.draw())
         run.left -= change
