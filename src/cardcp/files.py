@@ -1,71 +1,153 @@
-"""Writing files whole or not at all, and reading back the versioned ones."""
+"""Writing files whole or not at all, beside the user's own, and reading back the versioned ones.
+
+A folder that exists is never replaced, since the user may keep files in it, or be working in it.
+Its new content is made in full, and one rename makes that the folder `NEW` inside it. From then on
+readers take `NEW`, until its files have all been put in their places. After a kill, the next
+writer goes on with that.
+"""
 
 import json
 import math
 import os
 import shutil
 import uuid
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
+
+from filelock import AcquireReturnProxy, SoftFileLease, Timeout
 
 from cardcp.errors import CardcpError
 
 FORMAT_VERSION = 3
-ASIDE = ".cardcp-old"
+NEW, LEASE = ".cardcp-new", ".cardcp-lease.lock"
+LEASE_SECONDS = 60  # without a sign of life, after which another process may take a lease over
+HEX = "[0-9a-f]"
+SCRAP = f".{HEX * 12}.tmp"
+# By the file that describes them, the other files that cardcp writes. All the rest are the user's.
+LAYOUT = {
+    "config.yaml": (
+        "report.html",
+        "evaluation/*/calibration/*/rows.safetensors",
+        "evaluation/*/rows.safetensors",
+        "calibration/*/calibrator.json",
+        *("metrics.json", "rows.safetensors", "model/model.json", "trained_on.safetensors"),
+        f"cache/*-{HEX * 24}.npy",
+        *(f"checkpoints/{stage}/last.ckpt" for stage in ("prior", "refit", "diffusion")),
+        *(f"logs/{stage}.csv" for stage in ("prior", "refit", "diffusion")),
+    ),
+    "estimator.json": (
+        "calibration/*/calibrator.json",
+        "model/model.json",
+        "trained_on.safetensors",
+    ),
+    "calibrator.json": ("rows.safetensors", "fold[0-9]*/model.json", "calibrator.safetensors"),
+    "model.json": ("weights.safetensors",),
+    "rows.safetensors": ("metrics.json",),
+}
 
 
 @contextmanager
-def atomic(path: Path) -> Iterator[Path]:
+def atomic(path: Path, scratch: Path | None = None) -> Iterator[Path]:
     """Yield a scratch path for a file or folder, which becomes `path` if the block succeeds."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = _hidden_beside(path)
+    scratch = scratch or _scrap_in(path if path.is_dir() else path.parent)
     try:
         yield scratch
-        for file in scratch.rglob("*") if scratch.is_dir() else [scratch]:
-            if file.is_file():
-                with file.open("r+b") as stream:
-                    os.fsync(stream.fileno())
-        if scratch.is_dir() and path.exists():  # a rename cannot replace a folder
-            _recover(path)
-            _previous(path).parent.mkdir()
-            path.rename(_previous(path))
-        scratch.replace(path)
+        for file in _files_in(scratch) if scratch.is_dir() else [scratch]:
+            _flush(file)
+        if scratch.is_dir() and path.is_dir():
+            switch(path, scratch)
+        else:
+            scratch.replace(path)
     except OSError as error:
         if error.filename and scratch.name in str(error.filename):  # a name that no user knows
             error.filename = str(path)
         raise
     finally:
-        _recover(path)
         remove(scratch)
 
 
-def standing(path: Path) -> Path:
-    """Return where to read a folder: aside, if `atomic` is replacing it, or was killed doing so."""
-    return _previous(path) if not path.exists() and _previous(path).exists() else path
+def switch(folder: Path, new: Path) -> None:
+    """Replace what cardcp wrote in a folder by the content of `new`, and keep all else."""
+    _finish_switch(folder)
+    if not any((folder / name).exists() for name in _descriptions_in(new)[:1]):
+        for file in _files_in(new):
+            check_free(folder / file.relative_to(new))
+    new.rename(folder / NEW)
+    _finish_switch(folder)
+
+
+def standing(folder: Path) -> Path:
+    """Return where to read a folder: `NEW`, if it is being switched, or a kill cut that short."""
+    return folder / NEW if (folder / NEW).is_dir() else folder
 
 
 def folders_in(parent: Path) -> list[Path]:
-    """Return the folders that are `standing` in one, by name."""
-    names = {path.name for pattern in ("[!.]*", f".*{ASIDE}/*") for path in parent.glob(pattern)}
-    return [path for name in sorted(names) if (path := standing(parent / name)).is_dir()]
+    """Return the folders in one, by name."""
+    return sorted(path for path in parent.glob("[!.]*") if path.is_dir())
+
+
+def check_free(path: Path) -> None:
+    if os.path.lexists(path):
+        raise CardcpError(f"{path} is not cardcp's, and would be replaced. Move or rename it.")
+
+
+def written(description: Path) -> Iterator[Path]:
+    """Yield the files that cardcp wrote with this one, and last the file itself, if it exists."""
+    if description.is_file():
+        for pattern in LAYOUT.get(description.name, ()):
+            for path in sorted(description.parent.glob(pattern)):
+                yield from written(path)
+        yield description
+
+
+def remove_written(description: Path) -> None:
+    """Remove the `written` files, and the subfolders that they leave empty."""
+    for path in list(written(description)):
+        _remove_from(description.parent, path)
+
+
+def duplicate(file: Path, path: Path) -> None:
+    """Give a file a further name, which takes no space on a file system with hard links."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.unlink(missing_ok=True)
+    try:
+        path.hardlink_to(file)
+    except OSError:
+        _flush(Path(shutil.copyfile(file, path)))
 
 
 def remove(path: Path) -> None:
-    """Remove a file or folder, if it exists. No reader ever sees part of a folder."""
+    """Remove a file, or a folder that is wholly cardcp's. No reader ever sees part of a folder."""
     if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path.rename(_hidden_beside(path)))
+        shutil.rmtree(path.rename(_scrap_in(path.parent)))
     else:
         path.unlink(missing_ok=True)
 
 
-def remove_scraps(folder: Path) -> None:
-    """Remove what killed processes were writing. No other process may be at work in the folder."""
-    for aside in list(folder.rglob(f".*{ASIDE}/*")):
-        _recover(aside.parents[1] / aside.name)
-    for path in list(folder.rglob(f".{'[0-9a-f]' * 12}.tmp")):
+def remove_scraps(folder: Path, under: str = "**/") -> None:
+    """Tidy up after killed processes. No other process may be at work in the folder."""
+    for path in list(folder.glob(under + SCRAP)):
         remove(path)
+    for path in list(folder.glob(under + NEW)):
+        _finish_switch(path.parent)
+
+
+def lease(path: Path, on_loss: Callable[[Any], None] | None = None) -> SoftFileLease:
+    """Return a lock that needs no `flock`, and that its holder's death frees on any machine."""
+    return SoftFileLease(path, lease_duration=LEASE_SECONDS, on_compromise=on_loss)
+
+
+def wait_for(lock: SoftFileLease) -> AcquireReturnProxy:
+    """Acquire a lease. One that was killed before it named its holder would never expire."""
+    while True:
+        with suppress(Timeout):
+            return lock.acquire(timeout=2 * LEASE_SECONDS)
+        with suppress(FileNotFoundError):
+            if not (path := Path(lock.lock_file)).stat().st_size:
+                path.unlink()
 
 
 def write_text(path: Path, text: str) -> None:
@@ -112,20 +194,43 @@ def damaged(path: Path, reason: object) -> CardcpError:
     )
 
 
-def _previous(path: Path) -> Path:
-    return path.parent / f".{path.name[:50]}{ASIDE}" / path.name
+def _finish_switch(folder: Path) -> None:
+    """It may be cut short anywhere, and done again."""
+    if not (new := folder / NEW).is_dir():
+        return
+    for name in _descriptions_in(new)[:1]:
+        for path in list(written(folder / name)):
+            if path != folder / name:  # it shows that the rest is ours
+                _remove_from(folder, path)
+    for file in sorted(_files_in(new), reverse=True):  # a model's description after its weights
+        duplicate(file, folder / file.relative_to(new))
+    remove(new)
 
 
-def _recover(path: Path) -> None:
-    """Put back a folder that was moved aside, unless its successor has arrived."""
-    if standing(path) != path:
-        _previous(path).rename(path)
-    if _previous(path).parent.exists():
-        remove(_previous(path).parent)
+def _descriptions_in(folder: Path) -> list[str]:
+    return [name for name in LAYOUT if (folder / name).exists()]
 
 
-def _hidden_beside(path: Path) -> Path:
-    return path.with_name(f".{uuid.uuid4().hex[:12]}.tmp")
+def _remove_from(folder: Path, path: Path) -> None:
+    """What lies beyond a link may be another run's too, so only the link goes."""
+    inner = [folder / each for each in path.relative_to(folder).parents[:-1]]
+    next((each for each in reversed(inner) if each.is_symlink()), path).unlink(missing_ok=True)
+    for each in inner:
+        with suppress(OSError):  # it holds more
+            each.rmdir()
+
+
+def _files_in(folder: Path) -> list[Path]:
+    return [path for path in folder.rglob("*") if path.is_file()]
+
+
+def _flush(file: Path) -> None:
+    with file.open("r+b") as stream:
+        os.fsync(stream.fileno())
+
+
+def _scrap_in(folder: Path) -> Path:
+    return folder / f".{uuid.uuid4().hex[:12]}.tmp"
 
 
 def _finite(value: Any) -> Any:

@@ -117,16 +117,15 @@ def test_online_moves_forward_once_and_in_the_files_order(call):
     assert metrics("online-residual-0.1")["n_updated"] == 5
 
 
-def test_recalibrating_leaves_a_working_command_as_it_was(call):
+def test_a_named_calibration_is_replaced_only_on_request(call):
     write("new.csv", 300, 1, noise=2)
     before = widths(call)
     call("calibrate", "run=run", "input=new.csv", "name=2025_01").ok()
-    assert (widths(call) == before).all()
-    assert (widths(call, "calibration=latest") > 1.5 * before).all()
+    assert ((after := widths(call)) > 1.5 * before).all()
     call("calibrate", "run=run", "input=new.csv", "name=2025_01").ok()
     call("calibrate", "run=run", "name=2025_01").refused("overwrite=true")
     call("calibrate", "run=run", "overwrite=true").ok()
-    assert (widths(call) == before).all() and (widths(call, "calibration=latest") == before).all()
+    assert (widths(call) == after).all() and (widths(call, "calibration=latest") == before).all()
     call("calibrate", "run=run", "name=../up").refused("name cannot be")
 
 
@@ -134,7 +133,7 @@ def test_a_calibration_of_format_1_stays_the_default(call):
     old = {k: v for k, v in metrics("cp-residual-0.1").items() if "sequence" not in k}
     Path("run/calibration/cp-residual-0.1/metrics.json").write_text(json.dumps(old))
     call("calibrate", "run=run", "alpha=0.05").ok()
-    with pytest.warns(CardcpWarning, match="its first is used"):
+    with pytest.warns(CardcpWarning, match="is used: cp-residual-0.1"):
         assert load("run").fitted_["score"]["alpha"] == 0.1
 
 

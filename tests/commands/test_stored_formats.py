@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from cardcp import CardcpError, load
+from cardcp import load
 from cardcp.files import FORMAT_VERSION
 from cardcp.models import budget
 from cardcp.runs.tensors import read_tensors
@@ -49,35 +49,31 @@ def test_a_run_is_reused_evaluated_calibrated_and_reported(call, folder, tmp_pat
     assert "target 80%" in call("report").ok().out
 
 
-def test_a_half_finished_run_of_format_1_goes_on_from_its_checkpoints(call, tmp_path):
-    run = shutil.copytree(STORED / "1/run", tmp_path / "old")
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_run_that_an_earlier_release_left_half_done_starts_again(call, tmp_path, version):
+    run = shutil.copytree(STORED / f"{version}/run", tmp_path / "old")
     for name in ("model", "calibration", "checkpoints/diffusion"):
         shutil.rmtree(run / name)
     (run / "metrics.json").unlink()
-    assert "Prior" not in call("train", f"run={run}").ok().err
-    expected = json.loads((run / "expected.json").read_text())
-    found = load(run).predict_interval(expected["x"])
-    np.testing.assert_allclose(found, expected["predict_interval"], rtol=1e-3)
+    (run / "checkpoints/prior/mine.ckpt").write_text("mine")
+    err = call("train", f"run={run}").ok().err
+    assert "half done" in err and "Prior" in err
+    assert json.loads((run / "model/model.json").read_text())["format_version"] == FORMAT_VERSION
+    assert (run / "checkpoints/prior/mine.ckpt").read_text() == "mine"
 
 
-@pytest.mark.parametrize(
-    ("line", "name"),
-    [
-        ("data=diabetes", "card-split0-seed0-dce2920a"),
-        ("data=digits model=prior backbone=mlp_paper", "prior-split0-seed0-cfe2c678"),
-        ("data=diabetes model=card_paper seed=1", "card_paper-split0-seed1-cf7c961a"),
-        ("data=toy_linear model=ensemble data.split=2", "ensemble-split2-seed0-5690a944"),
-    ],
-)
-def test_a_released_command_line_leads_to_the_same_folder(call, monkeypatch, line, name):
-    def stop(job, *_):
-        raise CardcpError(job.run.path.name)
-
-    monkeypatch.setattr("cardcp.runs.stages._at_work", stop)
-    call("train", *line.split()).refused(name)
+@pytest.mark.parametrize("version", [1, 2])
+def test_an_old_run_is_reused_whatever_keys_and_defaults_are_new(call, monkeypatch, version):
+    shutil.copytree(STORED / f"{version}/run", "old")
+    usual, new = budget.diffusion, {"model.diffusion.lr": 0.123, "model.prior.trees": True}
+    monkeypatch.setattr(budget, "diffusion", lambda *a: usual(*a) | new)
+    assert "already trained" in call("train", "run=old").ok().out
+    call("calibrate", "run=old", "alpha=0.2").ok()
 
 
-def test_an_old_sweep_does_not_train_again_when_a_default_changes(call, tmp_path, monkeypatch):
+def test_a_command_whose_defaults_have_changed_trains_anew_and_says_so(
+    call, tmp_path, monkeypatch, contents
+):
     run = shutil.copytree(
         STORED / "1/run", tmp_path / "runs/toy_sinusoidal/card-split0-seed0-12345678"
     )
@@ -88,6 +84,6 @@ def test_an_old_sweep_does_not_train_again_when_a_default_changes(call, tmp_path
     keys += [
         f"model.diffusion.{key}" for key in ("members=2", "width=3", "components=2", "epochs=2")
     ]
-    assert "already trained" in call("train", *keys, "n_samples=20").ok().out
-    assert [*run.parent.iterdir()] == [run] and len([*run.glob("calibration/*")]) == 1
-    assert "already trained" not in call("train", *keys, "model.diffusion.lr=0.1").ok().out
+    before, ran = contents(run), call("train", *keys, "n_samples=20").ok()
+    assert "already trained" not in ran.out and run.name in ran.err
+    assert len([*run.parent.iterdir()]) == 2 and contents(run) == before

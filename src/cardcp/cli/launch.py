@@ -17,6 +17,7 @@ from cardcp.cli.report import show_tables
 from cardcp.cli.status import SweepStatus, close
 from cardcp.cli.task import TOO_LOW, Task, is_first_rank
 from cardcp.errors import CardcpError
+from cardcp.outputs import RefusedOutputError
 from cardcp.runs.sweep_records import Record
 
 
@@ -90,6 +91,8 @@ class Launch:
         try:
             for runs in {t.settings["run"] or t.settings["runs"] for t in done if t.in_experiment}:
                 show_tables(Path(runs))
+        except RefusedOutputError as error:  # the jobs' results stand
+            terminal.complain("Warning", f"{error} Those are keys of cardcp-report.")
         finally:
             SweepStatus(tasks).list_undone(records)
         states = {record.state for record in records}

@@ -2,15 +2,16 @@
 
 import os
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 
 from rich import box, table
 from rich.console import JustifyMethod
 from rich.text import Text
 
-from cardcp import files
 from cardcp.cli import terminal
 from cardcp.errors import CardcpError, check_choice
+from cardcp.outputs import output_file
 from cardcp.report.sweep.as_csv import as_csv
 from cardcp.report.sweep.as_html import as_html
 from cardcp.report.sweep.as_latex import as_latex
@@ -32,9 +33,10 @@ with coverage beside every size, and the jobs that failed or are missing.
   cardcp-report runs=runs/concrete output=concrete.tex
 
 Keys:
-  runs=runs    the folder to search
-  output=FILE  one file to write, ending in .html, .csv or .tex;
-               by default all three, as <runs>/report.*"""
+  runs=runs       the folder to search
+  output=FILE     one file to write, ending in .html, .csv or .tex;
+                  by default all three, as <runs>/report.*
+  overwrite=true  also replace a file that this command did not write, or that was edited"""
 
 
 def report() -> None:
@@ -43,19 +45,21 @@ def report() -> None:
         print(HELP)
         return
     try:
-        paths = {}
+        paths, overwrite = {}, False
         for key, _, value in (argument.partition("=") for argument in sys.argv[1:]):
-            check_choice("A key", key, ["runs", "output"])
-            if not value:
+            if check_choice("A key", key, ["runs", "output", "overwrite"]) == "overwrite":
+                overwrite = check_choice(key, value.lower(), ["true", "false"]) == "true"
+            elif not value:
                 raise CardcpError(f"{key} is empty. Write {key}=<path>.")
-            paths[key] = Path(os.path.expanduser(value))  # noqa: PTH111  (it leaves ~nobody as is)
-        show_tables(paths.get("runs", Path("runs")), paths.get("output"))
+            else:  # os.path leaves ~nobody as it is
+                paths[key] = Path(os.path.expanduser(value))  # noqa: PTH111
+        show_tables(paths.get("runs", Path("runs")), paths.get("output"), overwrite)
     except (CardcpError, OSError) as error:
         terminal.complain("Error", error)
         sys.exit(1)
 
 
-def show_tables(runs: Path, output: Path | None = None) -> None:
+def show_tables(runs: Path, output: Path | None = None, overwrite: bool = False) -> None:
     outputs, found = _outputs(runs, output), sweep_results(runs)
     for problem in found.problems:
         terminal.complain("Warning", problem)
@@ -72,27 +76,29 @@ def show_tables(runs: Path, output: Path | None = None) -> None:
         console.print(_text(Cell(each.title, bold=True)))
         console.print(_drawn(each), *each.notes)
     console.print("", *legend(found), sep="\n", style="dim")
-    for path in outputs:
-        files.write_text(path, FORMATS[path.suffix.lower()](found))
+    contents = {path: FORMATS[path.suffix.lower()](found).encode() for path in outputs}
+    figure = _toys_figure(found) if output is None else None
+    contents |= {runs / "toys.png": figure} if figure else {}
+    with ExitStack() as stack:  # one that is refused leaves all as they were
+        for path, content in contents.items():
+            stack.enter_context(output_file(path, "cardcp-report", overwrite)).write_bytes(content)
     console.print(f"Tables: {' '.join(map(str, outputs))}", soft_wrap=True)
-    if output is None and _draw_toys(found, runs / "toys.png"):
+    if figure:
         console.print(f"Figure: {runs / 'toys.png'}", soft_wrap=True)
 
 
-def _draw_toys(found: SweepResults, path: Path) -> bool:
+def _toys_figure(found: SweepResults) -> bytes | None:
     """Draw each model's first run on each toy, if there is any."""
     toys = [
         e for e in found.evaluations if bare(e.data) in TOYS and e.metrics.get("qice") is not None
     ]
     runs = {(e.model, bare(e.data)): e.run for e in reversed(toys) if e.run}
-    if runs:
-        from cardcp.report.sweep.toys import toys_png  # they import matplotlib and torch
-        from cardcp.runs.storage import load_result
+    if not runs:
+        return None
+    from cardcp.report.sweep.toys import toys_png  # they import matplotlib and torch
+    from cardcp.runs.storage import load_result
 
-        results = {key: load_result(runs[key], "") for key in sorted(runs)}
-        with files.atomic(path) as scratch:
-            scratch.write_bytes(toys_png(results))
-    return bool(runs)
+    return toys_png({key: load_result(runs[key], "") for key in sorted(runs)})
 
 
 def _outputs(runs: Path, output: Path | None) -> list[Path]:
@@ -101,7 +107,7 @@ def _outputs(runs: Path, output: Path | None) -> list[Path]:
         return [runs / page, runs / "report.csv", runs / "report.tex"]
     if output.suffix.lower() not in FORMATS:
         raise CardcpError(f"output is {output}. Give it the ending .html, .csv or .tex.")
-    if (run := RunFolder(output.parent)).started and output == run.report:
+    if (run := RunFolder(output.resolve().parent)).started and output.resolve() == run.report:
         raise CardcpError(f"{output} is that run's own report. Give output= another name.")
     return [output]
 

@@ -106,6 +106,8 @@ def _show_written(written: "Written") -> None:
     columns = ", ".join([*written.columns[:8], *["…"] * (len(written.columns) > 8)])
     out = console()
     out.print(f"Wrote {written.rows:,} rows to {written.path}: {columns}", soft_wrap=True)
+    if written.calibration is not None:
+        out.print(f"Calibration: {written.calibration}".translate(CONTROLS), soft_wrap=True)
     if written.coverage is not None:
         what = "The set holds" if "set" in written.columns else "From lower to upper lies"
         if written.enclosing:

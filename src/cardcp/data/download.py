@@ -12,7 +12,7 @@ import platformdirs
 
 from cardcp.data.number_files import DAMAGE
 from cardcp.errors import CardcpError
-from cardcp.files import atomic
+from cardcp.outputs import partial_file
 from cardcp.progress import Progress
 
 TIMEOUT = 20  # seconds of silence before a download is given up
@@ -37,7 +37,10 @@ def destination(root: str | None, file: str) -> Path:
 def download(url: str, path: Path, checksum: Checksum, progress: Progress) -> None:
     """Fetch `url` to `path`, which appears only when its checksum is right."""
     try:
-        with urllib.request.urlopen(url, timeout=TIMEOUT) as response, atomic(path) as scratch:
+        with (
+            urllib.request.urlopen(url, timeout=TIMEOUT) as response,
+            partial_file(path) as scratch,
+        ):
             with (
                 scratch.open("wb") as file,
                 progress("Download", getattr(response, "length", None)) as advance,

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from cardcp import files
 from cardcp.data.columns import Number
-from cardcp.errors import CardcpError
 from cardcp.estimators.inputs import Schema
+from cardcp.outputs import saved_folder
 from cardcp.runs import storage
 from cardcp.runs.pipeline import Pipeline
 from cardcp.runs.sharing import TRAINED_ON
@@ -71,16 +71,13 @@ class Fitted:
         return whole and not known.source.get("missing")
 
     def save(self, folder: Path, arguments: Mapping[str, Any]) -> None:
-        pipeline, there = self.pipeline, {path.name for path in folder.glob("*")} - {".DS_Store"}
-        is_ours = ESTIMATOR in there and there <= {ESTIMATOR, TRAINED_ON, "model", "calibration"}
-        if folder.is_file() or (there and not is_ours):
-            raise CardcpError(f"{folder} holds other files. Save to a new or empty folder.")
+        pipeline = self.pipeline
         content = {
             "format_version": files.FORMAT_VERSION,
             "parameters": {**arguments, "random_state": pipeline.settings["seed"]},
             **asdict(self.schema),
         }
-        with files.atomic(folder) as scratch:
+        with saved_folder(folder, ESTIMATOR) as scratch:
             files.write_json(scratch / ESTIMATOR, content)
             write_tensors(scratch / TRAINED_ON, {"keys": self.trained_on})
             storage.save_model(scratch / "model", pipeline.model, pipeline.settings)

@@ -1,12 +1,14 @@
 """A calibrator on disk: `calibrator.json` and `calibrator.safetensors`. It needs no Lightning."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
 from cardcp import files
 from cardcp.conformal.base import Method
+from cardcp.data.rows import same_rows
 from cardcp.errors import CardcpError, check_choice, warn
 from cardcp.runs.registry import Registry
 from cardcp.runs.tensors import read_tensors, write_tensors
@@ -29,9 +31,9 @@ def save_calibrator(folder: Path, method: Method, description: Mapping[str, Any]
 
 
 def load_calibrator(folder: Path, registry: Registry) -> tuple[Method, dict[str, Any]]:
-    """Return the calibrated method, and its description."""
-    path = folder / DESCRIPTION
-    description = files.check_version(path, files.read_json(path))
+    """Return the calibrated method, and its description, which has the folder's `name`."""
+    path = files.standing(folder) / DESCRIPTION
+    description = files.check_version(path, files.read_json(path)) | {"name": folder.name}
     try:
         fitted = description["fitted"]
         kind, score = (registry.cls(g, description[g]["kind"]) for g in ("method", "score"))
@@ -43,15 +45,21 @@ def load_calibrator(folder: Path, registry: Registry) -> tuple[Method, dict[str,
         )
         method.n_level, method.fell_back = fitted["n_level"], fitted["fell_back"]
         method.segments = fitted.get("segments", {})
-        method.restore(read_tensors(folder / TENSORS))
+        method.restore(read_tensors(path.with_name(TENSORS)))
     except (KeyError, TypeError) as error:
         raise files.damaged(path, repr(error)) from error
     return method, description
 
 
+def is_calibration(folder: Path) -> bool:
+    """A run's `calibration/` may hold the user's folders too."""
+    return any((files.standing(folder) / name).exists() for name in (DESCRIPTION, TENSORS))
+
+
 def calibrations_of(run: Path, name: str | None) -> list[Path]:
     """Return the folders of all a run's calibrations, or of the one with this name."""
-    found = {path.name: path for path in files.folders_in(run / "calibration")}
+    folders = files.folders_in(files.standing(run) / "calibration")
+    found = {path.name: path for path in folders if is_calibration(path)}
     if name is None:
         return [*found.values()]
     if not found:
@@ -61,39 +69,68 @@ def calibrations_of(run: Path, name: str | None) -> list[Path]:
     return [found[check_choice("calibration", name, [*found, LATEST])]]
 
 
-def first_calibration(run: Path) -> Path | None:
-    """Return the one that was made before all others, if that is known."""
-    made = {path: sequence_of(path, "first_sequence") for path in calibrations_of(run, None)}
-    first = [path for path, number in made.items() if number == min(made.values())]
-    return first[0] if len(first) == 1 else None
+def default_calibration(run: Path) -> Path | None:
+    """Return the first that was made on the newest rows, unless format 1 leaves that unknown.
+
+    The run's own rows are the oldest. Others are as new as their first calibration, and those of
+    an online calibration as its last update.
+    """
+    described = {path: _described(path) for path in calibrations_of(run, None)}
+    made = {path: sequence_of(path, "first_sequence") for path in described}
+
+    def rows_given(path: Path) -> int:
+        own = described[path]
+        if own.get("fitted", {}).get("n_updated"):
+            return sequence_of(path)
+        same = [made[p] for p in made if same_rows(described[p].get("rows"), own.get("rows"))]
+        return min(same, default=made[path]) if "input" in own else -1
+
+    ranks = {path: (rows_given(path), -made[path]) for path in described}
+    best = [path for path, rank in ranks.items() if rank == max(ranks.values())]
+    return best[0] if len(best) == 1 else None
 
 
 def chosen_calibration(run: Path, name: str | None) -> Path | None:
-    """Without a name it is the first, so that adding a calibration changes no one's results."""
+    """Return the one with this name, or else the default."""
     found = calibrations_of(run, name)
     if len(found) < 2:
         return found[0] if found else None
     listed = ", ".join(folder.name for folder in found)
-    if (first := first_calibration(run)) is None:
+    if (default := default_calibration(run)) is None:
         raise CardcpError(
             f"{run} has several calibrations. Choose one with calibration=: {listed}."
         )
     warn(
-        f"{run} has several calibrations, and its first is used: {first.name}. "
-        f"Choose with calibration=: {listed}, {LATEST}."
+        f"{run} has several calibrations, and the first on its newest rows is used: "
+        f"{default.name}. Choose with calibration=: {listed}, {LATEST}."
     )
-    return first
+    return default
 
 
-def sequence_numbers(run: Path, folder: Path) -> dict[str, int]:
-    """Return the place among the run's results of one for `folder`, and that of its first there."""
-    others = [*calibrations_of(run, None), *run.glob("evaluation/[!.]*/calibration/[!.]*")]
+def sequence_numbers(run: Path, folder: Path, new: Path | None = None) -> dict[str, int]:
+    """Return the place among the run's results of one for `folder`, and that of its first there.
+
+    A `new` calibration for that folder keeps the first place only if it is on the same rows.
+    """
+    checks = run.glob("evaluation/[!.]*/calibration/[!.]*/rows.safetensors")
+    others = [*calibrations_of(run, None), *(path.parent for path in checks)]
     number = 1 + max(map(sequence_of, others), default=0)
-    first = sequence_of(folder, "first_sequence") if folder.exists() else number
+    kept = folder in others and (new is None or same_rows(_rows(folder), _rows(new)))
+    first = sequence_of(folder, "first_sequence") if kept else number
     return {"sequence": number, "first_sequence": first}
 
 
 def sequence_of(folder: Path, key: str = "sequence") -> int:
     """Format 1 has none, nor has what Python saved."""
-    path = folder / "metrics.json"
+    path = files.standing(folder) / "metrics.json"
     return int(files.read_json(path).get(key, 0)) if path.exists() else 0
+
+
+def _described(folder: Path) -> dict[str, Any]:
+    return files.read_json(files.standing(folder) / DESCRIPTION)
+
+
+def _rows(folder: Path) -> str | None:
+    with suppress(CardcpError):  # a damaged calibration can be made again
+        return _described(folder).get("rows")
+    return None

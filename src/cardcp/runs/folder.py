@@ -1,15 +1,17 @@
 """A run folder: its name, its lock, its config, and the places of everything in it."""
 
 import re
+import signal
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from importlib.metadata import version
+from itertools import count
 from pathlib import Path
 from typing import Self
 
 import yaml
-from filelock import FileLock, Timeout
+from filelock import Timeout
 
 from cardcp import files
 from cardcp.errors import CardcpError
@@ -21,26 +23,12 @@ from cardcp.runs.settings import (
     SOURCE,
     TRAINING,
     Settings,
-    differences,
     digest,
     select,
 )
 
-LOCK = ".cardcp.lock"
-# All that cardcp writes, in the order in which it is safe to add. Removal goes the other way.
-ENTRIES = (
-    "config.yaml",
-    "logs",
-    "checkpoints",
-    "cache",
-    "trained_on.safetensors",
-    "model",
-    "rows.safetensors",
-    "metrics.json",
-    "evaluation",
-    "calibration",
-    "report.html",
-)
+MARK = ".cardcp.lock"  # shows that a command has worked in the folder, even if it left no run
+CONFIG = "config.yaml"
 
 
 @dataclass(frozen=True)
@@ -51,21 +39,28 @@ class RunFolder:
     def of(cls, settings: Settings) -> Self:
         """Return the folder named by `run`, or else the one that resolved settings derive."""
         if settings["run"] is not None:
-            return cls(Path(settings["run"]))
+            return cls.at(settings["run"])
         data, model = (
             re.sub(r"[^\w-]", "_", settings[group]["kind"]) for group in ("data", "model")
         )
         code = digest(select(settings, TRAINING, SOURCE), 8)
         name = f"{model}-split{settings['data']['split']}-seed{settings['seed']}-{code}"
-        return cls(Path(settings["runs"], data, name))
+        return cls.at(Path(settings["runs"], data, name))
 
     @classmethod
     def at(cls, path: object) -> Self:
-        return cls(Path(str(path)))
+        """`x/../a` would seem new while `x` does not exist, and yet lead to `a`."""
+        given = Path(str(path))
+        return cls(given.resolve() if ".." in given.parts else given)
+
+    @property
+    def whole(self) -> Self:
+        """The folder to read, which is another while the run is being replaced."""
+        return type(self)(files.standing(self.path))
 
     @property
     def model(self) -> Path:
-        return self.path / "model"
+        return self.whole.path / "model"
 
     @property
     def report(self) -> Path:
@@ -73,14 +68,14 @@ class RunFolder:
 
     @property
     def started(self) -> bool:
-        return (self.path / "config.yaml").is_file()
+        return (self.whole.path / CONFIG).is_file()
 
     @property
     def trained(self) -> bool:
-        return self.model.is_dir()
+        return (self.model / "model.json").is_file()
 
     def read_config(self) -> Settings:
-        path = self.path / "config.yaml"
+        path = self.whole.path / CONFIG
         try:
             config = yaml.safe_load(path.read_text(encoding="utf-8-sig"))
         except (yaml.YAMLError, UnicodeError) as error:
@@ -100,7 +95,12 @@ class RunFolder:
         return config
 
     def write_config(
-        self, settings: Settings, automatic: list[str], launch: str, fingerprint: str
+        self,
+        settings: Settings,
+        automatic: list[str],
+        launch: str,
+        sources: dict[str, str],
+        fingerprint: str,
     ) -> None:
         kept = (*TRAINING, *SAMPLING, *CALIBRATION, "trainer", "callbacks", "logger")
         packages = ("cardcp", "torch", "lightning", "numpy", "scikit-learn")
@@ -110,20 +110,11 @@ class RunFolder:
             "automatic": automatic,
             "launch": launch,
             "versions": {name: version(name) for name in packages},
+            "sources": sources,
             "fingerprint": fingerprint,  # last, so that a cut-off file is noticed
         }
         text = yaml.safe_dump(config, sort_keys=False, allow_unicode=True)
-        files.write_text(self.path / "config.yaml", text)
-
-    def mismatches(self, settings: Settings, fingerprint: str | None) -> list[str]:
-        """Say how the run in this folder differs from one with these settings and data."""
-        config = self.read_config()
-        other_rows = (
-            ["the data's rows have changed"]
-            if fingerprint not in (None, config["fingerprint"])
-            else []
-        )
-        return differences(config, settings) or other_rows
+        files.write_text(self.path / CONFIG, text)
 
     def check_trained(self) -> None:
         if self.trained and not self.started:
@@ -142,44 +133,56 @@ class RunFolder:
         """Refuse a folder that holds someone's files but no run."""
         if self.path.exists() and not self.path.is_dir():
             raise CardcpError(f"{self.path} is a file. Set run= to a folder.")
+        if self.started:
+            return
         entries = {entry.name for entry in self.path.glob("*")} - {".DS_Store"}
-        if entries and LOCK not in entries and not self.started:
+        if entries and MARK not in entries:
             raise CardcpError(
                 f"{self.path} holds files, but no run. Set run= to a new or empty folder."
             )
+        for pattern in (*files.LAYOUT[CONFIG], "model/weights.safetensors"):
+            for path in self.path.glob(pattern):
+                if not self.started:  # another command may have begun meanwhile
+                    files.check_free(path)
 
     @contextmanager
     def lock(self, progress: Progress) -> Iterator[None]:
         """Be the only command at work in this folder, waiting for any other to finish."""
         self.path.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(self.path / LOCK)
+        (self.path / MARK).open("a").close()
+        # A command that was suspended until another took over must stop when it wakes.
+        lock = files.lease(self.path / files.LEASE, lambda _: signal.raise_signal(signal.SIGTERM))
         try:
             lock.acquire(blocking=False)
         except Timeout:
             with progress("Waiting for another command", None):
-                lock.acquire()
+                files.wait_for(lock)
         try:
             files.remove_scraps(self.path)
             yield
         finally:
             lock.release()
 
-    def clear(self, but: str | None = None) -> None:
+    def clear(self) -> None:
         """Remove the run, and leave any other files."""
-        for name in reversed(ENTRIES):
-            if name != but:
-                files.remove(self.path / name)
+        for path in self.path.glob(f"logs/wandb-*-{files.HEX * 6}.json"):
+            path.unlink()
+        files.remove_written(self.path / CONFIG)
 
-    def replace_with(self, other: "RunFolder") -> None:
-        """Take over the run that was trained in `other`."""
-        self.clear(but="logs")  # the ids of wandb's runs stay
-        for curves in self.path.glob("logs/*.csv"):
-            curves.unlink()
-        (self.path / "logs").mkdir(exist_ok=True)
-        for path in [*other.path.glob("logs/*.csv"), *(other.path / name for name in ENTRIES)]:
-            if path.exists() and path.name != "logs":
-                path.rename(self.path / path.relative_to(other.path))
-        files.remove(other.path)
+    def of_earlier_releases(self) -> Iterator["RunFolder"]:
+        """Yield their runs whose derived names differ from this one's only in the hash."""
+        for path in sorted(self.path.parent.glob(f"{self.path.name[:-8]}*")):
+            with suppress(CardcpError, OSError):  # another run's damage is not this one's
+                if RunFolder(path).read_config()["format_version"] < files.FORMAT_VERSION:
+                    yield RunFolder(path)
+
+    def keep_copy(self) -> Path:
+        """Copy the run, without the user's files, to a new folder `earlier/<number>` in it."""
+        places = (self.path / "earlier" / str(number) for number in count(1))
+        with files.atomic(place := next(each for each in places if not each.exists())) as scratch:
+            for file in files.written(self.path / CONFIG):
+                files.duplicate(file, scratch / file.relative_to(self.path))
+        return place
 
     def _bad_config(self, reason: str) -> CardcpError:
         return CardcpError(

@@ -1,20 +1,16 @@
 """Reading what format 1 stored."""
 
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from cardcp.data.columns import Date
 from cardcp.data.preprocessing import Preprocessing
 from cardcp.models.prior import Prior
 from cardcp.prediction import Prediction
 from cardcp.runs.settings import Settings
 from cardcp.targets.regression import MARGIN
-
-if TYPE_CHECKING:
-    from cardcp.data.base import Data
 
 LINK = ("temperature", "error_scale", "own_error", "smearing", "bounds")  # were the prior's own
 ADDED = ("temperature", "denoiser.error_scale", "prior.link.error_scale")  # only some had them
@@ -44,15 +40,6 @@ def with_extremes(preprocessing: Preprocessing, stored: dict[str, Tensor]) -> Pr
     margin = (high - low) * MARGIN / (1 + 2 * MARGIN)
     extremes = preprocessing.units.decode(torch.stack([low + margin, high - margin]))
     return replace(preprocessing, extremes=extremes.T.tolist())
-
-
-def encoded_otherwise(data: "Data") -> bool:
-    """Whether format 1 gave a network other inputs or rows, so that its checkpoints are no use."""
-    changed = (
-        (isinstance(column, Date) and not column.holds) or getattr(column, "unused", "") == "copy"
-        for column in data.preprocessing.features
-    )
-    return any(changed)
 
 
 def as_calibrated(prediction: Any, calibration: Settings) -> Prediction:

@@ -16,18 +16,21 @@ from cardcp.conformal.base import Method
 from cardcp.data.base import Data
 from cardcp.data.context_columns import ContextColumns
 from cardcp.data.new_rows import NewRows, unlabelled
+from cardcp.data.rows import same_rows
 from cardcp.data.tabular import DataModule, labelled, names
 from cardcp.errors import CardcpError, UnsuitableError, check_choice
+from cardcp.files import FORMAT_VERSION
 from cardcp.prediction import RowContext
 from cardcp.progress import Progress
 from cardcp.ranks import Ranks
 from cardcp.runs.folder import RunFolder
 from cardcp.runs.registry import Registry
-from cardcp.runs.settings import CONTEXT, DIALECT, Settings
+from cardcp.runs.settings import CONTEXT, DIALECT, TRAINING, Settings, differences
 from cardcp.training.fitter import Fitter
 from cardcp.training.hardware import Hardware
 
 CALIBRATION_ROWS, TEST_ROWS = 1, 2  # their places among the three parts
+CHANGED_ROWS = "the data's rows have changed"
 
 Explain = Callable[[Sequence[tuple[str, str]]], None]
 """Shows how a user's file was understood, as pairs of a subject and a few words."""
@@ -87,9 +90,8 @@ class Job:
         path = self.settings["model"].get("prior", {}).get("from")
         return None if path is None else RunFolder.at(path)
 
-    def fitter(self, run: RunFolder | None = None, loggers: Sequence[Logger] = ()) -> Fitter:
-        """Return one that works in `run`, by default the job's own."""
-        path = (run or self.run).path
+    def fitter(self, loggers: Sequence[Logger] = ()) -> Fitter:
+        path = self.run.path
         caches = [path / "cache", *([self.source.path / "cache"] if self.source else [])]
         trainer = partial(self._trainer_arguments, [*loggers] or [DummyLogger()])
         return Fitter(
@@ -178,9 +180,33 @@ class Job:
         frame = labelled(data.reading().frame, names(data.target))
         return frame, data._parts(frame)
 
+    @cached_property
+    def sources(self) -> dict[str, str]:
+        """A hash of the source of each of the user's own parts that decide what is trained."""
+        return self.registry.sources(self.settings, TRAINING)
+
     def mismatches(self, run: RunFolder) -> list[str]:
+        """Say how a run differs from one with this job's settings and data."""
+        config = run.read_config()
+        found = differences(config, self.settings, self.automatic)
+        return found or ([] if self.has_rows_of(config) else [CHANGED_ROWS])
+
+    def has_rows_of(self, config: Settings) -> bool:
         own_rows = self.settings["input"] is None
-        return run.mismatches(self.settings, self.data.fingerprint if own_rows else None)
+        return not own_rows or same_rows(config["fingerprint"], self.data.fingerprint)
+
+    def outdated(self, run: RunFolder) -> str | None:
+        """Say why the command that made a run would now give another, if it would."""
+        if not run.started or (config := run.read_config()).get("launch") == self.request.launch:
+            return None
+        if not self.has_rows_of(config):  # in another file, they are other data
+            return CHANGED_ROWS if config["data"]["path"] == self.settings["data"]["path"] else None
+        before = config.get("sources", {})
+        if edited := [key for key, now in self.sources.items() if before.get(key, now) != now]:
+            return f"the source of its {', '.join(edited)} has changed"
+        if config["format_version"] < FORMAT_VERSION and not run.trained:
+            return "an earlier release left it half done"
+        return None
 
     def check_run_matches(self) -> None:
         if mismatches := self.mismatches(self.run):

@@ -14,7 +14,7 @@ def evaluation_folder(job: Job) -> Path:
     """Return the run itself, if the rows and the sampler are its own."""
     parts, sampler = [], job.settings["sampler"]
     if (name := input_name(job)) is not None:
-        parts += [_stem(name), job.data.fingerprint[:6]]
+        parts += [_stem(name), digest({"rows": job.data.fingerprint}, 6)]
     if select(job.settings, SAMPLING) != select(job.run.read_config(), SAMPLING):
         options = [f"{key}{value}" for key, value in sampler.items() if key != "kind" and value]
         parts += [sampler["kind"], *options, f"n{job.settings['n_samples']}"]
@@ -40,6 +40,7 @@ def calibration_folder(job: Job) -> Path:
     }
     usual = select(job.run.read_config(), SAMPLING) | select(defaults, CALIBRATION)
     actual = calibration_request(job)
+    actual.pop("sources", None)  # an edited score or method replaces its calibration
     suffix = "" if actual == usual else f"-{digest(actual, 6)}"
     return job.run.path / "calibration" / f"{method}-{score}-{settings['alpha']}{suffix}"
 
@@ -49,9 +50,12 @@ def calibration_request(job: Job) -> dict[str, Any]:
     asked = select(job.settings, (*SAMPLING, *CALIBRATION))
     if job.shift is not None:
         asked["method.shift"] = fingerprint(Rows(job.shift, job.shift[:, 0]))
-    if input_name(job) is not None and not isinstance(job.calibrator(), Online):
+    if isinstance(job.calibrator(), Online):
+        return asked
+    if input_name(job) is not None:
         asked |= {"rows": job.data.fingerprint, "test": job.data.test}
-    return asked
+    sources = job.registry.sources(job.settings, (*SAMPLING, *CALIBRATION))
+    return asked | ({"sources": sources} if sources else {})
 
 
 def _stem(name: str) -> str:

@@ -42,6 +42,7 @@ class Written:
     coverage: float | None
     by_share: bool = False  # whether the coverage is of each row's true labels
     enclosing: bool = False  # whether `lower` and `upper` are only the box around a region
+    calibration: str | None = None
 
 
 def predict(request: Request, hardware: Hardware) -> Written | None:
@@ -49,7 +50,7 @@ def predict(request: Request, hardware: Hardware) -> Written | None:
     source, output = _files(request)
     run = locate(request, hardware)
     trained_on = run.read_config()["data"]["path"] if run.started else None
-    if trained_on and output.exists() and Path(trained_on).exists() and output.samefile(trained_on):
+    if trained_on and not settings["overwrite"] and _same_file(output, Path(trained_on)):
         raise CardcpError(f"{output} is this run's training data. Set output= to another file.")
     pipeline = Pipeline.open(run.path, settings["calibration"], request.registry)
     method, levels = pipeline.method, _levels(settings["quantiles"], pipeline)
@@ -67,7 +68,8 @@ def predict(request: Request, hardware: Hardware) -> Written | None:
     alone = Fitter(replace(hardware, ranks=Ranks(local=ranks.local)))
     coverage = 1 - method.score.alpha if method and method.guaranteed else None
     enclosing = method is not None and isinstance(method.score, Density | HighestDensity)
-    written = Written(output, 0, [], coverage, isinstance(method, RiskControl), enclosing)
+    name = (pipeline.calibration or {}).get("name")
+    written = Written(output, 0, [], coverage, isinstance(method, RiskControl), enclosing, name)
 
     def frames() -> Iterator[pd.DataFrame]:
         nonlocal written
@@ -76,7 +78,7 @@ def predict(request: Request, hardware: Hardware) -> Written | None:
                 written = replace(written, rows=written.rows + len(frame), columns=[*frame.columns])
                 yield frame
 
-    ranks.write(partial(tables.writing, output), frames())
+    ranks.write(partial(tables.writing, output, settings["overwrite"]), frames())
     return None if ranks.rank else written
 
 
@@ -104,10 +106,17 @@ def _files(request: Request) -> tuple[Path, Path]:
             "with cardcp-calibrate, and choose it with calibration=."
         )
     source, output = Path(settings["input"]), Path(settings["output"] or "predictions.csv")
-    if output.exists() and (output.is_dir() or output.samefile(source)):
-        what = "a folder" if output.is_dir() else "the input, which is never overwritten"
-        raise CardcpError(f"{output} is {what}. Set output= to another file.")
+    if _same_file(output, source):
+        raise CardcpError(
+            f"{output} is the input, which is never overwritten. Set output= to another file."
+        )
     return source, output
+
+
+def _same_file(*paths: Path) -> bool:
+    """Resolved, since `x/../a` does not exist while `x` does not, and writing to it gives `a`."""
+    one, other = (path.resolve() for path in paths)
+    return one.exists() and other.exists() and one.samefile(other)
 
 
 def _levels(quantiles: Any, pipeline: Pipeline) -> list[float]:

@@ -1,6 +1,5 @@
 """From a request to a job. Everything that can be checked is, and nothing is written to a run."""
 
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,24 +15,42 @@ from cardcp.runs import resolution, sharing, storage
 from cardcp.runs import settings as keys
 from cardcp.runs.calibrators import DESCRIPTION, LATEST, calibrations_of
 from cardcp.runs.folder import RunFolder
-from cardcp.runs.job import Job, Request
+from cardcp.runs.job import CHANGED_ROWS, Job, Request
 from cardcp.runs.pipeline import sampling_of
 from cardcp.runs.settings import (
     CALIBRATION,
     DIALECT,
     SAMPLING,
-    SOURCE,
-    TRAINING,
     Settings,
     differences,
 )
 from cardcp.training.hardware import Hardware
 
-FIXED_IN_FORMAT_1 = {"data.augment": ["move", "flip"], "model.diffusion.timesteps": 1000}
+
+def prepare(request: Request, hardware: Hardware) -> Job:
+    """Return a job on the run's own data, which is read as it was for the run's model."""
+    job = _prepared(request, hardware, training=False, retraining=False)
+    if job.run.trained and job.run.started and _has_trained_rows(job):
+        job.data.fingerprint = job.run.read_config()["fingerprint"]
+    if job.run.started and not request.settings["overwrite"]:  # which explains any later fault
+        job.check_run_matches()
+    return _checked(_as_trained(job))
 
 
-def prepare(request: Request, hardware: Hardware, *, retraining: bool = False) -> Job:
-    """Return a job on the run's own data."""
+def prepare_training(request: Request, hardware: Hardware) -> Job:
+    """Like `prepare`, but the data is read afresh, so that any change in it shows."""
+    overwrite = request.settings["overwrite"]
+    job = _prepared(request, hardware, training=True, retraining=overwrite)
+    if job.run.started and not overwrite:
+        if not job.outdated(job.run) or job.mismatches(job.run) not in ([], [CHANGED_ROWS]):
+            job.check_run_matches()
+            job = _as_trained(job)
+        elif request.settings["run"] is not None:
+            job = _prepared(request, hardware, training=True, retraining=True)
+    return _checked(job)
+
+
+def _prepared(request: Request, hardware: Hardware, *, training: bool, retraining: bool) -> Job:
     registry, named = request.registry, request.named
     asked: Settings = _with_inherited(request, retraining) | {"input": None}
     if registry.cls("data", asked["data"]["kind"]) is Logits:
@@ -43,24 +60,12 @@ def prepare(request: Request, hardware: Hardware, *, retraining: bool = False) -
     elif asked["model"]["kind"] == "logits" and "model" not in named:
         asked = asked | {key: request.settings[key] for key in ("model", "backbone")}
 
-    job = _resolved(request, hardware, asked, retraining)
-    if not retraining and (earlier := _format_1_run(job)):
-        stored = earlier.read_config()
-        kept = {
-            k: v
-            for k, v in keys.select(stored, (*TRAINING, *SAMPLING)).items()
-            if k in job.automatic
-        }
-        kept |= {"model": stored["model"], "backbone": stored["backbone"], "run": str(earlier.path)}
-        asked = keys.updated(asked, kept)
-        job = _resolved(request, hardware, asked, retraining)
+    job = _resolved(request, hardware, asked, training)
     data = job.data
     if job.source and job.source.trained and data.preprocessing.image:  # f_φ reads them as it did
         source = storage.read_preprocessing(job.source.model).source
         data.preprocessing = replace(data.preprocessing, source=source)
-    if job.run.started and not request.settings["overwrite"]:  # which explains any later fault
-        job.check_run_matches()
-    return _checked(job)
+    return job
 
 
 def prepare_with_input(request: Request, hardware: Hardware, *, calibrating: bool) -> Job:
@@ -71,7 +76,7 @@ def prepare_with_input(request: Request, hardware: Hardware, *, calibrating: boo
     stored = run.read_config()
     if calibrating and (earlier := _continued(request, run)):
         request = replace(request, settings=request.settings | {"name": earlier.name})
-        described = files.read_json(earlier / DESCRIPTION)
+        described = files.read_json(files.standing(earlier) / DESCRIPTION)
         stored |= {key: described[key] for key in (*CALIBRATION, *SAMPLING)}
     asked = keys.inherit(stored, request.settings, set(request.named) - set(own))
     preprocessing = storage.read_preprocessing(run.model)
@@ -83,7 +88,7 @@ def prepare_with_input(request: Request, hardware: Hardware, *, calibrating: boo
     )
     data.preprocessing, data.progress = preprocessing, request.progress
     data.setup()
-    _mind_known_rows(data, sharing.trained_on(run))
+    _mind_known_rows(data, sharing.trained_on(run.whole))
     settings = resolution.for_use(asked, preprocessing.target, request.registry)
     return _checked(Job(request, settings, [], data, run, hardware))
 
@@ -106,49 +111,52 @@ def _continued(request: Request, run: RunFolder) -> Path | None:
     if name is not None or chosen is None:
         return next((each for each in calibrations_of(run.path, None) if each.name == name), None)
     (folder,) = calibrations_of(run.path, chosen)
-    return folder if "n_updated" in files.read_json(folder / DESCRIPTION)["fitted"] else None
+    fitted = files.read_json(files.standing(folder) / DESCRIPTION)["fitted"]
+    return folder if "n_updated" in fitted else None
 
 
-def _resolved(request: Request, hardware: Hardware, asked: Settings, retraining: bool) -> Job:
+def _resolved(request: Request, hardware: Hardware, asked: Settings, training: bool) -> Job:
     shared = sharing.with_source_settings(asked, request.named)
     own = request.named if shared is asked else []  # a backbone that is taken over is resolved
-    trained, registry = _read_by_format_1(shared, retraining), request.registry
+    trained, registry = _stored_preprocessing(shared, training), request.registry
     loaded, data = resolution.load_data(shared, own, registry, request.progress, trained)
     settings = resolution.for_training(loaded, data, registry)
     automatic = keys.filled_in(asked, settings)
     return Job(request, settings, automatic, data, RunFolder.of(settings), hardware)
 
 
-def _format_1_run(job: Job) -> RunFolder | None:
-    """Return the run that format 1 made for this command line, though defaults have changed."""
-    settings, folder = job.settings, job.run.path
-    for path in () if settings["run"] else sorted(folder.parent.glob(f"{folder.name[:-8]}*")):
-        with suppress(CardcpError, OSError):  # another run's damage is not this job's
-            stored = RunFolder(path).read_config()
-            flat = keys.flatten(stored)
-            fixed = {key for key, value in FIXED_IN_FORMAT_1.items() if flat.get(key) == value}
-            chosen = {
-                k for k in job.automatic if k in {*stored["automatic"], *fixed} or k not in flat
-            }
-            old, new = (
-                keys.select(each, TRAINING, {*SOURCE, *chosen}) for each in (stored, settings)
-            )
-            if stored["format_version"] == 1 and old == new:
-                return RunFolder(path)
-    return None
-
-
-def _read_by_format_1(asked: Settings, retraining: bool) -> Preprocessing | None:
-    """Return the preprocessing of the run, or of its f_φ's, if today's might differ from it."""
+def _stored_preprocessing(asked: Settings, training: bool) -> Preprocessing | None:
+    """Return that of the table's trained run, or of its f_φ's. Today's might differ from it."""
     source = asked["model"].get("prior", {}).get("from")
-    for path in (None if retraining else asked["run"], source):
+    for path in (None if training else asked["run"], source):
         if path is not None and (run := RunFolder.at(path)).trained and run.started:
-            same = not differences(run.read_config(), run.read_config() | {"data": asked["data"]})
-            if storage.read_description(run.model)["format_version"] == 1 and (
-                same or path == source
-            ):
-                return storage.read_preprocessing(run.model)
+            config, stored = run.read_config(), storage.read_preprocessing(run.model)
+            other_data = differences(config, config | {"data": asked["data"]})
+            is_older = config["format_version"] < files.FORMAT_VERSION
+            if stored.features and (is_older if path == source else not other_data):
+                return stored
     return None
+
+
+def _has_trained_rows(job: Job) -> bool:
+    """Whether an earlier release's run, whose fingerprint may read cells otherwise, is of the data.
+
+    It is if all that the model trained on are still training rows.
+    """
+    if job.run.read_config()["format_version"] == files.FORMAT_VERSION:
+        return False
+    trained = sharing.trained_on(job.run.whole)
+    return len(trained) > 0 and bool(torch.isin(trained, job.data.train_rows.keys()).all())
+
+
+def _as_trained(job: Job) -> Job:
+    """Read a table again if it was not read as for the run's model, which may be much older."""
+    settings = job.settings | {"run": str(job.run.path)}
+    stored = _stored_preprocessing(settings, training=False)
+    if stored is None or stored == job.data.preprocessing or job.mismatches(job.run):
+        return job
+    _, data = resolution.load_data(settings, [], job.registry, job.request.progress, stored)
+    return replace(job, data=data)
 
 
 def _mind_known_rows(data: NewRows, trained: torch.Tensor) -> None:
@@ -192,6 +200,8 @@ def _with_inherited(request: Request, retraining: bool) -> Settings:
     stored = RunFolder.of(asked).read_config()
     if retraining:  # what suited the old data or model is chosen afresh
         stored = keys.left_open(stored, stored["automatic"])
+        usual = request.registry.defaults("model", stored["model"]["kind"])  # with any newer keys
+        stored["model"] = keys.updated(usual, keys.flatten(stored["model"]))
     elif "cv_plus" in (stored["method"]["kind"], asked["method"]["kind"]):  # it has its own default
         stored = keys.left_open(stored, {"score.kind"} & {*stored["automatic"]})
     return keys.inherit(stored, asked, request.named)

@@ -7,7 +7,7 @@ Such a name is imported only if the present command gave it, and never because a
 import copy
 import pkgutil
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache
 from inspect import Parameter, signature
@@ -18,6 +18,7 @@ import yaml
 
 from cardcp.errors import CardcpError, check_choice
 from cardcp.runs.settings import CONTEXT, PARTS, Settings, flatten, updated
+from cardcp.runs.sources import source_digest
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel carries conf/ inside the package. An editable install finds it in the checkout.
@@ -168,6 +169,21 @@ class Registry:
             key: value
             for key, value in given.items()
             if value is not None and (key in names or (takes_any and not isinstance(value, dict)))
+        }
+
+    def sources(self, settings: Settings, groups: Iterable[str]) -> dict[str, str]:
+        """Hash the source of each part in these groups that is at hand, and is not cardcp's."""
+        named = {}
+        for group in groups:
+            named |= {name: name for name in _targets(settings[group]) if name in self.trusted}
+            if group in PARTS:
+                kind = settings[group]["kind"]
+                if target := self.target(group, kind) or (kind in self.trusted and kind):
+                    named[group] = target
+        return {
+            key: source_digest(target, getattr(self._imported(target, key), "__module__", ""))
+            for key, target in named.items()
+            if target.partition(".")[0] != "cardcp" and ("." in target or ":" in target)
         }
 
     def _imported(self, target: str, source: str) -> Any:

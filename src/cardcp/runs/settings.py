@@ -20,7 +20,7 @@ TRAINING = ("data", *MODEL, "training")
 # Format 1 had none of these. While they are open they enter no hash, so its runs keep their names.
 LATER = (
     *("prior.", "denoiser.", "schedule.", "objective", "score.recalibration"),
-    *("data.validation", "data.image", "data.discrete", "data.weight"),
+    *("data.validation", "data.image", "data.discrete", "data.weight", "data.bounds"),
     *("model.diffusion.beta_end", "model.diffusion.depth", "model.prior.trees"),
     *("method.step", "method.window", "method.delay", "method.folds"),
     *("method.by", "method.weights", "method.shift"),
@@ -101,14 +101,18 @@ def inherit(stored: Settings, asked: Settings, named: Iterable[str]) -> Settings
     return settings
 
 
-def differences(stored: Settings, wanted: Settings) -> list[str]:
-    """Say how a run's training settings differ from those wanted. Data may have moved."""
+def differences(stored: Settings, wanted: Settings, automatic: Iterable[str] = ()) -> list[str]:
+    """Say how a run's training settings differ from those wanted. Data may have moved.
+
+    An `automatic` value is no difference where the run has none, as under an earlier release.
+    """
     old, new = (select(each, TRAINING, [*SOURCE, *MOVABLE]) for each in (stored, wanted))
     if not old.get("backbone.sha256") and not new.get("backbone.sha256"):  # no file's, so a word
         old["backbone.weights"], new["backbone.weights"] = (
             each["backbone"].get("weights") for each in (stored, wanted)
         )
-    keys = [key for key in old | new if old.get(key) != new.get(key)]
+    later = {key for key in automatic if old.get(key) is None}
+    keys = [key for key in old | new if old.get(key) != new.get(key) and key not in later]
     kinds = [key for key in keys if key.endswith(".kind")]  # these explain all the others
     return [
         f"{key.removesuffix('.kind')} is {old.get(key)} there and {new.get(key)} here"

@@ -4,7 +4,7 @@ Every rank runs all of this. Only the first looks at the run's folder to decide,
 """
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -16,13 +16,14 @@ from cardcp.conformal.online import Online
 from cardcp.errors import CardcpError, DivergenceError, suggestion, warn
 from cardcp.report.page import render
 from cardcp.report.run_results import Result, RunResults
-from cardcp.runs import format_1, sharing, storage
+from cardcp.runs import sharing, storage
 from cardcp.runs.assessment import assess, check_calibrations, check_can_calibrate, update
 from cardcp.runs.calibrators import (
     DESCRIPTION,
     calibrations_of,
     chosen_calibration,
-    first_calibration,
+    default_calibration,
+    is_calibration,
 )
 from cardcp.runs.folder import RunFolder
 from cardcp.runs.job import Job, Request
@@ -34,7 +35,7 @@ from cardcp.runs.naming import (
     without_hash,
 )
 from cardcp.runs.pipeline import Pipeline
-from cardcp.runs.preparation import prepare, prepare_with_input
+from cardcp.runs.preparation import prepare, prepare_training, prepare_with_input
 from cardcp.runs.settings import CALIBRATION, SAMPLING, digest, select
 from cardcp.tracking.loggers import JobInfo, Loggers
 from cardcp.training.hardware import Hardware
@@ -58,21 +59,22 @@ def train(request: Request, hardware: Hardware) -> Outcome | None:
     if request.settings["input"] is not None:
         raise CardcpError("input= is for a trained run. To train on a file, use data.path=.")
     overwrite, first = request.settings["overwrite"], hardware.ranks.first
-    job = hardware.ranks.first_then_rest(partial(prepare, request, hardware, retraining=overwrite))
+    job = hardware.ranks.first_then_rest(partial(prepare_training, request, hardware))
     pipeline = Pipeline.new(job.settings, job.data, job.registry)
-    if calibrating := _has_rows(job):
+    if _has_rows(job):
         check_can_calibrate(job)
     with _at_work(job, "train") as loggers:
         step = first(lambda: _next_step(job, overwrite))
         if step != "reuse":
             request.explain(job.data.understood)
-            if step == "retrain":
-                _retrain(job, pipeline, loggers)
-            else:
-                _train(job, pipeline, job.run, loggers)
-        del pipeline  # what is evaluated is the saved one
-        outcome = _complete(job, loggers, calibration_folder(job) if calibrating else None)
-    return outcome and replace(outcome, reused_model=step == "reuse" and job.data.learns)
+        with _replacing(job) if step == "retrain" else nullcontext(job) as working:
+            if step != "reuse":
+                _train(working, pipeline, loggers)
+            del pipeline  # what is evaluated is the saved one
+            calibration = calibration_folder(working) if _has_rows(job) else None
+            outcome = _complete(working, loggers, calibration)
+    reused = step == "reuse" and job.data.learns
+    return outcome and replace(outcome, report=job.run.report, reused_model=reused)
 
 
 def calibrate(request: Request, hardware: Hardware) -> Outcome | None:
@@ -150,32 +152,33 @@ def _at_work(job: Job, command: str) -> Iterator[Loggers | None]:
 def _next_step(job: Job, overwrite: bool) -> str:
     """Return `train`, `retrain` or `reuse`."""
     if not job.run.started:
+        if job.settings["run"] is None and (older := next(job.run.of_earlier_releases(), None)):
+            warn(
+                f"A new run is trained, since an earlier release made {older.path} with other "
+                "defaults or settings. That one is kept, and run= opens it."
+            )
         return "train"
     # The jobs of a sweep overwrite a run once between them, not each other's results.
     if overwrite and job.run.read_config().get("launch") != job.request.launch:
+        return "retrain"
+    if reason := job.outdated(job.run):
+        warn(f"{job.run.path} is trained again, since {reason}.")
         return "retrain"
     job.check_run_matches()
     return "reuse" if job.run.trained else "train"
 
 
-def _train(job: Job, pipeline: Pipeline, run: RunFolder, loggers: Loggers | None) -> None:
-    first, is_new = job.ranks.first, job.ranks.first(lambda: not run.started)
-    if not is_new and (stored := first(run.read_config))["format_version"] == 1:
-        if is_new := format_1.encoded_otherwise(job.data):
-            warn(f"{run.path} has dates or outliers that are now read better. It starts again.")
-            first(partial(files.remove, run.path / "checkpoints"))
-        else:
-            as_then = job.settings | {"denoiser": format_1.settings(stored)["denoiser"]}
-            pipeline = Pipeline.new(as_then, job.data, job.registry)
+def _train(job: Job, pipeline: Pipeline, loggers: Loggers | None) -> None:
+    run, first = job.run, job.ranks.first
     if job.source:
         sharing.take_prior(job.source, pipeline.model, job.settings["model"]["prior"]["sha256"])
-    if is_new or run != job.run:  # a replacement belongs to the launch that finishes it
-        config = job.settings, job.automatic, job.request.launch, job.data.fingerprint
-        first(partial(run.write_config, *config))
+    if is_new := first(lambda: not run.started):
+        first(partial(_write_config, job))
+    training_loggers = loggers.for_training(run.path / "logs") if loggers else ()
+    if first(lambda: run.trained):  # a replacement that was stopped in its evaluation
+        return
     try:
-        pipeline.fit(
-            job.data, job.fitter(run, loggers.for_training(run.path / "logs") if loggers else ())
-        )
+        pipeline.fit(job.data, job.fitter(training_loggers))
     except CardcpError as error:
         # It would only fail again, and its settings would block the corrected ones.
         hopeless = isinstance(error, DivergenceError) or not (run.path / "checkpoints").exists()
@@ -183,22 +186,37 @@ def _train(job: Job, pipeline: Pipeline, run: RunFolder, loggers: Loggers | None
             run.clear()
         raise
     first(partial(sharing.record_rows, run, job.data))
-    first(
-        lambda: storage.save_model(run.model, pipeline.model, format_1.settings(run.read_config()))
-    )
+    first(lambda: storage.save_model(run.model, pipeline.model, run.read_config()))
 
 
-def _retrain(job: Job, pipeline: Pipeline, loggers: Loggers | None) -> None:
-    """Train beside the old run, which gives way only to a finished model."""
-    new = RunFolder(job.run.path / ".replacement")
-    job.ranks.first(lambda: new.clear() if new.started and job.mismatches(new) else None)
+def _write_config(job: Job) -> None:
+    launch, fingerprint = job.request.launch, job.data.fingerprint
+    job.run.write_config(job.settings, job.automatic, launch, job.sources, fingerprint)
+
+
+@contextmanager
+def _replacing(job: Job) -> Iterator[Job]:
+    """Yield the job in a folder of its own. The old run gives way only to a finished one."""
+    new = replace(job, run=RunFolder(job.run.path / ".replacement"))
+
+    def begin() -> None:
+        if not new.run.started or job.mismatches(new.run) or job.outdated(new.run):
+            files.remove(new.run.path)
+        _write_config(new)  # a replacement belongs to the launch that finishes it
+
+    def end() -> None:
+        if job.run.trained and not job.settings["overwrite"]:
+            warn(f"The earlier run is kept in {job.run.keep_copy()}.")
+        files.switch(job.run.path, new.run.path)
+
+    job.ranks.first(begin)
     try:
-        _train(job, pipeline, new, loggers)
+        yield new
     except CardcpError:
-        if not job.ranks.rank:
-            files.remove(new.path)
+        if not job.ranks.rank and not new.run.trained:
+            files.remove(new.run.path)
         raise
-    job.ranks.first(partial(job.run.replace_with, new))
+    job.ranks.first(end)
 
 
 def _complete(
@@ -215,10 +233,11 @@ def _complete(
     if new_rows and not reevaluate:
         evaluation = run.path
     evaluate = reevaluate or not (new_rows or first((evaluation / "metrics.json").exists))
-    calibrate = calibration is not None and (recalibrate or not first(calibration.exists))
+    calibrate = calibration is not None and (
+        recalibrate or first(partial(_is_due, job, calibration))
+    )
     updating = updated = False
     if calibration and not calibrate:
-        _check_name_is_free(job, calibration)
         updating = new_rows and isinstance(job.calibrator(), Online)
     checked = (
         calibrations_of(run.path, job.settings["calibration"]) if new_rows and evaluate else []
@@ -228,7 +247,7 @@ def _complete(
         if calibration and updating:
             updated = update(job, model, calibration)
             tested = evaluation_folder(job) / "calibration" / calibration.name
-            calibration = tested if first(tested.exists) else calibration
+            calibration = tested if first((tested / "metrics.json").exists) else calibration
         else:
             assess(job, model, evaluation if evaluate else None, calibration if calibrate else None)
         check_calibrations(job, model, checked, evaluation)
@@ -239,15 +258,19 @@ def _complete(
     )
 
 
-def _check_name_is_free(job: Job, folder: Path) -> None:
-    """A name of the user's own does not show what its calibration was made from."""
-    stored = files.read_json(folder / DESCRIPTION)
-    named = stored.get("named") or job.settings["name"] is not None
-    if named and stored.get("request") != digest(calibration_request(job), 16):
+def _is_due(job: Job, folder: Path) -> bool:
+    """Whether a calibration is missing, or was made by another source of its score or method."""
+    if not is_calibration(folder):
+        return True
+    stored, request = files.read_json(folder / DESCRIPTION), calibration_request(job)
+    if stored.get("request") == digest(request, 16):
+        return False
+    if stored.get("named") or job.settings["name"] is not None:  # which does not show its origin
         raise CardcpError(
-            f"{job.run.path} has a calibration named {folder.name}, from other rows or settings. "
-            "Choose another name with name=, or replace it with overwrite=true."
+            f"{job.run.path} has a calibration named {folder.name}, from other rows, settings or "
+            "code. Choose another name with name=, or replace it with overwrite=true."
         )
+    return "sources" in request
 
 
 def _objective(job: Job, run_results: RunResults) -> float | None:
@@ -282,18 +305,18 @@ def _report(
         return [replace(r, name=without_hash(r.name, r.metrics.get("input"))) for r in found]
 
     def under(folder: Path, pattern: str) -> list[Path]:
-        return sorted(folder.glob(f"{pattern}/[!.]*"))
+        return sorted(path.parent for path in folder.glob(f"{pattern}/[!.]*/rows.safetensors"))
 
     if not (run.path / "metrics.json").exists():
         raise CardcpError(f"{run.path} has not been evaluated. Run its train command again first.")
-    calibrations = under(run.path, "calibration")
+    calibrations = calibrations_of(run.path, None)
     run_results = partial(RunResults, run.read_config(), storage.read_preprocessing(run.model))
     everything = run_results(
         evaluations(run.path, *under(run.path, "evaluation")),
         results(*calibrations, *under(run.path, "evaluation/*/calibration")),
     )
-    first = first_calibration(run.path)
-    files.write_text(run.report, render(everything, first.name if first else None))
+    default = default_calibration(run.path)
+    files.write_text(run.report, render(everything, default.name if default else None))
     shown = [calibration] if calibration else under(evaluation, "calibration") or calibrations
     asked = run_results(evaluations(evaluation), results(*shown))
     if loggers:

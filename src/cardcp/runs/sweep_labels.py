@@ -33,7 +33,7 @@ def _model_label(config: Settings) -> str:
 
 def _data_variant(config: Settings) -> Variant:
     variant = select(config, ["data"], [*SOURCE, *RECIPE, "data.split", "data.path"])
-    return variant | {"fingerprint": config["fingerprint"]}
+    return variant | {"fingerprint": re.split("[+-]", str(config["fingerprint"]))[0]}  # its hash
 
 
 def _model_variant(config: Settings) -> Variant:
@@ -43,6 +43,8 @@ def _model_variant(config: Settings) -> Variant:
         ["model.prior.sha256"],
     )
     variant |= {key: value for key, value in select(config, ["data"]).items() if key in RECIPE}
+    if config.get("sources"):  # of parts that were edited between the splits
+        variant["fingerprint"] = config["sources"]
     if config["data"].get("group"):  # splits differ in their numbers of rows, and so in epochs
         variant |= {key: "auto" for key in config["automatic"] if key in variant}
     if variant.get("model.prior.from"):  # another run for each split

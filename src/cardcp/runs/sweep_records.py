@@ -78,7 +78,7 @@ def clear_failures(runs: Path, key: str, own_sweep: Path | None) -> None:
     for path in runs.glob(f"{SWEEPS}/*/jobs/*-{key}.json"):
         with suppress(CardcpError, OSError):  # another's sweep must not fail this job
             record = Record.read(path)
-            if record.state != "done" and path.parents[1].absolute() != own_sweep:
+            if record.state != "done" and not (own_sweep and own_sweep.samefile(path.parents[1])):
                 record.write(path.parents[1], "done")
 
 

@@ -98,12 +98,12 @@ def _evaluations(run: RunFolder, config: Settings, data: str, model: str) -> Ite
         metrics = _read(path, "n_test")
         paper = published(config, metrics["n_test"])
         yield Entry(data, model, "", metrics, split, published=paper, run=run.path)
-    for path in sorted(run.path.glob("evaluation/[!.]*/metrics.json")):
+    for path in _results(run, "evaluation"):
         yield Entry(f"{data}, {path.parent.name}", model, "", _read(path, "n_test"), split)
 
 
 def _calibrations(run: RunFolder, config: Settings, data: str, model: str) -> Iterator[Entry]:
-    for path in sorted(run.path.glob("calibration/[!.]*/metrics.json")):
+    for path in _results(run, "calibration"):
         metrics = _read(path, *CALIBRATION_METRICS)
         asked = _read(path.with_name("calibrator.json"), *CALIBRATION, *SAMPLING)
         name = _calibration_name(config, asked, metrics)
@@ -113,6 +113,12 @@ def _calibrations(run: RunFolder, config: Settings, data: str, model: str) -> It
             if (check := other / path.relative_to(run.path)).exists():
                 label, metrics = f"{data}, {other.name}", _read(check, *CALIBRATION_METRICS)
                 yield replace(entry, data=label, metrics=metrics)
+
+
+def _results(run: RunFolder, parent: str) -> list[Path]:
+    """A `metrics.json` that has none of cardcp's files beside it is the user's."""
+    found = sorted(run.path.glob(f"{parent}/[!.]*/metrics.json"))
+    return [path for path in found if any(path.with_name(name).exists() for name in files.LAYOUT)]
 
 
 def _calibration_name(config: Settings, asked: Settings, metrics: dict[str, Any]) -> str:

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from cardcp.errors import CardcpError
-from cardcp.files import atomic
+from cardcp.outputs import output_file
 from cardcp.tables.parquet import batches
 
 _SEPARATORS = {".csv": ",", ".tsv": "\t"}
@@ -21,14 +21,12 @@ _NUMBER = re.compile(r"[-+](\d+([.,]\d+)*[.,]?|[.,]\d+)([eE][-+]?\d+)?%?")
 
 
 @contextmanager
-def writing(path: Path) -> Iterator[Callable[[pd.DataFrame], None]]:
+def writing(path: Path, overwrite: bool = False) -> Iterator[Callable[[pd.DataFrame], None]]:
     """Yield a function that appends rows to `path`, which appears only if the block succeeds."""
     ending = path.suffix.lower()
     if ending not in (*_SEPARATORS, ".parquet"):
         raise CardcpError(f"{path} cannot be written. End its name in .csv, .tsv or .parquet.")
-    if path.is_dir():
-        raise CardcpError(f"{path} is a folder. Name a file to write.")
-    with atomic(path) as scratch:
+    with output_file(path, "cardcp-predict", overwrite) as scratch:
         writer = _Text(scratch, _SEPARATORS[ending]) if ending in _SEPARATORS else _Parquet(scratch)
         with closing(writer):
             yield writer.append

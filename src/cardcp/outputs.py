@@ -1,0 +1,119 @@
+"""Writing to a path that the user named: only over what cardcp wrote, and leaving no scraps."""
+
+import hashlib
+import shutil
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import platformdirs
+
+from cardcp import files
+from cardcp.errors import CardcpError
+
+ABANDONED_SECONDS = 3600  # since a lease was last renewed, by the clock of another machine
+
+
+class RefusedOutputError(CardcpError):
+    """A file of the user's is in an output's place."""
+
+
+@contextmanager
+def output_file(path: Path, command: str, overwrite: bool = False) -> Iterator[Path]:
+    """Yield a scratch path, which becomes a command's output if the block succeeds.
+
+    A table has no room for a mark, so outputs are known by their hashes, which the user's cache
+    lists. They are then known wherever they move, and no longer once they are edited.
+    """
+    real = path.resolve()
+    if real.is_dir():
+        raise CardcpError(f"{path} is a folder. Name a file to write.")
+
+    def check() -> None:
+        if real.exists() and not overwrite and not _is_listed(real, command):
+            raise RefusedOutputError(
+                f"{path} exists, and is not known as an unchanged output of {command}. Set output= "
+                "to another file, or replace it with overwrite=true."
+            )
+
+    check()
+    with partial_file(real) as scratch:
+        yield scratch
+        check()  # it may have been made or edited meanwhile
+        if real.exists():
+            shutil.copymode(real, scratch)
+        with suppress(OSError):  # without a cache, the next command needs overwrite=true
+            _list().parent.mkdir(parents=True, exist_ok=True)
+            if not _is_listed(scratch, command):
+                with _list().open("ab") as stream:
+                    stream.write(_entry(scratch, command))
+
+
+@contextmanager
+def partial_file(path: Path) -> Iterator[Path]:
+    """Like `files.atomic`, in a folder that others write to. It removes what killed ones left."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    left = path.parent.glob(f".cardcp-{files.HEX * 12}.*")
+    for other in {each.with_suffix(".lock") for each in left if each.suffix in (".lock", ".tmp")}:
+        with suppress(OSError):  # its writer is alive, or is another user
+            if other.exists() and time.time() - other.stat().st_mtime > ABANDONED_SECONDS:
+                other.unlink()
+            with files.lease(other).acquire(timeout=0.1):
+                for ending in (".tmp", ".old"):
+                    other.with_suffix(ending).unlink(missing_ok=True)
+    own = path.with_name(f".cardcp-{uuid.uuid4().hex[:12]}.lock")
+    with _naming(path), files.lease(own), files.atomic(path, own.with_suffix(".tmp")) as scratch:
+        yield scratch
+
+
+@contextmanager
+def saved_folder(folder: Path, description: str) -> Iterator[Path]:
+    """Yield a scratch folder for `save`, whose content replaces that of any earlier save."""
+    ours = (files.SCRAP, f"{files.LEASE}*", ".DS_Store")
+    others = [path for path in folder.glob("*") if not any(map(path.match, ours))]
+    if folder.is_file() or (others and not _is_saved(files.standing(folder) / description)):
+        raise CardcpError(f"{folder} holds other files. Save to a new or empty folder.")
+    is_new = not folder.exists()
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        with _naming(folder), files.wait_for(files.lease(folder / files.LEASE)):
+            files.remove_scraps(folder, under="")
+            with files.atomic(folder) as scratch:
+                yield scratch
+    finally:
+        if is_new and not any(folder.iterdir()):
+            folder.rmdir()
+
+
+@contextmanager
+def _naming(path: Path) -> Iterator[None]:
+    """Blame a lease that cannot be made on the path that the user knows."""
+    try:
+        yield
+    except OSError as error:
+        if str(error.filename).endswith(".lock"):
+            error.filename = str(path)
+        raise
+
+
+def _is_saved(description: Path) -> bool:
+    """A calibrator that has a sampler is part of a run or of an estimator, and no save itself."""
+    with suppress(CardcpError):
+        content = files.read_json(description)
+        return "format_version" in content and "sampler" not in content
+    return False
+
+
+def _list() -> Path:
+    return platformdirs.user_cache_path("cardcp") / "outputs.txt"
+
+
+def _is_listed(file: Path, command: str) -> bool:
+    return file.is_file() and _list().is_file() and _entry(file, command) in _list().read_bytes()
+
+
+def _entry(file: Path, command: str) -> bytes:
+    with file.open("rb") as stream:
+        return f"{hashlib.file_digest(stream, 'sha256').hexdigest()[:32]} {command}\n".encode()
