@@ -12,11 +12,11 @@ import os
 import shutil
 import uuid
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from filelock import AcquireReturnProxy, SoftFileLease, Timeout
+from filelock import SoftFileLease, Timeout
 
 from cardcp.errors import CardcpError
 
@@ -140,7 +140,7 @@ def lease(path: Path, on_loss: Callable[[Any], None] | None = None) -> SoftFileL
     return SoftFileLease(path, lease_duration=LEASE_SECONDS, on_compromise=on_loss)
 
 
-def wait_for(lock: SoftFileLease) -> AcquireReturnProxy:
+def wait_for(lock: SoftFileLease) -> AbstractContextManager[Any]:
     """Acquire a lease. One that was killed before it named its holder would never expire."""
     while True:
         with suppress(Timeout):

@@ -44,7 +44,7 @@ def test_parquet_is_verbatim_and_its_schema_holds(tmp_path):
 @pytest.mark.parametrize("name", ["out.csv", "out.parquet"])
 def test_a_failure_leaves_the_older_file(tmp_path, name):
     (tmp_path / name).write_text("older")
-    with pytest.raises(KeyboardInterrupt), writing(tmp_path / name) as write:
+    with pytest.raises(KeyboardInterrupt), writing(tmp_path / name, overwrite=True) as write:
         write(pd.DataFrame({"a": [1]}))
         raise KeyboardInterrupt
     assert [path.read_text() for path in tmp_path.iterdir()] == ["older"]

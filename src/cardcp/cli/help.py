@@ -48,7 +48,8 @@ Keys:
   run=FOLDER              a trained run
   input=PATH              columns are matched by name
   output=predictions.csv  or .tsv, or .parquet
-  calibration=NAME        or latest; by default the run's first
+  overwrite=true          replace a file that is no unchanged output of this command
+  calibration=NAME        or latest; by default the first on the newest rows
   keep=[a,b]              input columns to pass through
   quantiles=[0.1,0.9]     the model's own, which are not calibrated
   above=[0,100]           for each threshold t, the calibrated P(Y > t)

@@ -33,7 +33,8 @@ def save_calibrator(folder: Path, method: Method, description: Mapping[str, Any]
 def load_calibrator(folder: Path, registry: Registry) -> tuple[Method, dict[str, Any]]:
     """Return the calibrated method, and its description, which has the folder's `name`."""
     path = files.standing(folder) / DESCRIPTION
-    description = files.check_version(path, files.read_json(path)) | {"name": folder.name}
+    description = files.check_version(path, files.read_json(path))
+    description["name"] = folder.name
     try:
         fitted = description["fitted"]
         kind, score = (registry.cls(g, description[g]["kind"]) for g in ("method", "score"))

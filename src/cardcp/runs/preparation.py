@@ -24,6 +24,7 @@ from cardcp.runs.settings import (
     Settings,
     differences,
 )
+from cardcp.runs.tensors import read_tensors
 from cardcp.training.hardware import Hardware
 
 
@@ -145,7 +146,7 @@ def _has_trained_rows(job: Job) -> bool:
     """
     if job.run.read_config()["format_version"] == files.FORMAT_VERSION:
         return False
-    trained = sharing.trained_on(job.run.whole)
+    trained = read_tensors(job.run.whole.path / sharing.TRAINED_ON)["keys"]
     return len(trained) > 0 and bool(torch.isin(trained, job.data.train_rows.keys()).all())
 
 

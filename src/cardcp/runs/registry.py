@@ -173,7 +173,7 @@ class Registry:
 
     def sources(self, settings: Settings, groups: Iterable[str]) -> dict[str, str]:
         """Hash the source of each part in these groups that is at hand, and is not cardcp's."""
-        named = {}
+        named: dict[str, str] = {}
         for group in groups:
             named |= {name: name for name in _targets(settings[group]) if name in self.trusted}
             if group in PARTS:

@@ -116,9 +116,12 @@ def _calibrations(run: RunFolder, config: Settings, data: str, model: str) -> It
 
 
 def _results(run: RunFolder, parent: str) -> list[Path]:
-    """A `metrics.json` that has none of cardcp's files beside it is the user's."""
-    found = sorted(run.path.glob(f"{parent}/[!.]*/metrics.json"))
-    return [path for path in found if any(path.with_name(name).exists() for name in files.LAYOUT)]
+    """Leave out the user's: those with no count of test rows, and no such rows beside them."""
+    return [
+        path
+        for path in sorted(run.path.glob(f"{parent}/[!.]*/metrics.json"))
+        if path.with_name("rows.safetensors").exists() or b'"n_test"' in path.read_bytes()
+    ]
 
 
 def _calibration_name(config: Settings, asked: Settings, metrics: dict[str, Any]) -> str:
