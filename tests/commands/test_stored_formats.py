@@ -71,6 +71,13 @@ def test_an_old_run_is_reused_whatever_keys_and_defaults_are_new(call, monkeypat
     call("calibrate", "run=old", "alpha=0.2").ok()
 
 
+def test_an_old_run_opens_though_its_fingerprint_read_cells_otherwise(call):
+    config = shutil.copytree(STORED / "2/run", Path("old")) / "config.yaml"
+    config.write_text(config.read_text().replace("9cf01f4219f1ff2d", "aaaaaaaaaaaaaaaa"))
+    call("calibrate", "run=old", "alpha=0.2").ok()
+    call("evaluate", "run=old", "data.split=1").refused("data.split is 0 there")
+
+
 def test_a_command_whose_defaults_have_changed_trains_anew_and_says_so(
     call, tmp_path, monkeypatch, contents
 ):

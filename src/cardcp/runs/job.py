@@ -199,12 +199,15 @@ class Job:
         """Say why the command that made a run would now give another, if it would."""
         if not run.started or (config := run.read_config()).get("launch") == self.request.launch:
             return None
-        if not self.has_rows_of(config):  # in another file, they are other data
-            return CHANGED_ROWS if config["data"]["path"] == self.settings["data"]["path"] else None
+        is_older = config["format_version"] < FORMAT_VERSION
+        if not self.has_rows_of(config):
+            if config["data"]["path"] != self.settings["data"]["path"]:  # they are other data
+                return None
+            return CHANGED_ROWS + ", or are read otherwise than by its release" * is_older
         before = config.get("sources", {})
         if edited := [key for key, now in self.sources.items() if before.get(key, now) != now]:
             return f"the source of its {', '.join(edited)} has changed"
-        if config["format_version"] < FORMAT_VERSION and not run.trained:
+        if is_older and not run.trained:
             return "an earlier release left it half done"
         return None
 
