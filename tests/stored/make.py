@@ -24,7 +24,7 @@ from cardcp.files import FORMAT_VERSION
 ROOT = Path(__file__).resolve().parent / str(FORMAT_VERSION)
 NETWORK = {"backbone.widths": [4], "n_samples": 20}
 CARD = NETWORK | {"backbone.waves": 0, "model.prior.members": 2, "model.diffusion.members": 2}
-CARD |= {"model.diffusion.width": 3, "model.diffusion.components": 2}
+CARD |= {"model.diffusion.width": 3, "model.diffusion.components": 2, "model.prior.tiles": False}
 TINY = {
     "card_paper": NETWORK | {"model.diffusion.width": 3, "model.diffusion.timesteps": 5},
     "ensemble": NETWORK | {"model.prior.members": 2},
@@ -55,9 +55,12 @@ def keep(name, model, x, given, *methods):
 
 def estimators():
     numbers = NEW, COLUMNS, "predict", "predict_interval"
-    model = CARDRegressor(prior_epochs=30, diffusion_epochs=20, settings=CARD).fit(X[:200], Y[:200])
-    assert len(model._pipeline.model.prior.kriging.x), "it should keep its neighbours"
-    keep("regressor", model.calibrate(X[200:], Y[200:]), *numbers)
+    for name, key in {"regressor": "tiles", "kriging": "neighbours"}.items():
+        settings = CARD | {f"model.prior.{key}": True if key == "tiles" else 32}
+        model = CARDRegressor(prior_epochs=30, diffusion_epochs=20, settings=settings)
+        prior = model.fit(X[:200], Y[:200])._pipeline.model.prior
+        assert len(prior.tiles.starts if prior.tiles else prior.kriging.x), "it should be kept"
+        keep(name, model.calibrate(X[200:], Y[200:]), *numbers)
     for kind, settings in TINY.items():
         model = CARDRegressor(model=kind, prior_epochs=5, diffusion_epochs=5, settings=settings)
         keep(kind, model.fit(X[:200], Y[:200]).calibrate(X[200:], Y[200:]), *numbers)
@@ -74,6 +77,8 @@ def newer_estimators():
     numbers, old, new = (NEW, COLUMNS, "predict", "predict_interval"), slice(200), slice(200, None)
     counts = (Y / 40).round()
     keep("counts", regressor().fit(X[old], counts[old]).calibrate(X[new], counts[new]), *numbers)
+    claims, bounded = Y.where(X.age > 3, 0), regressor(CARD | {"data.bounds": [0, 10**4]})
+    keep("atom", bounded.fit(X[old], claims[old]).calibrate(X[new], claims[new]), *numbers)
     keep("cv_plus", regressor().fit_calibrate(X, Y, folds=2), *numbers)
     model = regressor().fit(X[old], Y[old]).calibrate(X[200:240], Y[200:240], method="online")
     keep("online", model.update(X[240:], Y[240:]), *numbers)

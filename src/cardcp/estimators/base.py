@@ -213,6 +213,11 @@ class CardEstimator(BaseEstimator):  # type: ignore[misc]
         """What calibration found, such as `segments`, `effective_rows` or `running_coverage`."""
         return self._pipeline.method.fitted() if self._pipeline.method else {}
 
+    @property
+    def calibration_(self) -> str | None:
+        """The name of the calibration that `load` opened, until another is made."""
+        return (self._pipeline.calibration or {}).get("name")
+
     def covers(self, X: Any, y: Any) -> Array:
         """Return whether each row's calibrated set or region, of any shape, holds its y: (n,)."""
         x, truth = self._labelled(X, y)

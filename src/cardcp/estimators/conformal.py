@@ -11,7 +11,6 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from cardcp import files
 from cardcp.conformal.base import Method
 from cardcp.conformal.builtin import METHODS, SCORES, build_method, describe
 from cardcp.conformal.limits import check_size
@@ -23,9 +22,10 @@ from cardcp.data.class_outputs import ClassOutputs
 from cardcp.data.context import as_segments, as_weights
 from cardcp.data.names import labels_of
 from cardcp.errors import CardcpError, check_choice, check_count, warn
+from cardcp.outputs import saved_folder
 from cardcp.prediction import ClassPrediction, NumberPrediction, Prediction, Task
 from cardcp.randomness import row_keys
-from cardcp.runs.calibrators import DESCRIPTION, TENSORS, save_calibrator
+from cardcp.runs.calibrators import DESCRIPTION, save_calibrator
 
 LARGEST_NUMBER = 1e300  # residuals are only added, never squared
 SHARED = ("method", "score", "alpha", "empty", "random_state", "classes")  # the rest are options
@@ -37,6 +37,7 @@ class _Conformal:
 
     _calibrated: Method | None = None
     _inputs: dict[str, Any]
+    _description: dict[str, Any]
 
     @property
     def fitted_(self) -> dict[str, Any]:
@@ -44,6 +45,11 @@ class _Conformal:
         of the calibration split, and `fell_back`, the reason if NCP gave way to plain CP. Where
         they apply, also `segments`, `effective_rows`, `n_updated` and `running_coverage`."""
         return self._method().fitted()
+
+    @property
+    def calibration_(self) -> str | None:
+        """The name of the calibration that `load` opened, until another is made."""
+        return self._description.get("name") if self._calibrated else None
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
         """Return the constructor's arguments, as scikit-learn's estimators do."""
@@ -59,9 +65,7 @@ class _Conformal:
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write the calibrator to a new folder, or over an earlier save. `load` opens it."""
         method, folder = self._method(), Path(folder).expanduser().resolve()
-        if folder.is_file() or {p.name for p in folder.glob("*")} - {DESCRIPTION, TENSORS}:
-            raise CardcpError(f"{folder} holds other files. Save to a new or empty folder.")
-        with files.atomic(folder) as scratch:
+        with saved_folder(folder, DESCRIPTION) as scratch:
             save_calibrator(scratch, method, self._description | {"inputs": self._inputs})
 
     @classmethod
@@ -83,7 +87,7 @@ class _Conformal:
         names = {field.name for field in fields(cls)}  # type: ignore[arg-type]
         self = cls(**{name: value for name, value in asked.items() if name in names})
         self._calibrated, self._inputs = method, description["inputs"]
-        self._description = {group: description[group] for group in ("method", "score")}
+        self._description = {key: description[key] for key in ("method", "score", "name")}
         return self
 
     def _new_method(self, task: Task) -> Method:

@@ -15,7 +15,7 @@ from cardcp.conformal import chance
 from cardcp.conformal.cv_plus import NEEDS_FOLDS, CVPlus
 from cardcp.conformal.online import Online
 from cardcp.data.images.view import View
-from cardcp.data.rows import Rows
+from cardcp.data.rows import Rows, same_rows
 from cardcp.errors import CardcpError, UnsuitableError, warn
 from cardcp.models.base import Model
 from cardcp.models.card import Card
@@ -71,7 +71,7 @@ def check_calibrations(job: Job, model: Model, stored: Sequence[Path], evaluatio
     """Evaluate stored calibrations on the job's rows, each with its own sampler."""
     for folder in sorted(stored, key=sequence_of):
         pipeline = Pipeline(model, job.settings, job.registry).with_calibration(folder)
-        if (pipeline.calibration or {}).get("rows") == job.data.fingerprint:
+        if same_rows((pipeline.calibration or {}).get("rows"), job.data.fingerprint):
             warn(f"{folder.name} was calibrated on these very rows, so they are no test of it.")
         _check(job, pipeline, folder, job.data.test_rows, evaluation)
 
@@ -133,7 +133,7 @@ def _check(job: Job, pipeline: Pipeline, folder: Path, rows: Rows, evaluation: P
 def _forget_checks(job: Job, calibration: Path) -> None:
     """Those of a calibration that is being replaced say nothing of the new one."""
     for evaluation in files.folders_in(job.run.path / "evaluation"):
-        files.remove(evaluation / "calibration" / calibration.name)
+        files.remove_written(evaluation / "calibration" / calibration.name / "rows.safetensors")
 
 
 def _test_context(job: Job, pipeline: Pipeline) -> RowContext:
@@ -247,7 +247,9 @@ def _save_calibration(
 ) -> None:
     with files.atomic(folder) as scratch:
         pipeline.save_calibration(scratch)
-        storage.save_result(scratch, metrics | sequence_numbers(job.run.path, folder), rows)
+        storage.save_result(
+            scratch, metrics | sequence_numbers(job.run.path, folder, scratch), rows
+        )
 
 
 def _calibration_metrics(

@@ -83,8 +83,9 @@ class Pipeline:
     def with_calibration(self, folder: Path) -> Self:
         """Return the pipeline with what `save_calibration` wrote."""
         method, description = load_calibrator(folder, self.registry)
+        whole = files.standing(folder)
         count = method.folds if isinstance(method, CVPlus) else 0
-        folds = [storage.load_model(folder / f"fold{k}", self.registry) for k in range(count)]
+        folds = [storage.load_model(whole / f"fold{k}", self.registry) for k in range(count)]
         return replace(self.calibrated(method, description), folds=(*folds,))
 
     def save_calibration(self, folder: Path) -> None:

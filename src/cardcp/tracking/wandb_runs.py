@@ -117,7 +117,7 @@ class WandbLogger(Logger, JobLogger):
 
     def _replay(self, folder: Path) -> None:
         """Give a new wandb run the curves that were logged before it began."""
-        for path in sorted(folder.glob("[!.]*.csv")) if self._needs_curves else ():
+        for path in sorted(folder / f"{s}.csv" for s in STAGES) if self._needs_curves else ():
             for row in read_curves(path):
                 self._run().log({f"{path.stem}/{k}": float(v) for k, v in row.items() if v})
         self._needs_curves = False

@@ -50,7 +50,8 @@ def fit_tiles(x: Tensor, y: Tensor, g: Tensor, folds: Folds, seed: int) -> tuple
     lowest, lengths = run.judge(1.0) - LEAST_GAIN, torch.zeros(d, dtype=torch.long)
     tiles, kept, values = Tiles(d), run.left.clone(), list[Tensor]()
     while (
-        len(values) < min(MOST_TILINGS, int(lengths.max()) + PATIENCE) and grids.size * d < MOST_VALUES
+        len(values) < min(MOST_TILINGS, int(lengths.max()) + PATIENCE)
+        and grids.size * d < MOST_VALUES
     ):
         own, change, gain = run.step(grids.draw())
         run.left -= change

@@ -13,7 +13,7 @@ from cardcp.data.images import scan
 from cardcp.data.images.base import Collection, ImageData
 from cardcp.data.images.collections import ImageFiles
 from cardcp.data.images.folder import warn_of_copies
-from cardcp.data.rows import Rows, fingerprint
+from cardcp.data.rows import HASH, Rows, fingerprint
 from cardcp.data.tabular import names
 from cardcp.data.user_table import UserTable
 from cardcp.errors import CardcpError, warn
@@ -41,7 +41,7 @@ class ImageTable(UserTable, ImageData):
             "dialect": known.source,
         }
         self.preprocessing = replace(known, image=shape, source=source)
-        self.fingerprint = fingerprint(rows, names=self.fingerprint)
+        self.fingerprint = fingerprint(rows, names=self.fingerprint[:HASH])
         warn_of_copies(self)
         outputs = names(known.classes or self.target)
         return Collection(rows, outputs, shape, np.arange(len(rows.y)), new_head=True)
