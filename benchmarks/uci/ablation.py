@@ -25,8 +25,9 @@ from cardcp.training.hardware import Hardware
 ODE = ProbabilityFlow(16)
 METRICS = ["rmse", "crps", "nll", "picp"]
 PRIORS: dict[str, dict[str, Any]] = {
-    "no neighbours": {"model.prior.neighbours": 0},
-    "no neighbours, and Adam": {"model.prior.neighbours": 0, "model.prior.optimizer": "adam"},
+    "kriging, for the tilings": {"model.prior.neighbours": 32},
+    "no tilings": {"model.prior.tiles": False},
+    "no tilings, and Adam": {"model.prior.tiles": False, "model.prior.optimizer": "adam"},
     "the paper's network as f_φ": {"backbone.kind": "mlp_paper", "backbone.dropout": 0.1},
 }
 

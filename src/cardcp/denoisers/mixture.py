@@ -81,7 +81,7 @@ class MixtureDenoiser(Denoiser):
         if is_common and self.targets == 1 and self.components > 1 + self.gaps.shape[1]:
             self.atom.copy_(value)
 
-    def finish(self, rows: HeldOut, generator: torch.Generator) -> tuple[bool, float]:
+    def finish(self, rows: HeldOut, generator: torch.Generator) -> tuple[bool, float | None]:
         """Undo what training overfitted, as far as the rows that the members held out show it.
 
         On few rows the members move the mean by chance, and are a little too sure. So their mean
@@ -103,7 +103,7 @@ class MixtureDenoiser(Denoiser):
         if not kept:
             self.exit.weight.zero_()
             self.exit.bias.zero_()
-        return kept, (gains.mean() / start.mean()).item()
+        return kept, (gains.mean() / start.mean()).item() if self._corrects else None
 
     def encode(self, x: Tensor, f: Tensor) -> Encoding:
         inputs = torch.cat([x, f], -1)

@@ -11,7 +11,7 @@ from cardcp.runs.settings import SAMPLING, SOURCE, Settings, digest, select
 
 MOST_KEYS = 3  # in a label
 # These say how a model trains, not what it is evaluated on.
-RECIPE = ("data.scaling", "data.augment", "data.validation", "data.discrete")
+RECIPE = ("data.scaling", "data.augment", "data.validation", "data.discrete", "data.bounds")
 
 Variant = dict[str, Any]
 
