@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 PAPERS_BACKBONES = ("mlp_paper", "mlp_ncp")  # these are kept as plain as their papers had them
 FEW_ROWS = 200  # with fewer, the steps fall too
+MANY_ROWS = 20_000  # of numbers, from which wider networks gain, and need more steps
 HELD_OUT = 0.3  # the share of images that f_φ leaves to a diffusion of numbers
 
 Settings = Mapping[str, Any]
@@ -27,6 +28,7 @@ class Steps(NamedTuple):
 
 
 SOAP = Steps(400, 0.35, 6000)
+WIDE_SOAP = Steps(400, 0.5, 6000)
 ADAM = Steps(1000, 0.5, 12_000)
 DIFFUSION = Steps(200, 0.7, 6000)
 FROM_SCRATCH = Steps(2000, 0.3, 8000)  # a denoiser that starts from no mixture
@@ -71,12 +73,13 @@ def _table_prior(settings: Settings, data: "Data") -> dict[str, Any]:
         recipe |= {"optimizer": "soap", "neighbours": 0}
         recipe |= {"tiles": True} if _affords_tiles(data) else {}
         recipe |= {"lr": 0.04} if len(data.train_rows.y) < 2000 else {}
-    steps = table_steps(settings, data, "prior", SOAP if recipe["optimizer"] == "soap" else ADAM)
+    soap = SOAP if len(data.train_rows.y) < MANY_ROWS else WIDE_SOAP
+    steps = table_steps(settings, data, "prior", soap if recipe["optimizer"] == "soap" else ADAM)
     return under("model.prior", recipe) | steps | table_backbone(data)
 
 
 def table_backbone(data: "Data") -> dict[str, Any]:
-    few = 10_000 if data.preprocessing.classes else 50_000
+    few = 10_000 if data.preprocessing.classes else MANY_ROWS
     widths = [64 if len(data.train_rows.y) < few else 128] * 3
     waves = usual_waves(data.preprocessing.inputs)
     return under("backbone", {"kind": "mlp", "widths": widths, "dropout": 0.0, "waves": waves})
