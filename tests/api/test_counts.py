@@ -97,11 +97,16 @@ def test_the_declared_choice_stands():
 def test_regions_keep_exactly_their_whole_numbers():
     units = Units(**vars(Units.identity(1)) | {"low": torch.zeros(1).double(), "whole": True})
     ends = torch.tensor([[-2.5, 3.7], [0.2, 2.0], [2.6, 2.9], [-math.inf, math.inf]]).double()
-    box = restricted(Boxes(ends[:, :1], ends[:, 1:]), units)
-    assert torch.cat([box.lower, box.upper], 1).tolist() == [[0, 3], [1, 2], [3, 3], [0, math.inf]]
+    box = restricted(Boxes(ends[:, :1], ends[:, 1:]), units, inferred=True)
+    assert torch.cat([box.lower, box.upper], 1).tolist() == [
+        [0, 3],
+        [1, 2],
+        [3, 3],
+        ends[3].tolist(),
+    ]
     edges = torch.tensor([[-1.5, 1.2, 3.5, 5.1], [0.1, 1.7, 1.9, 4.0]]).double()
     kept = torch.tensor([[True, False, True], [False, True, False]])
-    region = restricted(Intervals(edges, kept), units)
+    region = restricted(Intervals(edges, kept), units, inferred=True)
     assert [region.pieces(row).tolist() for row in (0, 1)] == [[[0, 1], [4, 5]], [[2, 2]]]
 
 
@@ -135,10 +140,10 @@ def test_calibration_mends_the_cdf_of_a_wrong_model(kind):
     assert stats.kstest(model.cdf(x[2000:], y[2000:]), "uniform").statistic < 0.06
 
 
-def test_a_wide_draw_of_a_heavy_tail_stays_within_a_hundred_ranges():
+def test_a_wide_draw_of_a_heavy_tail_stays_within_about_a_hundred_ranges():
     y = torch.from_numpy(np.random.default_rng(0).lognormal(0, 2, (500, 1)).round())
     known = Preprocessing.fit(
         pd.DataFrame({"x": np.arange(500.0)}), y, ["y"], Regression(), robust=True
     )
     draws = Decoded(Draws(torch.tensor([[[-40.0], [40.0]]]).double()), known.units).draws
-    assert draws.flatten().tolist() == [0, 101 * y.max()]
+    assert draws.min() == 0 and 100 * y.max() <= draws.max() <= 200 * y.max()

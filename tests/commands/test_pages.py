@@ -72,7 +72,9 @@ def test_a_verdict_that_passes_and_one_that_fails(browser, call, houses, tmp_pat
     later.assign(sold=later.sold + pd.Timedelta(days=900)).to_csv(tmp_path / "later.csv")
     call("evaluate", "run=run", "input=later.csv").ok()
     text = read(browser, tmp_path / "run/report.html", "fails")
-    assert "Coverage fails: " in text[:100] and "Coverage over time" in text[:800]
+    assert (
+        "Coverage fails: " in text[:100] and "Coverage over time" in text.partition("The model")[0]
+    )
 
 
 def test_images(browser, call, draw_images, tiny, tmp_path):

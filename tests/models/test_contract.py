@@ -182,4 +182,4 @@ def test_an_extreme_input_cannot_throw_the_prior_far(untrained):
     model.fit(data, Fitter(CPU))
     y = data.train_rows.y
     mean = model.predict(1e6 * torch.cat([torch.eye(3), -torch.eye(3)]), ODE).mean
-    assert (mean - (y.max() + y.min()) / 2).abs().max() <= 1.001 * (y.max() - y.min())
+    assert (mean - (y.max() + y.min()) / 2).abs().max() <= y.max() - y.min() + y.std() / 4

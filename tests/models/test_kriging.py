@@ -67,7 +67,7 @@ def test_it_restores_local_detail_with_honest_errors_and_is_saved(untrained, tmp
     y = rng.normal(size=150)[sites] + 0.1 * rng.normal(size=1500)
     errors = {}
     for k in (0, 32):
-        changes = {"model.prior.epochs": 3, "model.prior.neighbours": k}
+        changes = {"model.prior.epochs": 3, "model.prior.neighbours": k, "model.prior.tiles": False}
         model, data, settings = untrained("prior", x, y, changes, test=0.3)
         model.fit(data, Fitter(Hardware(accelerator="cpu")))
         storage.save_model(tmp_path / str(k), model, settings)
@@ -82,12 +82,15 @@ def test_no_training_row_is_kept_where_it_gains_nothing(untrained):
     rng = np.random.default_rng(0)
     x = rng.normal(size=(1000, 2))
     model, data, _ = untrained(
-        "prior", x, x[:, 0] + rng.normal(size=1000), {"model.prior.epochs": 8}
+        "prior",
+        x,
+        x[:, 0] + rng.normal(size=1000),
+        {"model.prior.epochs": 8, "model.prior.neighbours": 32},
     )
     model.fit(data, Fitter(Hardware(accelerator="cpu")))
     assert model.state_dict()["prior.kriging.x"].shape == (0, 2)
 
 
-def test_a_split_by_time_uses_no_neighbours(untrained):
+def test_a_split_by_time_uses_no_tilings(untrained):
     x = np.random.default_rng(0).normal(size=(100, 2))
-    assert untrained("card", x, x.sum(1), time="x0")[2]["model"]["prior"]["neighbours"] == 0
+    assert untrained("card", x, x.sum(1), time="x0")[2]["model"]["prior"]["tiles"] is None

@@ -17,6 +17,7 @@ from cardcp.data.columns import Category, Date, Number
 from cardcp.data.preprocessing import Preprocessing
 from cardcp.data.splits import Shares
 from cardcp.data.tabular import Frame
+from cardcp.data.target_columns import TargetColumn
 from cardcp.data.targets import find_classes
 from cardcp.distributions.quantiles import QuantileFunction, spline_through, trace
 from cardcp.distributions.units import Decoded
@@ -124,7 +125,7 @@ def test_groups_stay_whole_and_time_runs_forward(sizes, split):
 
 
 def test_a_normal_in_drawn_in_units_decodes_to_johnsons_distribution():
-    units = Preprocessing([], [Number("y", centre=5, knee=2, mean=0.3, scale=0.8)]).units
+    units = Preprocessing([], [TargetColumn("y", centre=5, knee=2, mean=0.3, scale=0.8)]).units
     one = torch.ones(1, 1).double()
     normal = QuantileFunction(
         spline_through([trace(lambda _, z: z, 1)]), 0 * one, one, one[0].long(), 9

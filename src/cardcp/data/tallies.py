@@ -27,7 +27,7 @@ def copies(
         return ones
     ratios = (Fraction(count).limit_denominator(MOST_CASES) for count in np.unique(counts))
     unit = math.lcm(*(ratio.denominator for ratio in ratios))
-    if unit > MOST_CASES:
+    if unit > MOST_CASES or not np.allclose(counts * unit, (counts * unit).round(), 0, 1e-7):
         return ones
     counts = (counts * unit).round()
     return np.ceil(counts * min(1, MOST_ROWS / counts.sum())).astype(np.int64)

@@ -9,7 +9,7 @@ from contextlib import suppress
 from importlib.util import find_spec, resolve_name
 from pathlib import Path
 
-INSTALLED = ("site-packages", "dist-packages")
+INSTALLED = {"site-packages", "dist-packages"}
 
 
 def source_digest(target: str, module: str) -> str:
@@ -47,5 +47,7 @@ def _is_own(package: str) -> bool:
         if package != "cardcp" and (spec := find_spec(package)):
             place = Path(next(iter(spec.submodule_search_locations or ()), str(spec.origin)))
             standard = place.is_relative_to(sysconfig.get_path("stdlib"))
-            return place.exists() and not standard and set(place.parts).isdisjoint(INSTALLED)
+            # A folder that pip has installed into may have any name.
+            installed = set(place.parts) & INSTALLED or any(place.parent.glob("*.dist-info"))
+            return place.exists() and not standard and not installed
     return False
