@@ -136,6 +136,26 @@ def test_a_rare_group_of_far_targets_is_learned():
     assert np.abs(predicted - mean)[~marked].mean() < 0.2
 
 
+@pytest.mark.parametrize(("prior", "rows"), [("auto", 15), ("auto", 30), ("lightgbm", 400)])
+def test_one_wild_target_does_no_harm(prior, rows):
+    random = np.random.default_rng(0)
+    x = random.normal(size=(rows + 300, 3))
+    y, errors = 10 + 3 * x[:, 0] + 0.3 * random.normal(size=len(x)), []
+    for value in (y[7], 1e9):
+        y[7] = value
+        model = CARDRegressor(prior=prior).fit(x[:rows], y[:rows])
+        errors.append(np.sqrt(np.mean((model.predict(x[rows:]) - y[rows:]) ** 2)))
+    assert errors[1] < errors[0] + 0.25 * y[rows:].std()
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_whole_prices_and_debts_never_reach_zero(sign):
+    random = np.random.default_rng(0)
+    x = random.normal(size=(600, 2))
+    y = sign * (3 + np.round(50 * np.exp(1.3 * x[:, 0] + random.normal(size=600))))
+    assert (sign * CARDRegressor(**QUICK).fit(x, y).sample(x, 100)).min() >= 1
+
+
 @pytest.fixture(scope="module")
 def prices():
     random = np.random.default_rng(0)
@@ -189,16 +209,16 @@ def test_the_cdf_is_calibrated_in_each_segment():
     np.testing.assert_allclose(inside, 0.9, atol=0.035)
 
 
-@pytest.mark.parametrize("scale", [1, 1 / 7000])
-def test_counts_as_weights_are_repeated_rows(scale):
+@pytest.mark.parametrize(("cases", "scale"), [(200, 1), (200, 1 / 7000), (200_000, 1)])
+def test_counts_as_weights_are_repeated_rows(cases, scale):
     random = np.random.default_rng(0)
     cells = pd.DataFrame([(a, b) for a in "abcde" for b in "stuvwxyz"], columns=["a", "b"])
-    yes = random.binomial(200, random.uniform(0.1, 0.9, 40))
+    yes = random.binomial(cases, random.uniform(0.1, 0.9, 40))
     model = CARDClassifier(
         diffusion_epochs=2, prior_epochs=12, settings={"model.prior.trees": False}
     )
-    model.fit(pd.concat([cells, cells]), np.repeat([1, 0], 40), scale * np.r_[yes, 200 - yes])
-    assert np.abs(model.predict_proba(cells)[:, 1] - yes / 200).mean() < 0.03
+    model.fit(pd.concat([cells, cells]), np.repeat([1, 0], 40), scale * np.r_[yes, cases - yes])
+    assert np.abs(model.predict_proba(cells)[:, 1] - yes / cases).mean() < 0.03
 
 
 def test_a_failed_call_changes_nothing(prices):

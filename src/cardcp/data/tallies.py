@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from pandas.util import hash_pandas_object
 
 MOST_ROWS = 8000  # that a tally becomes. Beyond that, each row stands for several cases
-MOST_CASES = 10_000  # of the rarest outcome, by which scaled counts are still known
+MOST_CASES = 10_000  # of the rarest outcome, up to which counts are known after scaling
 
 
 def copies(
@@ -21,13 +21,19 @@ def copies(
 ) -> NDArray[np.int64]:
     """Return how many rows each becomes: 1, unless the table is a tally. Only ratios matter."""
     x, y = (hash_pandas_object(each, index=False) for each in (inputs, pd.DataFrame(outcomes)))
-    counts, ones = weights / weights.min(), np.ones(len(weights), np.int64)
     shared = all(each.duplicated(keep=False).mean() > 0.5 for each in (x, y))
-    if not shared or pd.MultiIndex.from_arrays([x, y]).has_duplicates or 2 * len(y) > MOST_ROWS:
-        return ones
-    ratios = (Fraction(count).limit_denominator(MOST_CASES) for count in np.unique(counts))
-    unit = math.lcm(*(ratio.denominator for ratio in ratios))
-    if unit > MOST_CASES or not np.allclose(counts * unit, (counts * unit).round(), 0, 1e-7):
-        return ones
-    counts = (counts * unit).round()
+    is_tally = shared and 2 * len(y) <= MOST_ROWS
+    counts = _counts(weights) if is_tally and pd.MultiIndex.from_arrays([x, y]).is_unique else None
+    if counts is None:
+        return np.ones(len(weights), np.int64)
     return np.ceil(counts * min(1, MOST_ROWS / counts.sum())).astype(np.int64)
+
+
+def _counts(weights: NDArray[np.float64]) -> NDArray[np.float64] | None:
+    """Return the least whole numbers in the same ratios, if there are any."""
+    if not (weights % 1).any():
+        return weights / float(math.gcd(*map(int, weights)))
+    ratios = weights / weights.min()
+    unit = math.lcm(*(Fraction(r).limit_denominator(MOST_CASES).denominator for r in set(ratios)))
+    counts = ratios * min(unit, MOST_CASES)
+    return counts.round() if np.allclose(counts, counts.round(), 0, 1e-7) else None

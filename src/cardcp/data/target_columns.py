@@ -23,6 +23,7 @@ TAIL_REACH = 100  # how far a heavy-tailed target may go beyond its training val
 SHARED = 5  # rows that make a value no single row's
 COMMON, SPIKE, MOST_ATOMS = 0.1, 3, 4  # see `_atoms`
 BULK = 4.0  # sds, within which a target with a few far values is hardly compressed
+FEW_REACH = 4  # times the third furthest distance, where a side has few values
 NEAR = 2.0  # sds from the nearest row, within which draws could reach a bound
 
 
@@ -99,7 +100,7 @@ def _with_bounds(target: TargetColumn, values: Tensor) -> TargetColumn:
     return replace(
         target,
         low=low if crowded[0] else 0.0 if low >= 0 else least,
-        high=high if crowded[1] else whole or most,
+        high=high if crowded[1] else 0.0 if high <= 0 else whole or most,
     )
 
 
@@ -153,6 +154,8 @@ def _extreme(target: TargetColumn, values: Tensor, side: int) -> float:
     if len(ranks := np.arange(first, min(5 * first, len(distances) // 2))) >= SHARED:
         slope, level = np.polyfit(np.log(ranks), np.log(distances[ranks - 1] / reach), 1)
         reach *= math.exp(min(0, level + slope * math.log(0.1)))
+    elif len(distances) > 2:  # too few to show a tail
+        reach = min(reach, _rounded_up(FEW_REACH * distances[2]))
     return target.centre + side * min(reach, abs(bound - target.centre))
 
 

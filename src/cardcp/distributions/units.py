@@ -99,7 +99,11 @@ class Units:
         """Return those of a diffusion around an f_φ that errs by so much."""
         if not len(self.atoms) and not self.soft.any():
             return self
-        ends = self.encode(self.bounds).where(self.soft, torch.tensor([[-math.inf], [math.inf]]))
+        # A whole number is rounded afterwards, which must not take it to the bound.
+        within = torch.stack([self.low.floor() + 0.5, self.high.ceil() - 0.5])
+        ends = self.encode(within if self.whole else self.bounds).where(
+            self.soft, torch.tensor([[-math.inf], [math.inf]])
+        )
         inner = (self.low < self.atoms) & (self.atoms < self.high)
         lowered = ((self.atoms == self.low) + inner / 2).sum(0)
         width = error_scale.detach().cpu().double()

@@ -103,7 +103,7 @@ class EstimatorPrior(Prior):
         self.form = replace(self.form, means=whole)
         some = torch.linspace(0, len(y) - 1, min(len(y), MOST_CHECKED)).long()
         self._make_storable(self._x(rows[some], data.encoded.x[some]))
-        self.link.prepare(data.encoded.y)
+        self.link.prepare(self._encoded_y(data) if self.form.encoded_y else data.encoded.y)
         if self.target.continuous or not learner.frozen:  # whose probabilities stay as they are
             unseen = self.folds(data).unseen(len(y))
             self.link.fit(self._held_out_outputs(data)[unseen], y[unseen])
@@ -246,7 +246,7 @@ class EstimatorPrior(Prior):
     def _ys(self, data: Any, x: Any) -> list[Any]:
         """Return the y of each of a member's estimators."""
         learner, known = self.learner, self.preprocessing
-        y = (data.encoded if self.form.encoded_y else data.train_rows).y.numpy()
+        y = (self._encoded_y(data) if self.form.encoded_y else data.train_rows.y).numpy()
         y = y if self.target.continuous else self._labels()[y][:, None]
         table = pd.DataFrame(y, getattr(x, "index", None), [each.name for each in known.targets])
         jointly = learner.frozen or (
@@ -255,6 +255,11 @@ class EstimatorPrior(Prior):
         ys: list[Any] = [table] if jointly and y.shape[1] > 1 else [table[name] for name in table]
         indexed = known.given and known.given.indexed and not self.form.encoded_x
         return ys if indexed else [each.to_numpy() for each in ys]
+
+    def _encoded_y(self, data: Any) -> Tensor:
+        """A library's squared loss is not robust, so a wild value is drawn in."""
+        y, units = data.train_rows.y, self.preprocessing.units
+        return self.target.encode(units.usual(y) if self.target.continuous else y)
 
     def _labels(self) -> Any:
         """Return what the estimator calls each class. XGBoost takes only their places."""

@@ -1,5 +1,6 @@
 """Knowing which rows a model trained on: to take over its f_φ, and to calibrate it on others."""
 
+import json
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -78,6 +79,12 @@ def with_source_settings(asked: Settings, named: Sequence[str]) -> Settings:
             f"The f_φ in {source.path} learned with data.weight={weight or 'null'}. Set the same, "
             "or leave out model.prior.from."
         )
+    for key in ("bounds", "discrete"):  # they belong to the targets' encoding, which comes with it
+        if asked["data"].get(key) not in (None, stored := config["data"].get(key)):
+            raise CardcpError(
+                f"The f_φ in {source.path} learned with data.{key}={json.dumps(stored)}. Leave out "
+                f"data.{key}, or model.prior.from."
+            )
     theirs = flatten({"model": {"prior": config["model"]["prior"]}, "backbone": config["backbone"]})
     ours = flatten(asked) | {"backbone": asked["backbone"]["kind"]}
     theirs |= {"backbone": config["backbone"]["kind"], "model.prior.from": prior["from"]}

@@ -31,6 +31,7 @@ FREEDOM = 30  # of the Student's t that judges them
 # How far f_φ may predict beyond the training targets, as a share of their range. On a row with an
 # extreme input, a network that saw nothing like it can otherwise be off by any amount.
 MARGIN = 0.5
+FARTHEST = 5  # reaches, beyond which an error does not pull at all
 SMEARING = 0.5, 100  # the least factor and the greatest
 
 
@@ -232,9 +233,11 @@ class MeanLink(Link):
         )
 
     def fit(self, outputs: Tensor, y: Tensor) -> None:
-        """A value beyond the usual range counts as its end, so that a wild one decides nothing."""
-        units, y, floor = self.units, self.units.usual(y), self.units.lowest
-        outputs = outputs.double().clamp(units.encode(floor), units.encode(units.highest))
+        """Values are drawn in to the usual range, and an error wider than it counts as none."""
+        units, floor, outputs = self.units, self.units.lowest, outputs.double()
+        low, high = units.encode(floor), units.encode(units.highest)
+        wild = (outputs - units.encode(y)).abs() > (high - low).clamp(min=1)
+        y, outputs = units.usual(units.decode(outputs).where(wild, y)), outputs.clamp(low, high)
         self.error_scale.copy_((outputs - units.encode(y)).square().mean(0).sqrt().clamp(min=1e-6))
         factor = ((y - floor).sum(0) / (units.bounded(outputs) - floor).sum(0)).nan_to_num(1)
         smearing = torch.stack([floor, factor.clamp(*SMEARING)])
@@ -258,7 +261,8 @@ def _tamed(errors: Tensor, reach: Reach) -> Tensor:
     """Shrink errors beyond the reach, so that their squares grow only as a logarithm does."""
     if reach is None:
         return errors
-    sizes = (errors / errors.new_tensor(reach)).abs().clamp(min=1)
+    errors = errors.clamp(-FARTHEST * (unit := errors.new_tensor(reach)), FARTHEST * unit)
+    sizes = (errors / unit).abs().clamp(min=1)
     return errors * (1 + 2 * sizes.log()).sqrt() / sizes
 
 
@@ -289,9 +293,10 @@ def _mean(mixture: FactorMixture, units: Units) -> Tensor:
 def _student_nll(squares: Tensor) -> Tensor:
     """Return the NLL of errors at their best scale, up to a constant. A wild one hides none."""
     variance = squares.median().maximum(1e-6 * squares.mean())
+    nu = min(FREEDOM, 2 + len(squares) / 8)  # it withstands one wild error in nu + 1
     for _ in range(20):
-        variance = ((FREEDOM + 1) * squares / (FREEDOM + squares / variance)).mean()
-    return (variance.log() + (FREEDOM + 1) * (squares / variance / FREEDOM).log1p().mean() - 1) / 2
+        variance = ((nu + 1) * squares / (nu + squares / variance)).mean()
+    return (variance.log() + (nu + 1) * (squares / variance / nu).log1p().mean() - 1) / 2
 
 
 def _ensemble_errors(errors: Tensor, folds: Folds) -> Tensor:
