@@ -1,5 +1,7 @@
 """Atoms, bounds, far values and tallies, through the estimators."""
 
+from dataclasses import dataclass
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -9,7 +11,7 @@ from hypothesis import strategies as st
 from scipy import stats
 from scipy.special import expit
 
-from cardcp import CARDClassifier, CardcpError, CARDRegressor, load
+from cardcp import CARDClassifier, CardcpError, CARDRegressor, NumberScore, load
 from cardcp.data.target_columns import fit_targets, units_of
 
 QUICK = {"prior_epochs": 10, "diffusion_epochs": 3}
@@ -191,6 +193,28 @@ def test_no_score_gives_a_price_a_negative_end(prices, score):
     x, y = prices[0][["a"]], prices[1]
     model = CARDRegressor(**QUICK).fit(x[:500], y[:500]).calibrate(x[500:], y[500:], score=score)
     assert model.predict_interval(x).min() >= 0
+
+
+@dataclass(frozen=True)
+class Below:
+    limit: torch.Tensor
+
+    def covers(self, y):
+        return y[:, 0] <= self.limit
+
+
+class Excess(NumberScore):
+    def __call__(self, prediction, y):
+        return (y - prediction.mean)[:, 0]
+
+    def region(self, prediction, threshold):
+        return Below(prediction.mean[:, 0] + threshold)
+
+
+def test_a_region_of_ones_own_class_is_not_cut(prices):
+    x, y = prices[0][["a"]], prices[1]
+    model = CARDRegressor(**QUICK).fit(x[:500], y[:500]).calibrate(x[500:], y[500:], score=Excess)
+    assert model.covers(x[500:], y[500:]).mean() == pytest.approx(0.9, abs=0.01)
 
 
 @pytest.mark.parametrize("bounds", [0, [0], [5, 1], ["a", None], [1, None]], ids=str)

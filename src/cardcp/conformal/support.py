@@ -26,10 +26,13 @@ def is_possible(y: Tensor, units: Units) -> bool:
 def restricted(region: Region, units: Units, inferred: bool) -> Region:
     """Return the possible part of a region. Failing any, a box keeps the nearest value.
 
+    A region of the user's own class is left as it is.
+
     Args:
         inferred: Whether what training suggests may cut too.
     """
-    if not inferred and not units.declared.any():
+    is_ours = isinstance(region, Boxes | Intervals | Balls | LevelSets)
+    if not is_ours or not (inferred or units.declared.any()):
         return region
     trusted = _is_finite(region)[:, None] & inferred
     low, high = (
@@ -61,7 +64,8 @@ def restricted(region: Region, units: Units, inferred: bool) -> Region:
 def _is_finite(region: Any) -> Tensor:
     if isinstance(region, LevelSets | Balls):  # whose hulls are costly
         return (region.level if isinstance(region, LevelSets) else region.radius).isfinite()
-    return (region.hull.upper - region.hull.lower).isfinite().all(1)
+    hull = region.hull
+    return (hull.upper - hull.lower).isfinite().all(1)
 
 
 @dataclass(frozen=True, kw_only=True)
