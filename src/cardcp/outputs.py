@@ -46,9 +46,9 @@ def output_file(path: Path, command: str, overwrite: bool = False) -> Iterator[P
             shutil.copymode(real, scratch)
         with suppress(OSError):  # without a cache, the next command needs overwrite=true
             _list().parent.mkdir(parents=True, exist_ok=True)
-            if not _is_listed(scratch, command):
+            if (entry := _entry(scratch, command)) not in _listed():
                 with _list().open("ab") as stream:
-                    stream.write(_entry(scratch, command))
+                    stream.write(entry)
 
 
 @contextmanager
@@ -110,8 +110,12 @@ def _list() -> Path:
     return platformdirs.user_cache_path("cardcp") / "outputs.txt"
 
 
+def _listed() -> bytes:
+    return _list().read_bytes() if _list().is_file() else b""
+
+
 def _is_listed(file: Path, command: str) -> bool:
-    return file.is_file() and _list().is_file() and _entry(file, command) in _list().read_bytes()
+    return file.is_file() and _entry(file, command) in _listed()
 
 
 def _entry(file: Path, command: str) -> bytes:

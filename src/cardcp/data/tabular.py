@@ -123,6 +123,10 @@ class DataModule(Data):
     def _needed(self) -> list[str]:
         return [*names(self.target), *names(self.group), *names(self.time), *names(self.weight)]
 
+    @property
+    def _not_inputs(self) -> set[str]:
+        return {*names(self.target), *names(self.group), *names(self.weight), *names(self.ignore)}
+
     def _fit(
         self,
         inputs: pd.DataFrame,
@@ -141,7 +145,7 @@ class DataModule(Data):
         return replace(fitted, source=asdict(dialect))
 
     def _inputs(self, reading: tables.Reading, targets: list[str]) -> list[str]:
-        others = {*targets, *names(self.group), *names(self.weight), *names(self.ignore)}
+        others = self._not_inputs
         inputs = [
             n for n, kind in reading.kinds.items() if kind != "identifier" and n not in others
         ]
@@ -159,8 +163,7 @@ class DataModule(Data):
         return inputs
 
     def _given(self, reading: tables.Reading, inputs: list[str]) -> Given:
-        others = {*names(self.target), *names(self.group), *names(self.weight), *names(self.ignore)}
-        wanted = reading.kinds.keys() - others if self._gives == "all" else {*inputs}
+        wanted = reading.kinds.keys() - self._not_inputs if self._gives == "all" else {*inputs}
         kinds = {name: kind for name, kind in reading.kinds.items() if name in wanted}
         return Given([*kinds], kinds, [*kinds])
 

@@ -14,13 +14,12 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from cardcp.conformal.limits import check_size
-from cardcp.data.columns import Number
+from cardcp.data.columns import FEWEST_ROWS, Number
 from cardcp.distributions.units import Units
 from cardcp.errors import CardcpError
 
 SMALLEST = 1e-150  # squares of smaller targets would vanish
 TAIL_REACH = 100  # how far a heavy-tailed target may go beyond its training values, in their ranges
-SHARED = 5  # rows that make a value no single row's
 COMMON, SPIKE, MOST_ATOMS = 0.1, 3, 4  # see `_atoms`
 BULK = 4.0  # sds, within which a target with a few far values is hardly compressed
 FEW_REACH = 4  # times the third furthest distance, where a side has few values
@@ -77,9 +76,11 @@ def units_of(targets: list[TargetColumn], extremes: list[list[float]] | None, wh
 def _scaled(name: str, values: Tensor, robust: bool) -> TargetColumn:
     """Where only the last hundredth of a tail is heavy, the compression starts beyond the rest."""
     target = TargetColumn.fit(name, values, robust)
+    if not target.knee:
+        return target
     ordered, tail = values.sort().values, max(1, len(values) // 100)
-    bulk = values.clamp(ordered[tail], ordered[-1 - tail]) if target.knee else values
-    if not target.knee or (inner := TargetColumn.fit(name, bulk, robust)).knee or not bulk.std():
+    bulk = values.clamp(ordered[tail], ordered[-1 - tail])
+    if (inner := TargetColumn.fit(name, bulk, robust)).knee or not bulk.std():
         return target
     knee = BULK * inner.scale
     scale, mean = torch.std_mean(((bulk - target.centre) / knee).asinh(), correction=0)
@@ -120,7 +121,7 @@ def _with_shape(target: TargetColumn, values: Tensor) -> TargetColumn:
     whole, sd, soft = bool((values == values.round()).all()), values.std().item(), []
     for bound in target.bounds:
         distances = (values - bound).abs()
-        reached = (distances == 0).sum() >= (1 if whole else SHARED)
+        reached = (distances == 0).sum() >= (1 if whole else FEWEST_ROWS)
         soft.append(bool(not reached and distances.min() < NEAR * sd))
     return replace(target, atoms=_atoms(values, target.bounds, whole), soft=soft)
 
@@ -133,8 +134,8 @@ def _atoms(values: Tensor, bounds: tuple[float, float], whole: bool) -> list[flo
     found, counts = values.unique(return_counts=True)
     beside = pad(counts, (1, 1), value=1)
     spike = counts >= SPIKE * beside[:-2].maximum(beside[2:])
-    many = counts >= max(2 * SHARED, len(values) / 50)
-    on_bound = (counts >= SHARED) & ((found == bounds[0]) | (found == bounds[1]))
+    many = counts >= max(2 * FEWEST_ROWS, len(values) / 50)
+    on_bound = (counts >= FEWEST_ROWS) & ((found == bounds[0]) | (found == bounds[1]))
     common = many & (counts >= COMMON * len(values)) & (not whole)
     counts = counts * (spike & (many | on_bound) | common) * (len(found) > 1)
     most = counts.argsort(descending=True, stable=True)[:MOST_ATOMS]
@@ -150,8 +151,8 @@ def _extreme(target: TargetColumn, values: Tensor, side: int) -> float:
     if (values == bound).any():
         return bound
     distances = offsets[offsets > 0].sort(descending=True).values.numpy()
-    reach, first = _rounded_up(distances.max(initial=0)), max(SHARED, len(values) // 1000)
-    if len(ranks := np.arange(first, min(5 * first, len(distances) // 2))) >= SHARED:
+    reach, first = _rounded_up(distances.max(initial=0)), max(FEWEST_ROWS, len(values) // 1000)
+    if len(ranks := np.arange(first, min(5 * first, len(distances) // 2))) >= FEWEST_ROWS:
         slope, level = np.polyfit(np.log(ranks), np.log(distances[ranks - 1] / reach), 1)
         reach *= math.exp(min(0, level + slope * math.log(0.1)))
     elif len(distances) > 2:  # too few to show a tail

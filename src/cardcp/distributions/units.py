@@ -220,8 +220,8 @@ class Decoded:
     def histogram(self) -> tuple[Tensor, Tensor]:
         """An atom has a sliver of a cell, with the density that it would have over its gap."""
         (z, density), units = self.base.histogram, self.units
-        middles = units.decode(torch.lerp(z[:, :-1], z[:, 1:], 0.5))
         if not units.warp or not units.has_atoms:
+            middles = units.decode(torch.lerp(z[:, :-1], z[:, 1:], 0.5))
             return units.decode(z), density / units.slope(middles)
         atoms, widths = units.atoms.T, units.warp.width * units.plain.slope(units.atoms).T
         slivers = torch.cat([atoms, atoms + SLIVER * widths.maximum(atoms.abs())], 1)

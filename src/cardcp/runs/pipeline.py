@@ -255,7 +255,8 @@ class Pipeline:
         parts = self._pit.split(self.method.pit["counts"].tolist())
         known = dict(zip(self.method.segments, parts, strict=True))
         for name, rows in prediction.segments.members().items():
-            own[rows] = calibrated_cdf(own[rows], known.get(name, self._pit.sort().values))
+            pit = known[name] if name in known else self._pit.sort().values
+            own[rows] = calibrated_cdf(own[rows], pit)
         return own
 
     @property
