@@ -1,4 +1,5 @@
 import functools
+import gc
 import http.server
 import shutil
 import sys
@@ -113,6 +114,10 @@ def pytest_runtest_protocol(item):
         if not item.get_closest_marker("needs"):
             patch.setenv("PATH", item.config.stash[BARE_PATH])
         return (yield)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # the imports made a million objects, which every full collection would scan
 
 
 def pytest_collection_modifyitems(items):

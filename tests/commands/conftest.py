@@ -1,4 +1,5 @@
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -7,6 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+import yaml
+from hydra._internal.hydra import Hydra
 
 from cardcp.cli import main, report
 
@@ -62,8 +65,27 @@ def process(start, tmp_path):
 
 
 @pytest.fixture
-def call(tmp_path, monkeypatch, capsys):
-    """Runs a command's entry point in this process, which saves five seconds of imports."""
+def quick_hydra(monkeypatch):
+    """Parse YAML in C, and skip Hydra's first composition where it could find no `hydra.mode`."""
+    get_mode = Hydra.get_mode
+
+    def mode(self, config_name, overrides):
+        may_have_one = re.search("experiment|hydra| -(c|-config)", " ".join(sys.argv))
+        return get_mode(self, config_name, overrides) if may_have_one else None
+
+    monkeypatch.setattr(Hydra, "get_mode", mode)
+    monkeypatch.setattr(yaml, "SafeLoader", yaml.CSafeLoader)
+
+
+@pytest.fixture
+def call(request, quick_hydra, tmp_path, monkeypatch, capsys):
+    """Runs a command's entry point in this process, which saves five seconds of imports.
+
+    Its reports have all their text, but plots only under the marker `plots`.
+    """
+    monkeypatch.setattr("cardcp.report.page._recent", {})
+    if not request.node.get_closest_marker("plots"):
+        monkeypatch.setattr("cardcp.report.page._draw", lambda plots: [])
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(signal, "signal", lambda *_: None)
     monkeypatch.setenv("HYDRA_FULL_ERROR", "0")  # so that it is restored

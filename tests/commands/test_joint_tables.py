@@ -39,6 +39,7 @@ def test_only_the_training_rows_set_the_normal_scores(tmp_path, monkeypatch):
     assert read("rf1", tmp_path, normal_scores=False).train_rows.y.min() > 0
 
 
+@pytest.mark.plots
 def test_the_experiment_ends_in_its_table(call, tmp_path):
     write(tmp_path, "bias", 2)
     narrowed = ["data=bias", "data.split=0", "denoiser=auto", "data.root=.", "data.rows=300"]

@@ -12,7 +12,7 @@ NAMES = ("chromium", "chromium-browser", "google-chrome")
 CHROMIUM = os.environ.get("CARDCP_CHROMIUM") or next(filter(None, map(shutil.which, NAMES)), None)
 HOSTILE = "<script>alert(1)</script>" + "Größe_" * 12  # wider than a phone, with nowhere to break
 
-pytestmark = pytest.mark.needs(CHROMIUM or "chromium")  # .ci/run installs it
+pytestmark = [pytest.mark.needs(CHROMIUM or "chromium"), pytest.mark.plots]  # .ci/run installs it
 
 # Each text's size, and its contrast with white by WCAG's formula, which is blind to hue.
 TEXTS = """() => [...document.querySelectorAll('body *')]
