@@ -66,25 +66,30 @@ def nll_card(draws: Tensor, y: Tensor) -> Tensor:
     return math.log(draws.shape[1]) - (-_gaussian_nll(draws, sd, y[:, None])).logsumexp(1)
 
 
-def bin_shares(bins: Tensor) -> Tensor:
-    """Return the share of rows in each quantile bin, shape (BINS, d), from `bins`, shape (n, d)."""
-    return torch.nn.functional.one_hot(bins, BINS).double().mean(0).T
+def among_draws(draws: Tensor, y: Tensor) -> dict[str, Tensor]:
+    """Return the decile of its draws that y is in, their central 95%, and whether that holds y."""
+    return _placement(draws.quantile(draws.new_tensor(LEVELS), dim=1).movedim(0, 1), y)
 
 
-def qice(bins: Tensor) -> float:
-    """Return the mean distance of those shares from a tenth."""
-    return (bin_shares(bins) - 1 / BINS).abs().mean().item()
+def bin_counts(bins: Tensor) -> Tensor:
+    """Return the number of rows in each decile, shape (BINS, d), from `bins`, shape (n, d)."""
+    return torch.nn.functional.one_hot(bins, BINS).double().sum(0).T
+
+
+def qice(counts: Tensor) -> Tensor:
+    """Return the mean distance from a tenth of each decile's share, from `bin_counts`."""
+    return (counts / counts.sum(0) - 1 / BINS).abs().mean()
 
 
 def by_row(prediction: NumberPrediction, y: Tensor) -> dict[str, Tensor]:
     """Return the columns that `summary` and the plots need, each with a leading axis n."""
     rows = {"y": y, "mean": prediction.mean}
-    levels = torch.tensor(LEVELS, dtype=torch.float64)
     if prediction.prior_mean is not None:
         rows["prior_mean"] = prediction.prior_mean
     if prediction.prior_mean is not None and prediction.error_scale is not None:
         # f_φ with constant Gaussian noise, which is what CARD must beat.
         mean, sd = prediction.prior_mean, prediction.error_scale
+        levels = torch.tensor(LEVELS, dtype=torch.float64)
         quantiles = mean[:, None] + sd * torch.special.ndtri(levels)[:, None]
         prior = _placement(quantiles, y) | {
             "crps": gaussian_crps(mean, sd, y),
@@ -93,25 +98,25 @@ def by_row(prediction: NumberPrediction, y: Tensor) -> dict[str, Tensor]:
         rows |= {f"prior_{name}": column for name, column in prior.items()}
     if prediction.distribution is not None:
         draws = prediction.distribution.draws
-        rows |= _placement(draws.quantile(levels, dim=1).movedim(0, 1), y) | {
+        rows |= among_draws(draws, y) | {
             "draw": draws[torch.arange(len(y)), torch.arange(len(y)) % draws.shape[1]],
             "crps": crps(draws, y),
             "nll": -prediction.distribution.log_prob(y),
             "nll_card": nll_card(draws, y),
         }
         if y.shape[1] > 1:
-            sums = draws.sum(2, keepdim=True).quantile(levels, dim=1).movedim(0, 1)
+            sums = among_draws(draws.sum(2, keepdim=True), y.sum(1, keepdim=True))
             rows |= {
                 "energy": energy(draws, y),
                 "variogram": variogram(draws, y),
-                "sum_coverage": _placement(sums, y.sum(1, keepdim=True))["inside"][:, 0],
+                "sum_coverage": sums["inside"][:, 0],
                 "draws": draws[:, :PLOTTED_DRAWS].float(),
             }
     return rows
 
 
 def of_whole_numbers(distribution: Distribution, y: Tensor, keys: Tensor) -> dict[str, Tensor]:
-    """Return the columns that rounding changes. A y takes a random place among equal draws."""
+    """Return the columns of `by_row` for a target with ties, which are broken at random."""
     draws, share = distribution.draws, RowRandom(keys, "ties").uniform(1)
     level = ((draws < y[:, None]) + share[:, None] * (draws == y[:, None])).double().mean(1)
     lower, upper = distribution.quantiles(torch.tensor(LEVELS[-2:], dtype=torch.float64)).unbind(1)
@@ -141,7 +146,7 @@ def summary(rows: Mapping[str, Tensor]) -> dict[str, float | None]:
             f"{prefix}rmse": rmse(f"{prefix}mean"),
             f"{prefix}crps": mean(f"{prefix}crps"),
             f"{prefix}nll": mean(f"{prefix}nll"),
-            f"{prefix}qice": None if bins is None else qice(bins),
+            f"{prefix}qice": None if bins is None else qice(bin_counts(bins)).item(),
             f"{prefix}picp": mean(f"{prefix}inside"),
         }
     metrics |= {name: mean(name) for name in JOINT if name in rows}
