@@ -8,13 +8,16 @@ import numpy as np
 import pandas as pd
 import pytest
 import wandb
+from lightning.pytorch.loggers import WandbLogger
 from wandb.proto.wandb_internal_pb2 import Record
 
 from cardcp import CardcpError
 from cardcp.cli.signals import Stopped
-from cardcp.tracking import wandb_runs, wandb_session
+from cardcp.tracking import wandb_runs
 
 BLOCK, HEADER = 32768, 7
+SHORT = ["model.prior.epochs=2", "model.prior.tiles=false", "model.prior.trees=false"]
+PRIOR = ["data=diabetes", "model=prior", *SHORT, "data.calibration=0", "logger=wandb"]
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -55,7 +58,12 @@ def logged(folder):
     """Every start of a wandb run under a folder, oldest first."""
     runs = []
     for path in folder.glob("**/offline-run-*/*.wandb"):
-        run = SimpleNamespace(summary={}, history=[], images=list(path.parent.glob("**/*.png")))
+        run = SimpleNamespace(summary={}, history=[], tables={})
+        for file in path.parent.glob("files/media/table/tables/*.table.json"):
+            table = json.loads(file.read_text())
+            run.tables[file.name.split("_")[0]] = pd.DataFrame(
+                table["data"], None, table["columns"]
+            )
         for record in records(path):
             match record.WhichOneof("record_type"):
                 case "run":
@@ -70,9 +78,9 @@ def logged(folder):
     return [run for _, run in sorted(runs, key=lambda pair: pair[0])]
 
 
-def test_each_job_has_its_run_with_config_curves_metrics_and_plots(call, tiny, tmp_path):
-    asked = ["-m", *tiny, "alpha=0.1,0.2", "logger=wandb", "logger.project=2026", "logger.tags=[a]"]
-    asked.append("logger.details=true")
+def test_each_job_has_its_run_with_config_curves_metrics_and_tables(call, tmp_path):
+    asked = ["-m", "data=diabetes", *SHORT, "model.diffusion.epochs=1", "n_samples=20"]
+    asked += ["alpha=0.1,0.2", "logger=wandb", "logger.project=2026", "logger.tags=[a]"]
     call("train", *asked).ok()
     runs, (folder,) = logged(tmp_path), (tmp_path / "runs/diabetes").iterdir()
     assert [run.config["alpha"] for run in runs] == [0.1, 0.2]
@@ -83,12 +91,21 @@ def test_each_job_has_its_run_with_config_curves_metrics_and_plots(call, tiny, t
         assert (run.config["data"]["kind"], run.config["score"]["kind"]) == ("diabetes", "quantile")
         assert run.config["model"]["prior"]["batch_size"] > 0  # resolved
         own = folder / f"calibration/cp-quantile-{run.config['alpha']}"
-        for place, key in ((folder, "rmse"), (folder, "crps"), (own, "coverage"), (own, "size")):
-            assert run.summary[key] == json.loads((place / "metrics.json").read_text())[key]
-        assert run.summary["status"] == "done" and len(run.images) >= 2
-        assert {"prior/loss", "prior/step", "diffusion/loss", "diffusion/step"} < {
-            key for row in run.history for key in row
-        }
+        for place, table, key in (
+            (folder, "evaluation", "rmse"),
+            (folder, "evaluation", "crps"),
+            (own, "calibrations", "coverage"),
+            (own, "calibrations", "size"),
+        ):
+            stored = json.loads((place / "metrics.json").read_text())[key]
+            assert run.summary[key] == run.tables[table][key].item() == stored
+        assert run.tables["calibrations"]["name"].item() == own.name
+        assert run.summary["status"] == "done"
+        for stage in ("prior", "diffusion"):  # the second job reused the model
+            curve = [row for row in run.history if f"{stage}/loss" in row]
+            stored = pd.read_csv(folder / f"logs/{stage}.csv")
+            assert [row[f"{stage}/loss"] for row in curve] == pytest.approx([*stored.loss])
+            assert [row["trainer/global_step"] + 1 for row in curve] == [*stored.step]
 
     call("train", *asked).ok()
     assert len(logged(tmp_path)) == 2
@@ -101,8 +118,7 @@ def test_nothing_of_a_row_or_level_is_sent_unless_asked_for(call, tmp_path):
     frame = pd.DataFrame({"x": x, "clinic": clinic, "y": np.where(sure, "Measles", "Mumps")})
     frame.to_csv("rows.csv", index=False)
     keys = ["data=table", "data.path=rows.csv", "data.target=y", "data.test=0.3", "model=prior"]
-    keys += ["model.prior.epochs=5", "method.by=clinic", "run=run", "logger=wandb"]
-    call("train", *keys).ok()
+    call("train", *keys, *SHORT, "method.by=clinic", "run=run", "logger=wandb").ok()
     call("evaluate", "run=run", "logger=wandb").ok()
 
     def sent():
@@ -112,98 +128,111 @@ def test_nothing_of_a_row_or_level_is_sent_unless_asked_for(call, tmp_path):
         return names, {path.suffix for path in files} & {".png", ".html"}
 
     assert sent() == (set(), set())
-    summary = logged(tmp_path)[0].summary
-    assert summary["method"] == "cp" and {"coverage", "worst_class_coverage"} < summary.keys()
+    trained, evaluated = logged(tmp_path)
+    assert trained.summary["method"] == "cp" and "worst_class_coverage" in trained.summary
+    assert any(key.endswith("/coverage") for key in evaluated.summary)
     call("evaluate", "run=run", "logger=wandb", "logger.details=true").ok()
     assert sent() == ({"Rosewood", "Elmhurst", "Measles", "Mumps"}, {".png"})
 
 
-def test_an_error_that_quotes_a_cell_is_not_sent(call, run, monkeypatch):
-    def fail(*_, **__):
-        raise CardcpError("Row 3 holds Rosewood.")
+@pytest.fixture
+def fail_with(monkeypatch):
+    """Makes a job raise an error where it would log its first loss."""
 
-    monkeypatch.setattr("cardcp.runs.stages.assess", fail)
-    call("evaluate", "run=run", "logger=wandb").refused("Rosewood")
-    assert logged(run)[0].summary["reason"] == "CardcpError"
+    def arm(error):
+        def fail(*_, **__):
+            monkeypatch.setattr(WandbLogger, "log_metrics", log_metrics)
+            raise error
+
+        log_metrics = WandbLogger.log_metrics
+        monkeypatch.setattr(WandbLogger, "log_metrics", fail)
+
+    return arm
 
 
-def test_a_diverged_job_is_marked_failed_and_the_others_are_not(call, tiny, tmp_path):
-    asked = ["model=prior", "model.prior.lr=0.01,1e12,0.02", "logger=wandb", "logger.group=mine"]
-    assert call("train", "-m", *tiny, *asked, "data.calibration=0").code == 1
+def test_failed_jobs_are_marked_without_quoting_a_cell_and_the_next_is_not(
+    call, fail_with, tmp_path
+):
+    fail_with(CardcpError("Row 3 holds Rosewood."))
+    ran = call("train", "-m", *PRIOR, "model.prior.lr=0.01,1e12,0.02", "logger.group=mine")
     runs = logged(tmp_path)
     ends = [(run.summary["status"], run.code, run.info.run_group) for run in runs]
-    assert ends == [("done", 0, "mine"), ("failed", 1, "mine"), ("done", 0, "mine")]
+    assert ends == [("failed", 1, "mine"), ("failed", 1, "mine"), ("done", 0, "mine")]
+    assert ran.code == 1 and "Rosewood" in ran.err and runs[0].summary["reason"] == "CardcpError"
     assert "diverged" in runs[1].summary["reason"] and "rmse" not in runs[1].summary
 
 
 def test_a_resumed_job_keeps_its_name_and_group_and_no_offline_id_repeats(
-    call, tiny, tmp_path, monkeypatch
+    call, fail_with, tmp_path
 ):
-    def stop(*_, **__):
-        raise Stopped(15)
-
-    asked = [*tiny[:2], "model=prior", "data.calibration=0", "logger=wandb"]
-    with monkeypatch.context() as patch:
-        patch.setattr(wandb_runs.WandbLogger, "log_metrics", stop)
-        assert call("train", *asked).code == 143
-    (stopped,) = logged(tmp_path)
-    call("train", *asked).ok()
-    resumed = logged(tmp_path)[-1]
+    fail_with(Stopped(15))
+    assert call("train", *PRIOR).code == 143
+    call("train", *PRIOR).ok()
+    stopped, resumed = logged(tmp_path)
     assert (stopped.summary["status"], resumed.summary["status"]) == ("stopped", "done")
-    assert stopped.info.run_id != resumed.info.run_id  # or one would replace the other on upload
     assert stopped.info.display_name == resumed.info.display_name
     assert stopped.info.run_group == resumed.info.run_group
-    call("train", *asked, "overwrite=true").ok()
-    assert logged(tmp_path)[-1].info.run_id != resumed.info.run_id
-    call("train", *asked, "overwrite=true", "logger.project=other").ok()
-    call("train", *asked).ok()  # its last run is of a model that is gone
-    assert len({run.info.run_id for run in logged(tmp_path)}) == 5
+    call("train", *PRIOR, "overwrite=true", "logger.project=other").ok()
+    call("train", *PRIOR).ok()  # its last wandb run is of a model that is gone
+    assert len({run.info.run_id for run in logged(tmp_path)}) == 4
 
 
-@pytest.mark.parametrize(("login", "phrase"), [(False, "no wandb login"), (True, "no route")])
-def test_with_no_login_or_no_server_it_logs_offline(call, run, monkeypatch, login, phrase):
-    """wandb itself stays offline. Only cardcp is told otherwise."""
-    init, prompts = wandb.init, []
+@pytest.fixture
+def pretend_online(monkeypatch):
+    """Tells cardcp that the mode is online, and has `login` answer. wandb itself stays offline."""
 
-    def only_offline(**keys):
-        if keys["mode"] != "offline":
-            raise wandb.errors.CommError("no route")
-        return init(**keys)
+    def pretend(login):
+        def answer(**keys):
+            asked.append(keys)
+            if isinstance(login, Exception):
+                raise login
+            return login
 
-    monkeypatch.setattr(wandb_session, "configured_mode", lambda: "online")
-    monkeypatch.setattr(wandb, "login", lambda prompt, verify: prompts.append(prompt) or login)
-    monkeypatch.setattr(wandb, "init", only_offline)
-    monkeypatch.setattr(wandb_session, "_unreachable", [])
-    ran = call("evaluate", "run=run", "logger=wandb").ok()
-    assert phrase in ran.err and "wandb sync" in ran.err and prompts == [False]
-    assert "cp-quantile-0.1/coverage" in logged(run)[0].summary
+        asked, init = [], wandb.init
+        monkeypatch.setattr(wandb_runs, "configured_mode", lambda: "online")
+        monkeypatch.setattr(wandb_runs, "_unreachable", [])
+        monkeypatch.setattr(wandb, "login", answer)
+        monkeypatch.setattr(wandb, "init", lambda **k: init(**k | {"mode": "offline"}))
+        return asked
 
-
-def test_a_name_that_wandb_refuses(call, run):
-    call("evaluate", "run=run", "logger=wandb", "logger.project=a/b").refused("under logger")
+    return pretend
 
 
-def test_online_a_resumed_job_continues_its_run(call, run, monkeypatch):
-    """wandb itself stays offline. Only cardcp is told otherwise."""
-    init = wandb.init
-    monkeypatch.setattr(wandb_session, "configured_mode", lambda: "online")
-    monkeypatch.setattr(wandb, "login", lambda **_: True)
-    monkeypatch.setattr(wandb, "init", lambda resume, **keys: init(**keys | {"mode": "offline"}))
+def test_with_no_login_it_logs_offline_and_never_prompts(call, pretend_online, tmp_path):
+    asked = pretend_online(False)
+    ran = call("train", *PRIOR).ok()
+    assert "no wandb login" in ran.err and "wandb sync" in ran.err
+    assert [keys["prompt"] for keys in asked] == [False] and "rmse" in logged(tmp_path)[0].summary
+
+
+def test_a_server_that_cannot_be_reached_is_tried_once(call, pretend_online, tmp_path):
+    asked = pretend_online(wandb.errors.CommError("no route"))
+    ran = call("train", "-m", *PRIOR[:-1], "logger=[csv,wandb]", "seed=0,1").ok()
+    assert "no route" in ran.err and len(asked) == 1 and len(logged(tmp_path)) == 2
+
+
+def test_online_a_resumed_job_continues_its_run(
+    call, pretend_online, fail_with, tmp_path, monkeypatch
+):
+    pretend_online(True)
     monkeypatch.setattr(wandb.Run, "offline", False)
-    for _ in range(2):
-        call("evaluate", "run=run", "logger=wandb").ok()
-    assert len({each.info.run_id for each in logged(run)}) == 1
+    fail_with(Stopped(15))
+    assert call("train", *PRIOR).code == 143
+    call("train", *PRIOR).ok()
+    assert len({each.info.run_id for each in logged(tmp_path)}) == 1
+    assert logged(tmp_path)[-1].summary["status"] == "done"
 
 
-def test_a_server_that_cannot_be_reached_is_tried_once(call, run, monkeypatch):
-    tries = []
+def test_lightnings_logger_by_its_target_keeps_its_own_arguments(call, pretend_online, tmp_path):
+    asked, target = pretend_online(True), "logger._target_=lightning.pytorch.loggers.WandbLogger"
+    own = "+logger.name=mine", "+logger.offline=true", "+logger.save_dir=elsewhere"
+    call("train", *PRIOR[:-1], target, *own).ok()
+    (run,) = logged(tmp_path / "elsewhere")
+    assert (run.info.display_name, run.summary["status"], asked) == ("mine", "done", [])
 
-    def login(**_):
-        tries.append(1)
-        raise wandb.errors.CommError("no route")
 
-    monkeypatch.setattr(wandb_session, "configured_mode", lambda: "online")
-    monkeypatch.setattr(wandb_session, "_unreachable", [])
-    monkeypatch.setattr(wandb, "login", login)
-    call("evaluate", "-m", "run=run", "n_samples=20,30", "logger=[csv,wandb]").ok()
-    assert len(tries) == 1 and len(logged(run)) == 2
+@pytest.mark.parametrize(
+    ("key", "phrase"), [("project=a/b", "under logger"), ("group=[a]", "one name")]
+)
+def test_bad_names_are_refused(call, key, phrase):
+    call("train", *PRIOR, f"logger.{key}").refused(phrase)

@@ -1,1 +1,1 @@
-"""The choices of `logger`: where a job sends its curves and results while it runs."""
+"""What a job, which has several Trainers, adds to Lightning's loggers."""

@@ -17,7 +17,7 @@ COLUMNS = ("step", "epoch", "loss", "validation_loss")
 class CurvesLogger(Logger):
     """Writes `<folder>/<stage>.csv`, with a row for each logged epoch.
 
-    Lightning's `CSVLogger` would start a new file on resuming.
+    Lightning's `CSVLogger` deletes its file on resuming, and does not write atomically.
     """
 
     name, version = "", ""
@@ -30,9 +30,9 @@ class CurvesLogger(Logger):
         """The run's `config.yaml` holds them."""
 
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
-        """A training loss ends a row. It replaces any that were written past a checkpoint."""
+        """Write a row once the training loss arrives, and drop rows from beyond a checkpoint."""
         self.pending |= metrics
-        if (stage := stage_of(metrics, "/loss")) is None:
+        if (stage := next((each for each in STAGES if f"{each}/loss" in metrics), None)) is None:
             return
         row = {key.removeprefix(f"{stage}/"): value for key, value in self.pending.items()}
         row |= {"step": (step or 0) + 1, "epoch": int(self.pending[f"{stage}/epoch"])}
@@ -48,8 +48,3 @@ class CurvesLogger(Logger):
 def read_curves(path: Path) -> list[dict[str, Any]]:
     lines = path.read_text(encoding="utf-8").splitlines() if path.exists() else []
     return list(csv.DictReader(lines))
-
-
-def stage_of(metrics: Mapping[str, float], ending: str = "loss") -> str | None:
-    found = (key.partition("/")[0] for key in metrics if key.endswith(ending))
-    return next((stage for stage in found if stage in STAGES), None)

@@ -1,96 +1,51 @@
 """A job's Lightning loggers. They get its settings, the curves of every stage, and its results."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from lightning.pytorch.loggers import Logger
+from lightning.pytorch.loggers import Logger, WandbLogger
 
-from cardcp.errors import UnsuitableError
 from cardcp.report.run_results import RunResults
 from cardcp.tracking.csv_files import CurvesLogger
+from cardcp.tracking.wandb_runs import JobInfo as JobInfo
+from cardcp.tracking.wandb_runs import WandbRun
 
 
-@dataclass(frozen=True)
-class JobInfo:
-    """Which job is being logged.
-
-    Attributes:
-        run: The run's folder.
-        settings: The job's resolved settings.
-        launch: Shared by the jobs of a sweep, and by no others.
-        command: `train`, `calibrate` or `evaluate`.
-        name: Tells the jobs of one run apart: that of the calibration or evaluation asked for.
-    """
-
-    run: Path
-    settings: Mapping[str, Any]
-    launch: str
-    command: str
-    name: str
-
-
-class JobLogger:
-    """Hooks for a `Logger` that follows a whole job. Lightning's own know of one Trainer alone."""
-
-    def start_job(self, job: JobInfo) -> None: ...
-
-    def start_training(self, curves: Path) -> None:
-        """The folder has the curves so far, if training is being resumed."""
-
-    def log_results(self, run_results: RunResults, metrics: Mapping[str, Any]) -> None: ...
-
-    def end_job(self, status: str, error: Exception | None) -> None:
-        """The status is `done`, `failed`, `skipped` or `stopped`."""
-
-
-@dataclass(frozen=True)
 class Loggers:
-    """They exist on a job's first rank alone."""
+    """The loggers of one job. They exist on its first rank alone."""
 
-    job: JobInfo
-    each: Sequence[Logger]
+    def __init__(self, job: JobInfo, loggers: Sequence[Logger]) -> None:
+        self.job, self.loggers = job, loggers
+        self.wandb_runs = [WandbRun(job, each) for each in loggers if isinstance(each, WandbLogger)]
 
     @contextmanager
     def running(self) -> Iterator["Loggers"]:
-        status, reason = "done", None
-        try:
-            for logger in self._following:
-                logger.start_job(self.job)
+        with ExitStack() as stack:
+            for run in self.wandb_runs:
+                stack.enter_context(run.running())
             yield self
-        except BaseException as error:
-            status = "skipped" if isinstance(error, UnsuitableError) else "failed"
-            status, reason = (status, error) if isinstance(error, Exception) else ("stopped", None)
-            raise
-        finally:
-            for logger in self._following:
-                logger.end_job(status, reason)
 
     def for_training(self, curves: Path) -> list[Logger]:
-        for logger in self._following:
-            logger.start_training(curves)
-        return [*self.each, CurvesLogger(curves)]
+        """Return the Trainers' loggers. `curves` is the folder of the stages' CSV files."""
+        for run in self.wandb_runs:
+            run.start_training(curves)
+        return [*self.loggers, CurvesLogger(curves)]
 
     def log_results(self, run_results: RunResults) -> None:
-        """A job's own calibration has plain keys, so that a sweep's jobs share their columns."""
+        """Log the final metrics. Only `evaluate`, which has several calibrations, names them."""
         metrics: dict[str, Any] = {}
         for result in run_results.calibrations:
             prefix = f"{result.name}/" if self.job.command == "evaluate" else ""
             metrics |= {prefix + key: value for key, value in result.metrics.items()}
         metrics |= run_results.evaluations[0].metrics
-        for logger in self.each:
-            if isinstance(logger, JobLogger):
-                logger.log_results(run_results, metrics)
-                continue
-            logger.log_hyperparams(dict(self.job.settings))
-            logger.log_metrics(
-                {k: float(v) for k, v in metrics.items() if isinstance(v, int | float)}
-            )
-            logger.save()
-            logger.finalize("success")
-
-    @property
-    def _following(self) -> list[JobLogger]:
-        return [logger for logger in self.each if isinstance(logger, JobLogger)]
+        numbers = {key: float(v) for key, v in metrics.items() if isinstance(v, int | float)}
+        for run in self.wandb_runs:
+            run.log_results(run_results, metrics)
+        for logger in self.loggers:
+            if not isinstance(logger, WandbLogger):
+                logger.log_hyperparams(dict(self.job.settings))
+                logger.log_metrics(numbers)
+                logger.save()
+                logger.finalize("success")

@@ -1,7 +1,7 @@
-"""`logger=wandb`: a wandb run for each job, which a resumed job continues.
+"""One wandb run for each job, through Lightning's `WandbLogger`.
 
-wandb's own files go to `<run>/wandb`, where they outlast a run that diverges. Which wandb run is a
-job's is kept under `<run>/logs`, and so is forgotten when the model is.
+That logger alone never ends its run, so a sweep's jobs would mix. It also forgets the run's id when
+the job is resumed, and waits at a prompt if there is no login.
 """
 
 import hashlib
@@ -9,165 +9,228 @@ import io
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import wandb
-from lightning.pytorch.loggers import Logger
+import pandas as pd
+from lightning.pytorch.loggers import WandbLogger
 from PIL import Image
 
 from cardcp import files
-from cardcp.errors import CardcpError, DivergenceError, UnsuitableError
-from cardcp.report.canvas import Plot, styled
+from cardcp.errors import CardcpError, DivergenceError, UnsuitableError, warn
+from cardcp.report.canvas import styled
 from cardcp.report.plots import calibration_plots, model_plots
 from cardcp.report.run_results import RunResults
 from cardcp.report.sweep.results import data_label
-from cardcp.tracking.csv_files import read_curves, stage_of
-from cardcp.tracking.loggers import JobInfo, JobLogger
-from cardcp.tracking.wandb_session import start
+from cardcp.tracking.csv_files import read_curves
 from cardcp.words import STAGES
 
 NAMES_A_LEVEL = re.compile(r"(^|/)(coverage_class|(n|coverage|size)_segment)_")
-OUR_WORDS = ("method", "score")  # any other metric that is text may quote the data
+SAFE_TEXT = ("method", "score")  # any other metric that is text may quote the data
+SECONDS_TO_CONNECT = 15
+_unreachable: list[str] = []  # why wandb's server failed, so that this process tries it only once
 
 
-class WandbLogger(Logger, JobLogger):
-    """Each stage counts its steps from 0, so it has its own axis.
+@dataclass(frozen=True)
+class JobInfo:
+    """Which job is being logged.
 
-    Without `details`, nothing is sent that shows a row, or names a class, segment or level.
+    Attributes:
+        run: The run's folder.
+        settings: The job's resolved settings.
+        launch: Shared by the jobs of a sweep, and by no others.
+        command: `train`, `calibrate` or `evaluate`.
+        name: Tells the jobs of one run apart: that of the calibration or evaluation asked for.
     """
 
-    name, version = "", ""
+    run: Path
+    settings: Mapping[str, Any]
+    launch: str
+    command: str
+    name: str
 
-    def __init__(
-        self, project: Any, entity: Any, group: Any, tags: Any, details: Any = False
-    ) -> None:
-        super().__init__()
-        if not isinstance(details, bool):
-            raise CardcpError(f"logger.details is {details!r}. Set it to true or false.")
-        self.details = details
-        self.keys = {"project": project, "entity": entity, "group": group}
-        for key, value in self.keys.items():
-            if isinstance(value, list | dict):
-                raise CardcpError(f"logger.{key} is {value}. Set it to one name.")
-        self.tags = [str(t) for t in (tags if isinstance(tags, list) else [tags]) if t is not None]
-        self._open: wandb.Run | None = None
-        self._needs_curves = False
 
-    def start_job(self, job: JobInfo) -> None:
-        self.job, group = job, os.environ.get("WANDB_RUN_GROUP") or f"{job.command}-{job.launch}"
-        self._known = self._continued() or {"id": None, "group": group, "finished": False}
-        if not self._known["finished"] or job.command == "evaluate":
-            self._run()
+class WandbRun:
+    """Starts, resumes and ends a logger's run. `<run>/logs/wandb-*.json` records it for the job.
+
+    Without `logger.details`, nothing is sent that shows a row, or names a class, segment or level.
+    """
+
+    def __init__(self, job: JobInfo, logger: WandbLogger) -> None:
+        self.job, self.logger, self.started, self.lacks_curves = job, logger, False, False
+        self.details = job.settings["logger"].get("details", False)
+        if not isinstance(self.details, bool):
+            raise CardcpError(f"logger.details is {self.details!r}. Set it to true or false.")
+        self.given = _arguments(logger)
+        # Training and calibrating to the same end are one job.
+        asked = [job.settings.get(key) for key in ("model", "backbone", "seed", "input")]
+        asked += [self.given["project"], self.given.get("entity"), job.command == "evaluate"]
+        code = hashlib.sha256(json.dumps(asked, sort_keys=True).encode()).hexdigest()[:6]
+        self.path = job.run / "logs" / f"wandb-{job.name}-{code}.json"
+        group = os.environ.get("WANDB_RUN_GROUP") or f"{job.command}-{job.launch}"
+        self.record: dict[str, Any] = {"id": None, "group": group, "finished": False}
+        if self.path.exists():
+            old = files.check_version(self.path, files.read_json(self.path))
+            if not (job.settings["overwrite"] and old["finished"] and old["launch"] != job.launch):
+                self.record = old
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Keep the run open for the job. A rerun of a finished job starts none."""
+        if not self.record["finished"] or self.job.command == "evaluate":
+            self._start()
+        status, reason = "stopped", ""
+        try:
+            yield
+            status = "done"
+        except Exception as error:
+            status = "skipped" if isinstance(error, UnsuitableError) else "failed"
+            quotes_no_cell = isinstance(error, DivergenceError | UnsuitableError)
+            reason = str(error) if self.details or quotes_no_cell else type(error).__name__
+            raise
+        finally:
+            if self.started:
+                run = self.logger.experiment
+                run.summary.update({"status": status, "reason": reason})
+                if status == "stopped":
+                    run.mark_preempting()
+                run.finish(exit_code=int(status in ("failed", "stopped")))
 
     def start_training(self, curves: Path) -> None:
-        """Whatever was finished is of an older model."""
+        """Forget the finished jobs, which were of an older model, and send any curves so far."""
         for path in self.job.run.glob("logs/wandb-*.json"):
             if files.read_json(path).get("finished"):
                 files.remove(path)
-        self._run()
-        self._replay(curves)
-
-    def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
-        """The run's config holds the job's settings."""
-
-    def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
-        axis = {f"{stage}/step": (step or 0) + 1} if (stage := stage_of(metrics)) else {}
-        self._run().log({**metrics, **axis})
+        if not self.started:
+            self._start()
+        self._send_curves(curves)
 
     def log_results(self, run_results: RunResults, metrics: Mapping[str, Any]) -> None:
-        if self._open is None:  # a rerun, with nothing new to say
+        """Send the summary, a table of the model and one of its calibrations, and perhaps plots."""
+        if not self.started:
             return
-        self._replay(self.job.run / "logs")  # if another job trained the model
+        self._send_curves(self.job.run / "logs")  # if another job trained the model
+        model = {"name": self.job.settings["model"]["kind"], **run_results.evaluations[0].metrics}
+        calibrations = [{"name": each.name, **each.metrics} for each in run_results.calibrations]
+        for key, rows in {"evaluation": [model], "calibrations": calibrations}.items():
+            if rows:
+                table = pd.DataFrame([{"name": row["name"]} | self._allowed(row) for row in rows])
+                self.logger.log_table(f"tables/{key}", dataframe=table)
         if self.details:
-            self._open.log(_plots(run_results))
-        self._open.summary.update(dict(metrics) if self.details else _aggregates(metrics))
-        self._remember(finished=True)
+            self._send_plots(run_results)
+        self.logger.experiment.summary.update(self._allowed(metrics))
+        self._write_record(finished=True)
 
-    def end_job(self, status: str, error: Exception | None) -> None:
-        if self._open is not None:
-            reason = "" if error is None else type(error).__name__
-            if error and (self.details or isinstance(error, DivergenceError | UnsuitableError)):
-                reason = str(error)  # any other error may quote a cell
-            self._open.summary.update({"status": status, "reason": reason})
-            if status == "stopped":
-                self._open.mark_preempting()
-            self._open.finish(exit_code=int(status in ("failed", "stopped")))
-
-    def _run(self) -> wandb.Run:
-        if self._open is None:
-            job, known = self.job, self._known
-            # Hydra reads a name such as 2026 as a number.
-            keys = {key: str(value) for key, value in self.keys.items() if value is not None}
-            self._open = run = start(
-                **{"group": known["group"]} | keys,
-                dir=Path(os.environ.get("WANDB_DIR") or job.run).absolute(),
-                tags=self.tags or None,
-                id=known["id"],
-                name=self._name(),
-                job_type=job.command,
-                config={**job.settings, "run": str(job.run), "command": job.command},
-            )
-            for stage in STAGES:
-                run.define_metric(f"{stage}/*", step_metric=f"{stage}/step")
-            self._needs_curves, known["id"] = run.id != known["id"], None if run.offline else run.id
-            self._remember(finished=False)
-        return self._open
-
-    def _replay(self, folder: Path) -> None:
-        """Give a new wandb run the curves that were logged before it began."""
-        for path in sorted(folder / f"{s}.csv" for s in STAGES) if self._needs_curves else ():
-            for row in read_curves(path):
-                self._run().log({f"{path.stem}/{k}": float(v) for k, v in row.items() if v})
-        self._needs_curves = False
-
-    def _continued(self) -> dict[str, Any] | None:
-        if not self._path().exists():
-            return None
-        known, job = files.check_version(self._path(), files.read_json(self._path())), self.job
-        anew = job.settings["overwrite"] and known["finished"] and known["launch"] != job.launch
-        return None if anew else known
-
-    def _remember(self, *, finished: bool) -> None:
-        now = {"format_version": files.FORMAT_VERSION, "launch": self.job.launch}
-        files.write_json(self._path(), self._known | now | {"finished": finished})
-
-    def _path(self) -> Path:
-        """Training and calibrating to the same end are one job."""
-        job = self.job
-        asked = [job.settings.get(key) for key in ("model", "backbone", "seed", "input")]
-        asked += [self.keys["project"], self.keys["entity"], job.command == "evaluate"]
-        code = hashlib.sha256(json.dumps(asked, sort_keys=True).encode()).hexdigest()[:6]
-        return job.run / "logs" / f"wandb-{job.name}-{code}.json"
-
-    def _name(self) -> str:
-        settings = self.job.settings
+    def _start(self) -> None:
+        job, settings = self.job, self.job.settings
         model, method, score = (settings[key]["kind"] for key in ("model", "method", "score"))
         repeat = f"split{settings['data']['split']}-seed{settings['seed']}"
-        end = "evaluate" if self.job.command == "evaluate" else f"{method}-{score}"
-        return f"{data_label(settings)}-{model}-{repeat}-{end}"
+        end = "evaluate" if job.command == "evaluate" else f"{method}-{score}"
+        defaults = {
+            "name": f"{data_label(settings)}-{model}-{repeat}-{end}",
+            "group": self.record["group"],
+            "job_type": job.command,
+            "config": {**settings, "run": str(job.run), "command": job.command},
+            "allow_val_change": True,  # a job may resume on other hardware
+        }
+        keys = defaults | self.given
+        if (folder := Path(keys["dir"])) == job.run / "logs":  # which goes if the run diverges
+            folder = Path(os.environ.get("WANDB_DIR") or job.run)
+        keys["dir"] = folder.absolute()  # wandb's process may have another working folder
+        run = _connect(self.logger, keys, self.record["id"])
+        self.started, self.lacks_curves = True, run.id != self.record["id"]
+        self.record["id"] = None if run.offline else run.id
+        self._write_record(finished=False)
 
+    def _write_record(self, *, finished: bool) -> None:
+        now = {"format_version": files.FORMAT_VERSION, "launch": self.job.launch}
+        files.write_json(self.path, self.record | now | {"finished": finished})
 
-def _aggregates(metrics: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        key: value
-        for key, value in metrics.items()
-        if not NAMES_A_LEVEL.search(key)
-        and (not isinstance(value, str) or key.rpartition("/")[2] in OUR_WORDS)
-    }
+    def _allowed(self, metrics: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the metrics that may be sent."""
+        return {
+            key: value
+            for key, value in metrics.items()
+            if self.details
+            or not (
+                NAMES_A_LEVEL.search(key)
+                or (isinstance(value, str) and key.rpartition("/")[2] not in SAFE_TEXT)
+            )
+        }
 
+    def _send_curves(self, folder: Path) -> None:
+        """Give a new wandb run the curves that were logged before it began."""
+        for stage in STAGES if self.lacks_curves else ():
+            for row in read_curves(folder / f"{stage}.csv"):
+                step = int(row.pop("step")) - 1
+                self.logger.log_metrics(
+                    {f"{stage}/{k}": float(v) for k, v in row.items() if v}, step
+                )
+        self.lacks_curves = False
 
-def _plots(run_results: RunResults) -> dict[str, list[wandb.Image]]:
-    def image(plot: Plot, lead: str = "") -> wandb.Image:
-        return wandb.Image(Image.open(io.BytesIO(plot.png())), caption=lead + plot.caption)
-
-    with styled():
-        model = [image(plot) for plot in model_plots(run_results)]
-        coverage = [
-            image(plot, f"{result.name}: ")
+    def _send_plots(self, run_results: RunResults) -> None:
+        named = {"plots/model": model_plots(run_results)}
+        named |= {
+            f"plots/{result.name}": calibration_plots(run_results, result)
             for result in run_results.calibrations
-            for plot in calibration_plots(run_results, result)
-        ]
-    named = {"plots/model": model, "plots/calibration": coverage}
-    return {name: images for name, images in named.items() if images}
+        }
+        with styled():
+            for key, lazy in named.items():
+                if plots := list(lazy):
+                    images = [Image.open(io.BytesIO(plot.png())) for plot in plots]
+                    self.logger.log_image(key, images, caption=[plot.caption for plot in plots])
+
+
+def _arguments(logger: WandbLogger) -> dict[str, Any]:
+    """Return the user's arguments of `wandb.init`, with names as text: Hydra makes 2026 an int."""
+    keys = {key: value for key, value in logger._wandb_init.items() if value not in (None, [])}
+    for key in keys.keys() & {"project", "entity", "group"}:
+        if isinstance(keys[key], list | dict):
+            raise CardcpError(f"logger.{key} is {keys[key]}. Set it to one name.")
+        keys[key] = str(keys[key])
+    if (tags := keys.get("tags")) is not None:
+        keys["tags"] = [*map(str, tags if isinstance(tags, list) else [tags])]
+    return keys
+
+
+def _connect(logger: WandbLogger, keys: dict[str, Any], resumed: str | None) -> Any:
+    """Start the logger's run and return it. It is offline without a login or a server."""
+    import wandb  # it takes a second, which the other loggers need not wait for
+
+    def start(quietly: str, **more: Any) -> Any:
+        settings = {"console": "off", "init_timeout": SECONDS_TO_CONNECT, quietly: True}
+        logger._wandb_init = {"settings": settings} | keys | more
+        return logger.experiment
+
+    mode, why = "offline" if logger._offline else keys.get("mode") or configured_mode(), None
+    if mode not in ("offline", "dryrun", "disabled"):
+        why = "There is no wandb login (run wandb login, or set WANDB_API_KEY)"
+        try:
+            if not _unreachable and wandb.login(prompt=False, verify=False):
+                return start("quiet", id=keys.get("id", resumed))
+        except wandb.Error as error:
+            _unreachable.append(f"wandb could not start online ({_brief(error)})")
+    try:  # with a new id, since offline folders that share one replace each other on upload
+        run = start("silent", mode=mode if mode == "disabled" else "offline", resume=None)
+    except (wandb.Error, ValueError) as error:
+        raise CardcpError(
+            f"wandb did not start ({_brief(error)}). Check the keys under logger."
+        ) from error
+    if why:
+        why, folder = next(iter(_unreachable), why), run.settings.sync_dir
+        warn(f"{why}, so this job logs offline. Upload it with: wandb sync {folder}")
+    return run
+
+
+def configured_mode() -> str:
+    """Return the mode in `WANDB_MODE`, or in wandb's own settings."""
+    import wandb
+
+    return wandb.setup().settings.mode
+
+
+def _brief(error: Exception) -> str:
+    return " ".join(str(error).split())[:200]
