@@ -278,5 +278,5 @@ def test_a_jobs_key_ignores_settings_that_are_not_used(call, monkeypatch):
     def key(**newer):
         return Record.of("train", tasks[0].settings | newer, 0, "").key
 
-    assert key() == key(a=None, b={}, c={"kind": "auto", "d": None}, e=False)
+    assert key() == key(a=None, b={}, c={"kind": "auto", "d": None})
     assert len({key(), key(a=0), key(c={"kind": "mlp"}), key(c={"kind": "auto", "d": 1})}) == 4

@@ -38,10 +38,3 @@ def test_trying_values_does_not_single_out_a_row():
     hits = trained_on._hits(np.unpackbits(known.rows), rows(np.arange(100_000)).keys() + 1)
     assert hits[::100].mean() < 0.98 and 0.14 < hits.mean() < 0.19
     assert sum(each.numpy().nbytes for each in vars(known).values()) < 1100
-
-
-def test_the_whole_keys_of_older_formats_are_read():
-    known = TrainedOn.restored({"keys": rows(np.arange(500)).keys()})
-    assert known.known_rows(rows(np.arange(100))) and not known.known_rows(rows(-np.arange(100)))
-    assert not known.differs_from(rows(np.arange(500)))
-    assert known.differs_from(rows(np.arange(500)[::-1].copy()))

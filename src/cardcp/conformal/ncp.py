@@ -163,6 +163,6 @@ class NCP(SplitCP):
         self, features: Tensor, own: Tensor | None = None
     ) -> Iterator[tuple[slice, Neighbourhoods]]:
         stored = {key: value.to(features.device) for key, value in self.state.items()}
-        reference = Reference(stored["features"], stored["scores"], stored.get("grid"))
+        reference = Reference(stored["features"], stored["scores"], stored["grid"])
         for rows, candidates in reference.candidates(features, own):
             yield rows, self.kernel.weigh(candidates)

@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 
 CELLS = 2**23  # distances held at once
 LONGEST = 2**25  # a row's norm in grid steps: float64 holds every squared distance exactly
-WIDEST_IN_DOUBLE = 512  # without a grid, wider features are compared in single precision
+WIDEST_IN_DOUBLE = 512  # with a step of 0, wider features are compared in single precision
 
 
 @dataclass(frozen=True)
@@ -91,21 +91,18 @@ class Reference:
     Ties are then broken by a fixed order that is unrelated to the scores.
     """
 
-    def __init__(self, features: Tensor, scores: Tensor, grid: Tensor | None = None) -> None:
+    def __init__(self, features: Tensor, scores: Tensor, grid: Tensor) -> None:
         """Take Φ, shape (r, D), the rising scores, shape (r,), and `grid_of` Φ.
 
-        Format 1's calibrators have no grid, and are measured as they were.
+        A grid whose step is 0 only centres the features, and does not round them.
         """
-        self.scores, self.step = scores, None if grid is None else grid[-1].item()
-        single = grid is None and features.shape[1] > WIDEST_IN_DOUBLE
-        if grid is None:
-            self.centre = (features.float() if single else features.double()).mean(0)
-        else:
-            self.centre = grid[:-1]
+        self.scores, self.step = scores, grid[-1].item()
+        single = not self.step and features.shape[1] > WIDEST_IN_DOUBLE
+        self.centre = grid[:-1].float() if single else grid[:-1]
         self.centred = self._centred(features)
         norms = self.centred.square().sum(1)
         order = torch.randperm(len(scores), generator=torch.Generator().manual_seed(0)).to(norms)
-        if grid is None:
+        if not self.step:  # break ties by amounts just above the rounding error
             order = (1e-4 / len(scores) if single else 1e-13) * order * (norms + norms.median())
         self.norms = norms + order
 
@@ -124,7 +121,7 @@ class Reference:
             centred = self._centred(features[rows])
             squared = torch.addmm(self.norms, centred, self.centred.T, alpha=-2)
             squared += centred.square().sum(1, keepdim=True)
-            if self.step is not None:
+            if self.step:
                 squared *= self.step**2
             if own is not None:
                 squared.scatter_(1, own[rows, None], math.inf)
@@ -132,7 +129,7 @@ class Reference:
 
     def _centred(self, features: Tensor) -> Tensor:
         centred = features.to(self.centre) - self.centre
-        if self.step is None:
+        if not self.step:
             return centred
         edge = int(LONGEST / math.sqrt(len(self.centre)))
         return centred.div_(self.step).round_().clamp_(-edge, edge)

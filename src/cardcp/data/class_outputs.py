@@ -30,16 +30,16 @@ class ClassOutputs:
         columns: How many the outputs have. One column is for the second of two classes.
         probabilities: Whether calibration was given probabilities, not logits.
         names: The columns' labels, if they came as a frame.
-        floor: The logit of a masked class. Format 1 has none, and leaves masks as they are.
+        floor: The logit of a masked class. None leaves masks as they are.
         unit_share: Of calibration's rows of logits, the share that lay wholly from 0 to 1.
     """
 
     classes: list[Any]
     columns: int
     probabilities: bool
-    names: list[str] | None = None
-    floor: float | None = None
-    unit_share: float = 0.5
+    names: list[str] | None
+    floor: float | None
+    unit_share: float
 
     @classmethod
     def fit(cls, values: Any, labels: Any, classes: Any = None) -> Self:
@@ -77,7 +77,7 @@ class ClassOutputs:
     @classmethod
     def restored(cls, stored: Mapping[str, Any]) -> Self:
         """Undo `dataclasses.asdict`."""
-        return cls(**{each.name: stored[each.name] for each in fields(cls) if each.name in stored})
+        return cls(**{each.name: stored[each.name] for each in fields(cls)})
 
     def logits(self, values: Any) -> Tensor:
         """Return logits, shape (n, C), in single precision, with masked classes at the floor."""

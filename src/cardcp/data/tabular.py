@@ -64,8 +64,8 @@ class DataModule(Data):
 
     def reading(self) -> tables.Reading:
         """Return the table, with each column understood."""
-        utc = bool(self._trained and tables.is_before_zones(self._trained.source))
-        return tables.interpret(self.read(), self.kinds, utc=utc)
+        zone = tables.fixed_zone(self._trained.source) if self._trained else None
+        return tables.interpret(self.read(), self.kinds, zone=zone)
 
     def setup(self, stage: str = "fit") -> None:
         """Read and split the rows, and fit the preprocessing to the training rows."""

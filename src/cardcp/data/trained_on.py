@@ -14,7 +14,7 @@ since none occurs three times.
 """
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -61,21 +61,15 @@ class TrainedOn:
     @classmethod
     def of(cls, rows: Rows, groups: Any = None) -> Self:
         """Take the training rows, and the label of each one's group."""
-        self = cls._of_keys(rows.keys(), recurrence(rows))
+        self = cls.of_keys(rows.keys(), recurrence(rows))
         if groups is None:
             return self
         bits = _filter(_group_keys(groups).unique(), GROUP_BITS)
         return replace(self, groups=torch.from_numpy(np.packbits(bits)))
 
     @classmethod
-    def restored(cls, tensors: Mapping[str, Tensor]) -> Self:
-        """Undo `vars`. Formats 1 and 2 have a whole key for each row."""
-        if "keys" in tensors:
-            return cls._of_keys(tensors["keys"], np.zeros(len(tensors["keys"])))
-        return cls(**tensors)
-
-    @classmethod
-    def _of_keys(cls, keys: Tensor, chances: NDArray[np.float64]) -> Self:
+    def of_keys(cls, keys: Tensor, chances: NDArray[np.float64]) -> Self:
+        """Take each training row's hash, and its `recurrence`."""
         if not len(keys):
             return cls()
         distinct, first, repeats = np.unique(keys, return_index=True, return_counts=True)

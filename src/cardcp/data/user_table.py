@@ -33,13 +33,14 @@ class UserTable(DataModule):
             raise CardcpError("data=table needs a file. Set data.path, and data.target.")
         keys = [each.name for each in fields(tables.Dialect) if each.name != "zones"]
         dialect = tables.Dialect(**{key: getattr(self, key) for key in keys})
-        is_old = bool(self._trained and tables.is_before_zones(self._trained.source))
+        zone = tables.fixed_zone(self._trained.source) if self._trained else None
+        as_category = self._trained and self._trained.targets[0].kind == "category"
         targets, kinds = names(self.target), self.kinds
-        target = targets[0] if len(targets) == 1 and not is_old else None
+        target = targets[0] if len(targets) == 1 and not as_category else None
         if target and self.task == "classification":
             kinds.setdefault(target, "class")
         reading = tables.read_table(
-            Path(self.path), dialect, kinds, named=self._needed, target=target, utc=is_old
+            Path(self.path), dialect, kinds, named=self._needed, target=target, zone=zone
         )
         if not len(reading.frame):
             raise CardcpError(f"{self.path} has no rows. Name a file that has some.")

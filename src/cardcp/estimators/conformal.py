@@ -139,7 +139,7 @@ class _Conformal:
         self._calibrated, self._inputs, self._description = method, schema, description
 
     def _with_features(self, prediction: _P, features: Any) -> _P:
-        width, names = self._inputs["features"], self._inputs.get("feature_names")
+        width, names = self._inputs["features"], self._inputs["feature_names"]
         if (matrix := as_features(features, len(prediction), width, names)) is None:
             return prediction
         matrix = matrix.to(prediction.keys.device)
@@ -343,8 +343,8 @@ class ConformalRegressor(_Conformal):
     def update(self, predictions: Any, y: Any, features: Any = None, *, batch: Any = None) -> Self:
         """Move `method="online"` forward, as `ConformalClassifier.update` does."""
         rows, schema = self._rows(predictions, features), self._inputs
-        aliases = schema.get("names") if rows.bounds is None else None
-        y = by_name("y", y, schema.get("y_names") or aliases, aliases)
+        aliases = schema["names"] if rows.bounds is None else None
+        y = by_name("y", y, schema["y_names"] or aliases, aliases)
         y = _numbers("y", y, *rows.mean.shape).to(rows.mean)
         self._method().update(rows, y, None if batch is None else str(batch))
         return self
@@ -353,8 +353,8 @@ class ConformalRegressor(_Conformal):
         self, predictions: Any, features: Any, by: Any = None, weights: Any = None
     ) -> NumberPrediction:
         method, schema = self._method(), self._inputs
-        aliases = None if isinstance(method.score, Quantile) else schema.get("y_names")
-        predictions = by_name("predictions", predictions, schema.get("names"), aliases)
+        aliases = None if isinstance(method.score, Quantile) else schema["y_names"]
+        predictions = by_name("predictions", predictions, schema["names"], aliases)
         rows = self._with_features(_prediction(method, predictions, schema["columns"]), features)
         return self._with_context(method, rows, by, weights)
 

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, Self
 
@@ -31,6 +31,7 @@ from cardcp.data.names import dense as dense
 from cardcp.data.preprocessing import Preprocessing
 from cardcp.errors import CardcpError
 from cardcp.progress import silent
+from cardcp.runs import migration
 from cardcp.tables.source import column_names
 
 
@@ -76,14 +77,13 @@ class Schema:
 
     @classmethod
     def restored(cls, stored: Mapping[str, Any] | None, preprocessing: Preprocessing) -> Self:
-        """Undo `dataclasses.asdict`. Format 1 has no labels, and a command's run stores nothing."""
-        if stored is None:
-            flat = preprocessing.outputs == 1
-            stored = {"columns": [*preprocessing.kinds], "named": True, "flat": flat}
-        columns, named = stored["columns"], stored["named"]
+        """Undo `dataclasses.asdict`. For a command's run, which stores none, pass None."""
         targets = [target.name.removesuffix(" (target)") for target in preprocessing.targets]
-        x_labels = stored.get("x_labels", columns if named else None)
-        return cls(columns, named, stored["flat"], x_labels, stored.get("y_labels", targets))
+        if stored is None:
+            columns = [*preprocessing.kinds]
+            return cls(columns, True, preprocessing.outputs == 1, columns, targets)
+        stored = migration.estimator(stored, targets)
+        return cls(**{each.name: stored[each.name] for each in fields(cls)})
 
     def categorical(self, declared: Sequence[str] | None) -> list[str]:
         """Return the model's names for columns that are given by label, or else by position."""

@@ -22,7 +22,7 @@ from cardcp.models.card import Card
 from cardcp.prediction import RowContext, Segments
 from cardcp.ranks import Ranks
 from cardcp.report.worst_rows import worst_level, worst_rows
-from cardcp.runs import storage
+from cardcp.runs import migration, storage
 from cardcp.runs.calibrators import sequence_numbers, sequence_of
 from cardcp.runs.cross_fitting import outer_folds
 from cardcp.runs.hidden_groups import hidden_groups
@@ -199,9 +199,9 @@ def _seen(job: Job) -> torch.Tensor:
     """Return the targets that a constant guess may learn from: the training rows', if any."""
     data = job.data
     if job.settings["input"] is not None and (job.run.path / "metrics.json").exists():
-        rows = storage.load_result(job.run.path, "").rows
-        for key in rows.keys() & {"seen"} or rows.keys() & {"y"}:  # formats 1 and 2 have only y
-            return torch.from_numpy(rows[key])
+        rows = migration.evaluation_rows(storage.load_result(job.run.path, "").rows)
+        if "seen" in rows:
+            return torch.from_numpy(rows["seen"])
     parts = (data.train_rows, data.calibration_rows, data.test_rows)
     return next(rows.y for rows in parts if len(rows.y))
 

@@ -10,6 +10,8 @@ from cardcp import files
 from cardcp.conformal.base import Method
 from cardcp.data.rows import same_rows
 from cardcp.errors import CardcpError, check_choice, warn
+from cardcp.prediction import Prediction
+from cardcp.runs import migration
 from cardcp.runs.registry import Registry
 from cardcp.runs.tensors import read_tensors, write_tensors
 
@@ -26,15 +28,24 @@ def save_calibrator(folder: Path, method: Method, description: Mapping[str, Any]
             "tensors in self.state, and other values in the dataclass's fields."
         )
     write_tensors(folder / TENSORS, method.tensors())
-    content = {"format_version": files.FORMAT_VERSION, **description, "fitted": method.fitted()}
+    content = {**description, "fitted": method.fitted(), "format_version": files.FORMAT_VERSION}
     files.write_json(folder / DESCRIPTION, content)
+
+
+def read_calibration(folder: Path) -> dict[str, Any]:
+    """Return the content of `calibrator.json`."""
+    path = files.standing(folder) / DESCRIPTION
+    stored = files.check_version(path, files.read_json(path))
+    try:
+        return migration.calibrator(stored)
+    except (KeyError, TypeError) as error:
+        raise files.damaged(path, repr(error)) from error
 
 
 def load_calibrator(folder: Path, registry: Registry) -> tuple[Method, dict[str, Any]]:
     """Return the calibrated method, and its description, which has the folder's `name`."""
     path = files.standing(folder) / DESCRIPTION
-    description = files.check_version(path, files.read_json(path))
-    description["name"] = folder.name
+    description = read_calibration(folder) | {"name": folder.name}
     try:
         fitted = description["fitted"]
         kind, score = (registry.cls(g, description[g]["kind"]) for g in ("method", "score"))
@@ -46,14 +57,26 @@ def load_calibrator(folder: Path, registry: Registry) -> tuple[Method, dict[str,
         )
         method.n_level, method.fell_back = fitted["n_level"], fitted["fell_back"]
         method.segments = fitted.get("segments", {})
-        method.restore(read_tensors(path.with_name(TENSORS)))
+        tensors = read_tensors(path.with_name(TENSORS))
+        method.restore(migration.calibrator_tensors(tensors, description))
     except (KeyError, TypeError) as error:
         raise files.damaged(path, repr(error)) from error
     return method, description
 
 
+def as_scored(prediction: Any, description: Mapping[str, Any]) -> Prediction:
+    """Return a prediction as a calibration's score reads it.
+
+    With the setting `plain_mean`, the score is centred on the distribution's own mean, and not on
+    the point prediction, which is corrected for a skewed target.
+    """
+    if description.get("plain_mean") and getattr(prediction, "distribution", None):
+        return replace(prediction, mean=prediction.distribution.mean)
+    return prediction
+
+
 def is_calibration(folder: Path) -> bool:
-    """A run's `calibration/` may hold the user's folders too."""
+    """Whether a folder holds a calibrator. A run's `calibration/` may hold the user's too."""
     return any((files.standing(folder) / name).exists() for name in (DESCRIPTION, TENSORS))
 
 
@@ -65,18 +88,18 @@ def calibrations_of(run: Path, name: str | None) -> list[Path]:
         return [*found.values()]
     if not found:
         raise CardcpError(f"{run} has no calibration. Make one with cardcp-calibrate.")
-    if name == LATEST:  # format 1 has no sequence, so the files' times break ties
+    if name == LATEST:  # the folders' times break ties
         return [max(found.values(), key=lambda path: (sequence_of(path), path.stat().st_mtime))]
     return [found[check_choice("calibration", name, [*found, LATEST])]]
 
 
 def default_calibration(run: Path) -> Path | None:
-    """Return the first that was made on the newest rows, unless format 1 leaves that unknown.
+    """Return the first calibration that was made on the newest rows, or None if several tie.
 
     The run's own rows are the oldest. Others are as new as their first calibration, and those of
     an online calibration as its last update.
     """
-    described = {path: _described(path) for path in calibrations_of(run, None)}
+    described = {path: read_calibration(path) for path in calibrations_of(run, None)}
     made = {path: sequence_of(path, "first_sequence") for path in described}
 
     def rows_given(path: Path) -> int:
@@ -122,16 +145,12 @@ def sequence_numbers(run: Path, folder: Path, new: Path | None = None) -> dict[s
 
 
 def sequence_of(folder: Path, key: str = "sequence") -> int:
-    """Format 1 has none, nor has what Python saved."""
+    """Return a result's place in the order in which a run's were made, or 0 if it has none."""
     path = files.standing(folder) / "metrics.json"
     return int(files.read_json(path).get(key, 0)) if path.exists() else 0
 
 
-def _described(folder: Path) -> dict[str, Any]:
-    return files.read_json(files.standing(folder) / DESCRIPTION)
-
-
 def _rows(folder: Path) -> str | None:
     with suppress(CardcpError):  # a damaged calibration can be made again
-        return _described(folder).get("rows")
+        return read_calibration(folder).get("rows")
     return None

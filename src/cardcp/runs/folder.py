@@ -1,14 +1,16 @@
 """A run folder: its name, its lock, its config, and the places of everything in it."""
 
+import copy
 import re
 import signal
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import lru_cache
 from importlib.metadata import version
 from itertools import count
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import yaml
 from filelock import Timeout
@@ -16,19 +18,13 @@ from filelock import Timeout
 from cardcp import files
 from cardcp.errors import CardcpError
 from cardcp.progress import Progress
-from cardcp.runs.settings import (
-    ABSENT,
-    CALIBRATION,
-    SAMPLING,
-    SOURCE,
-    TRAINING,
-    Settings,
-    digest,
-    select,
-)
+from cardcp.runs import migration
+from cardcp.runs.settings import CALIBRATION, SAMPLING, SOURCE, TRAINING, Settings, digest, select
 
 MARK = ".cardcp.lock"  # shows that a command has worked in the folder, even if it left no run
 CONFIG = "config.yaml"
+SETTINGS = (*TRAINING, *SAMPLING, *CALIBRATION)
+REQUIRED = ("format_version", *SETTINGS, "automatic", "fingerprint", "launch", "sources")
 
 
 @dataclass(frozen=True)
@@ -49,13 +45,13 @@ class RunFolder:
 
     @classmethod
     def at(cls, path: object) -> Self:
-        """`x/../a` would seem new while `x` does not exist, and yet lead to `a`."""
+        """Resolve any `..`: while `x` does not exist, `x/../a` would hide the run in `a`."""
         given = Path(str(path))
         return cls(given.resolve() if ".." in given.parts else given)
 
     @property
     def whole(self) -> Self:
-        """The folder to read, which is another while the run is being replaced."""
+        """The folder to read. While a new run replaces this one, it is the new run's."""
         return type(self)(files.standing(self.path))
 
     @property
@@ -77,19 +73,12 @@ class RunFolder:
     def read_config(self) -> Settings:
         path = self.whole.path / CONFIG
         try:
-            config = yaml.safe_load(path.read_text(encoding="utf-8-sig"))
+            config = copy.deepcopy(_parsed(path.read_text(encoding="utf-8-sig")))
         except (yaml.YAMLError, UnicodeError) as error:
             raise self._bad_config("it is not YAML") from error
         if isinstance(config, dict) and "format_version" in config:
-            config = ABSENT | files.check_version(path, config)
-        for key in (
-            "format_version",
-            *TRAINING,
-            *SAMPLING,
-            *CALIBRATION,
-            "automatic",
-            "fingerprint",
-        ):
+            config = migration.config(files.check_version(path, config))
+        for key in REQUIRED:
             if not isinstance(config, dict) or key not in config:
                 raise self._bad_config(f"it has no {key}")
         return config
@@ -102,7 +91,7 @@ class RunFolder:
         sources: dict[str, str],
         fingerprint: str,
     ) -> None:
-        kept = (*TRAINING, *SAMPLING, *CALIBRATION, "trainer", "callbacks", "logger")
+        kept = (*SETTINGS, "trainer", "callbacks", "logger")
         packages = ("cardcp", "torch", "lightning", "numpy", "scikit-learn")
         config = {
             "format_version": files.FORMAT_VERSION,
@@ -169,12 +158,9 @@ class RunFolder:
             path.unlink()
         files.remove_written(self.path / CONFIG)
 
-    def of_earlier_releases(self) -> Iterator["RunFolder"]:
-        """Yield their runs whose derived names differ from this one's only in the hash."""
-        for path in sorted(self.path.parent.glob(f"{self.path.name[:-8]}*")):
-            with suppress(CardcpError, OSError):  # another run's damage is not this one's
-                if RunFolder(path).read_config()["format_version"] < files.FORMAT_VERSION:
-                    yield RunFolder(path)
+    def namesakes(self) -> list[Path]:
+        """Return the configs of the runs whose derived names differ from this only in the hash."""
+        return sorted(self.path.parent.glob(f"{self.path.name[:-8]}*/{CONFIG}"))
 
     def keep_copy(self) -> Path:
         """Copy the run, without the user's files, to a new folder `earlier/<number>` in it."""
@@ -189,3 +175,9 @@ class RunFolder:
             f"{self.path / 'config.yaml'} is damaged, or is not a run's config: {reason}. "
             "Restore it from a copy, or set run= to another folder."
         )
+
+
+@lru_cache(maxsize=8)
+def _parsed(text: str) -> Any:
+    """A command reads its run's config many times, and parsing YAML is slow."""
+    return yaml.safe_load(text)

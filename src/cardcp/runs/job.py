@@ -19,10 +19,10 @@ from cardcp.data.new_rows import NewRows, unlabelled
 from cardcp.data.rows import same_rows
 from cardcp.data.tabular import DataModule, labelled, names
 from cardcp.errors import CardcpError, UnsuitableError, check_choice
-from cardcp.files import FORMAT_VERSION
 from cardcp.prediction import RowContext
 from cardcp.progress import Progress
 from cardcp.ranks import Ranks
+from cardcp.runs import migration
 from cardcp.runs.folder import RunFolder
 from cardcp.runs.registry import Registry
 from cardcp.runs.settings import CONTEXT, DIALECT, TRAINING, Settings, differences
@@ -99,7 +99,7 @@ class Job:
         )
 
     def loggers(self) -> list[Logger]:
-        """Each entry under `logger` that has a `_target_`, or the one that `logger` itself is."""
+        """Build `logger` if it has a `_target_`, or else each entry under it that has one."""
         given = {key: value for key, value in self.settings["logger"].items() if key != "kind"}
         entries = [each for each in given.values() if isinstance(each, dict) and "_target_" in each]
         made = []
@@ -117,7 +117,7 @@ class Job:
         return made
 
     def calibrator(self) -> Method:
-        """Return one that has yet to see any rows."""
+        """Build the method and its score, not yet calibrated."""
         own = {k: v for k, v in self.settings["method"].items() if k not in self.context_keys}
         settings = self.settings | {"method": own}
         build = partial(self.registry.build, settings)
@@ -185,31 +185,25 @@ class Job:
         """A hash of the source of each of the user's own parts that decide what is trained."""
         return self.registry.sources(self.settings, TRAINING)
 
-    def mismatches(self, run: RunFolder) -> list[str]:
-        """Say how a run differs from one with this job's settings and data."""
-        config = run.read_config()
-        found = differences(config, self.settings, self.automatic)
-        return found or ([] if self.has_rows_of(config) else [CHANGED_ROWS])
+    def other_settings(self, run: RunFolder) -> list[str]:
+        """Say how a run's training settings differ from this job's."""
+        return differences(run.read_config(), self.settings, self.automatic)
 
-    def has_rows_of(self, config: Settings) -> bool:
-        own_rows = self.settings["input"] is None
-        return not own_rows or same_rows(config["fingerprint"], self.data.fingerprint)
+    def mismatches(self, run: RunFolder) -> list[str]:
+        """Say how a run's training settings differ from this job's, or else that its rows do."""
+        return self.other_settings(run) or ([] if self._has_rows_of(run) else [CHANGED_ROWS])
 
     def outdated(self, run: RunFolder) -> str | None:
-        """Say why the command that made a run would now give another, if it would."""
-        if not run.started or (config := run.read_config()).get("launch") == self.request.launch:
+        """Say why a started run must be trained again, if it must."""
+        config = run.read_config()
+        if config["launch"] == self.request.launch:  # another job of this sweep made it
             return None
-        is_older = config["format_version"] < FORMAT_VERSION
-        if not self.has_rows_of(config):
-            if config["data"]["path"] != self.settings["data"]["path"]:  # they are other data
-                return None
-            return CHANGED_ROWS + ", or are read otherwise than by its release" * is_older
-        before = config.get("sources", {})
+        if not self._has_rows_of(run):  # another file is a mismatch, and no update of the run
+            return CHANGED_ROWS if config["data"]["path"] == self.settings["data"]["path"] else None
+        before = config["sources"]
         if edited := [key for key, now in self.sources.items() if before.get(key, now) != now]:
             return f"the source of its {', '.join(edited)} has changed"
-        if is_older and not run.trained:
-            return "an earlier release left it half done"
-        return None
+        return None if run.trained else migration.why_not_resume(config)
 
     def check_run_matches(self) -> None:
         if mismatches := self.mismatches(self.run):
@@ -218,6 +212,11 @@ class Job:
                 f"{self.run.path} holds a run with other settings or data:{listed}\n"
                 "Choose another folder with run=, or train again in this one with overwrite=true."
             )
+
+    def _has_rows_of(self, run: RunFolder) -> bool:
+        """With `input=` the run's own data is not read, so it cannot differ."""
+        stored = run.read_config()["fingerprint"]
+        return self.settings["input"] is not None or same_rows(stored, self.data.fingerprint)
 
     def _trainer_arguments(self, loggers: list[Logger]) -> dict[str, Any]:
         """Callbacks are made anew for each stage."""

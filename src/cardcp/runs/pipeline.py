@@ -27,8 +27,8 @@ from cardcp.models.base import Model
 from cardcp.prediction import Prediction, RowContext, joined
 from cardcp.progress import Advance, silent
 from cardcp.randomness import derive_seed
-from cardcp.runs import format_1, storage
-from cardcp.runs.calibrators import chosen_calibration, load_calibrator, save_calibrator
+from cardcp.runs import storage
+from cardcp.runs.calibrators import as_scored, chosen_calibration, load_calibrator, save_calibrator
 from cardcp.runs.registry import Registry
 from cardcp.runs.settings import SAMPLING, Settings
 from cardcp.targets import Target
@@ -221,7 +221,7 @@ class Pipeline:
                 own = {key: each[place] for key, each in vars(context).items() if each is not None}
                 if method.shift_state:
                     own["inputs"] = self.model.preprocessing.encode_x(x[place])
-                given = format_1.as_calibrated(prediction, self.calibration)
+                given = as_scored(prediction, self.calibration)
                 region = method.predict(replace(given, **own) if own else given)
                 if "segments" in own:  # for `cdf`
                     prediction = replace(prediction, segments=own["segments"])

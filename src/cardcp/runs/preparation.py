@@ -1,83 +1,65 @@
-"""From a request to a job. Everything that can be checked is, and nothing is written to a run."""
+"""Turning a request into a job: resolve its settings, read its data and check both.
+
+Nothing here writes to a run.
+"""
 
 from dataclasses import replace
 from pathlib import Path
 
 import torch
 
-from cardcp import files
 from cardcp.conformal.online import Online
 from cardcp.data.logits import Logits
 from cardcp.data.new_rows import NewRows
 from cardcp.data.preprocessing import Preprocessing
 from cardcp.errors import CardcpError, UnsuitableError, check_count, warn
-from cardcp.runs import resolution, sharing, storage
+from cardcp.runs import migration, resolution, sharing, storage
 from cardcp.runs import settings as keys
-from cardcp.runs.calibrators import DESCRIPTION, LATEST, calibrations_of
+from cardcp.runs.calibrators import LATEST, calibrations_of, read_calibration
 from cardcp.runs.folder import RunFolder
-from cardcp.runs.job import CHANGED_ROWS, Job, Request
+from cardcp.runs.job import Job, Request
 from cardcp.runs.pipeline import sampling_of
-from cardcp.runs.settings import (
-    CALIBRATION,
-    DIALECT,
-    SAMPLING,
-    Settings,
-    differences,
-)
-from cardcp.runs.tensors import read_tensors
+from cardcp.runs.settings import CALIBRATION, DIALECT, SAMPLING, Settings, differences
 from cardcp.training.hardware import Hardware
 
 
 def prepare(request: Request, hardware: Hardware) -> Job:
-    """Return a job on the run's own data, which is read as it was for the run's model."""
-    job = _prepared(request, hardware, training=False, retraining=False)
-    if job.run.trained and job.run.started and _has_trained_rows(job):
-        job.data.fingerprint = job.run.read_config()["fingerprint"]
-    if job.run.started and not request.settings["overwrite"]:  # which explains any later fault
+    """Return a job that calibrates or evaluates on the run's own data."""
+    job = _job(request, hardware, _inherited(request), training=False)
+    run, data = job.run, job.data
+    if run.started and run.trained:
+        record = run.whole.path / sharing.TRAINED_ON
+        data.fingerprint = migration.fingerprint(
+            run.read_config(), record, data.train_rows, data.fingerprint
+        )
+    if run.started and not request.settings["overwrite"]:  # first, as it explains other errors
         job.check_run_matches()
     return _checked(_as_trained(job))
 
 
 def prepare_training(request: Request, hardware: Hardware) -> Job:
-    """Like `prepare`, but the data is read afresh, so that any change in it shows."""
+    """Return a job that trains. The data is read afresh, so that any change in it shows."""
     overwrite = request.settings["overwrite"]
-    job = _prepared(request, hardware, training=True, retraining=overwrite)
-    if job.run.started and not overwrite:
-        if not job.outdated(job.run) or job.mismatches(job.run) not in ([], [CHANGED_ROWS]):
-            job.check_run_matches()
-            job = _as_trained(job)
-        elif request.settings["run"] is not None:
-            job = _prepared(request, hardware, training=True, retraining=True)
+    job = _job(request, hardware, _inherited(request, retraining=overwrite), training=True)
+    if overwrite or not job.run.started:
+        return _checked(job)
+    if job.other_settings(job.run) or not job.outdated(job.run):
+        job.check_run_matches()
+        job = _as_trained(job)
+    elif request.settings["run"] is not None:
+        job = _job(request, hardware, _inherited(request, retraining=True), training=True)
     return _checked(job)
 
 
-def _prepared(request: Request, hardware: Hardware, *, training: bool, retraining: bool) -> Job:
-    registry, named = request.registry, request.named
-    asked: Settings = _with_inherited(request, retraining) | {"input": None}
-    if registry.cls("data", asked["data"]["kind"]) is Logits:
-        if "model" in named and asked["model"]["kind"] not in ("logits", "prior"):
-            raise UnsuitableError("data=logits holds a model's outputs already. Leave out model=.")
-        asked = asked | {"model": {"kind": "logits"}, "backbone": {"kind": "auto"}}
-    elif asked["model"]["kind"] == "logits" and "model" not in named:
-        asked = asked | {key: request.settings[key] for key in ("model", "backbone")}
-
-    job = _resolved(request, hardware, asked, training)
-    data = job.data
-    if job.source and job.source.trained and data.preprocessing.image:  # f_φ reads them as it did
-        source = storage.read_preprocessing(job.source.model).source
-        data.preprocessing = replace(data.preprocessing, source=source)
-    return job
-
-
 def prepare_with_input(request: Request, hardware: Hardware, *, calibrating: bool) -> Job:
-    """Return a job on new labelled rows. The keys on how to read and split data are about them."""
+    """Return a job on the rows of `input=`, to which `data.test` and the file's keys then apply."""
     own = [f"data.{key}" for key in (*DIALECT, "test")]
     run, given = locate(request, hardware), request.settings["data"]
     run.check_trained()
     stored = run.read_config()
     if calibrating and (earlier := _continued(request, run)):
         request = replace(request, settings=request.settings | {"name": earlier.name})
-        described = files.read_json(files.standing(earlier) / DESCRIPTION)
+        described = read_calibration(earlier)
         stored |= {key: described[key] for key in (*CALIBRATION, *SAMPLING)}
     asked = keys.inherit(stored, request.settings, set(request.named) - set(own))
     preprocessing = storage.read_preprocessing(run.model)
@@ -104,7 +86,7 @@ def locate(request: Request, hardware: Hardware) -> RunFolder:
 
 
 def _continued(request: Request, run: RunFolder) -> Path | None:
-    """Return the calibration whose settings new rows take: by `name=`, or an online one's."""
+    """Return the calibration that new rows continue: that of `name=`, or an online one."""
     name, chosen = request.settings["name"], request.settings["calibration"]
     asks_anew = any(key.partition(".")[0] in CALIBRATION for key in request.named)
     if chosen is None and not asks_anew and calibrations_of(run.path, None):
@@ -112,48 +94,75 @@ def _continued(request: Request, run: RunFolder) -> Path | None:
     if name is not None or chosen is None:
         return next((each for each in calibrations_of(run.path, None) if each.name == name), None)
     (folder,) = calibrations_of(run.path, chosen)
-    fitted = files.read_json(files.standing(folder) / DESCRIPTION)["fitted"]
-    return folder if "n_updated" in fitted else None
+    return folder if "n_updated" in read_calibration(folder)["fitted"] else None
 
 
-def _resolved(request: Request, hardware: Hardware, asked: Settings, training: bool) -> Job:
+def _inherited(request: Request, retraining: bool = False) -> Settings:
+    """Return the request's settings, with those that it does not name taken from `run=`."""
+    asked = request.settings
+    check_count("seed", asked["seed"], least=0)
+    if asked["run"] is None or not RunFolder.of(asked).started:
+        return asked
+    stored = RunFolder.of(asked).read_config()
+    if retraining:  # choose automatic values again, and take defaults for keys that the run lacks
+        stored = keys.left_open(stored, stored["automatic"])
+        usual = request.registry.defaults("model", stored["model"]["kind"])
+        stored["model"] = keys.updated(usual, keys.flatten(stored["model"]))
+    elif "cv_plus" in (stored["method"]["kind"], asked["method"]["kind"]):  # its score differs
+        stored = keys.left_open(stored, {"score.kind"} & {*stored["automatic"]})
+    return keys.inherit(stored, asked, request.named)
+
+
+def _job(request: Request, hardware: Hardware, asked: Settings, *, training: bool) -> Job:
+    """Read the data, and resolve every setting."""
+    registry, asked = request.registry, _with_model_for_data(request, asked) | {"input": None}
     shared = sharing.with_source_settings(asked, request.named)
-    own = request.named if shared is asked else []  # a backbone that is taken over is resolved
-    trained, registry = _stored_preprocessing(shared, training), request.registry
+    own = request.named if shared is asked else []  # the source's backbone is resolved already
+    trained = (None if training else _own_encoding(shared)) or _source_encoding(shared)
     loaded, data = resolution.load_data(shared, own, registry, request.progress, trained)
     settings = resolution.for_training(loaded, data, registry)
     automatic = keys.filled_in(asked, settings)
-    return Job(request, settings, automatic, data, RunFolder.of(settings), hardware)
+    job = Job(request, settings, automatic, data, RunFolder.of(settings), hardware)
+    if job.source and job.source.trained and data.preprocessing.image:  # read as f_φ read its own
+        source = storage.read_preprocessing(job.source.model).source
+        data.preprocessing = replace(data.preprocessing, source=source)
+    return job
 
 
-def _stored_preprocessing(asked: Settings, training: bool) -> Preprocessing | None:
-    """Return that of the table's trained run, or of its f_φ's. Today's might differ from it."""
-    source = asked["model"].get("prior", {}).get("from")
-    for path in (None if training else asked["run"], source):
-        if path is not None and (run := RunFolder.at(path)).trained and run.started:
-            config, stored = run.read_config(), storage.read_preprocessing(run.model)
-            other_data = differences(config, config | {"data": asked["data"]})
-            is_older = config["format_version"] < files.FORMAT_VERSION
-            if stored.features and (is_older if path == source else not other_data):
-                return stored
-    return None
+def _with_model_for_data(request: Request, asked: Settings) -> Settings:
+    """`data=logits` implies the model `logits`, which no other data may inherit from a run."""
+    if request.registry.cls("data", asked["data"]["kind"]) is Logits:
+        if "model" in request.named and asked["model"]["kind"] not in ("logits", "prior"):
+            raise UnsuitableError("data=logits holds a model's outputs already. Leave out model=.")
+        return asked | {"model": {"kind": "logits"}, "backbone": {"kind": "auto"}}
+    if asked["model"]["kind"] == "logits" and "model" not in request.named:
+        return asked | {key: request.settings[key] for key in ("model", "backbone")}
+    return asked
 
 
-def _has_trained_rows(job: Job) -> bool:
-    """Whether an earlier release's run, whose fingerprint may read cells otherwise, is of the data.
+def _own_encoding(asked: Settings) -> Preprocessing | None:
+    """Return the preprocessing of the trained run in `run=`, if it is for the same table."""
+    if asked["run"] is None or not (run := RunFolder.of(asked)).started or not run.trained:
+        return None
+    config, stored = run.read_config(), storage.read_preprocessing(run.model)
+    is_same = not differences(config, config | {"data": asked["data"]})
+    return stored if stored.features and is_same else None
 
-    It is if all that the model trained on are still training rows.
-    """
-    if job.run.read_config()["format_version"] == files.FORMAT_VERSION:
-        return False
-    trained = read_tensors(job.run.whole.path / sharing.TRAINED_ON)["keys"]
-    return len(trained) > 0 and bool(torch.isin(trained, job.data.train_rows.keys()).all())
+
+def _source_encoding(asked: Settings) -> Preprocessing | None:
+    """Return the preprocessing of the run in `model.prior.from`, if it is for the same table."""
+    path = asked["model"].get("prior", {}).get("from")
+    if path is None or not (run := RunFolder.at(path)).started or not run.trained:
+        return None
+    stored = storage.read_preprocessing(run.model)
+    is_same = run.read_config()["data"]["kind"] == asked["data"]["kind"]
+    return stored if stored.features and is_same else None
 
 
 def _as_trained(job: Job) -> Job:
-    """Read a table again if it was not read as for the run's model, which may be much older."""
+    """Read a table again with its trained model's preprocessing, if it was read with another."""
     settings = job.settings | {"run": str(job.run.path)}
-    stored = _stored_preprocessing(settings, training=False)
+    stored = _own_encoding(settings) or _source_encoding(settings)
     if stored is None or stored == job.data.preprocessing or job.mismatches(job.run):
         return job
     _, data = resolution.load_data(settings, [], job.registry, job.request.progress, stored)
@@ -161,6 +170,7 @@ def _as_trained(job: Job) -> Job:
 
 
 def _checked(job: Job) -> Job:
+    """Warn of keys that have no effect, and refuse a sampler or a method that does not fit."""
     request, data = job.request, job.data
     sampling_of(job.settings, job.registry)
     given, kept = keys.flatten(request.settings), keys.flatten(job.settings)
@@ -177,18 +187,3 @@ def _checked(job: Job) -> Job:
     if isinstance(x := data.train_rows.x, torch.Tensor):
         torch.set_num_threads(job.hardware.threads_for(x.numel()))
     return job
-
-
-def _with_inherited(request: Request, retraining: bool) -> Settings:
-    asked = request.settings
-    check_count("seed", asked["seed"], least=0)
-    if asked["run"] is None or not RunFolder.of(asked).started:
-        return asked
-    stored = RunFolder.of(asked).read_config()
-    if retraining:  # what suited the old data or model is chosen afresh
-        stored = keys.left_open(stored, stored["automatic"])
-        usual = request.registry.defaults("model", stored["model"]["kind"])  # with any newer keys
-        stored["model"] = keys.updated(usual, keys.flatten(stored["model"]))
-    elif "cv_plus" in (stored["method"]["kind"], asked["method"]["kind"]):  # it has its own default
-        stored = keys.left_open(stored, {"score.kind"} & {*stored["automatic"]})
-    return keys.inherit(stored, asked, request.named)

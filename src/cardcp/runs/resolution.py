@@ -1,4 +1,4 @@
-"""Resolving what was left open: by the model, by the data, and by any run that f_φ comes from."""
+"""Filling in the settings that are `auto` or null, from the model and the data."""
 
 from dataclasses import fields, replace
 from pathlib import Path
@@ -25,7 +25,7 @@ from cardcp.networks.images.base import ImageNetwork
 from cardcp.networks.mlp import MLP
 from cardcp.progress import Progress
 from cardcp.runs.registry import Registry, is_object
-from cardcp.runs.settings import ABSENT, DIALECT, Settings, updated
+from cardcp.runs.settings import DIALECT, Settings, updated
 from cardcp.runs.storage import columns_for_prior, image_network, model_class, size_arguments
 from cardcp.targets import Target
 
@@ -42,7 +42,7 @@ def load_data(
 ) -> tuple[Settings, Data]:
     """Read and split the data, and return it with the settings that had to be resolved for that.
 
-    A table is read as it was for any model that is `trained` on it already.
+    Given a `trained` model's preprocessing, a table is read with that, and none is fitted.
     """
     for key in ("root", "path"):  # the run must find them from any working directory
         if asked["data"][key] is not None:
@@ -119,9 +119,9 @@ def for_training(asked: Settings, data: Data, registry: Registry) -> Settings:
     """Resolve every key."""
     model = model_class(asked, registry)
     if not issubclass(model, Card):
-        asked = asked | {part: ABSENT[part] for part in ("denoiser", "schedule")}
+        asked = asked | {part: {"kind": "auto"} for part in ("denoiser", "schedule")}
     if not issubclass(model, Card | PriorOnly):
-        asked = asked | {"prior": ABSENT["prior"]}
+        asked = asked | {"prior": {"kind": "auto"}}
     if (task := data.preprocessing.task) not in model.tasks:
         raise UnsuitableError(f"model={asked['model']['kind']} is not for {task}. Use model=card.")
     automatic = _for_use(asked, model, data.preprocessing.target) | model.automatic(asked, data)
@@ -162,7 +162,8 @@ def _with_image_backbone(
     model, given = model_class(asked, registry), asked["backbone"]
     if not model.reads_images:
         raise UnsuitableError(f"model={asked['model']['kind']} is for tables. Use model=card.")
-    if given.get("head") and not any(key.startswith("backbone.") for key in named):  # by a run
+    is_named = any(key.startswith("backbone.") for key in named)
+    if given.get("head") and not is_named:  # a run has resolved it already
         return asked
     if given["kind"] == "auto":
         usual = {"kind": "timm"} if given.get("name") else model.image_backbone(data.collection)

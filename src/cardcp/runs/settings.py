@@ -17,20 +17,10 @@ PARTS = ("data", "model", "prior", "backbone", "denoiser", "schedule", "sampler"
 MODEL = ("model", "prior", "backbone", "denoiser", "schedule", "seed")  # these build it
 # These decide what is trained. `training` has the Trainer's arguments and callbacks that matter.
 TRAINING = ("data", *MODEL, "training")
-# Format 1 had none of these. While they are open they enter no hash, so its runs keep their names.
-LATER = (
-    *("prior.", "denoiser.", "schedule.", "objective", "score.recalibration"),
-    *("data.validation", "data.image", "data.discrete", "data.weight", "data.bounds"),
-    *("model.diffusion.beta_end", "model.diffusion.depth", "model.prior.trees"),
-    *("method.step", "method.window", "method.delay", "method.folds"),
-    *("method.by", "method.weights", "method.shift"),
-)
 CONTEXT = ("by", "weights", "shift")  # keys under `method` that say what to read beside the rows
-ABSENT: Settings = {group: {"kind": "auto"} for group in ("prior", "denoiser", "schedule")}
-ABSENT["training"] = {}
 SAMPLING = ("sampler", "n_samples")
 CALIBRATION = ("method", "score", "alpha", "empty")
-SOURCE = ("data.root", "data.url", "data.sha256", "data.file", "data.members")  # where, not what
+SOURCE = ("data.root", "data.url", "data.sha256", "data.file", "data.members")  # not hashed
 MOVABLE = ("data.path", "backbone.weights", "model.prior.from")  # a hash says if they changed
 DIALECT = frozenset(("separator", "decimal", "encoding", "header", "sheet", "dayfirst", "missing"))
 
@@ -57,10 +47,13 @@ def updated(settings: Settings, values: Mapping[str, Any]) -> Settings:
 
 
 def select(settings: Settings, parts: Iterable[str], without: Iterable[str] = ()) -> dict[str, Any]:
-    """Return some top-level parts, by dotted key."""
+    """Return some top-level parts by dotted key, for hashing or comparing.
+
+    A null, or a kind that is `auto`, counts as a key that was left out.
+    """
     flat, without = flatten({part: settings[part] for part in parts}), set(without)
-    without |= {k for k, value in flat.items() if k.startswith(LATER) and value in (None, "auto")}
-    return {key: value for key, value in flat.items() if key not in without}
+    without |= {key for key, value in flat.items() if key.endswith(".kind") and value == "auto"}
+    return {key: value for key, value in flat.items() if value is not None and key not in without}
 
 
 def digest(values: Mapping[str, Any], length: int) -> str:
@@ -104,17 +97,18 @@ def inherit(stored: Settings, asked: Settings, named: Iterable[str]) -> Settings
 def differences(stored: Settings, wanted: Settings, automatic: Iterable[str] = ()) -> list[str]:
     """Say how a run's training settings differ from those wanted. Data may have moved.
 
-    An `automatic` value is no difference where the run has none, as under an earlier release.
+    A key that the run left null is no difference if its wanted value is `automatic`.
     """
     old, new = (select(each, TRAINING, [*SOURCE, *MOVABLE]) for each in (stored, wanted))
-    if not old.get("backbone.sha256") and not new.get("backbone.sha256"):  # no file's, so a word
+    if "backbone.sha256" not in old | new:  # the weights are a word such as none, and not a file
         old["backbone.weights"], new["backbone.weights"] = (
             each["backbone"].get("weights") for each in (stored, wanted)
         )
-    later = {key for key in automatic if old.get(key) is None}
-    keys = [key for key in old | new if old.get(key) != new.get(key) and key not in later]
+    unused = {key for key in automatic if old.get(key) is None}
+    keys = [key for key in old | new if old.get(key) != new.get(key) and key not in unused]
     kinds = [key for key in keys if key.endswith(".kind")]  # these explain all the others
+    unset = "auto" if kinds else None
     return [
-        f"{key.removesuffix('.kind')} is {old.get(key)} there and {new.get(key)} here"
+        f"{key.removesuffix('.kind')} is {old.get(key, unset)} there and {new.get(key, unset)} here"
         for key in kinds or keys
     ]

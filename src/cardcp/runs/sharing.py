@@ -11,7 +11,7 @@ from cardcp.data.trained_on import TrainedOn
 from cardcp.errors import CardcpError, UnsuitableError, warn
 from cardcp.models.base import Model
 from cardcp.models.weights import file_digest
-from cardcp.runs import storage
+from cardcp.runs import migration, storage
 from cardcp.runs.folder import RunFolder
 from cardcp.runs.settings import Settings, flatten, updated
 from cardcp.runs.tensors import read_tensors, write_tensors
@@ -39,11 +39,11 @@ def record_rows(run: RunFolder, data: "Data") -> None:
 def trained_on(folder: Path) -> TrainedOn:
     """Read what a run or a saved estimator keeps. A model that was copied alone has nothing."""
     path = folder / TRAINED_ON
-    return TrainedOn.restored(read_tensors(path) if path.exists() else {})
+    return TrainedOn(**migration.trained_on(read_tensors(path) if path.exists() else {}))
 
 
 def mind_known_rows(data: "NewRows", run: RunFolder) -> None:
-    """What the model trained on may test it, with a warning, but never calibrates it."""
+    """Refuse to calibrate on the model's training rows or groups, and warn of testing on them."""
     known, column = trained_on(run.path), run.read_config()["data"].get("group")
     labels = data.labels(str(column)) if len(known.groups) else None
     if column is not None and labels is None:

@@ -16,14 +16,14 @@ from cardcp.conformal.online import Online
 from cardcp.errors import CardcpError, DivergenceError, suggestion, warn
 from cardcp.report.page import render
 from cardcp.report.run_results import Result, RunResults
-from cardcp.runs import sharing, storage
+from cardcp.runs import migration, sharing, storage
 from cardcp.runs.assessment import assess, check_calibrations, check_can_calibrate, update
 from cardcp.runs.calibrators import (
-    DESCRIPTION,
     calibrations_of,
     chosen_calibration,
     default_calibration,
     is_calibration,
+    read_calibration,
 )
 from cardcp.runs.folder import RunFolder
 from cardcp.runs.job import Job, Request
@@ -55,25 +55,24 @@ class Outcome:
 
 
 def train(request: Request, hardware: Hardware) -> Outcome | None:
-    """Prior, diffusion, calibration, evaluation."""
+    """Train the prior and the diffusion, then calibrate and evaluate."""
     if request.settings["input"] is not None:
         raise CardcpError("input= is for a trained run. To train on a file, use data.path=.")
-    overwrite, first = request.settings["overwrite"], hardware.ranks.first
     job = hardware.ranks.first_then_rest(partial(prepare_training, request, hardware))
     pipeline = Pipeline.new(job.settings, job.data, job.registry)
     if _has_rows(job):
         check_can_calibrate(job)
     with _at_work(job, "train") as loggers:
-        step = first(lambda: _next_step(job, overwrite))
-        if step != "reuse":
-            request.explain(job.data.understood)
-        with _replacing(job) if step == "retrain" else nullcontext(job) as working:
-            if step != "reuse":
+        replaces = job.ranks.first(partial(_must_replace, job))
+        reuses = not replaces and job.ranks.first(lambda: job.run.started and job.run.trained)
+        with _replacing(job) if replaces else nullcontext(job) as working:
+            if not reuses:
+                request.explain(job.data.understood)
                 _train(working, pipeline, loggers)
-            del pipeline  # what is evaluated is the saved one
+            del pipeline  # the saved model is what gets evaluated
             calibration = calibration_folder(working) if _has_rows(job) else None
             outcome = _complete(working, loggers, calibration)
-    reused = step == "reuse" and job.data.learns
+    reused = reuses and job.data.learns
     return outcome and replace(outcome, report=job.run.report, reused_model=reused)
 
 
@@ -82,7 +81,7 @@ def calibrate(request: Request, hardware: Hardware) -> Outcome | None:
     job = _prepare_trained(request, hardware, calibrating=True)
     comes_trained = job.settings["input"] is None and not job.data.learns
     if comes_trained and job.ranks.first(lambda: not job.run.trained or job.mismatches(job.run)):
-        return train(replace(request, in_sweep=True), hardware)  # it has had its warnings
+        return train(replace(request, in_sweep=True), hardware)  # warn only once
     job.run.check_trained()
     if not _has_rows(job):
         raise CardcpError(
@@ -118,7 +117,7 @@ def evaluate(request: Request, hardware: Hardware) -> Outcome | None:
 
 
 def _has_rows(job: Job) -> bool:
-    """Whether there are any to calibrate on. CV+ takes the training rows too."""
+    """Whether there are rows to calibrate on. CV+ uses the training rows too."""
     return len(job.data.calibration_rows.y) > 0 or isinstance(job.calibrator(), CVPlus)
 
 
@@ -149,38 +148,37 @@ def _at_work(job: Job, command: str) -> Iterator[Loggers | None]:
         yield job.ranks.only_first(enter)
 
 
-def _next_step(job: Job, overwrite: bool) -> str:
-    """Return `train`, `retrain` or `reuse`."""
-    if not job.run.started:
-        if job.settings["run"] is None and (older := next(job.run.of_earlier_releases(), None)):
-            warn(
-                f"A new run is trained, since an earlier release made {older.path} with other "
-                "defaults or settings. That one is kept, and run= opens it."
-            )
-        return "train"
-    # The jobs of a sweep overwrite a run once between them, not each other's results.
-    if overwrite and job.run.read_config().get("launch") != job.request.launch:
-        return "retrain"
-    if reason := job.outdated(job.run):
-        warn(f"{job.run.path} is trained again, since {reason}.")
-        return "retrain"
+def _must_replace(job: Job) -> bool:
+    """Whether the folder holds a run that must be trained again. Refuse one of other settings."""
+    run = job.run
+    if not run.started:
+        if job.settings["run"] is None:
+            migration.warn_of_namesakes(run.namesakes())
+        return False
+    # Only the first job of a sweep overwrites the run. The others keep its results.
+    if job.settings["overwrite"] and run.read_config()["launch"] != job.request.launch:
+        return True
+    if reason := job.outdated(run):
+        warn(f"{run.path} is trained again, since {reason}.")
+        return True
     job.check_run_matches()
-    return "reuse" if job.run.trained else "train"
+    return False
 
 
 def _train(job: Job, pipeline: Pipeline, loggers: Loggers | None) -> None:
+    """Fit the model, from its last checkpoints if it has any, and save it."""
     run, first = job.run, job.ranks.first
     if job.source:
         sharing.take_prior(job.source, pipeline.model, job.settings["model"]["prior"]["sha256"])
     if is_new := first(lambda: not run.started):
         first(partial(_write_config, job))
     training_loggers = loggers.for_training(run.path / "logs") if loggers else ()
-    if first(lambda: run.trained):  # a replacement that was stopped in its evaluation
+    if first(lambda: run.trained):  # a replacement that was stopped during its evaluation
         return
     try:
         pipeline.fit(job.data, job.fitter(training_loggers))
     except CardcpError as error:
-        # It would only fail again, and its settings would block the corrected ones.
+        # Remove a new run that cannot be resumed, or its config would refuse corrected settings.
         hopeless = isinstance(error, DivergenceError) or not (run.path / "checkpoints").exists()
         if is_new and hopeless and not job.ranks.rank:
             run.clear()
@@ -196,16 +194,16 @@ def _write_config(job: Job) -> None:
 
 @contextmanager
 def _replacing(job: Job) -> Iterator[Job]:
-    """Yield the job in a folder of its own. The old run gives way only to a finished one."""
+    """Yield the job in a hidden subfolder, which replaces the run only once it is complete."""
     new = replace(job, run=RunFolder(job.run.path / ".replacement"))
 
     def begin() -> None:
         if not new.run.started or job.mismatches(new.run) or job.outdated(new.run):
             files.remove(new.run.path)
-        _write_config(new)  # a replacement belongs to the launch that finishes it
+        _write_config(new)  # record this launch, so that its other jobs do not overwrite again
 
     def end() -> None:
-        if job.run.trained and not job.settings["overwrite"]:
+        if not job.settings["overwrite"]:
             warn(f"The earlier run is kept in {job.run.keep_copy()}.")
         files.switch(job.run.path, new.run.path)
 
@@ -259,13 +257,13 @@ def _complete(
 
 
 def _is_due(job: Job, folder: Path) -> bool:
-    """Whether a calibration is missing, or was made by another source of its score or method."""
+    """Whether to calibrate: the folder has no calibration, or its score or method was edited."""
     if not is_calibration(folder):
         return True
-    stored, request = files.read_json(folder / DESCRIPTION), calibration_request(job)
+    stored, request = read_calibration(folder), calibration_request(job)
     if stored.get("request") == digest(request, 16):
         return False
-    if stored.get("named") or job.settings["name"] is not None:  # which does not show its origin
+    if stored.get("named") or job.settings["name"] is not None:
         raise CardcpError(
             f"{job.run.path} has a calibration named {folder.name}, from other rows, settings or "
             "code. Choose another name with name=, or replace it with overwrite=true."

@@ -23,10 +23,10 @@ from cardcp.models.learner import Learner
 from cardcp.networks.members import Members
 from cardcp.randomness import derive_seed
 from cardcp.report.run_results import Result
-from cardcp.runs import format_1
+from cardcp.runs import migration
 from cardcp.runs.calibrators import DESCRIPTION
 from cardcp.runs.registry import Registry, is_object
-from cardcp.runs.settings import ABSENT, MODEL, SAMPLING, Settings
+from cardcp.runs.settings import MODEL, SAMPLING, Settings
 from cardcp.runs.tensors import read_tensors, write_tensors
 
 DESCRIBED, WEIGHTS = "model.json", "weights.safetensors"
@@ -49,7 +49,7 @@ def new_model(settings: Settings, preprocessing: Preprocessing, registry: Regist
 
 
 def columns_for_prior(settings: Settings, registry: Registry) -> str | None:
-    """Return which of a table's own columns f_φ may read, as `keep_given` takes them."""
+    """Return which raw columns an estimator as f_φ is given: `all`, the `inputs`, or none."""
     if settings["prior"]["kind"] == "auto" or _is_preset(settings, registry):
         return None
     learner = _learner(settings, registry, "regression")
@@ -137,9 +137,10 @@ def save_model(folder: Path, model: Model, settings: Settings) -> None:
 
 
 def read_description(folder: Path) -> dict[str, Any]:
-    stored = ABSENT | files.check_version(folder / DESCRIBED, files.read_json(folder / DESCRIBED))
+    """Return the content of `model.json`."""
+    stored = files.check_version(folder / DESCRIBED, files.read_json(folder / DESCRIBED))
     try:
-        return format_1.settings(stored)
+        return migration.model(stored, folder / WEIGHTS)
     except (KeyError, TypeError) as error:
         raise files.damaged(folder / DESCRIBED, repr(error)) from error
 
@@ -152,32 +153,26 @@ def read_preprocessing(folder: Path) -> Preprocessing:
 
 
 def read_weights(folder: Path, model: Model) -> dict[str, Tensor]:
-    """Return them under the names that `model` has for them."""
-    stored = read_tensors(folder / WEIGHTS)
-    return (
-        format_1.weights(stored, model)
-        if read_description(folder)["format_version"] == 1
-        else stored
-    )
+    """Return the stored weights, in the form that `model` loads."""
+    return migration.weights(read_tensors(folder / WEIGHTS), read_description(folder), model)
 
 
 def load_model(folder: Path, registry: Registry) -> Model:
+    """Open what `save_model` wrote, in evaluation mode."""
     description, known = read_description(folder), read_preprocessing(folder)
-    weights, old = read_tensors(folder / WEIGHTS), description["format_version"] == 1
+    weights = read_tensors(folder / WEIGHTS)
     if OWN_SCHEDULE in weights and description["schedule"]["kind"] != "auto":
         own = {"schedule": Schedule(weights.pop(OWN_SCHEDULE))}
         registry = replace(registry, supplied={**registry.supplied, **own})
     try:
-        model = new_model(
-            description, format_1.with_extremes(known, weights) if old else known, registry
-        )
+        model = new_model(description, known, registry)
     except (KeyError, TypeError) as error:
         raise files.damaged(folder / DESCRIBED, repr(error)) from error
     try:
-        model.load_state_dict(format_1.weights(weights, model) if old else weights)
+        model.load_state_dict(migration.weights(weights, description, model))
     except RuntimeError as error:
         raise files.damaged(folder / WEIGHTS, f"it does not fit {DESCRIBED}") from error
-    model.validation_metrics = description.get("metrics", {})
+    model.validation_metrics = description["metrics"]
     return model.eval()
 
 

@@ -12,13 +12,11 @@ from typing import Literal, Self
 from cardcp import files
 from cardcp.errors import CardcpError
 from cardcp.report.sweep.results import data_label
+from cardcp.runs import migration
 from cardcp.runs.settings import SOURCE, Settings, digest, select
 
 SWEEPS = ".sweeps"
 LAUNCH_ONLY = ("trainer", "logger", "runs", "overwrite", "objective")  # not what a job makes
-# Any later setting enters a job's key only when it is set, so that older records keep their keys.
-ALWAYS_IN_KEY = {"data", "model", "backbone", "sampler", "method", "score", "seed", "run", "input"}
-ALWAYS_IN_KEY |= {"output", "calibration", "quantiles", "keep", "alpha", "empty", "n_samples"}
 
 State = Literal["waiting", "running", "stopped", "done", "skipped", "failed"]
 ENDED: tuple[State, ...] = ("done", "skipped", "failed")
@@ -55,8 +53,7 @@ class Record:
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        content = files.check_version(path, files.read_json(path))
-        content.setdefault("objective", None)
+        content = migration.sweep_record(files.check_version(path, files.read_json(path)))
         try:
             return cls(**{field.name: content[field.name] for field in fields(cls)})
         except KeyError as error:
@@ -74,7 +71,7 @@ class Record:
 
 
 def clear_failures(runs: Path, key: str, own_sweep: Path | None) -> None:
-    """A job has succeeded, in a sweep or alone, so its failures in other sweeps no longer count."""
+    """Mark a job that has succeeded as done in the other sweeps in which it failed."""
     for path in runs.glob(f"{SWEEPS}/*/jobs/*-{key}.json"):
         with suppress(CardcpError, OSError):  # another's sweep must not fail this job
             record = Record.read(path)
@@ -97,14 +94,5 @@ def latest_records(runs: Path) -> tuple[list[Record], list[str]]:
 
 
 def _key(command: str, settings: Settings) -> str:
-    parts = {key for key, value in settings.items() if key in ALWAYS_IN_KEY or _is_set(value)}
-    asked = select(settings, parts.difference(LAUNCH_ONLY), SOURCE)
+    asked = select(settings, settings.keys() - LAUNCH_ONLY, SOURCE)
     return digest(asked | {"command": "train" if command == "calibrate" else command}, 12)
-
-
-def _is_set(value: object) -> bool:
-    """A group at its default choice is set only if the user has added to it."""
-    if isinstance(value, dict):
-        defaults = [("kind", kind) for kind in ("auto", "default", "none")]
-        return any(_is_set(each) for key, each in value.items() if (key, each) not in defaults)
-    return value is not False and value not in (None, "", [])

@@ -23,8 +23,8 @@ class Dialect:
         sheet: The name of a workbook's sheet, or its number, from 1.
         dayfirst: Whether 01/02/2024 is in February.
         missing: Spellings of a missing value, besides the usual ones.
-        zones: No key, but what training found: the time zones that each column of dates may be
-            in. Formats 1 and 2 have None, and read dates in UTC.
+        zones: Not a key, but what training found: the time zones that each column of dates may
+            be in. A single name, such as UTC, is the zone in which every column is read.
     """
 
     separator: str | None = None
@@ -34,7 +34,7 @@ class Dialect:
     sheet: str | int | None = None
     dayfirst: bool | None = None
     missing: Sequence[str] | None = None
-    zones: Mapping[str, Sequence[str]] | None = None
+    zones: Mapping[str, Sequence[str]] | str | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "separator", _separator(self.separator))
@@ -50,12 +50,14 @@ class Dialect:
             raise _wrong("dayfirst", self.dayfirst, "true or false")
 
     def zones_of(self, name: str) -> Sequence[str]:
-        return ["UTC"] if self.zones is None else self.zones.get(name, [])
+        """Return the time zones that a column of dates may be in."""
+        return [self.zones] if isinstance(self.zones, str) else (self.zones or {}).get(name, [])
 
 
-def is_before_zones(source: Mapping[str, Any]) -> bool:
-    """Return whether a model with this `source` is of format 1 or 2, by how it reads dates."""
-    return "zones" not in source.get("dialect", source)
+def fixed_zone(source: Mapping[str, Any]) -> str | None:
+    """Return the zone in which a model with this `source` reads all dates, if it has one."""
+    zones = source.get("dialect", source).get("zones")
+    return zones if isinstance(zones, str) else None
 
 
 def _separator(value: Any) -> str | None:

@@ -49,14 +49,14 @@ def read_table(
     *,
     named: Sequence[str] = (),
     target: str | None = None,
-    utc: bool = False,
+    zone: str | None = None,
 ) -> Reading:
     """Read a CSV, Excel or Parquet file, guessing the kinds of the columns not in `kinds`.
 
     Args:
         named: Further columns that the user names. These and `kinds` keep the user's spelling.
         target: A column whose levels, if it has any, are classes.
-        utc: Whether dates with a zone are read in UTC, as in formats 1 and 2.
+        zone: The time zone to convert all dates to. By default each keeps its local clock.
     """
     request = Request(dialect, names=frozenset(map(fold, kinds)))
     with opened(path, request, whole=True) as source:
@@ -72,7 +72,7 @@ def read_table(
             kind == "category" and len(columns[name].stored) for name, kind in kinds.items()
         ):
             columns = _gather(source, names, kinds)  # `compact` lost the zero of a code like 1.10
-        reading = _convert(columns, kinds, source.dialect, None, utc, target)
+        reading = _convert(columns, kinds, source.dialect, None, zone, target)
     return replace(
         reading,
         summary=", ".join([*source.facts, *source.skipped.phrases(source.unit, with_blank=False)]),
@@ -117,7 +117,7 @@ def interpret(
     kinds: Mapping[str, Kind],
     trained: Dialect | None = None,
     *,
-    utc: bool = False,
+    zone: str | None = None,
 ) -> Reading:
     """Understand a data frame as `read_table` would a file, but trust its dtypes.
 
@@ -137,7 +137,7 @@ def interpret(
             forced.setdefault(name, kind)
     try:
         found = _kinds(columns, forced, None) | (forced if trained else {})
-        reading = _convert(columns, found, Dialect(), trained, utc)
+        reading = _convert(columns, found, Dialect(), trained, zone)
     except CardcpError as error:
         raise CardcpError(
             f"In the data frame, {error} From Python, convert or drop the column."
@@ -181,13 +181,13 @@ def _convert(
     kinds: dict[str, Kind],
     dialect: Dialect,
     trained: Dialect | None,
-    utc: bool,
+    zone: str | None,
     target: str | None = None,
 ) -> Reading:
     """Convert whole columns, taking each out of `columns` to free its memory."""
     evidence = {name: evidence_of(columns[name], kind) for name, kind in kinds.items()}
     resolved, dialect = resolve(kinds, evidence, dialect, trained or Dialect())
-    known = Dialect() if utc else trained
+    known = Dialect(zones=zone) if zone else trained
     zones = {name: known.zones_of(name) for name in kinds} if known else {}
     arrays = {
         name: column.convert(columns.pop(name), zones, training=not trained, target=name == target)

@@ -27,7 +27,7 @@ def mixture_denoiser(
 ) -> Denoiser:
     """`denoiser=mixture`: of Gaussians for regression, and of one-hot points for classes.
 
-    Format 1's Gaussians are `diagonal`, however many targets there are.
+    With `diagonal`, several targets are independent within each Gaussian, and get no joint regions.
     """
     if _is_joint(target) and not diagonal:
         return JointDenoiser(width, members, components, 3 if depth is None else depth, rank)

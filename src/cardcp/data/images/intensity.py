@@ -56,8 +56,8 @@ def scaled(values: NDArray[Any], ranges: Ranges) -> NDArray[np.float32]:
     return (255 * shares).astype(np.float32)
 
 
-def scaled_as_format_1(values: NDArray[Any]) -> NDArray[Any]:
-    """Return whole numbers from 0 to 255, by a white level that each image chooses for itself."""
+def scaled_per_image(values: NDArray[Any]) -> NDArray[Any]:
+    """Return whole numbers from 0 to 255. White is 1, 255 or 65,535, by this image's maximum."""
     if values.shape[2] == 3:
         return values >> 8
     floats = np.nan_to_num(values.astype(np.float32))

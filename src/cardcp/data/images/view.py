@@ -12,7 +12,7 @@ from PIL import Image
 from torch import Tensor
 
 from cardcp.data.images.decoding import Decoded
-from cardcp.data.images.intensity import Ranges, scaled, scaled_as_format_1
+from cardcp.data.images.intensity import Ranges, scaled, scaled_per_image
 
 SMALL = 64  # up to this side, images are shifted. Larger ones are photographs, and are cropped
 SMALLEST_CROP = 0.25  # as a share of the area
@@ -29,7 +29,7 @@ class View:
         interpolation: One of Pillow's filters.
         crop_mode: As in timm. The side is the shorter one for `center`, each one for `squash`, and
             the longer one for `border`, which pads with the colour `fill`.
-        ranges: Those of the training images, or None for a model stored in format 1.
+        ranges: Black and white in the training images. None scales each image by its own maximum.
     """
 
     channels: int
@@ -50,7 +50,7 @@ class View:
         if isinstance(image, np.ndarray):
             if self.dtype.is_floating_point:
                 return self._of_floats(scaled(image, self.ranges or {}), u)
-            values = scaled_as_format_1(image) if self.ranges is None else scaled(image, {})
+            values = scaled_per_image(image) if self.ranges is None else scaled(image, {})
             values = values.round().clip(0, 255).astype(np.uint8)
             image = Image.fromarray(np.broadcast_to(values, (*values.shape[:2], 3)))
         pixels = np.array(self._cut(image, u).convert("L" if self.channels == 1 else "RGB"))
