@@ -12,7 +12,10 @@ import pandas as pd
 import pytest
 import torch
 from hypothesis import settings
+from lightning.fabric.utilities import registry
 from PIL import Image
+
+pytest_plugins = ["calling"]
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("quick")
@@ -31,6 +34,14 @@ def private_folders(tmp_path_factory):
         patch.setenv("no_proxy", "127.0.0.1")
         patch.setenv("OMP_NUM_THREADS", "1")  # of the processes that tests start
         patch.delenv("FORCE_COLOR", raising=False)
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quick_trainers():
+    """Every new Trainer would read each installed package's entry points again."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(registry, "entry_points", functools.cache(registry.entry_points))
         yield
 
 

@@ -1,5 +1,7 @@
 """The estimators' segments, weights, updates and CV+."""
 
+import json
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -66,9 +68,11 @@ def test_cv_plus_does_not_learn_a_held_out_row_from_its_level(tmp_path):
     model.save(tmp_path)
     assert load(tmp_path).predict_interval(X[:9]) == pytest.approx(model.predict_interval(X[:9]))
     assert model.fitted_["n_level"] == 300
-    whole = model._pipeline.model.preprocessing.features[0]
-    for fold in model._pipeline.folds:
-        assert np.not_equal(fold.preprocessing.features[0].effects, whole.effects).sum() > 50
+    whole, *folds = (
+        json.loads(path.read_text())["preprocessing"]["features"][0]["effects"]
+        for path in [tmp_path / "model/model.json", *tmp_path.glob("calibration/**/model.json")]
+    )
+    assert len(folds) == 3 and all(np.not_equal(fold, whole).sum() > 50 for fold in folds)
 
 
 def test_cv_plus_sets():

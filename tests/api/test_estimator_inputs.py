@@ -8,7 +8,8 @@ import pytest
 
 from cardcp import CARDClassifier, CardcpError, CardcpWarning, CARDRegressor, load
 
-QUICK = {"model": "prior", "prior_epochs": 3, "settings": {"model.prior.members": 2}}
+SMALL = {"model.prior.members": 2, "model.prior.tiles": False}
+QUICK = {"model": "prior", "prior_epochs": 3, "settings": SMALL}
 X = np.random.default_rng(0).normal(size=(120, 3))
 Y = X[:, :2] * [1, 100] + [0, 1000]
 LABELS = {
@@ -22,10 +23,6 @@ LABELS = {
     "mixed": ["a", 7, 0.5],
     "dates": pd.date_range("2020", periods=3),
 }
-
-
-def columns_of(model):
-    return {column.name: column for column in model._pipeline.model.preprocessing.features}
 
 
 @pytest.mark.parametrize("labels", LABELS.values(), ids=LABELS)
@@ -100,12 +97,13 @@ def test_strides_do_not_matter():
     ("labels", "declared"),
     [(None, 1), (None, "x1"), ([5, 1, 9], 1), ([5, 7, 9], "x1"), (["a", "b ", "b"], "b ")],
 )
-def test_a_declared_category_is_one(labels, declared):
+def test_a_declared_category_is_one(labels, declared, tmp_path):
     codes = np.c_[np.arange(120), 2**40 + np.arange(120) % 4, np.arange(120) % 7]
     x = codes if labels is None else pd.DataFrame(codes, columns=labels)
-    model = CARDRegressor(**QUICK, categorical=[declared]).fit(x, Y)
-    first, second, third = columns_of(model).values()
-    assert (first.kind, len(second.levels), third.kind) == ("number", 4, "number")
+    CARDRegressor(**QUICK, categorical=[declared]).fit(x, Y).save(tmp_path)
+    stored = json.loads((tmp_path / "model/model.json").read_text())
+    first, second, third = stored["preprocessing"]["features"]
+    assert (first["kind"], len(second["levels"]), third["kind"]) == ("number", 4, "number")
     with pytest.raises(CardcpError, match="categorical names 'q'"):
         CARDRegressor(**QUICK, categorical=["q"]).fit(x, Y)
 

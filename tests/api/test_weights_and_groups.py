@@ -2,14 +2,13 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from frames import prepared, rows_of, training_rows
 from sklearn.linear_model import LinearRegression
 from sklearn.neighbors import KNeighborsRegressor
 
 from cardcp import CARDClassifier, CardcpError, CardcpWarning, CARDRegressor
 from cardcp.data.splits import Shares
-from cardcp.data.tabular import Frame
 from cardcp.folds import resampled
-from cardcp.models.prior import Prior
 
 X = np.random.default_rng(0).normal(size=(200, 1)).repeat(2, 0)
 Y = np.tile([0, 1], 200)
@@ -94,31 +93,24 @@ def test_calibration_says_where_sample_weights_belong(method):
         getattr(CARDRegressor(), method)(X, Y, sample_weight=WEIGHTS)
 
 
-def test_no_member_trains_on_part_of_a_group(monkeypatch):
-    seen, folds = [], Prior.folds
-
-    def recorded(self, data):
-        seen.append((data.train_rows.x[:, 0], found := folds(self, data)))
-        return found
-
-    monkeypatch.setattr(Prior, "folds", recorded)
-    patient = np.arange(400) % 20
-    model = CARDRegressor(model="prior", prior_epochs=1)
-    model.fit(patient[:, None] / 2, Y, groups=[f"p{i}" for i in patient])
-    x, found = seen[0]
-    assert model.n_features_in_ == 1
-    assert all(len(found.held_out[:, x == each].unique(dim=1).T) == 1 for each in x.unique())
+def test_no_member_trains_on_its_held_out_rows_or_on_part_of_their_group():
+    """The target is noise, which only a member that has seen a row or its copies can predict."""
+    random, patient = np.random.default_rng(0), np.arange(400) % 50
+    x, y = random.normal(size=(50, 8))[patient], random.normal(size=50)[patient]
+    model = CARDRegressor(model="prior", prior_epochs=15)
+    leaky, whole = (
+        model.fit(x, y, groups=groups).validation_metrics_["validation_rmse"]
+        for groups in (None, [f"p{i}" for i in patient])
+    )
+    assert leaky < 0.3 * y.std() and whole > 0.9 * y.std() and model.n_features_in_ == 8
 
 
 def test_a_column_of_weights_is_no_input_and_moves_no_held_out_row():
     frame = pd.DataFrame({"x": X[:, 0], "y": Y + 0.5, "w": WEIGHTS * (np.arange(400) > 49)})
-    plain, weighted = Frame(frame=frame, target="y"), Frame(frame=frame, target="y", weight="w")
-    plain.setup()
-    weighted.setup()
-    assert list(weighted.preprocessing.kinds) == ["x"]
-    assert torch.equal(weighted.calibration_rows.x[:, 0], plain.calibration_rows.x[:, 0])
-    kept = plain.train_rows.x[:, 1][plain.train_rows.x[:, 1] > 0]
-    assert torch.allclose(weighted.weights, kept / kept.mean())
+    plain, weighted = prepared(frame[["x", "y"]]), prepared(frame, weight="w")
+    assert training_rows(weighted)[0].shape[1] == 1
+    tested = [rows_of(data.test_dataloader())[0][:, 0] for data in (plain, weighted)]
+    assert torch.stack(tested).corrcoef()[0, 1] == pytest.approx(1)  # each has its own scale
 
 
 @pytest.mark.parametrize("stay", [3, 1000], ids=["visits", "panel"])

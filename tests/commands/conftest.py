@@ -1,38 +1,13 @@
 import os
-import re
 import shutil
-import signal
 import subprocess
 import sys
-from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
-import yaml
-from hydra._internal.hydra import Hydra
-
-from cardcp.cli import main, report
+from calling import Ran
 
 ROOT = Path(__file__).resolve().parents[2]
-
-
-@dataclass
-class Ran:
-    code: int
-    out: str
-    err: str
-
-    def ok(self):
-        assert self.code == 0, self.err
-        return self
-
-    def refused(self, *phrases):
-        """It failed in a few lines, with no traceback, and said these things."""
-        assert self.code == 1, self.out
-        assert "Traceback" not in self.err and "executing job" not in self.err
-        assert len(self.err.splitlines()) <= 8, self.err
-        for phrase in phrases:
-            assert phrase in self.err, self.err
 
 
 @pytest.fixture(scope="session")
@@ -64,50 +39,11 @@ def process(start, tmp_path):
     return run
 
 
-@pytest.fixture
-def quick_hydra(monkeypatch):
-    """Parse YAML in C, and skip Hydra's first composition where it could find no `hydra.mode`."""
-    get_mode = Hydra.get_mode
-
-    def mode(self, config_name, overrides):
-        may_have_one = re.search("experiment|hydra| -(c|-config)", " ".join(sys.argv))
-        return get_mode(self, config_name, overrides) if may_have_one else None
-
-    monkeypatch.setattr(Hydra, "get_mode", mode)
-    monkeypatch.setattr(yaml, "SafeLoader", yaml.CSafeLoader)
-
-
-@pytest.fixture
-def call(request, quick_hydra, tmp_path, monkeypatch, capsys):
-    """Runs a command's entry point in this process, which saves five seconds of imports.
-
-    Its reports have all their text, but plots only under the marker `plots`.
-    """
-    monkeypatch.setattr("cardcp.report.page._recent", {})
-    if not request.node.get_closest_marker("plots"):
-        monkeypatch.setattr("cardcp.report.page._draw", lambda plots: [])
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(signal, "signal", lambda *_: None)
-    monkeypatch.setenv("HYDRA_FULL_ERROR", "0")  # so that it is restored
-
-    def run(command, *arguments):
-        monkeypatch.setattr(sys, "argv", [command, *map(str, arguments)])
-        try:
-            getattr(report if command == "report" else main, command)()
-        except SystemExit as stop:
-            return Ran(stop.code, *capsys.readouterr())
-        return Ran(0, *capsys.readouterr())
-
-    return run
-
-
 @pytest.fixture(scope="session")
-def trained(start, tiny, tmp_path_factory):
-    """A run that a real process trained. Tests work on a copy."""
+def trained(call_in, tiny, tmp_path_factory):
+    """A run that was trained once. Tests work on a copy."""
     folder = tmp_path_factory.mktemp("trained")
-    child = start("train", *tiny, "run=run", cwd=folder)
-    err = child.communicate(timeout=300)[1]
-    assert child.returncode == 0, err
+    call_in(folder, "train", *tiny, "run=run", plots=True).ok()
     return folder / "run"
 
 

@@ -2,12 +2,14 @@
 
 import csv
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
+import yaml
+from hydra.utils import instantiate
 
 from cardcp import CardcpError
-from cardcp.runs.registry import Registry
 
 QUICK = ["model.prior.epochs=2", "model.diffusion.epochs=3", "model.diffusion.components=2"]
 
@@ -21,10 +23,8 @@ def write(root, name, targets):
 
 
 def read(name, root, **keys):
-    keys = Registry().defaults("data", name) | {"kind": name, "root": root, "rows": 300} | keys
-    data = Registry().build({"data": keys}, "data")
-    data.setup()
-    return data
+    given = yaml.safe_load((Path(__file__).parents[2] / f"conf/data/{name}.yaml").read_text())
+    return instantiate(given, root=str(root), rows=300, _convert_="all", **keys).read()
 
 
 def test_only_the_training_rows_set_the_normal_scores(tmp_path, monkeypatch):
@@ -32,11 +32,12 @@ def test_only_the_training_rows_set_the_normal_scores(tmp_path, monkeypatch):
     with pytest.raises(CardcpError, match="has no download"):
         read("rf1", tmp_path)
     write(tmp_path, "rf1", 8)
-    data = read("rf1", tmp_path, time="row")
-    assert data.train_rows.x.shape == (216, 2)
-    assert data.train_rows.y.quantile(0.8413, 0).tolist() == pytest.approx([1] * 8, abs=0.02)
-    assert (data.test_rows.x[:, 0] == data.train_rows.x[:, 0].max()).all()  # later than them all
-    assert read("rf1", tmp_path, normal_scores=False).train_rows.y.min() > 0
+    table = read("rf1", tmp_path, time="row")  # so the first 216 rows train
+    assert table[:216].filter(like="y").quantile(0.8413).tolist() == pytest.approx(
+        [1] * 8, abs=0.02
+    )
+    assert (table.x0[216:] == table.x0[:216].max()).all()  # later than them all
+    assert read("rf1", tmp_path, normal_scores=False).filter(like="y").min(axis=None) > 0
 
 
 @pytest.mark.plots

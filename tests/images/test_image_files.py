@@ -5,15 +5,10 @@ import os
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from PIL import Image
+from probe import FROM_SCRATCH, Probe, by_colour, frozen, metrics, seen, watching
 
-from cardcp.data.images import decoding, scan
-from cardcp.data.images.folder import Folder
-from cardcp.data.images.view import View, flipped, shifted
-from cardcp.errors import CardcpError, CardcpWarning
-from cardcp.progress import silent
+from cardcp import load
 
 # Four quarters of different brightness show any turn or mirroring.
 GREY = np.kron([[30, 100], [170, 240]], np.ones((16, 16))).astype(np.uint8)
@@ -21,21 +16,20 @@ COLOUR = np.stack([GREY, GREY.T, 255 - GREY], -1)
 LOSSLESS = {"quality": 100, "subsampling": 0}  # nearly
 
 
-def seen(folder, name, size=32):
-    images = scan.checked(folder, [name], silent)
-    pixels = images.pixels(View(3, size, ranges=images.ranges()))
-    return pixels[0].permute(1, 2, 0).numpy().astype(int)
+@pytest.fixture(scope="module")
+def model(call_in, draw_images, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("colours")
+    draw_images(folder / "photos", count=8, side=32)
+    keys = "data=folder", "data.path=photos", *frozen(by_colour(range(3), 32), folder)
+    call_in(folder, "calibrate", *keys, "run=run").ok()
+    return load(folder / "run", backbone_class=Probe)
 
 
-def folder_data(path, learns=True, **keys):
-    data = Folder(path=str(path), **{"test": None, "calibration": None} | keys)
-    data.learns = learns
-    data.setup()
-    return data
-
-
-def counts(data):
-    return [len(rows.y) for rows in (data.train_rows, data.calibration_rows, data.test_rows)]
+@pytest.fixture
+def train(call):
+    return lambda path, *keys: call(
+        "train", "data=folder", f"data.path={path}", *FROM_SCRATCH, *keys
+    )
 
 
 @pytest.mark.parametrize(
@@ -58,69 +52,65 @@ def counts(data):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_an_odd_image_looks_as_it_would_in_a_viewer(tmp_path, name, image, expected):
+def test_an_odd_image_looks_as_it_would_in_a_viewer(model, tmp_path, name, image, expected):
     image.save(tmp_path / name, **(LOSSLESS if name.lower().endswith("jpg") else {}))
-    assert scan.image_names(tmp_path) == [name]
-    assert np.abs(seen(tmp_path, name) - expected).mean() < 3
+    (pixels,) = seen(model, tmp_path)
+    assert np.abs(255 * pixels - expected).mean() < 3
 
 
 @pytest.mark.parametrize(("orientation", "turns"), [(3, 2), (6, 1), (8, 3)])
-def test_a_photo_is_turned_as_its_camera_says(tmp_path, orientation, turns):
+def test_a_photo_is_turned_as_its_camera_says(model, tmp_path, orientation, turns):
     exif = Image.Exif()
     exif[0x0112] = orientation
     Image.fromarray(np.rot90(COLOUR, turns)).save(tmp_path / "a.jpg", exif=exif, **LOSSLESS)
-    assert np.abs(seen(tmp_path, "a.jpg") - COLOUR).mean() < 3
+    assert np.abs(255 * seen(model, tmp_path) - COLOUR).mean() < 3
 
 
-def test_stray_files_are_skipped(tmp_path, draw_images):
-    draw_images(tmp_path)
+def test_stray_files_are_skipped(train, tmp_path, draw_images):
+    folder = draw_images(tmp_path / "photos")
     for name in (".DS_Store", "cat/.DS_Store", "cat/._0.png", "cat/Thumbs.db", "README.txt"):
-        (tmp_path / name).write_text("not an image")
+        (folder / name).write_text("not an image")
     for name in ("__MACOSX/cat", ".ipynb_checkpoints", "dog/.thumbnails"):
-        (tmp_path / name).mkdir(parents=True)
-        (tmp_path / name / "0.png").write_text("not an image")
-    (tmp_path / "cat/again").symlink_to(tmp_path / "cat")
-    data = folder_data(tmp_path)
-    assert (data.preprocessing.classes, sum(counts(data))) == (["cat", "dog", "owl"], 90)
+        (folder / name).mkdir(parents=True)
+        (folder / name / "0.png").write_text("not an image")
+    (folder / "cat/again").symlink_to(folder / "cat")
+    said = train(folder).ok().err
+    assert "3: cat, dog, owl" in said and "65 train, 16 calibrate, 9 test" in said
 
 
-@pytest.mark.parametrize("ending", ["jpg", "png"])
-@pytest.mark.parametrize("kept", [0, 0.1, 0.7])
-def test_a_cut_off_image_is_named(tmp_path, draw_images, ending, kept):
-    path = draw_images(tmp_path) / f"dog/cut.{ending}"
-    Image.fromarray(np.random.default_rng(0).integers(0, 255, (99, 99, 3), np.uint8)).save(path)
-    os.truncate(path, int(kept * path.stat().st_size))
-    with pytest.raises(CardcpError, match=f"dog/cut.{ending}"):
-        folder_data(tmp_path)
-    path.unlink()
-    assert sum(counts(folder_data(tmp_path))) == 90
+def test_cut_off_images_are_named(train, tmp_path, draw_images):
+    folder = draw_images(tmp_path / "photos")
+    noise = Image.fromarray(np.random.default_rng(0).integers(0, 255, (99, 99, 3), np.uint8))
+    for ending in ("jpg", "png"):
+        cut = {folder / f"dog/{kept}_kept.{ending}": kept for kept in (0, 0.1, 0.7)}
+        for path, kept in cut.items():
+            noise.save(path)
+            os.truncate(path, int(kept * path.stat().st_size))
+        train(folder).refused(*map(str, cut))
+        for path in cut:
+            path.unlink()
+    assert "65 train, 16 calibrate, 9 test" in train(folder).ok().err
 
 
 @pytest.mark.parametrize("side", [11_000, 20_000])
-def test_an_oversized_image_is_named(tmp_path, draw_images, side):
-    Image.new("1", (side, side)).save(draw_images(tmp_path) / "owl/huge.png")
-    with pytest.raises(CardcpError, match=r"owl/huge\.png: .*limit"):
-        folder_data(tmp_path)
+def test_an_oversized_image_is_named(train, tmp_path, draw_images, side):
+    Image.new("1", (side, side)).save(draw_images(tmp_path / "photos", count=3) / "owl/huge.png")
+    train("photos").refused("owl/huge.png", "limit")
 
 
-def test_faults_of_layout_are_named(tmp_path, draw_images):
+def test_faults_of_layout_are_named(train, tmp_path, draw_images):
     (draw_images(tmp_path / "a") / "yak").mkdir()
-    with pytest.raises(CardcpError, match="yak holds no images"):
-        folder_data(tmp_path / "a")
-    with pytest.raises(CardcpError, match="0 subfolders"):
-        folder_data(tmp_path / "a/cat")
+    train("a").refused("yak holds no images")
+    train("a/cat").refused("0 subfolders")
     (tmp_path / "a/yak/1.HEIC").write_text("")
-    with pytest.raises(CardcpError, match="as JPEG or PNG"):
-        folder_data(tmp_path / "a")
+    train("a").refused("as JPEG or PNG")
     (tmp_path / "a/yak/1.HEIC").rename(tmp_path / "a/yak" / os.fsdecode(b"caf\xe9.png"))
-    with pytest.raises(CardcpError, match="not UTF-8"):
-        folder_data(tmp_path / "a")
-    draw_images(tmp_path / "b/train"), draw_images(tmp_path / "b/test", ["cat", "owl"])
-    with pytest.raises(CardcpError, match="test lacks dog"):
-        folder_data(tmp_path / "b")
+    train("a").refused("not UTF-8")
+    draw_images(tmp_path / "b/train"), draw_images(tmp_path / "b/test", ["cat", "owl"], seed=1)
+    train("b").refused("test lacks dog")
     Image.new("RGB", (4, 4)).save(tmp_path / "b/train/loose.png")
-    with pytest.warns(CardcpWarning, match="loose.png"):
-        assert sum(counts(folder_data(tmp_path / "b", classes=["owl", "cat"]))) == 120
+    said = train("b", "data.classes=[owl,cat]").ok().err
+    assert "loose.png" in said and "48 train, 12 calibrate, 60 test" in said
 
 
 @pytest.mark.parametrize(
@@ -133,44 +123,50 @@ def test_faults_of_layout_are_named(tmp_path, draw_images):
         (["train", "val"], "ab", False, [100, 50, 50]),
         (["train", "val"], ["n01440764", "n02102040"], True, [100, 50, 50]),
         (["val"], ["n01440764", "n02102040"], False, [0, 50, 50]),
-        ([""], ["train", "test"], True, [72, 18, 10]),  # a train may be a class
+        ([""], ["test", "train"], True, [72, 18, 10]),  # a train may be a class
     ],
 )
-def test_each_image_is_in_one_part(tmp_path, draw_images, parts, classes, learns, expected):
+def test_each_image_is_in_one_part(call, tmp_path, draw_images, parts, classes, learns, expected):
     for seed, part in enumerate(parts):
-        draw_images(tmp_path / part, classes, 50, side=4, seed=seed)
-    data = folder_data(tmp_path, learns)
-    assert counts(data) == expected
-    names = [
-        name for r in (data.train_rows, data.calibration_rows, data.test_rows) for name in r.x.names
-    ]
-    assert len(set(names)) == sum(expected)
-    for name, y in zip(data.test_rows.x.names, data.test_rows.y, strict=True):
-        assert name.split("/")[-2] == data.preprocessing.classes[y]
+        draw_images(tmp_path / "photos" / part, classes, 50, side=4, seed=seed)
+    keys = [*FROM_SCRATCH[:2], "model.prior.epochs=4", "model.prior.lr=0.03"]
+    keys = keys if learns else frozen(by_colour(range(2)))
+    said = call("train", "data=folder", "data.path=photos", *keys, "run=run").ok().err
+    assert "{} train, {} calibrate, {} test".format(*expected) in said and "copies" not in said
+    found = metrics()
+    assert [found["n_calibration"], found["n_test"], found["accuracy"]] == [*expected[1:], 1]
 
 
-def test_only_a_changed_file_is_looked_at_again(tmp_path, draw_images, monkeypatch):
-    before, path = folder_data(draw_images(tmp_path)).fingerprint, tmp_path / "cat/0.png"
-    calls = []
-    monkeypatch.setattr(scan, "decode", lambda *a: calls.append(a) or decoding.decode(*a))
-    assert (folder_data(tmp_path).fingerprint, len(calls)) == (before, 0)
-    status, other = path.stat(), (tmp_path / "cat/1.png").read_bytes()
+def test_only_a_changed_file_is_looked_at_again(train, call, tmp_path, draw_images, monkeypatch):
+    train(draw_images(tmp_path / "photos"), "run=run").ok()
+    opened, open_image = [], Image.open
+    monkeypatch.setattr(Image, "open", lambda *a, **k: opened.append(a) or open_image(*a, **k))
+    assert "already trained" in train(tmp_path / "photos", "run=run").ok().out and not opened
+    path = tmp_path / "photos/cat/0.png"
+    status, other = path.stat(), path.with_stem("1").read_bytes()
     path.write_bytes(other.ljust(status.st_size, b"\0"))
     os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
-    assert (folder_data(tmp_path).fingerprint != before, len(calls)) == (True, 1)
+    call("calibrate", "run=run", *FROM_SCRATCH, "alpha=0.2").refused("rows have changed")
+    assert len(opened) == 1
 
 
-@given(
-    st.lists(st.floats(0, 0.999), min_size=5, max_size=5), st.integers(1, 99), st.integers(1, 99)
+@pytest.mark.parametrize(
+    ("augment", "side", "forms"),
+    [
+        ("[]", 16, [1]),
+        ("[flip]", 16, [2]),
+        ("[move]", 16, range(3, 10)),
+        ("[move]", 80, range(10, 99)),
+    ],
 )
-def test_a_random_crop_stays_inside_the_image(u, width, height):
-    pixels = View(3, 8).of(Image.new("RGB", (width, height), "white"), u)
-    assert pixels.shape == (3, 8, 8) and (pixels == 255).all()
-
-
-def test_shifts_and_flips():
-    pixels = torch.arange(2 * 16 * 16).view(1, 2, 16, 16)
-    u = torch.tensor([[0.9, 0.5, 0, 0, 0.1]])
-    assert torch.equal(shifted(pixels, u)[..., :-1, :], pixels[..., 1:, :])
-    assert torch.equal(flipped(pixels, u), pixels.flip(-1))
-    assert torch.equal(flipped(pixels, 1 - u), pixels)
+def test_augmentation_moves_and_mirrors_and_adds_no_border(train, tmp_path, augment, side, forms):
+    light = Image.fromarray(128 + COLOUR // 2).resize((side, side), Image.Resampling.NEAREST)
+    for name in "ab":
+        (tmp_path / "photos" / name).mkdir(parents=True)
+        for i in range(25):
+            light.save(tmp_path / f"photos/{name}/{i}.png")
+    with watching(training=True) as batches:
+        train("photos", f"data.augment={augment}").ok()
+    found = torch.cat(batches).unique(dim=0)
+    assert len(found) in forms and found.min() > 0
+    assert augment != "[flip]" or torch.equal(found[0], found[1].flip(-1))

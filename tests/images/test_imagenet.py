@@ -2,24 +2,27 @@
 
 import shutil
 import tarfile
+from pathlib import Path
 
 import numpy as np
 import pytest
+from probe import FROM_SCRATCH, by_colour, frozen, metrics
+from safetensors.numpy import load_file
 from scipy.io import savemat
-
-from cardcp.data.images.folder import Folder
-from cardcp.data.new_rows import NewRows
-from cardcp.errors import CardcpError, CardcpWarning
 
 WNIDS = ["n01440764", "n02102040", "n15075141"]
 ILSVRC_IDS = dict(zip(WNIDS, [3, 1, 2], strict=True))
 
 
-def loaded(path, pretrained=True, **keys):
-    data = Folder(path=str(path), test=None, calibration=None, **keys)
-    data.comes_trained = pretrained
-    data.setup()
-    return data
+@pytest.fixture
+def train(call):
+    """With a pretrained head, which reads each class's colour, unless `keys` name another."""
+
+    def run(path, *keys, run="run"):
+        keys = keys or frozen(by_colour(range(3)))
+        return call("train", "data=folder", f"data.path={path}", *keys, f"run={run}")
+
+    return run
 
 
 @pytest.fixture
@@ -72,75 +75,66 @@ def packed_devkit(root, labels):
     shutil.rmtree(root / "ILSVRC2012_devkit_t12")
 
 
-@pytest.mark.parametrize("classes", [None, WNIDS[1:]])
-@pytest.mark.parametrize("label", [kaggle, nested_kaggle, devkit, packed_devkit])
-def test_a_flat_val_gives_the_rows_of_class_folders(root, label, classes):
-    expected = loaded(root, classes=classes)
+@pytest.mark.parametrize(
+    ("label", "first"), [(kaggle, 0), (nested_kaggle, 1), (devkit, 1), (packed_devkit, 0)]
+)
+def test_a_flat_val_gives_the_rows_of_class_folders(train, root, label, first):
+    keys = *frozen(by_colour(range(first, 3))), f"data.classes={WNIDS[first:]}"
+    train(root, *keys, run="folders").ok()
     label(root, flatten(root))
-    data = loaded(root, classes=classes)
-    assert data.fingerprint == expected.fingerprint
-    for rows in ("calibration_rows", "test_rows"):
-        assert getattr(data, rows).keys().tolist() == getattr(expected, rows).keys().tolist()
-        assert all(name.startswith("val/") for name in getattr(data, rows).x.names)
+    train(root, *keys, run="flat").ok()
+    np.testing.assert_equal(*(load_file(f"{run}/rows.safetensors") for run in ("folders", "flat")))
+    assert metrics("flat") == metrics("folders")
+    assert metrics("flat")["n_calibration"] == metrics("flat")["n_test"] == 2 * (3 - first)
 
 
 @pytest.mark.parametrize("place", ["", "ILSVRC", "ILSVRC/Data/CLS-LOC", "ILSVRC/Data/CLS-LOC/val"])
-def test_val_alone_from_any_level(root, place):
-    labels = flatten(root)
-    nested_kaggle(root, labels)
+def test_val_alone_from_any_level(train, root, place):
+    nested_kaggle(root, flatten(root))
     shutil.rmtree(root / "ILSVRC/Data/CLS-LOC/train")
-    data = Folder(path=str(root / place), test=None, calibration=None)
-    data.comes_trained, data.learns = True, False
-    data.setup()
-    x, y = data.test_rows
-    assert [labels[name[-28:-5]] for name in x.names] == [WNIDS[i] for i in y] and len(y) == 6
+    train(root / place).ok()
+    assert (metrics()["n_test"], metrics()["accuracy"]) == (6, 1)
 
 
-@pytest.mark.parametrize("pretrained", [True, False])
-def test_missing_labels_are_refused(root, pretrained):
+def test_missing_labels_are_refused(train, root):
     labels = flatten(root)
-    with pytest.raises(CardcpError, match=r"no labels for 12 .*LOC_val_solution\.csv"):
-        loaded(root, pretrained)
+    for keys in (), FROM_SCRATCH:
+        train(root, *keys).refused("no labels for 12 ", "LOC_val_solution.csv")
     devkit(root, labels)
     next(root.glob("*/data/meta.mat")).write_bytes(b"cut")
-    with pytest.raises(CardcpError, match="cannot be read"):
-        loaded(root, pretrained)
+    train(root).refused("cannot be read")
     labels.popitem()
     kaggle(root, labels)
-    with pytest.raises(CardcpError, match="no labels for 1 of"):
-        loaded(root, pretrained)
+    train(root).refused("no labels for 1 of")
 
 
-def test_a_pretrained_head_is_never_judged_on_train(root, tmp_path):
+def test_a_pretrained_head_is_never_judged_on_train(train, root):
     shutil.rmtree(root / "val")
-    (tmp_path / "linked").symlink_to(root / "train")
-    shutil.copytree(root / "train", tmp_path / "renamed")
-    for path in (root, root / "train", tmp_path / "linked", tmp_path / "renamed"):
-        with pytest.raises(CardcpError, match="holds training images"):
-            loaded(path)
-        assert len(loaded(path, pretrained=False).calibration_rows.y)
+    Path("linked").symlink_to(root / "train")
+    shutil.copytree(root / "train", "renamed")
+    for path in (root, root / "train", "linked", "renamed"):
+        train(path).refused("holds training images")
+    train(root / "train", *FROM_SCRATCH).ok()
+    assert metrics()["n_calibration"]
 
 
-def test_nor_is_a_users_own_head(tmp_path, draw_images):
-    draw_images(tmp_path / "train", count=6)
-    shutil.copytree(tmp_path / "train/cat", tmp_path / "test")  # unlabelled, as on Kaggle
-    with pytest.warns(CardcpWarning, match="not read"), pytest.raises(CardcpError, match="train"):
-        loaded(tmp_path)
+def test_nor_is_a_users_own_head(train, tmp_path, draw_images):
+    draw_images(tmp_path / "pets/train", count=6, side=4)
+    shutil.copytree("pets/train/cat", "pets/test")  # unlabelled, as on Kaggle
+    train("pets").refused("not read", "holds training images")
 
 
-def test_training_images_moved_into_val_are_named(root):
+def test_training_images_moved_into_val_are_named(train, root):
     path = next(root.glob("train/*/*"))
     path.rename(root / "val" / path.relative_to(root / "train"))
-    with pytest.warns(CardcpWarning, match=path.name):
-        loaded(root)
+    assert path.name in train(root).ok().err
 
 
-def test_new_rows_may_be_a_flat_val_but_not_train(root):
+def test_new_rows_may_be_a_flat_val_but_not_train(train, call, root):
     kaggle(root, flatten(root))
-    rows = NewRows(path=str(root / "val"), test=0, dialect={})
-    rows.preprocessing = loaded(root).preprocessing
-    rows.setup()
-    assert rows.calibration_rows.y.bincount().tolist() == [4, 4, 4]
-    rows.path = str(root / "train")
-    with pytest.raises(CardcpError, match="holds training images"):
-        rows.setup()
+    train(root).ok()
+    evaluate = "evaluate", "run=run", FROM_SCRATCH[1]
+    call(*evaluate, f"input={root}/val").ok()
+    (found,) = map(metrics, Path("run/evaluation").iterdir())
+    assert (found["n_test"], found["accuracy"]) == (12, 1)
+    call(*evaluate, f"input={root}/train").refused("holds training images")

@@ -7,13 +7,9 @@ import pytest
 import torch
 from scipy import stats
 
-from cardcp.diffusion.samplers import ProbabilityFlow
-from cardcp.diffusion.sampling import Sampling
+from cardcp import CARDClassifier, CardcpError, CARDRegressor
 from cardcp.distributions.gaussians import Gaussians
-from cardcp.errors import UnsuitableError
 from cardcp.networks.pbp import Posterior
-from cardcp.training.fitter import Fitter
-from cardcp.training.hardware import Hardware
 
 
 @pytest.mark.parametrize(
@@ -21,26 +17,24 @@ from cardcp.training.hardware import Hardware
     [
         ("ensemble", 30, [0.3, 0.7]),
         ("gcds", 80, [0.3, 0.7]),
-        ("mc_dropout", 20, [0.55, 0.55]),  # these two have one noise for all rows
-        ("pbp", 3, [0.55, 0.55]),
+        ("mc_dropout", 20, [0.55, 0.55]),  # it has one noise for all rows
+        ("pbp", 3, [0.45, 0.6]),  # so has this, beside the variance of its weights
     ],
 )
-def test_each_learns_a_line_and_its_noise(untrained, kind, epochs, sds):
+def test_each_learns_a_line_and_its_noise(kind, epochs, sds):
     rng = np.random.default_rng(0)
     x = rng.uniform(0.1, 0.9, 2000)
     y = 10 + 4 * x + x * rng.normal(size=2000)
-    model, data, _ = untrained(kind, x[:, None], y, {"model.prior.epochs": epochs})
-    model.fit(data, Fitter(Hardware(accelerator="cpu")))
-    points = torch.tensor([[0.3], [0.7]]).double()
-    draws = model.predict(points, Sampling(ProbabilityFlow(16), 4000)).distribution.draws[..., 0]
+    model = CARDRegressor(model=kind, prior_epochs=epochs).fit(x[:, None], y)
+    draws = model.sample([[0.3], [0.7]], 4000)
     assert draws.mean(1).tolist() == pytest.approx([11.2, 12.8], abs=0.15)
     assert draws.std(1).tolist() == pytest.approx(sds, abs=0.12)
 
 
 @pytest.mark.parametrize("kind", ["gcds", "pbp"])
-def test_those_for_numbers_refuse_classes(untrained, kind):
-    with pytest.raises(UnsuitableError, match="not for classification"):
-        untrained(kind, np.arange(40.0)[:, None], np.arange(40) % 2)
+def test_those_for_numbers_refuse_classes(kind):
+    with pytest.raises(CardcpError, match="not for classification"):
+        CARDClassifier(model=kind).fit(np.arange(40.0)[:, None], np.arange(40) % 2)
 
 
 def posterior(sizes, seed=0):

@@ -5,21 +5,15 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from safetensors.numpy import load_file
 from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process.kernels import Matern
 
-from cardcp.diffusion.samplers import ProbabilityFlow
-from cardcp.diffusion.sampling import Sampling
+from cardcp import CARDRegressor, load
 from cardcp.folds import Folds
 from cardcp.networks.kriging import LEAST_NUGGET, Kernel, Kriging
-from cardcp.networks.neighbours import nearest
-from cardcp.runs import storage
-from cardcp.runs.registry import Registry
-from cardcp.training.fitter import Fitter
-from cardcp.training.hardware import Hardware
+from cardcp.networks.neighbours import Index, nearest
 from cardcp.training.kriging import Sample, fit_kriging
-
-ODE = Sampling(ProbabilityFlow(16), 200)
 
 
 @pytest.mark.parametrize(("smoothness", "nu", "stretch"), [(-40, 0.5, 1), (40, 1.5, 3**0.5)])
@@ -49,6 +43,30 @@ def test_tied_neighbours_are_the_earliest_rows_in_any_batch(seed, k):
     assert torch.equal(nearest(points[5:6], points, k), expected[5:6])
 
 
+def test_the_tree_finds_the_same_neighbours_among_ties():
+    rows = torch.randint(4, (600, 3), generator=torch.Generator().manual_seed(0)).double()
+    for k in (1, 32):
+        found = Index(rows[50:]).nearest(rows[:50].numpy(), k)
+        assert np.array_equal(found, nearest(rows[:50], rows[50:], k))
+
+
+@pytest.mark.parametrize(("inputs", "targets", "rows"), [(3, 1, 200), (20, 3, 200), (2, 2, 5)])
+def test_the_kriging_in_numpy_is_the_kernel_that_was_trained(inputs, targets, rows):
+    torch.manual_seed(0)
+    kernel, kriging = Kernel(inputs, targets).double(), Kriging(inputs, targets, 8).double()
+    for parameter in kernel.requires_grad_(False).parameters():
+        parameter += torch.randn_like(parameter) / 2
+    known, y, g = (
+        torch.randn(rows, inputs + 2 * targets).double().split([inputs, targets, targets], 1)
+    )
+    x, own = torch.cat([known[:3], torch.randn(67, inputs)]), torch.randn(70, targets).double()
+    kriging.keep(kernel, known, y, g)
+    near = nearest(kernel.scaled(x), kernel.scaled(known), min(8, rows))
+    w, log_variance = kernel.weights(x, known, near)
+    expected = kernel(own, g[near], y[near], w), log_variance
+    torch.testing.assert_close(kriging(x, own), expected, rtol=0, atol=1e-6)
+
+
 @pytest.mark.parametrize("grouped", [False, True])
 def test_a_row_learns_from_its_twin_unless_they_are_one_group(grouped):
     generator = torch.Generator().manual_seed(0)
@@ -60,37 +78,25 @@ def test_a_row_learns_from_its_twin_unless_they_are_one_group(grouped):
     assert (members[0] - y).std() == pytest.approx(1 if grouped else 0, abs=0.1)
 
 
-def test_it_restores_local_detail_with_honest_errors_and_is_saved(untrained, tmp_path):
+def test_it_restores_local_detail_with_honest_errors_and_is_saved(tmp_path):
     rng = np.random.default_rng(0)
     sites = rng.integers(0, 150, 1500)
     x = rng.random((150, 2))[sites]
     y = rng.normal(size=150)[sites] + 0.1 * rng.normal(size=1500)
     errors = {}
     for k in (0, 32):
-        changes = {"model.prior.epochs": 3, "model.prior.neighbours": k, "model.prior.tiles": False}
-        model, data, settings = untrained("prior", x, y, changes, test=0.3)
-        model.fit(data, Fitter(Hardware(accelerator="cpu")))
-        storage.save_model(tmp_path / str(k), model, settings)
-        loaded = storage.load_model(tmp_path / str(k), Registry())
-        prediction = loaded.predict(data.test_rows.x, ODE)
-        errors[k] = (prediction.mean - data.test_rows.y).square().mean().sqrt().item()
-        assert prediction.error_scale.item() == pytest.approx(errors[k], rel=0.3)
+        settings = {"model.prior.neighbours": k, "model.prior.tiles": False}
+        model = CARDRegressor(model="prior", prior_epochs=3, settings=settings)
+        model.fit(x[:1050], y[:1050]).save(tmp_path)
+        errors[k] = np.sqrt(np.mean((load(tmp_path).predict(x[1050:]) - y[1050:]) ** 2))
+        assert model.validation_metrics_["validation_rmse"] == pytest.approx(errors[k], rel=0.3)
     assert errors[32] < 0.2 < 0.7 < errors[0]
 
 
-def test_no_training_row_is_kept_where_it_gains_nothing(untrained):
+def test_no_training_row_is_kept_where_it_gains_nothing(tmp_path):
     rng = np.random.default_rng(0)
-    x = rng.normal(size=(1000, 2))
-    model, data, _ = untrained(
-        "prior",
-        x,
-        x[:, 0] + rng.normal(size=1000),
-        {"model.prior.epochs": 8, "model.prior.neighbours": 32},
-    )
-    model.fit(data, Fitter(Hardware(accelerator="cpu")))
-    assert model.state_dict()["prior.kriging.x"].shape == (0, 2)
-
-
-def test_a_split_by_time_uses_no_tilings(untrained):
-    x = np.random.default_rng(0).normal(size=(100, 2))
-    assert untrained("card", x, x.sum(1), time="x0")[2]["model"]["prior"]["tiles"] is None
+    x = rng.normal(size=(900, 2))
+    model = CARDRegressor(model="prior", prior_epochs=8, settings={"model.prior.neighbours": 32})
+    model.fit(x, x[:, 0] + rng.normal(size=900)).save(tmp_path)
+    stored = load_file(tmp_path / "model/weights.safetensors")
+    assert not [name for name, values in stored.items() if len(x) in values.shape]

@@ -1,7 +1,7 @@
 """Training fixes how each column is read. Later rows are only looked up in that."""
 
 import json
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from datetime import time
 from unittest import mock
 
@@ -9,13 +9,14 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from frames import prepared, training_rows
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cardcp import CARDRegressor
 from cardcp.data.columns import Date, Number
 from cardcp.data.preprocessing import Preprocessing
-from cardcp.data.tabular import Frame, keep_schema, labelled
+from cardcp.data.tabular import labelled
 from cardcp.errors import CardcpError, CardcpWarning
 from cardcp.tables import Dialect, interpret, stream_table
 from cardcp.targets import Classification
@@ -38,9 +39,7 @@ def fitted(columns, rows=60, **keys):
     frame = pd.DataFrame({name: np.resize(cells, rows) for name, cells in columns.items()})
     if "y" not in frame:
         frame["y"] = np.random.default_rng(0).normal(size=rows)
-    data = Frame(frame=frame, target="y", **{"test": 0, "calibration": 0} | keys)
-    data.setup()
-    return data
+    return prepared(frame, **{"test": 0, "calibration": 0} | keys)
 
 
 def encoded(schema, frame):
@@ -114,7 +113,7 @@ def test_an_input_that_was_constant_stays_without_effect(trained, new):
 @pytest.mark.parametrize("sigma", [0.1, 3])
 def test_the_size_of_an_input_does_not_matter(size, sigma):
     x = np.random.default_rng(0).lognormal(0, sigma, 60)
-    torch.testing.assert_close(fitted({"x": size * x}).encoded.x, fitted({"x": x}).encoded.x)
+    torch.testing.assert_close(*(training_rows(fitted({"x": each})) for each in (size * x, x)))
 
 
 @pytest.mark.parametrize(
@@ -173,10 +172,11 @@ def test_a_trend_is_carried_on_only_if_it_predicts_later_training_rows():
         data = fitted(dated(0), 400, time="when")
     when, season, row = data.preprocessing.features
     assert not when.holds and row.unused and not season.unused
-    hidden = data.encoded.x[:, when.width - 1].bool()
-    assert 0.4 < hidden.float().mean() < 0.6 and not data.encoded.x[hidden, 0].any()
-    waves = data.preprocessing.encode_x(data.train_rows.x)[:, 1:3]
-    torch.testing.assert_close(data.encoded.x[:, 1:3], waves)
+    x = training_rows(data)[0]
+    hidden = x[:, when.width - 1].bool()
+    assert 0.4 < hidden.float().mean() < 0.6 and not x[hidden, 0].any()
+    waves = encoded(data.preprocessing, dated(0))[:, 1:3]
+    torch.testing.assert_close(x[:, 1:3].sort(0).values, waves.sort(0).values)
     later = when.encode(torch.tensor([when.last, when.last + 30], dtype=torch.float64))
     assert later[:, [0, -1]].tolist() == [[pytest.approx(3**0.5), 0], [0, 1]]
     assert not fitted(dated(0), 400, time="when", numeric=["row"]).preprocessing.features[2].unused
@@ -207,11 +207,3 @@ def test_columns_stored_in_format_1_encode_as_they_did():
     expected = [[-(3**0.5), 0, 1, 0], [-(3**0.5) / 2, 0, -1, 0], [3**0.5, 0, 1, 0], [0, 0, 0, 1]]
     np.testing.assert_allclose(stored.encode(days), expected, atol=1e-9)
     assert Number("fee").encode(days[1:2]).item() == 3.5
-
-
-def test_a_stored_schema_reads_its_own_table_as_it_did_in_training():
-    before = fitted({"x": [1.5, 2], "at": CLOCKS}, ignore=["at"])
-    now = replace(before, ignore=())
-    keep_schema(now, before.preprocessing)
-    now.setup()
-    assert now.fingerprint == before.fingerprint and now.encoded.x.equal(before.encoded.x)

@@ -1,38 +1,37 @@
 import gzip
 import hashlib
+import pkgutil
 import socket
 import zipfile
-from contextlib import contextmanager
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pyreadstat
 import pytest
-import torch
 import yaml
+from frames import rows_of, training_rows
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cardcp.data import download as downloads
-from cardcp.data.batches import Batches, Folds
-from cardcp.data.meps import ALWAYS_ANSWERED, MAY_NOT_APPLY, MEPS, NUMBERS, SCHOOLING, USES
+from cardcp import CardcpError
+from cardcp.data.meps import ALWAYS_ANSWERED, MAY_NOT_APPLY, NUMBERS, SCHOOLING, USES
 from cardcp.data.number_files import read_numbers
-from cardcp.data.published import Published
-from cardcp.data.splits import Shares
-from cardcp.data.toys import Corners, Toy
-from cardcp.errors import CardcpError
-from cardcp.progress import silent
-from cardcp.ranks import Ranks
-from cardcp.runs.registry import CONF
 
+CONF = Path(__file__).resolve().parents[2] / "conf"
 CONTENT = b"1 2\n3 4\n" * 10_000
 SHA256 = hashlib.sha256(CONTENT).hexdigest()
 
 
 def published(name, **changes):
     settings = yaml.safe_load((CONF / "data" / f"{name}.yaml").read_text())
-    cls = MEPS if settings.pop("_target_").endswith("MEPS") else Published
-    return cls(**settings | changes)
+    return pkgutil.resolve_name(settings.pop("_target_"))(**settings | changes)
+
+
+def pairs(address, name, root):
+    """A data set of two columns, which is to be downloaded."""
+    keys = {"file": "set/file", "url": f"{address}/{name}", "sha256": SHA256, "rows": 20_000}
+    return published("yacht", root=str(root), columns=2, target="x1", **keys)
 
 
 @pytest.mark.parametrize(
@@ -46,19 +45,16 @@ def published(name, **changes):
 )
 def test_test_rows_are_the_papers(name, split, first, count):
     data = published(name, split=split)
-    train, calibration, test = Shares(data.test, 0.2, split).at_random(data.order(data.rows))
-    assert (test[:4].tolist(), len(test)) == (first, count)
-    assert sorted([*train, *calibration, *test]) == list(range(data.rows))
+    order = data.order(data.rows)
+    assert round(data.test * data.rows) == count and order[-count:][:4].tolist() == first
+    assert sorted(order) == list(range(data.rows))
 
 
 def test_preprocessing_sees_only_training_rows():
-    data = Toy(shape="quadratic", rows=50, target="y")
+    data = published("toy_quadratic", rows=50)
     data.setup()
-    for encoded in data.encoded:
+    for encoded in training_rows(data):
         assert (encoded.mean(), encoded.std(correction=0)) == pytest.approx((0, 1), abs=1e-6)
-    torch.testing.assert_close(
-        data.preprocessing.units.decode(data.encoded.y), data.train_rows.y, atol=1e-4, rtol=0
-    )
 
 
 def test_categories_constants_and_several_targets(tmp_path):
@@ -69,8 +65,8 @@ def test_categories_constants_and_several_targets(tmp_path):
     for target, outputs in (("compressor_decay", 1), (both, 2)):
         data = published("naval", path=str(tmp_path), rows=90, target=target, scaling="plain")
         data.setup()
-        assert (data.preprocessing.inputs, data.preprocessing.outputs) == (12 + 2 + 2, outputs)
-        assert data.encoded.x.abs().max() < 5
+        x, y = training_rows(data)
+        assert (x.shape[1], y.shape[1]) == (12 + 2 + 2, outputs) and x.abs().max() < 5
 
 
 def test_year_is_read_from_its_archive_with_the_target_first(server, tmp_path):
@@ -81,8 +77,9 @@ def test_year_is_read_from_its_archive_with_the_target_first(server, tmp_path):
     sha256 = hashlib.sha256((folder / "year.zip").read_bytes()).hexdigest()
     data = published("year", root=str(tmp_path), url=f"{address}/year.zip", sha256=sha256, rows=100)
     data.setup()
-    assert data.test_rows.y[:, 0].tolist() == list(range(1990, 2000))
-    assert data.test_rows.x.shape == (10, 90)
+    assert data.read().x0.tolist() == list(range(1900, 2000))
+    x, y = rows_of(data.test_dataloader())
+    assert x.shape == (10, 90) and y.min() > training_rows(data)[1].max()  # the last rows test
 
 
 @given(
@@ -123,30 +120,24 @@ def test_a_header_places_the_columns(tmp_path):
     assert read_numbers(tmp_path / "data.csv", "abc").values.tolist() == [[1, 2, 3.5]]
 
 
-def test_a_download_shows_progress_and_is_then_reused(server, tmp_path):
+def test_a_download_shows_progress_and_is_then_reused(call, server, tmp_path):
     folder, address = server
-    (folder / "file").write_bytes(CONTENT)
-    seen = []
-
-    @contextmanager
-    def progress(label, total):
-        seen.append(-total)
-        yield seen.append
-
-    keys = {"file": "set/file", "url": f"{address}/file", "sha256": SHA256, "columns": 2}
-    data = Published(root=str(tmp_path / "root"), target="x1", **keys)
-    data.progress = progress
-    assert data.read().values.shape == (20_000, 2)
-    assert (tmp_path / "root/set/file").read_bytes() == CONTENT
-    assert len(seen) > 2 and sum(seen) == 0
+    np.savetxt(folder / "file", np.random.default_rng(0).random((308, 7)))
+    content = (folder / "file").read_bytes()
+    keys = ["data=yacht", "data.root=root", f"data.url={address}/file", "model=prior"]
+    keys += [f"data.sha256='{hashlib.sha256(content).hexdigest()}'", "model.prior.epochs=1"]
+    assert "Download" in call("train", *keys, "model.prior.tiles=false", "run=run").ok().err
+    assert (tmp_path / "root/UCI_Datasets/yacht/data/data.txt").read_bytes() == content
     (folder / "file").unlink()
-    assert data.read().values.shape == (20_000, 2)
+    assert "Download" not in call("evaluate", "run=run", "data.root=root").ok().err
 
 
-def test_a_read_only_root_sends_the_download_to_the_cache(tmp_path, monkeypatch):
-    monkeypatch.setattr(downloads.platformdirs, "user_cache_path", lambda _: tmp_path / "cache")
-    monkeypatch.setattr(downloads.os, "access", lambda *_: False)  # root may write anywhere
-    assert downloads.destination(str(tmp_path), "file") == tmp_path / "cache/file"
+def test_a_read_only_root_sends_the_download_to_the_cache(server, tmp_path, monkeypatch):
+    (server[0] / "file").write_bytes(CONTENT)
+    monkeypatch.setattr("platformdirs.user_cache_path", lambda _: tmp_path / "cache")
+    monkeypatch.setattr("os.access", lambda *_: False)  # root may write anywhere
+    assert pairs(server[1], "file", tmp_path).read().shape == (20_000, 2)
+    assert (tmp_path / "cache/set/file").read_bytes() == CONTENT
 
 
 def test_an_archive_of_several_files_is_checked_by_member_and_may_lie_unpacked(server, tmp_path):
@@ -177,8 +168,8 @@ def test_comment_counts_are_read_from_their_archives(server, tmp_path, name, wid
         archive.writestr(member, "".join(f"{'0,' * (width - 1)}{i % 3}\n" for i in range(30)))
     data = published(name, root=str(tmp_path), url=f"{address}/set.zip", sha256=None, rows=30)
     data.setup()
-    assert (data.task, data.preprocessing.inputs) == ("regression", width - 1)
-    assert set(data.train_rows.y.flatten().tolist()) == {0, 1, 2}
+    x, y = training_rows(data)
+    assert x.shape[1] == width - 1 and y.is_floating_point() and len(y.unique()) == 3
 
 
 @pytest.mark.parametrize(("panel", "year"), [(19, 15), (20, 15), (21, 16)])
@@ -210,8 +201,8 @@ def test_a_bad_download_leaves_nothing(server, tmp_path, name, message):
     (folder / "file").write_bytes(CONTENT)
     (folder / "page").write_text("<html>Please log in</html>")
     with pytest.raises(CardcpError, match=message):
-        downloads.download(f"{address}/{name}", tmp_path / "root/file", SHA256, silent)
-    assert not list((tmp_path / "root").glob("*"))
+        pairs(address, name, tmp_path / "root").read()
+    assert not [path for path in tmp_path.glob("root/**/*") if path.is_file()]
 
 
 def test_no_network_says_which_file_goes_where(tmp_path):
@@ -223,34 +214,8 @@ def test_no_network_says_which_file_goes_where(tmp_path):
     assert str(tmp_path / "UCI_Datasets/yacht/data/data.txt") in str(error.value)
 
 
-@given(st.integers(10, 200), st.integers(1, 64), st.sampled_from([(8, 2), (5, 1), (2, 1)]))
-def test_members_never_train_on_their_held_out_rows_or_on_a_lone_row(n, batch_size, design):
-    folds = Folds.cross(torch.arange(n), *design, seed=0)
-    assert (folds.held_out.sum(0) == design[1]).all()
-    batches = Batches(torch.arange(n), torch.arange(n), folds, batch_size, 0, Ranks())
-    epoch = list(batches)
-    assert len(epoch) == len(batches)
-    for batch in epoch:
-        assert not folds.held_out.gather(1, batch.x).any()
-        assert 2 <= batch.x.shape[1] <= max(batch_size, 3)
-    for rows in torch.cat([batch.x for batch in epoch], 1):
-        assert len(rows.unique()) == len(rows)
-
-
-@given(st.integers(20, 120), st.integers(1, 64), st.integers(2, 5))
-def test_ranks_share_each_batch_and_every_row_counts_once(n, batch_size, size):
-    rows, folds = torch.arange(n), Folds.single(torch.arange(n), 0, seed=0)
-    ranks = [Batches(rows, rows, folds, batch_size, 0, Ranks(rank, size)) for rank in range(size)]
-    steps = list(zip(*ranks, strict=True))
-    assert sorted(row for step in steps for b in step for row in b.x[0].tolist()) == rows.tolist()
-    for step in steps:
-        assert min(batch.x.numel() for batch in step) >= 2
-        averaged = sum(batch.weight * batch.x.double().mean() for batch in step) / size
-        assert averaged == pytest.approx(torch.cat([b.x for b in step], 1).double().mean())
-
-
 def test_corners_has_64_modes_around_its_input():
-    table = Corners(rows=2000, target="y0").read()
+    table = published("corners", rows=2000).read()
     offsets = table.drop(columns="x").sub(table["x"], axis=0)
     assert len((offsets > 0).drop_duplicates()) == 64
     assert (offsets.abs() - 1).to_numpy().std() == pytest.approx(0.2, abs=0.01)

@@ -7,32 +7,26 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from frames import prepared, training_rows
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
 from cardcp.conformal.temperature import fit_blend
-from cardcp.data.batches import Folds
 from cardcp.data.columns import Category, Date, Number
 from cardcp.data.preprocessing import Preprocessing
 from cardcp.data.splits import Shares
-from cardcp.data.tabular import Frame
 from cardcp.data.target_columns import TargetColumn
 from cardcp.data.targets import find_classes
 from cardcp.distributions.quantiles import QuantileFunction, spline_through, trace
 from cardcp.distributions.units import Decoded
 from cardcp.errors import CardcpError, CardcpWarning
+from cardcp.folds import Folds
 from cardcp.metrics import classification
 from cardcp.prediction import ClassDraws
 from cardcp.targets import Regression
 
 RANDOM = np.random.default_rng(0)
-
-
-def prepared(frame, target="y", **keys):
-    data = Frame(frame=frame, target=target, **keys)
-    data.setup()
-    return data
 
 
 def test_an_outlier_does_not_flatten_the_other_rows():
@@ -72,7 +66,8 @@ def test_many_levels_tell_their_effect_without_leaking_the_target():
         y = effect * RANDOM.normal(size=500)[level] + noise
         data = prepared(pd.DataFrame({"c": level, "y": y}), categorical=["c"])
         assert data.preprocessing.inputs == 25 + data.preprocessing.features[0].marks
-        assert low < np.corrcoef(data.encoded.x[:, -1], data.encoded.y[:, 0])[0, 1] < high
+        inputs, targets = training_rows(data)
+        assert low < np.corrcoef(inputs[:, -1], targets[:, 0])[0, 1] < high
 
 
 def test_held_out_rows_do_not_shape_the_preprocessing(houses):
@@ -118,6 +113,7 @@ def test_groups_stay_whole_and_time_runs_forward(sizes, split):
     assert sorted(np.concatenate(parts)) == list(range(len(groups)))
     assert sum(len(set(groups[part])) for part in parts) == len(sizes)
     folds = Folds.cross(torch.from_numpy(groups), 8, 2, split)
+    assert (folds.held_out.sum(0) == 2).all()
     assert all(not set(groups[mask]) & set(groups[~mask]) for mask in folds.held_out.numpy())
     times = np.random.default_rng(split).random(len(groups))
     train, calibration, test = (times[part] for part in shares.by_time(times))
