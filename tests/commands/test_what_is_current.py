@@ -13,7 +13,9 @@ import pytest
 from cardcp import load
 
 OWN = Path(__file__).resolve().parents[2] / "examples/own"
-TABLE = "data=table", "data.path=rows.csv", "data.target=y", "model=prior", "model.prior.epochs=10"
+PRIOR = "model.prior.epochs=2", "model.prior.members=2", "model.prior.tiles=false"
+TABLE = "data=table", "data.path=rows.csv", "data.target=y", "model=prior", *PRIOR
+CARD = *PRIOR, "model.diffusion.epochs=1", "n_samples=10", "sampler.steps=2"
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*several calibrations")
 
@@ -139,11 +141,11 @@ def edit(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     "choice", ["denoiser=gated", "schedule=sigmoid", "data=friedman", "backbone._target_=net.Net"]
 )
-def test_an_edited_part_trains_again(call, tiny, edit, choice):
+def test_an_edited_part_trains_again(call, edit, choice):
     module = choice.partition("=")[2].partition(".")[0]
     edit("net", "import torch\nclass Net(torch.nn.Linear): pass"), edit("helper", "WIDTH = 1")
     edit(module, "from helper import WIDTH")
-    keys = "-cd", "own", *tiny["data" in choice :], choice, "n_samples=10", "sampler.steps=2"
+    keys = "-cd", "own", *["data=diabetes"] * ("data" not in choice), choice, *CARD
     keys += ("run=run",) * (module != "gated")
     call("train", *keys).ok()
     edit(module, "# a comment")
@@ -155,11 +157,12 @@ def test_an_edited_part_trains_again(call, tiny, edit, choice):
 
 
 @pytest.mark.parametrize("choice", ["score=scaled", "method=pac"])
-def test_an_edited_score_or_method_calibrates_again_without_training(call, run, edit, choice):
+def test_an_edited_score_or_method_calibrates_again_without_training(call, edit, choice):
+    call("train", "data=diabetes", *CARD, "run=run").ok()
     keys = "-cd", "own", "run=run", choice
     assert "Calibration" in call("train", *keys).ok().err
     assert "Calibration" not in call("train", *keys).ok().err
     edit(choice.partition("=")[2], "WIDTH = 2")
     err = call("train", *keys).ok().err
     assert "Calibration" in err and "Prior" not in err
-    assert len([*run.glob("calibration/*")]) == 2
+    assert len([*Path("run").glob("calibration/*")]) == 2

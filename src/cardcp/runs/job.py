@@ -199,7 +199,8 @@ class Job:
         if config["launch"] == self.request.launch:  # another job of this sweep made it
             return None
         if not self._has_rows_of(run):  # another file is a mismatch, and no update of the run
-            return CHANGED_ROWS if config["data"]["path"] == self.settings["data"]["path"] else None
+            same_file = config["data"]["path"] == self.settings["data"]["path"]
+            return migration.why_rows_differ(config, CHANGED_ROWS) if same_file else None
         before = config["sources"]
         if edited := [key for key, now in self.sources.items() if before.get(key, now) != now]:
             return f"the source of its {', '.join(edited)} has changed"

@@ -137,6 +137,11 @@ def fingerprint(run: Settings, trained_on_file: Path, train_rows: Rows, found: s
     return run["fingerprint"] if len(keys) and np.isin(keys, train_rows.keys()).all() else found
 
 
+def why_rows_differ(run: Settings, usual: str) -> str:
+    """Say why the data's fingerprint is not the run's."""
+    return f"{usual}, or its release read them differently" if _is_old(run) else usual
+
+
 def why_not_resume(run: Settings) -> str | None:
     """Say why an unfinished run's checkpoints cannot be used, if they cannot."""
     return "an earlier release left it half done" if _is_old(run) else None
