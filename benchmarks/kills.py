@@ -63,7 +63,7 @@ class Ended:
 
 def main(ways: list[str]) -> None:
     callbacks.SECONDS_BETWEEN_CHECKPOINTS = 0
-    processes.START_METHOD = "fork"
+    processes.CPU_START_METHOD = "fork"
     targets = Targets()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)

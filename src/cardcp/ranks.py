@@ -1,7 +1,7 @@
 """The processes that share a job. All run the same code, and agree through these methods.
 
-With one process every method is a plain call. With several, bad input or a fault of the disk on
-one is raised on all, so that the first can tidy up. Any other error ends the job at once.
+A Lightning strategy carries the gradients, but exists only inside a Trainer. These methods serve
+before, between and without Trainers. With one process each is a plain call.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -20,31 +20,38 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Ranks:
-    """This process's place among them.
+    """This process's place among the ranks.
 
     Attributes:
         rank: From 0. The first writes every file.
         size: How many there are.
-        local: Its place on its own machine, which chooses its GPU.
-        gradients: The process group that averages gradients, if not the default one.
+        local: Its rank on its own machine, which chooses its GPU.
+        group: The Gloo process group for these methods, if the process has joined one.
     """
 
     rank: int = 0
     size: int = 1
     local: int = 0
-    gradients: Any = None
+    group: Any = None
+
+    def all_gather(self, own: T) -> list[T]:
+        """Return every rank's value, in the order of the ranks."""
+        values = [own] * self.size
+        if self.size > 1:
+            distributed.all_gather_object(values, own, self.group)
+        return values
 
     def each(self, work: Callable[[], T]) -> list[T]:
-        """Run `work` on every rank, and return all their results."""
-        if self.size == 1:
-            return [work()]
-        results: list[Any] = [None] * self.size
+        """Run `work` on every rank, and return all their results.
+
+        Bad input or a disk error on one rank is raised on all, so that the first can clean up.
+        """
         try:
             own = work()
         except (CardcpError, OSError) as error:
-            distributed.all_gather_object(results, error)
+            self.all_gather(error)
             raise
-        distributed.all_gather_object(results, own)
+        results = self.all_gather(own)
         for result in results:
             if isinstance(result, Exception):
                 raise result
@@ -55,7 +62,7 @@ class Ranks:
         return self.each(lambda: [] if self.rank else [work()])[0][0]
 
     def only_first(self, work: Callable[[], T]) -> T | None:
-        """Like `first`, but the result stays where it is, and the others get None."""
+        """Like `first`, but the result is not sent: the other ranks get None."""
         own: list[T] = []
         self.first(lambda: own.append(work()))
         return own[0] if own else None
@@ -75,6 +82,20 @@ class Ranks:
         """Undo `mine`: yield one result for every item, in order, on all ranks."""
         while turn := [item for some in self.each(lambda: list(islice(own, 1))) for item in some]:
             yield from turn
+
+    def to_first(self, own: Iterator[T]) -> Iterator[T]:
+        """Like `gathered`, but only the first rank gets the results. All must iterate it."""
+        item: list[T] = []
+
+        def advance() -> int:
+            item[:] = islice(own, 1)
+            return len(item)
+
+        while any(self.each(advance)):
+            turn = [] if self.rank else [item] * self.size
+            if self.size > 1:
+                distributed.gather_object(item, turn or None, 0, self.group)
+            yield from (result for some in turn for result in some)
 
     def map(self, work: Callable[[Any], T], items: Iterable[Any]) -> Iterator[T]:
         """Like the built-in, with the items shared among the ranks."""

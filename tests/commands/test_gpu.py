@@ -82,6 +82,26 @@ def test_two_ranks(torchrun, draw_images, tmp_path):
     assert read(tmp_path / "run/metrics.json")["accuracy"] > 0.9
 
 
+BACKEND = """
+import lightning.pytorch as pl, torch
+
+class Backend(pl.Callback):
+    def on_train_start(self, trainer, module):
+        print("Gradients by", torch.distributed.get_backend_config(trainer.strategy.model.process_group))
+"""  # noqa: E501
+
+
+@pytest.mark.parametrize(
+    "keys", [[], ["+trainer.strategy=ddp_find_unused_parameters_true"], ["-m", "seed=0,1"]]
+)
+def test_a_rank_with_its_own_gpu_sends_gradients_over_nccl(torchrun, tiny, tmp_path, keys):
+    (tmp_path / "backend.py").write_text(BACKEND)
+    line = [*torchrun[:-2], "--nproc-per-node=1", torchrun[-1], *keys, *tiny, "trainer=gpu"]
+    line += ["+callbacks.own._target_=backend.Backend"]
+    done = subprocess.run(line, cwd=tmp_path, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0 and "cuda:nccl" in done.stdout, done.stdout + done.stderr
+
+
 def test_an_estimator_takes_tensors_on_the_gpu():
     x = torch.randn(200, 2, device="cuda")
     model = CARDRegressor(prior_epochs=50, diffusion_epochs=3, device="gpu").fit(x, x[:, 0])

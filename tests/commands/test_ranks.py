@@ -1,16 +1,17 @@
-"""Two real ranks, and commands that are killed or run out of disk."""
+"""Jobs on two ranks, and commands that are killed or run out of disk."""
 
 import errno
 import json
+import multiprocessing
 import os
 import shutil
 import signal
 import socket
 import subprocess
+import sys
 import time
 from datetime import timedelta
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -19,48 +20,97 @@ import pytest
 import safetensors.torch
 import torch
 
-from cardcp.errors import CardcpError
+from cardcp.cli import main
 from cardcp.runs import rendezvous
-from cardcp.training import callbacks
-from cardcp.training.prior import PriorModule
 
+TRAIN = Path(__file__).resolve().parents[2] / "train.py"
 PETS = ["data=folder", "data.path=pets", "model.prior.epochs=4", "model.diffusion.epochs=1"]
+QUICK = ["data=diabetes", "model=prior", "model.prior.epochs=3", "model.prior.tiles=false"]
+PROBED = [*QUICK, "trainer=ddp_cpu", "+callbacks.probe._target_=probes.Probe"]
+FAULT = "+callbacks.probe.fault"
+# `Probe` writes what its rank sees to <rank>.json, and then goes wrong as `fault` says.
+PROBES = """
+import json, os, pathlib, signal, time
+import cardcp, lightning.pytorch as pl, psutil, torch
 
-FAULTY = """
-import os, pathlib, signal, time
-from dataclasses import dataclass
-import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook
-from cardcp.data.bundled import Bundled
+class Probe(pl.Callback):
+    def __init__(self, fault="none"):
+        self.fault = fault
 
-@dataclass(kw_only=True, eq=False, repr=False)
-class Faulty(Bundled):
-    fault: str = "none"
-
-    def read(self):
-        register_optimizer_step_post_hook(self.after_step)
-        return super().read()
-
-    def after_step(self, *_):
-        rank = torch.distributed.get_rank()
-        handler = signal.getsignal(signal.SIGTERM)
-        seen = f"{os.getpid()} {torch.get_num_threads()} {type(handler).__name__}"
-        pathlib.Path(f"{rank}.tmp").write_text(seen)
-        os.replace(f"{rank}.tmp", f"{rank}.seen")
+    def on_train_start(self, trainer, module):
+        rank, sockets = trainer.global_rank, psutil.Process().net_connections()
+        seen = {
+            "pid": os.getpid(),
+            "size": trainer.world_size,
+            "threads": torch.get_num_threads(),
+            "listens": sorted({s.laddr.ip for s in sockets if s.status == "LISTEN"}),
+            "finds_unused": getattr(trainer.strategy.model, "find_unused_parameters", None),
+        }
+        pathlib.Path(f"{rank}.tmp").write_text(json.dumps(seen))
+        os.replace(f"{rank}.tmp", f"{rank}.json")
         if rank == 1 and self.fault in ("raises", "hangs"):
             raise KeyError("not ours")
         if rank == 1 and self.fault == "memory":
             bytearray(2**60)
+        if rank == 1 and self.fault.startswith("SIG"):
+            os.kill(os.getpid(), getattr(signal, self.fault))
+        if self.fault == "diverges":
+            for weights in module.parameters():
+                weights.data.fill_(float("nan"))
         if self.fault == "hangs":  # as in a collective of NCCL, which no signal interrupts
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
             time.sleep(1000)
+
+class Noting(cardcp.Denoiser):
+    def setup(self, inputs, outputs):
+        self.layer = torch.nn.Linear(outputs, outputs)
+
+    def velocity(self, r_t, time, context):
+        if self.training and torch.is_grad_enabled():
+            print(time.flatten()[:8].tolist(), file=open(f"{os.environ['RANK']}.times", "a"))
+        return self.layer(r_t)
 """
 
 
-@pytest.fixture
-def faulty(faulty_data):
-    """Arguments for two ranks, whose first step goes wrong as `data.fault` says."""
-    return [*faulty_data("faulty_steps", FAULTY), "model=prior", "trainer=ddp_cpu"]
+@pytest.fixture(autouse=True)
+def probes(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    monkeypatch.delitem(sys.modules, "probes", raising=False)
+    Path("probes.py").write_text(PROBES)
+
+
+def seen(key):
+    return [json.loads(path.read_text())[key] for path in sorted(Path().glob("?.json"))]
+
+
+def train_as_task(arguments, env, log, timeout):
+    os.setsid()  # a task of srun has no terminal
+    os.environ.update(env)
+    sys.stdout = sys.stderr = Path(log).open("w", buffering=1)  # noqa: SIM115
+    sys.argv, rendezvous.TIMEOUT = ["train", *arguments], timeout
+    main.train()
+
+
+def srun(*arguments, tasks=(0, 1), timeout=rendezvous.TIMEOUT, **variables):
+    """Train with the variables of `srun -n 2`, and return each task's exit code and output.
+
+    The tasks are forked from a process that has made its imports.
+    """
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        env = os.environ | {"MASTER_PORT": str(free.getsockname()[1])}
+    step = {"JOB_ID": "1", "STEP_ID": "0", "STEP_NUM_TASKS": "2", "STEP_NUM_NODES": "1"}
+    context, children = multiprocessing.get_context("forkserver"), []
+    context.set_forkserver_preload(["cardcp.runs.commands", "torch._dynamo"])
+    for task in map(str, tasks):
+        own = step | {"PROCID": task, "LOCALID": task} | variables
+        given = arguments, env | {f"SLURM_{k}": v for k, v in own.items()}, f"{task}.log", timeout
+        children.append(context.Process(target=train_as_task, args=given))
+        children[-1].start()
+    for child in children:
+        child.join(300)
+        child.kill()
+    return [child.exitcode for child in children], [Path(f"{t}.log").read_text() for t in tasks]
 
 
 def results(run):
@@ -101,11 +151,10 @@ def as_one_process(call, run, *keys):
     return results(copy)
 
 
-def test_a_table_on_two_ranks(process, call, tiny, tmp_path, houses):
+def test_a_table_on_two_ranks(call, tiny, tmp_path, houses):
     houses(505).to_csv("houses.csv", index=False)
     keys = ["data=table", "data.path=houses.csv", "data.target=price", "data.test=0.2", *tiny[1:]]
-    ran = process("train", *keys, "trainer=ddp_cpu", "run=run").ok()
-    assert ran.out.count("Report:") == ran.err.count("Prior") == 1
+    call("train", *keys, "trainer=ddp_cpu", "run=run").ok()
     metrics = results(tmp_path / "run")
     assert metrics[Path("metrics.json")]["n_test"] == 101
     assert_same(metrics, as_one_process(call, tmp_path / "run"))
@@ -148,110 +197,164 @@ def test_images_on_two_ranks(call, draw_images, tmp_path):
     assert len(metrics) == 7
 
 
-def test_ranks_draw_different_noise():
-    def noise(rank):
-        stage = PriorModule(torch.nn.Linear(1, 1), "regression", seed=0)
-        stage.trainer = SimpleNamespace(global_rank=rank, current_epoch=0)
-        stage.on_train_epoch_start()
-        return torch.randn(3, generator=stage.generator).tolist()
-
-    assert noise(0) == noise(0) != noise(1)
+def test_ranks_draw_different_noise(call, tiny):
+    call("train", *tiny, "denoiser._target_=probes.Noting", "n_samples=2", "trainer=ddp_cpu").ok()
+    first, second = (Path(f"{rank}.times").read_text().splitlines() for rank in (0, 1))
+    assert first and not set(first) & set(second)
 
 
-def test_a_sweep_under_torchrun_with_a_job_that_diverges(torchrun, tiny, draw_images, tmp_path):
-    draw_images(tmp_path / "pets")
-    (tmp_path / "conf/data").mkdir(parents=True)
-    (tmp_path / "conf/data/pets.yaml").write_text("defaults: [folder, _self_]\npath: pets\n")
-    keys = ["-cd", "conf", "-m", "data=diabetes,pets", *tiny[1:], "model.diffusion.lr=1e30,0.005"]
-    done = subprocess.run(
-        [*torchrun, *keys, "trainer=ddp_cpu"],
-        cwd=tmp_path,
-        capture_output=True,
-        text=True,
-        timeout=400,
-    )
-    assert done.returncode and done.stdout.count("Report:") == 2, done.stderr
-    assert "Training diverged" in done.stderr
-    assert len(list(tmp_path.glob("runs/*/*/calibration/*/metrics.json"))) == 2
+def test_a_users_strategy_and_threads_hold_and_only_loopback_listens(call, monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS")
+    strategy = "+trainer.strategy=ddp_find_unused_parameters_true"
+    call("train", *PROBED, strategy, "trainer.threads=3").ok()
+    assert seen("size") == [2, 2] and seen("finds_unused") == [True, True]
+    assert seen("threads") == [3, 3] and seen("listens") == 2 * [["127.0.0.1"]]
 
 
-def test_kill_9_takes_the_other_rank_along_and_the_rerun_finishes(start, call, tiny, tmp_path):
+@pytest.mark.parametrize(("limit", "threads"), [("2", 2), ("", 4)])
+def test_images_use_every_core_unless_omp_num_threads_says_otherwise(
+    call, draw_images, monkeypatch, limit, threads
+):
+    draw_images(Path("pets"), count=10)
+    monkeypatch.setenv("OMP_NUM_THREADS", limit)
+    monkeypatch.setattr("joblib.cpu_count", lambda: 4)
+    keys = "model=prior", "model.prior.epochs=1", "data.calibration=0", "trainer=cpu"
+    call("train", *PETS[:2], *keys, PROBED[-1]).ok()
+    assert seen("threads") == [threads]
+
+
+@pytest.mark.parametrize(
+    ("fault", "code", "cause"),
+    [
+        ("SIGINT", 130, "Stopped"),
+        ("SIGKILL", 1, "Error: Rank 1 was ended by SIGKILL"),
+        ("hangs", 1, "Error: Rank 1 failed with KeyError: 'not ours'"),
+    ],
+)
+def test_a_fault_on_one_rank_ends_both(call, fault, code, cause):
+    ran = call("train", *PROBED, f"{FAULT}={fault}")
+    assert ran.code == code and ran.err.startswith(cause), ran.err
+    assert not any(map(psutil.pid_exists, seen("pid")))
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_ranks_end_with_their_command_and_the_rerun_finishes(start, call, tiny, tmp_path, number):
     keys = [*tiny[:2], "model.diffusion.epochs=20", "run=run"]
+    Path("lightning.py").write_text("raise KeyError('a file of the user')")
     child = start("train", *keys, "trainer=ddp_cpu", cwd=tmp_path)
-    while child.poll() is None and not (tmp_path / "run/checkpoints/prior/last.ckpt").exists():
+    while child.poll() is None and not Path("run/checkpoints/prior/last.ckpt").exists():
         time.sleep(0.01)
-    others = psutil.Process(child.pid).children()
-    child.kill()
-    child.communicate(timeout=300)  # the other rank holds the same pipe, so this waits for its end
-    assert len(others) >= 2
-    (scrap := tmp_path / "run/checkpoints/.0123456789ab.tmp").write_text("half a checkpoint")
+    child.send_signal(number)
+    err = child.communicate(timeout=300)[1]  # the ranks hold the same pipe, so this waits for them
+    if number == signal.SIGTERM:
+        assert child.returncode == 143 and "Stopped" in err and "Traceback" not in err, err
+    Path("lightning.py").unlink()
+    (scrap := Path("run/checkpoints/.0123456789ab.tmp")).write_text("half a checkpoint")
     err = call("train", *keys).ok().err
     assert "Prior" not in err and "Diffusion" in err and not scrap.exists()
 
 
-@pytest.mark.parametrize(
-    ("whom", "number", "code", "cause"),
-    [
-        ("command", signal.SIGTERM, 143, "Stopped"),
-        ("1", signal.SIGINT, 130, "Stopped"),
-        ("0", signal.SIGKILL, 1, "Error: Rank 0 was ended by SIGKILL"),
-    ],
-)
-def test_a_signal_to_any_process_ends_them_all(
-    start, faulty, tmp_path, monkeypatch, whom, number, code, cause
-):
-    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
-    child = start("train", *faulty, "model.prior.epochs=99999", "trainer.threads=1", cwd=tmp_path)
-    try:
-        while child.poll() is None and len(list(tmp_path.glob("*.seen"))) < 2:
-            time.sleep(0.05)
-        seen = {path.stem: path.read_text().split() for path in tmp_path.glob("*.seen")}
-        os.kill(child.pid if whom == "command" else int(seen[whom][0]), number)
-        err = child.communicate(timeout=120)[1]  # until the ranks have closed the pipe too
-    finally:
-        child.kill()
-    assert child.returncode == code and cause in err and "Traceback" not in err, err
-    # Lightning has changed neither the threads nor the handler.
-    assert [each[1:] for each in seen.values()] == 2 * [["1", "function"]]
-
-
-def test_an_error_on_one_rank_ends_a_rank_that_hangs(process, faulty):
-    ran = process("train", *faulty, "data.fault=hangs")
-    assert ran.code == 1 and "in after_step" in ran.err
-    assert ran.err.splitlines()[-1] == "Error: Rank 1 failed with KeyError: 'not ours'"
-
-
-def test_under_torchrun_a_sweep_goes_on_after_one_rank_fails(torchrun, faulty, tmp_path):
-    line = [*torchrun, "-m", *faulty, "model.prior.epochs=3", "data.fault=raises,memory,none"]
-    done = subprocess.run(line, cwd=tmp_path, capture_output=True, text=True, timeout=400)
+def test_under_torchrun_a_sweep_outlives_failed_jobs(torchrun):
+    line = [*torchrun, "-m", *PROBED, f"{FAULT}=raises,memory,SIGKILL,diverges,none"]
+    done = subprocess.run(line, capture_output=True, text=True, timeout=400)
     assert done.returncode and done.stdout.count("Report:") == 1, done.stderr
-    assert "Failed: Rank 1 failed with KeyError: 'not ours'" in done.stderr
-    assert "Failed: There is not enough memory" in done.stderr
+    assert "in on_train_start" in done.stderr and "1 done, 4 failed" in done.stderr
+    assert len(list(Path("runs/.sweeps").iterdir())) == 1
+    for cause in (
+        "Rank 1 failed with KeyError: 'not ours'",
+        "There is not enough memory",
+        "Another rank has died",
+        "Training diverged",
+    ):
+        assert f"Failed: {cause}" in done.stderr
 
 
-def test_sruns_variables_on_several_nodes(monkeypatch):
+def test_the_tasks_of_srun_are_the_ranks_and_only_the_first_speaks():
+    codes, (first, second) = srun(*PROBED)
+    assert codes == [0, 0] and first.count("Report:") == 1 and not second, first + second
+    assert seen("listens") == 2 * [["127.0.0.1"]]
+
+
+def test_under_srun_the_first_task_names_another_ranks_error():
+    codes, (first, second) = srun(*PROBED, f"{FAULT}=raises")
+    assert codes[0] == 1 and "Traceback" not in first and "in on_train_start" in second
+    assert first.splitlines()[-1] == "Error: Rank 1 failed with KeyError: 'not ours'"
+
+
+def test_under_srun_sigterm_to_one_task_stops_both():
+    codes, logs = srun(*PROBED, f"{FAULT}=SIGTERM")
+    assert codes == [143, 143] and all("Stopped" in log and "Traceback" not in log for log in logs)
+
+
+def test_a_task_that_never_starts():
+    codes, (log,) = srun(*PROBED, tasks=[0], timeout=timedelta(seconds=1))
+    assert codes == [1] and "could not connect" in log and "MASTER_PORT" in log, log
+
+
+def test_a_node_whose_name_is_loopback_is_refused(call, monkeypatch):
     step = {"NUM_TASKS": "4", "NUM_NODES": "2", "NODELIST": "gpu[07-08]", "ID": "0"}
-    task = {"JOB_ID": "12", "PROCID": "3", "LOCALID": "1", "NTASKS": "4", "TASK_PID": os.getpid()}
+    task = {"JOB_ID": "12", "PROCID": "2", "LOCALID": "0", "TASK_PID": os.getpid()}
     for name, value in ({f"STEP_{k}": v for k, v in step.items()} | task).items():
         monkeypatch.setenv(f"SLURM_{name}", str(value))
-    world = rendezvous.srun_world()
-    assert world == rendezvous.World(3, 4, 1, 1, "gpu07", 15012, one_node=False)
-
     monkeypatch.delenv("GLOO_SOCKET_IFNAME", raising=False)
     monkeypatch.setattr("socket.gethostbyname", lambda _: "127.0.1.1")
-    monkeypatch.setattr("torch.distributed.init_process_group", pytest.fail)
-    with pytest.raises(CardcpError, match="Set GLOO_SOCKET_IFNAME"):
-        rendezvous.join(world)
+    monkeypatch.setattr(rendezvous, "join", pytest.fail)
+    call("train", "trainer=ddp_cpu", "trainer.num_nodes=2").refused("Set GLOO_SOCKET_IFNAME")
+    call("train", "trainer=ddp_cpu").refused("4 processes were started", "2 × 1")
 
 
-def test_a_process_that_never_starts(call, monkeypatch):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    env = {"WORLD_SIZE": "2", "RANK": "0", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
-    for name, value in (env | {"GLOO_SOCKET_IFNAME": "lo"}).items():
-        monkeypatch.setenv(name, value)
-    monkeypatch.setattr(rendezvous, "TIMEOUT", timedelta(seconds=1))
-    call("train", "trainer=ddp_cpu").refused("2 processes could not connect", "MASTER_PORT")
+@pytest.fixture
+def nodes():
+    """Two network namespaces, which a veth pair links to each other and to nothing else."""
+
+    def ip(line, check=True):
+        return subprocess.run(["ip", *line.split()], check=check, capture_output=True).returncode
+
+    names = [f"cardcp-{os.getpid()}-{node}" for node in (0, 1)]
+    try:
+        link = f"-n {names[0]} link add eth0 type veth peer name eth0 netns {names[1]}"
+        if any(ip(line, check=False) for line in (*(f"netns add {n}" for n in names), link)):
+            pytest.skip("needs the rights to make network namespaces")
+        for node, name in enumerate(names, 1):
+            for line in (
+                f"addr add 10.0.0.{node}/24 dev eth0",
+                "link set eth0 up",
+                "link set lo up",
+            ):
+                ip(f"-n {name} {line}")
+        yield names
+    finally:
+        for name in names:
+            ip(f"netns delete {name}", check=False)
+
+
+@pytest.mark.needs("ip")
+def test_one_job_on_two_nodes(nodes, call, tiny, tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "eth0")
+    torchrun = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nnodes=2",
+        "--master-addr=10.0.0.1",
+    ]
+    keys = [*tiny, PROBED[-1], "trainer=cpu", "trainer.num_nodes=2", "run=run"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    children = [
+        subprocess.Popen(
+            ["ip", "netns", "exec", name, *torchrun, f"--node-rank={node}", TRAIN, *keys], **pipes
+        )
+        for node, name in enumerate(nodes)
+    ]
+    try:
+        logs = [child.communicate(timeout=400)[0] for child in children]
+    finally:
+        for child in children:
+            child.terminate()
+    assert [child.returncode for child in children] == [0, 0], logs
+    assert [log.count("Report:") for log in logs] == [1, 0]
+    assert seen("listens") == [["10.0.0.1"], ["10.0.0.2"]]
+    assert_same(results(tmp_path / "run"), as_one_process(call, tmp_path / "run"))
 
 
 def test_a_full_disk_leaves_the_last_checkpoint(call, tiny, run, tmp_path, monkeypatch):
@@ -265,7 +368,7 @@ def test_a_full_disk_leaves_the_last_checkpoint(call, tiny, run, tmp_path, monke
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     with monkeypatch.context() as patch:
-        patch.setattr(callbacks, "SECONDS_BETWEEN_CHECKPOINTS", 0)
+        patch.setattr("cardcp.training.callbacks.SECONDS_BETWEEN_CHECKPOINTS", 0)
         patch.setattr(Path, "write_bytes", fill_up)
         call("train", *tiny, "run=full").refused("No space left on device", "free space")
     (checkpoint,) = (tmp_path / "full/checkpoints/prior").iterdir()

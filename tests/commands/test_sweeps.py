@@ -1,55 +1,58 @@
 """Sweeps under each launcher: failures, skips, jobs that vanish, and signals."""
 
 import json
-import os
 import signal
+import sys
 import time
-from contextlib import suppress
+from pathlib import Path
+from signal import signal as set_handler
 
+import pandas as pd
 import pytest
+import yaml
 
-from cardcp.cli import local, signals, slurm
-from cardcp.runs import commands
-from cardcp.runs.sweep_records import Record
-from cardcp.runs.sweep_results import sweep_results
+from cardcp.cli import local, slurm
 
-QUICK = ["data=diabetes", "model=prior", "model.prior.epochs=3"]
-FAULTY = """
-import os, pathlib, signal, time
-from dataclasses import dataclass
-from cardcp.data.bundled import Bundled
+QUICK = ["data=diabetes", "model=prior", "model.prior.epochs=3", "model.prior.tiles=false"]
+FAULTY = [*QUICK, "+callbacks.own._target_=faults.Fault"]
+FAULT = "+callbacks.own.fault"
+FAULTS = """
+import contextlib, os, pathlib, signal, time
+import lightning.pytorch as pl
 
-@dataclass(kw_only=True, eq=False, repr=False)
-class Faulty(Bundled):
-    fault: str = "none"
+class Fault(pl.Callback):
+    def __init__(self, fault="none"):
+        self.fault = fault
 
-    def read(self):
-        pathlib.Path(f"{self.fault}.threads").write_text(os.getenv("OMP_NUM_THREADS", ""))
+    def on_fit_start(self, trainer, module):
         pathlib.Path(f"{self.fault}.gpus").write_text(os.getenv("CUDA_VISIBLE_DEVICES", ""))
-        if self.fault == "raises":
+        if self.fault == "raises" and not os.path.exists("mended"):
             raise KeyError("not ours")
+        if self.fault == "once" and not os.path.exists("mended"):
+            pathlib.Path("mended").touch()
+            raise KeyError("not ours")
+        if self.fault == "memory":
+            bytearray(2**60)
         if self.fault == "dies":
-            os.kill(os.getpid(), signal.SIGKILL)
-        while self.fault == "waits" and not os.path.exists("none.threads"):
-            time.sleep(0.1)  # so that the job falls to the worker that died
-        while self.fault == "hangs":
+            signal.raise_signal(signal.SIGKILL)
+        if self.fault == "fails_to_stop":
+            try:
+                signal.raise_signal(signal.SIGINT)
+            finally:
+                raise RuntimeError("half set up")
+        if self.fault == "swallows":
+            with contextlib.suppress(SystemExit):
+                signal.raise_signal(signal.SIGINT)
+        while self.fault in ("hangs", "swallows"):
             time.sleep(0.1)
-        return super().read()
 """
 
 
-@pytest.fixture
-def faulty(faulty_data):
-    """Arguments for a data set whose key `data.fault` makes its job go wrong."""
-    return [*faulty_data("faulty", FAULTY), *QUICK[1:]]
-
-
-@pytest.fixture
-def requests(monkeypatch):
-    """Collects what jobs ask for, in place of doing it."""
-    asked = []
-    monkeypatch.setattr(commands, "execute", lambda _, request, __: asked.append(request))
-    return asked
+@pytest.fixture(autouse=True)
+def faults(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    monkeypatch.delitem(sys.modules, "faults", raising=False)
+    (tmp_path / "faults.py").write_text(FAULTS)
 
 
 def states(tmp_path):
@@ -65,17 +68,17 @@ def wait_until(condition):
     pytest.fail("It never happened.")
 
 
-def test_any_exception_fails_one_job_and_is_listed_at_the_end(call, faulty, tmp_path):
-    ran = call("train", "-m", *faulty, "data.fault=raises,none", "score=residual,aps")
-    assert ran.code == 1 and states(tmp_path) == ["failed", "failed", "done", "skipped"]
+def test_any_exception_fails_one_job_and_is_listed_at_the_end(call, tmp_path):
+    ran = call("train", "-m", *FAULTY, f"{FAULT}=raises,none", "score=residual,aps")
+    assert ran.code == 1 and states(tmp_path) == ["failed", "skipped", "done", "skipped"]
     assert "Traceback" in ran.err
     assert ran.err.splitlines()[-6:] == [
         "Skipped: score=aps is for classification, and this is regression. Use score=auto.",
-        "  data.fault=none score=aps",
+        f"  {FAULT}=raises score=aps",
+        f"  {FAULT}=none score=aps",
         "Failed: KeyError: 'not ours'",
-        "  data.fault=raises score=residual",
-        "  data.fault=raises score=aps",
-        "Jobs: 1 done, 1 skipped, 2 failed. The same command does only what is missing.",
+        f"  {FAULT}=raises score=residual",
+        "Jobs: 1 done, 2 skipped, 1 failed. The same command does only what is missing.",
     ]
     record = json.loads(next(tmp_path.glob("runs/.sweeps/*/jobs/0-*.json")).read_text())
     assert record["format_version"] == 3
@@ -87,43 +90,38 @@ def test_a_skip_is_no_failure_unless_it_is_all_there_is(call):
     call("train", *QUICK, "score=aps").refused("Error: score=aps is for classification")
 
 
-@pytest.mark.parametrize("again", [["-m"], []])
-def test_a_later_success_clears_a_failure(call, tmp_path, requests, monkeypatch, again):
-    with monkeypatch.context() as patch:
-        patch.setattr(commands, "execute", lambda *_: 1 / 0)
-        assert call("train", "-m", *QUICK, "seed=0,1", "trainer=cpu").code == 1
-    assert [gap.state for gap in sweep_results(tmp_path / "runs").gaps] == ["failed", "failed"]
-    call("train", *again, *QUICK, "seed=0").ok()
-    (gap,) = sweep_results(tmp_path / "runs").gaps
-    assert "seed=1" in gap.job and "ZeroDivisionError" in gap.reason
+def test_a_later_success_clears_a_failure_in_a_sweep_or_alone(call, tmp_path):
+    keys = *FAULTY, f"{FAULT}=raises"
+    assert call("train", "-m", *keys, "seed=0,1,2", "trainer=cpu").code == 1
+    Path("mended").touch()
+    call("train", "-m", *keys, "seed=0").ok()
+    call("train", *keys, "seed=1").ok()
+    report = call("report").ok().out
+    assert "Failed: 1" in report and "seed=2" in report and "KeyError" in report
 
 
-def test_a_success_on_other_hardware_hides_no_failure_of_the_same_sweep(call, monkeypatch):
-    def execute(command, request, hardware):
-        if request.settings["trainer"]["kind"] == "auto":
-            raise RuntimeError("no device")
-
-    monkeypatch.setattr(commands, "execute", execute)
-    assert call("train", "-m", *QUICK, "trainer=auto,cpu").code == 1
+def test_a_success_on_other_hardware_hides_no_failure_of_the_same_sweep(call, tmp_path):
+    assert call("train", "-m", *FAULTY, f"{FAULT}=once", "trainer=auto,cpu").code == 1
+    assert states(tmp_path) == ["failed", "done"]
 
 
 def test_splits_past_a_sets_count_are_skipped_with_one_reason(call):
-    ran = call("train", "-m", *QUICK[1:], "data=yacht", "data.split=range(20,28)")
-    assert ran.err.count("out of range") == 1 and "and 3 more" in ran.err
+    ran = call("train", "-m", *QUICK[1:], "data=yacht", "data.split=range(20,26)")
+    assert ran.err.count("out of range") == 1 and "and 1 more" in ran.err
 
 
 def test_local_workers_survive_a_killed_job_and_give_the_metrics_of_one_process(
-    call, faulty, tmp_path, monkeypatch
+    call, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(local, "cpu_count", lambda: 2)
-    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
-    ran = call("train", *faulty, "hydra/launcher=local", "data.fault=dies,waits,none")
-    assert ran.code == 1 and states(tmp_path) == ["failed", "done", "done"]
-    assert "It vanished" in ran.err and "done: data.fault=none" in ran.err
-    assert (tmp_path / "none.threads").read_text() == "1"
-    call("train", *faulty, "run=alone").ok()
-    swept = [path.read_text() for path in tmp_path.glob("runs/faulty/*/metrics.json")]
-    assert swept == 2 * [(tmp_path / "alone/metrics.json").read_text()]
+    monkeypatch.setattr(local, "visible_gpus", lambda: ["98"])  # no machine has it
+    launcher = "hydra/launcher=local", "hydra.launcher.n_jobs=1"
+    ran = call("train", *FAULTY, *launcher, f"{FAULT}=dies,none")
+    assert ran.code == 1 and states(tmp_path) == ["failed", "done"]
+    assert "It vanished" in ran.err and f"done: {FAULT}=none" in ran.err
+    assert Path("none.gpus").read_text() == "98"
+    call("train", *QUICK, "trainer=cpu", "run=alone").ok()
+    (swept,) = tmp_path.glob("runs/diabetes/*/metrics.json")
+    assert swept.read_text() == Path("alone/metrics.json").read_text()
 
 
 @pytest.mark.parametrize(
@@ -138,20 +136,18 @@ def test_local_workers_survive_a_killed_job_and_give_the_metrics_of_one_process(
         (["data=diabetes"], 0, 10 * "all "),
     ],
 )
-def test_local_workers_are_dealt_over_the_gpus(call, monkeypatch, keys, gpus, dealt):
+def test_local_workers_are_dealt_over_the_gpus_and_share_the_cores(
+    call, monkeypatch, keys, gpus, dealt
+):
     workers = []
     monkeypatch.setattr(local, "cpu_count", lambda: 10)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6,7,8")
+    monkeypatch.delenv("OMP_NUM_THREADS")
     monkeypatch.setattr("torch.cuda.device_count", lambda: gpus)
     monkeypatch.setattr(local.LocalLauncher, "run", lambda s, jobs: workers.extend(s.workers(jobs)))
     call("train", "hydra/launcher=local", "seed=range(12)", *keys)
     assert [env.get("CUDA_VISIBLE_DEVICES", "all") for env in workers] == dealt.split()
-
-
-def test_a_local_worker_gets_its_gpus_and_can_start_ranks(call, faulty, tmp_path, monkeypatch):
-    monkeypatch.setattr(local, "visible_gpus", lambda: ["98", "99"])  # no machine has these
-    call("train", *faulty, "hydra/launcher=local", "trainer.devices=2").ok()
-    assert (tmp_path / "none.gpus").read_text() == "98,99"
+    assert {env["OMP_NUM_THREADS"] for env in workers} == {str(10 // len(workers))}
 
 
 def test_hydra_run_dir_names_the_run(call, tmp_path):
@@ -168,58 +164,40 @@ def test_the_jobs_of_one_model_stay_together(call, monkeypatch):
     assert ran.code == 1 and "It never started" in ran.err
 
 
-def test_hydras_own_launcher_reports_failures_too(process, faulty, tmp_path):
-    asked = ["hydra/launcher=joblib", "hydra.launcher.n_jobs=2", "data.fault=raises"]
-    ran = process("train", "-m", *faulty, *asked)
+def test_hydras_own_launcher_reports_failures_too(process, tmp_path):
+    ran = process("train", "hydra/launcher=joblib", "hydra.launcher.n_jobs=2", "alpha=2")
     assert ran.code == 1 and states(tmp_path) == ["failed"]
-    assert "Failed: KeyError: 'not ours'" in ran.err
+    assert "Failed: alpha is 2" in ran.err
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
-def test_no_worker_outlives_its_command(start, faulty, tmp_path, number):
-    asked = ["hydra/launcher=local", "hydra.launcher.n_jobs=1", "data.fault=hangs,none"]
-    with start("train", *faulty, *asked, cwd=tmp_path) as child:
+@pytest.mark.parametrize(
+    ("number", "trainer"), [(signal.SIGINT, "ddp_cpu"), (signal.SIGKILL, "cpu")]
+)
+def test_no_worker_or_rank_outlives_its_command(start, call, tmp_path, number, trainer):
+    asked = ["hydra/launcher=local", "hydra.launcher.n_jobs=1", f"trainer={trainer}"]
+    with start("train", *FAULTY, *asked, f"{FAULT}=hangs,none", cwd=tmp_path) as child:
         try:
-            wait_until((tmp_path / "hangs.threads").exists)
+            wait_until((tmp_path / "hangs.gpus").exists)
         finally:
             child.send_signal(number)
         err = child.communicate(timeout=300)[1]  # until the worker has closed the pipe too
     assert states(tmp_path) == ["stopped", "waiting"]
-    assert [gap.state for gap in sweep_results(tmp_path / "runs").gaps] == ["missing", "missing"]
+    assert "Missing: 2" in call("report").out
     if number == signal.SIGINT:
         assert child.returncode == 130 and "Stopped" in err and "Traceback" not in err
 
 
-def test_a_signal_stops_the_sweep_even_if_the_clean_up_fails(call, tmp_path, monkeypatch):
-    def execute(command, request, hardware):
-        try:
-            signals._stop(signal.SIGINT, None)
-        finally:
-            raise RuntimeError("half set up")
-
-    monkeypatch.setattr(commands, "execute", execute)
-    ran = call("train", "-m", *QUICK, "seed=0,1")
+@pytest.mark.parametrize("fault", ["fails_to_stop", "swallows"])
+def test_ctrl_c_stops_a_sweep_whatever_a_library_makes_of_it(call, tmp_path, monkeypatch, fault):
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+    monkeypatch.setattr(signal, "signal", set_handler)
+    try:
+        ran = call("train", "-m", *FAULTY, f"{FAULT}={fault},none")
+    finally:
+        for number, handler in handlers.items():
+            set_handler(number, handler)
     assert ran.code == 130 and "Traceback" not in ran.err
     assert states(tmp_path) == ["stopped", "waiting"]
-
-
-def test_a_signal_that_is_swallowed_comes_again(call, monkeypatch):
-    def execute(*_):
-        with suppress(signals.Stopped):
-            signals._stop(signal.SIGINT, None)
-        wait_until(lambda: sent)
-
-    sent = []
-    monkeypatch.setattr(signals, "SECONDS_TO_REPEAT", 0)
-    monkeypatch.setattr(os, "kill", lambda *arguments: sent.append(arguments))
-    monkeypatch.setattr(commands, "execute", execute)
-    assert call("train", *QUICK).code == 130 and sent[0] == (os.getpid(), signal.SIGTERM)
-
-
-def test_other_ranks_record_nothing(call, requests, tmp_path, monkeypatch):
-    monkeypatch.setenv("RANK", "1")
-    ran = call("train", "-m", *QUICK, "seed=0,1").ok()
-    assert len(requests) == 2 and not ran.out + ran.err and not list(tmp_path.iterdir())
 
 
 def test_slurm_is_asked_for_a_task_for_each_gpu(call, tmp_path, monkeypatch):
@@ -250,33 +228,18 @@ def test_a_bad_number_of_workers(call):
     call("train", "hydra/launcher=local", "hydra.launcher.n_jobs=0").refused("n_jobs is 0")
 
 
-def test_a_lack_of_memory_is_told_plainly(call, tiny, monkeypatch):
-    monkeypatch.setattr("cardcp.runs.commands.execute", lambda *_: bytearray(2**60))
-    call("train", *tiny).refused("not enough memory")
+def test_a_lack_of_memory_is_told_plainly(call):
+    call("train", *FAULTY, f"{FAULT}=memory").refused("not enough memory")
 
 
 def test_splits_and_seeds_reach_every_job_and_any_key_that_refers_to_them(call, monkeypatch):
-    jobs = []
-    monkeypatch.setattr("cardcp.cli.task.Task._execute", lambda task, _: jobs.append(task.settings))
-    monkeypatch.setattr("cardcp.cli.local.LocalLauncher.run", lambda _, ts: [t.run() for t in ts])
-    for reference in ([], ["n_samples=${seed}"]):
-        call("train", "hydra/launcher=local", "seed=5,6", "data.split=0,1", *reference).ok()
-    assert [(job["seed"], job["data"]["split"]) for job in jobs] == [
-        (5, 0),
-        (5, 1),
-        (6, 0),
-        (6, 1),
-    ] * 2
-    assert [job["n_samples"] for job in jobs[4:]] == [5, 5, 6, 6]
+    def trained(runs, *keys):
+        call("train", *QUICK, "data.calibration=0", "hydra/launcher=local", runs, *keys).ok()
+        paths = sorted(Path(runs.partition("=")[2]).glob("*/*/config.yaml"))
+        return pd.json_normalize([yaml.safe_load(path.read_text()) for path in paths])
 
-
-def test_a_jobs_key_ignores_settings_that_are_not_used(call, monkeypatch):
-    tasks = []
-    monkeypatch.setattr("cardcp.cli.task.Task._execute", lambda task, _: tasks.append(task))
-    call("train", *QUICK).ok()
-
-    def key(**newer):
-        return Record.of("train", tasks[0].settings | newer, 0, "").key
-
-    assert key() == key(a=None, b={}, c={"kind": "auto", "d": None})
-    assert len({key(), key(a=0), key(c={"kind": "mlp"}), key(c={"kind": "auto", "d": 1})}) == 4
+    monkeypatch.setattr(local.LocalLauncher, "run", lambda _, tasks: [t.run() for t in tasks])
+    found = trained("runs=a", "seed=5,6", "data.split=1")
+    assert found[["seed", "data.split"]].to_numpy().tolist() == [[5, 1], [6, 1]]
+    found = trained("runs=b", "data.split=1,2", "model.prior.epochs=${data.split}")
+    assert found["model.prior.epochs"].tolist() == [1, 2]

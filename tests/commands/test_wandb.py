@@ -165,7 +165,7 @@ def test_failed_jobs_are_marked_without_quoting_a_cell_and_the_next_is_not(
 def test_a_resumed_job_keeps_its_name_and_group_and_no_offline_id_repeats(
     call, fail_with, tmp_path
 ):
-    fail_with(Stopped(15))
+    fail_with(Stopped(143))
     assert call("train", *PRIOR).code == 143
     call("train", *PRIOR).ok()
     stopped, resumed = logged(tmp_path)
@@ -216,7 +216,7 @@ def test_online_a_resumed_job_continues_its_run(
 ):
     pretend_online(True)
     monkeypatch.setattr(wandb.Run, "offline", False)
-    fail_with(Stopped(15))
+    fail_with(Stopped(143))
     assert call("train", *PRIOR).code == 143
     call("train", *PRIOR).ok()
     assert len({each.info.run_id for each in logged(tmp_path)}) == 1

@@ -1,5 +1,5 @@
 # A SLURM job array, by submitit. A null leaves the choice to the cluster.
-_target_: hydra_plugins.cardcp_launcher.SlurmLauncher
+_target_: hydra_plugins.cardcp_sweeps.SlurmLauncher
 name: cardcp
 partition: null
 account: null

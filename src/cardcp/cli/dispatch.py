@@ -1,7 +1,7 @@
-"""From a sweeper's batch of jobs to its launcher, by way of a record of every job.
+"""Writes a record for each job of a sweep, then hands the jobs to the chosen launcher.
 
-Hydra's own launchers lose the rest of a sweep when one job's process dies, and cannot keep the jobs
-of one model together. So `local` and `slurm` are ours: they take finished `Task`s, not overrides.
+`local` and `slurm` are not Hydra's joblib and submitit launchers, because those lose the rest of a
+sweep when one job's process dies, and cannot keep the jobs of one model together.
 """
 
 import json
@@ -15,8 +15,7 @@ from typing import Any, cast
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.plugins import Plugins
 from hydra.core.utils import JobReturn, JobStatus
-from hydra.plugins.launcher import Launcher
-from hydra.types import HydraContext, TaskFunction
+from hydra.types import HydraContext
 from omegaconf import DictConfig, OmegaConf, open_dict
 
 from cardcp.cli import terminal
@@ -28,49 +27,44 @@ from cardcp.cli.task import Task, reason_for
 from cardcp.runs.settings import updated
 from cardcp.runs.sweep_records import Record
 
-COUNT = r"(data\.split|seed)=(\d+)"
+SPLIT_OR_SEED = r"^(data\.split|seed)=(\d+)$"
+OWN = {f"hydra_plugins.cardcp_sweeps.{c.__name__}": c for c in (LocalLauncher, SlurmLauncher)}
 
 
-class Dispatcher(Launcher):
-    """Plans a batch of jobs, and hands it to the launcher that the user chose."""
-
-    def setup(
-        self, *, hydra_context: HydraContext, task_function: TaskFunction, config: DictConfig
+class Dispatcher:
+    def __init__(
+        self, hydra_context: HydraContext, task_function: Launch, config: DictConfig
     ) -> None:
-        assert isinstance(task_function, Launch)
-        self.start, self.context, self.config = task_function, hydra_context, config
-        self.composed: dict[tuple[str, ...], tuple[Task, dict[str, Any]]] = {}
+        self.context, self.start, self.config = hydra_context, task_function, config
+        self.composed: dict[tuple[str, ...], tuple[Task, str]] = {}
 
-    def launch(
-        self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int
-    ) -> list[JobReturn]:
+    def launch(self, batch: Sequence[Sequence[str]], first: int) -> list[JobReturn]:
+        """Run jobs, numbered from `first`, and return their objectives as Hydra expects them."""
         self.start.sweep = sweep = Path(self.config.hydra.sweep.dir).absolute()
-        jobs = [self._plan(each, i) for i, each in enumerate(job_overrides, initial_job_idx)]
-        by_launcher = defaultdict(list)  # a swept trainer.devices asks for different resources
+        jobs = [self._compose(overrides, number) for number, overrides in enumerate(batch, first)]
+        by_keys = defaultdict(list)  # a swept trainer.devices asks for different resources
         for task, keys in jobs:
-            by_launcher[json.dumps(keys)].append(task)
-        launchers = [
-            (_own_launcher(json.loads(keys)), tasks) for keys, tasks in by_launcher.items()
-        ]
+            by_keys[keys].append(task)
+        own = OWN.get(self.config.hydra.launcher._target_)
+        launchers = {keys: own(**json.loads(keys)) for keys in by_keys} if own else {}
         for task, _ in jobs:
             task.record.write(sweep, "waiting")
 
-        if all(launcher for launcher, _ in launchers):
-            for launcher, tasks in launchers:
-                launcher.run(tasks)
-        else:
-            self._launch_by_hydra(job_overrides, initial_job_idx)
+        for keys, launcher in launchers.items():
+            launcher.run(by_keys[keys])
+        if not own:
+            self._launch_by_hydra(batch, first)
         self.start.planned |= {task.record.number: task for task, _ in jobs}
         objectives = (current(task).objective for task, _ in jobs)
         return [JobReturn(status=JobStatus.COMPLETED, _return_value=each) for each in objectives]
 
-    def _plan(self, overrides: Sequence[str], number: int) -> tuple[Task, dict[str, Any]]:
-        """Return a job, and the keys of its launcher.
+    def _compose(self, overrides: Sequence[str], number: int) -> tuple[Task, str]:
+        """Return a job, and its launcher's keys as JSON.
 
-        Hydra takes a fifth of a second for each, so a further split or seed is only filled in.
+        Hydra takes 0.2 s a job, so one that differs only in its split or seed is copied.
         """
-        counts = {m[1]: int(m[2]) for each in overrides if (m := re.fullmatch(COUNT, each))}
-        rest = tuple(re.sub(f"^{COUNT}$", r"\1", each) for each in overrides)
+        counts = {m[1]: int(m[2]) for each in overrides if (m := re.match(SPLIT_OR_SEED, each))}
+        rest = tuple(re.sub(SPLIT_OR_SEED, r"\1", each) for each in overrides)
         if rest in self.composed:
             task, keys = self.composed[rest]
             settings = updated(task.settings, counts)
@@ -78,33 +72,21 @@ class Dispatcher(Launcher):
             return replace(task, settings=settings, record=record), keys
 
         config = self.context.config_loader.load_sweep_config(self.config, list(overrides))
-        refers_to_count = re.search(
-            r"\$\{[^}]*(seed|split|override)", str(OmegaConf.to_container(config))
-        )
-        keys = cast(dict[str, Any], OmegaConf.to_container(config.hydra.launcher, resolve=True))
+        interpolates = re.search(r"\$\{[^}]*(seed|split|override)", str(config))
         HydraConfig.instance().set_config(config)
+        given = cast(dict[str, Any], OmegaConf.to_container(config.hydra.launcher, resolve=True))
+        del given["_target_"]
         with open_dict(config):
             del config["hydra"]
-        job = self.start.task(config, number), keys
-        if not refers_to_count:
+        job = self.start.task(config, number), json.dumps(given)
+        if not interpolates:
             self.composed[rest] = job
         return job
 
-    def _launch_by_hydra(self, job_overrides: Sequence[Sequence[str]], first: int) -> None:
-        if jobs := self.config.hydra.launcher.get("n_jobs"):
-            from joblib import effective_n_jobs
-
-            self.start.workers = min(effective_n_jobs(jobs), len(job_overrides))
+    def _launch_by_hydra(self, batch: Sequence[Sequence[str]], first: int) -> None:
         launcher = Plugins.instance().instantiate_launcher(self.context, self.start, self.config)
         try:
-            for result in launcher.launch(job_overrides, initial_job_idx=first):
+            for result in launcher.launch(batch, initial_job_idx=first):
                 _ = result.return_value  # raises what went wrong outside a task
-        except Exception as error:  # the records tell which jobs it cost
+        except Exception as error:  # the records show which jobs were lost
             terminal.complain("Error in the launcher", reason_for(error))
-
-
-def _own_launcher(keys: dict[str, Any]) -> Any:
-    """Return `local` or `slurm`, or None for one of Hydra's."""
-    module, _, name = keys.pop("_target_").rpartition(".")
-    ours = {"LocalLauncher": LocalLauncher, "SlurmLauncher": SlurmLauncher}
-    return ours[name](**keys) if "cardcp" in module else None

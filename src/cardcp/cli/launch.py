@@ -1,10 +1,9 @@
-"""One start of a command: its jobs, and at the end the verdict on all of them."""
+"""One invocation of a command: it runs Hydra's jobs, then sums them up for the exit code."""
 
 import os
 import re
 import uuid
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from hydra.core.hydra_config import HydraConfig
@@ -32,7 +31,6 @@ class Launch:
     Attributes:
         sweep: The folder of its records, if it is a sweep.
         planned: The jobs of the sweep, by number.
-        workers: How many jobs Hydra's launcher runs at once on this machine.
         failures: The reason for each job that failed.
     """
 
@@ -40,7 +38,6 @@ class Launch:
         self.command, self.id = command, uuid.uuid4().hex[:12]
         self.sweep: Path | None = None
         self.planned: dict[int, Task] = {}
-        self.workers = 1
         self.failures: list[str] = []
 
     @property
@@ -60,14 +57,14 @@ class Launch:
             self.failures.append(str(error))
             return None
         self.planned[task.record.number] = task
-        record = replace(task, workers=self.workers).run()
+        record = task.run()
         self.failures += [record.reason] * (record.state == "failed")
         if "WANDB_SWEEP_ID" in os.environ and record.objective is not None and is_first_rank():
             tuning.tell_wandb_agent(record.objective)
         return record.objective
 
     def task(self, config: DictConfig, number: int) -> Task:
-        """Return the job that Hydra's own config now describes."""
+        """Return the job that `config` and the current `HydraConfig` describe."""
         job, (settings, named) = HydraConfig.get(), read_job(config)
         if not (self.sweep or settings["run"] or job.job.chdir) and str(job.run.dir) != ".":
             settings["run"], named = str(job.run.dir), [*named, "run"]

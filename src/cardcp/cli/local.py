@@ -8,7 +8,6 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import BrokenExecutor, ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from multiprocessing.connection import Connection, Pipe
 
@@ -20,15 +19,15 @@ from cardcp.cli.status import SweepStatus, by_run, close
 from cardcp.cli.task import Task, reason_for
 from cardcp.errors import CardcpError, check_count
 
-THREAD_LIMITS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
-TABLE_JOBS_PER_GPU = 4  # their steps are small. A backbone fills a GPU alone
+CORE_LIMITS = ("LOKY_MAX_CPU_COUNT", "OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+TABLE_JOBS_PER_GPU = 4  # their steps are small. An image job fills a GPU alone
 SECONDS_TO_STOP = 20
 
 
 class LocalLauncher:
-    """Each worker is a pool of its own, so that its death costs one job.
+    """Each worker is a pool of one process, since a loky pool breaks when any process dies.
 
-    A worker ends when its pipe closes, and so does not outlive a command that is killed.
+    A worker ends when the command's pipe closes, so it does not outlive a killed command.
     """
 
     def __init__(self, n_jobs: int = -1, **unknown: object) -> None:
@@ -39,16 +38,16 @@ class LocalLauncher:
     def run(self, tasks: Sequence[Task]) -> None:
         groups, status, workers = deque(by_run(tasks)), SweepStatus(tasks), self.workers(tasks)
         reader, writer = Pipe(duplex=False)
+        new_pool = partial(ProcessPoolExecutor, 1, initializer=_start_worker, initargs=(reader,))
 
         def feed(env: dict[str, str]) -> None:
-            start = partial(ProcessPoolExecutor, 1, initializer=_watch, initargs=(reader,), env=env)
-            pool = start()
+            pool = new_pool(env=env)
             for task in _taken_from(groups):
-                error = pool.submit(_work, replace(task, workers=len(workers))).exception()
+                error = pool.submit(_work, task).exception()
                 if writer.closed:
                     break
                 if died := isinstance(error, BrokenExecutor):
-                    pool = start()
+                    pool = new_pool(env=env)
                 close(task, reason_for(error) if error and not died else "")
                 status.announce([task])
             pool.shutdown()
@@ -68,7 +67,7 @@ class LocalLauncher:
             alone = each > 1 or any("augment" in keys or keys.get("image") for keys in data)
             count = min(count, len(shares) * (1 if alone else TABLE_JOBS_PER_GPU))
         count = min(self.n_jobs or max(1, count), len(by_run(tasks)))
-        env = {name: os.environ.get(name, str(max(1, cores // count))) for name in THREAD_LIMITS}
+        env = {name: os.environ.get(name, str(max(1, cores // count))) for name in CORE_LIMITS}
         dealt = [{"CUDA_VISIBLE_DEVICES": share} for share in shares] or [{}]
         return [env | dealt[worker % len(dealt)] for worker in range(count)]
 
@@ -87,12 +86,12 @@ def _taken_from(groups: deque[list[Task]]) -> Iterator[Task]:
             yield from groups.popleft()
 
 
-def _watch(pipe: Connection) -> None:
+def _start_worker(pipe: Connection) -> None:
     signal.signal(signal.SIGINT, lambda *_: None)  # the command takes Ctrl-C, and closes the pipe
-    threading.Thread(target=_end_with, args=(pipe,), daemon=True).start()
+    threading.Thread(target=_stop_when_closed, args=(pipe,), daemon=True).start()
 
 
-def _end_with(pipe: Connection) -> None:
+def _stop_when_closed(pipe: Connection) -> None:
     pipe.poll(None)
     os.kill(os.getpid(), signal.SIGTERM)
     time.sleep(SECONDS_TO_STOP)

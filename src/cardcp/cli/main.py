@@ -44,7 +44,7 @@ def _main(command: str) -> None:
         print(help_text(command))
         return
 
-    os.environ["HYDRA_FULL_ERROR"] = "1"  # raise errors for us to word, instead of printing them
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises its errors, and we reword them
     stop_on(signal.SIGTERM, signal.SIGINT)
     launch = Launch(command)
     try:

@@ -1,4 +1,7 @@
-"""Stopping on a signal by an exception, so that locks, loggers and ranks are closed in order."""
+"""SIGTERM and Ctrl-C raise an exception, so that locks, loggers and ranks are closed in order.
+
+Lightning handles them only while a Trainer runs, and exits with 0 on SIGTERM.
+"""
 
 import os
 import signal
@@ -14,10 +17,7 @@ _received: list[int] = []
 
 
 class Stopped(SystemExit):
-    """A signal asked us to stop. The exit code is that of a process which it had killed."""
-
-    def __init__(self, number: int) -> None:
-        super().__init__(128 + number)
+    """A signal asked us to stop. The exit code is 128 plus its number."""
 
 
 def stop_on(*numbers: int) -> None:
@@ -34,7 +34,7 @@ def heeding_signals() -> Iterator[None]:
         if _received:
             number = _received[0]
             _received.clear()
-            raise Stopped(number)
+            raise Stopped(128 + number)
 
 
 def _stop(number: int, frame: FrameType | None) -> None:
@@ -44,10 +44,10 @@ def _stop(number: int, frame: FrameType | None) -> None:
         again = threading.Timer(SECONDS_TO_REPEAT, _repeat)
         again.daemon = True
         again.start()
-        raise Stopped(number)
+        raise Stopped(128 + number)
 
 
 def _repeat() -> None:
-    """Python drops an exception that a handler raises inside a finaliser."""
+    """Signal again, in case the handler ran in a finaliser, where Python drops exceptions."""
     if _received:
         os.kill(os.getpid(), signal.SIGTERM)

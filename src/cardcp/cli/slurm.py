@@ -1,4 +1,8 @@
-"""`hydra/launcher=slurm`: a sweep as a job array, with an element for each model."""
+"""`hydra/launcher=slurm`: a sweep as a job array, with an element for each model.
+
+Hydra's submitit launcher would not cancel the array on Ctrl-C, would show a failed job as
+completed, and would wait for ever for a cancelled job on a cluster without accounting.
+"""
 
 import signal
 import subprocess
@@ -17,7 +21,7 @@ from cardcp.cli.status import SweepStatus, by_run
 from cardcp.cli.task import Task
 from cardcp.errors import CardcpError, check_count
 
-# The keys that submitit has for every cluster. It wants the others prefixed.
+# Submitit takes these keys as they are, and all others with the prefix slurm_.
 GENERAL = ("name", "timeout_min", "mem_gb", "nodes", "tasks_per_node", "cpus_per_task")
 FIRST_PAUSE, LONGEST_PAUSE = 1.0, 30.0  # seconds between looks at the queue
 LAST_LOOKS = 10  # at the records, a second apart: a shared file system may show them late
@@ -82,7 +86,7 @@ class Element(submitit.helpers.Checkpointable):
 
 
 def _follow(array: str, status: SweepStatus) -> None:
-    """Wait for the array to leave the queue. Unlike submitit's wait, this needs no accounting."""
+    """Print each job's end, until the array has left the queue."""
     pause = FIRST_PAUSE
     while _is_queued(array):
         status.announce(status.tasks)
@@ -96,7 +100,7 @@ def _follow(array: str, status: SweepStatus) -> None:
 
 
 def _is_queued(array: str) -> bool:
-    """A controller that does not answer may well still have the job."""
+    """If the controller does not answer, assume that the job is still queued."""
     line = ["squeue", "--noheader", "--all", "--format=%i", f"--jobs={array}"]
     done = subprocess.run(line, capture_output=True, text=True, check=False)
     return "Invalid job id" not in done.stderr if done.returncode else bool(done.stdout.strip())

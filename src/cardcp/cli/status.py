@@ -1,4 +1,4 @@
-"""Following a sweep's jobs by their records, and telling its user what became of them."""
+"""Reads the records of a sweep's jobs, and prints which are done, skipped or failed."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
@@ -55,13 +55,13 @@ def current(task: Task) -> Record:
 
 
 def close(task: Task, reason: str = "") -> Record:
-    """Return a job's last record. One that has not ended by now has failed."""
+    """Return a job's last record, after marking it as failed if it has not ended."""
     last = current(task)
     return last if last.state in ENDED else task.note("failed", reason or VANISHED[last.state])
 
 
 def by_run(tasks: Iterable[Task]) -> list[list[Task]]:
-    """Group the jobs that share a model. Side by side, they would only wait for its lock."""
+    """Group the jobs that share a model. In parallel, they would only wait for its lock."""
     groups = defaultdict(list)
     for task in tasks:
         groups[task.run_key].append(task)

@@ -1,4 +1,4 @@
-"""One job, as plain data that any process on any machine can do."""
+"""One job as picklable data, and how it is run and recorded in any process."""
 
 import gc
 import math
@@ -39,11 +39,11 @@ OUT_OF_MEMORY = "out of memory|can't allocate memory|bad_alloc"
 
 @dataclass(frozen=True)
 class Task:
-    """A `Request` to be, which needs neither Hydra nor, until it runs, torch.
+    """A composed job. It needs no Hydra, and imports torch only when it runs.
 
     Attributes:
         sweep: The folder of its sweep, if it is in one.
-        in_experiment: Whether its metrics are left to the tables at the end.
+        in_experiment: Whether to print one line, since the experiment ends with its tables.
     """
 
     command: str
@@ -54,11 +54,10 @@ class Task:
     record: Record
     sweep: Path | None
     in_experiment: bool
-    workers: int = 1
 
     @property
     def run_key(self) -> str:
-        """The same for tasks that work in one run folder, and so cannot work at the same time."""
+        """Equal for tasks that share a run folder, and so cannot run at the same time."""
         return self.settings["run"] or digest(
             select(self.settings, (*TRAINING, "runs"), SOURCE), 16
         )
@@ -101,17 +100,17 @@ class Task:
 
     def _execute(self, quiet: bool) -> float | None:
         check_arguments(self.command, self.settings, self.named)
-        # Only now, so that --help and mistyped names do not wait for torch.
+        # Imported late, so that --help and mistyped names do not wait for torch.
         with _spared_from_collection():
             from cardcp.runs.processes import on_ranks
             from cardcp.training.hardware import Hardware
 
         keys = {key: value for key, value in self.settings["trainer"].items() if key in HARDWARE}
-        return on_ranks(Hardware(**keys), self.workers, partial(self._work, quiet))
+        return on_ranks(Hardware(**keys), partial(self._work, quiet), self.sweep is not None)
 
     def _work(self, quiet: bool, hardware: "Hardware") -> float | None:
-        """Do one rank's part, which is in a process of its own if there are several."""
-        if hardware.ranks.size > 1:
+        """Do one rank's part of the job, and return the objective on the first rank."""
+        if hardware.ranks.group:
             stop_on(signal.SIGTERM, signal.SIGINT)
             terminal.tolerate_any_encoding()
         with heeding_signals(), _minding_memory():
@@ -139,7 +138,7 @@ class Task:
         if not isinstance(error, CardcpError | OSError):
             traceback.print_exception(error)
         elif self.ranks != 1 and _rank("LOCAL_RANK", "SLURM_LOCALID") > 0:
-            # Its machine's first rank says so, and would be killed if we failed before it has.
+            # Local rank 0 prints the error. torchrun would kill it first if we exited with 1.
             return self.note("stopped")
         elif not quiet:
             terminal.complain(f"Error in {self.record.job}" if self.sweep else "Error", error)
@@ -163,7 +162,7 @@ def _rank(*variables: str) -> int:
 
 @contextmanager
 def _minding_memory() -> Iterator[None]:
-    """Torch tells of a lack of memory by a RuntimeError, on a CPU or a GPU."""
+    """Turn a lack of memory, which torch raises as a RuntimeError, into a clear error."""
     try:
         yield
     except (MemoryError, RuntimeError) as error:
@@ -177,7 +176,7 @@ def _minding_memory() -> Iterator[None]:
 
 @contextmanager
 def _spared_from_collection() -> Iterator[None]:
-    """Imports make a million objects that live for good. Scanning them again takes seconds."""
+    """Keep the garbage collector from scanning the million objects that imports make."""
     modules = len(sys.modules)
     with without_collection():
         yield

@@ -1,4 +1,4 @@
-"""The way into a job, whatever started it."""
+"""Maps each command's name to the function that does its job."""
 
 from collections.abc import Callable
 
@@ -17,6 +17,6 @@ COMMANDS: dict[str, Callable[[Request, Hardware], Outcome | Written | None]] = {
 
 
 def execute(command: str, request: Request, hardware: Hardware) -> Outcome | Written | None:
-    """Do this rank's part of a job. Only the first returns anything."""
+    """Do this rank's part of a job. Only the first rank returns a result."""
     with threads(hardware.threads_for(LARGE_TABLE)):  # until the data proves to be small
         return COMMANDS[command](request, hardware)

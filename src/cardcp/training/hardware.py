@@ -1,4 +1,4 @@
-"""The keys under `trainer`: where work runs, and how it is made quick there."""
+"""The keys under `trainer` that choose devices, threads and precision."""
 
 import os
 from collections.abc import Iterator
@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+import joblib
 import torch
 
 from cardcp.data.images.loading import Loading
@@ -23,9 +24,9 @@ class Hardware:
     """A key left as None is chosen by the data and the device.
 
     Attributes:
-        threads: Of each process.
+        threads: Torch's threads in each process.
         workers: Processes that decode images, for each rank.
-        cores: Those that this process may use. Like `ranks`, it is no key.
+        cores: How many this process may use. It and `ranks` are not config keys.
     """
 
     accelerator: str = "auto"
@@ -62,6 +63,20 @@ class Hardware:
         return torch.device("cuda", self.ranks.local % torch.cuda.device_count())
 
     @property
+    def local_size(self) -> int:
+        """The number of ranks for a command that neither torchrun nor srun started."""
+        if self.num_nodes > 1:
+            raise CardcpError(
+                f"trainer.num_nodes is {self.num_nodes}, but this is the only process. Start the "
+                "command with srun or torchrun, or add hydra/launcher=slurm."
+            )
+        gpus = torch.cuda.device_count() if self.device.type == "cuda" else 0
+        size = max(1, gpus) if self.devices == "auto" else self.devices
+        if 0 < gpus < size:
+            raise CardcpError(f"trainer.devices is {size}, but torch finds {gpus} GPUs. Lower it.")
+        return size
+
+    @property
     def loading(self) -> Loading:
         """On a CPU, decoding would only take cores from the network."""
         on_gpu = self.device.type == "cuda"
@@ -69,8 +84,10 @@ class Hardware:
         return Loading(usual if self.workers is None else self.workers, pinned=on_gpu)
 
     def threads_for(self, numbers: float) -> int:
-        """Return the threads for data of this size."""
-        return self.threads or (min(self.cores, MOST_THREADS) if numbers >= LARGE_TABLE else 1)
+        """Return `threads`, or else a count for data of this size, at most OMP_NUM_THREADS."""
+        limit = os.environ.get("OMP_NUM_THREADS", "")
+        most = min(self.cores, MOST_THREADS, int(limit) if limit.isdecimal() else MOST_THREADS)
+        return self.threads or (max(1, most) if numbers >= LARGE_TABLE else 1)
 
     def precision_for(self, images: bool) -> Any:
         """Only networks that read pixels gain enough from mixed precision to use it unasked."""
@@ -80,8 +97,8 @@ class Hardware:
 
 
 def available_cores() -> int:
-    """Return how many this process may run on, which a scheduler may have limited."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """Return how many cores a scheduler, a container or the local launcher leaves this process."""
+    return joblib.cpu_count()
 
 
 @contextmanager

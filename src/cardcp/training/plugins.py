@@ -1,4 +1,4 @@
-"""What Lightning is told, not left to decide: who the ranks are, and how to save."""
+"""The Trainer arguments that tell Lightning about ranks which exist already, and how to save."""
 
 import io
 from pathlib import Path
@@ -16,14 +16,16 @@ from cardcp.training.hardware import Hardware
 
 
 def placement(hardware: Hardware) -> dict[str, Any]:
-    """Return the arguments that put a Trainer on this process's device, among its ranks."""
+    """Return the arguments that put a Trainer on this process's device, among its ranks.
+
+    Any DDP strategy uses the default process group, which the ranks have already joined.
+    """
     device, ranks = hardware.device, hardware.ranks
-    ddp = DDPStrategy(process_group=ranks.gradients, broadcast_buffers=False)
     return {
         "accelerator": device.type,
         "devices": [device.index] if device.type == "cuda" else 1,
         "num_nodes": ranks.size,
-        "strategy": ddp if ranks.size > 1 else "auto",
+        "strategy": DDPStrategy(broadcast_buffers=False) if ranks.group else "auto",
         "plugins": [GivenRanks(ranks), AtomicCheckpoints()],
         "callbacks": [NoSignalHandlers()] if ranks.size > 1 else [],
     }
@@ -37,9 +39,9 @@ class NoSignalHandlers(Callback):
 
 
 class GivenRanks(LightningEnvironment):
-    """The ranks exist already, each as a node of one device.
+    """Presents each rank as a node with one device, since SLURM may show it only that GPU.
 
-    So Lightning starts no process, and does not act on SLURM's variables or signals.
+    Lightning then starts no process, and ignores SLURM's variables and its requeue signal.
     """
 
     def __init__(self, ranks: Ranks) -> None:
@@ -57,11 +59,14 @@ class GivenRanks(LightningEnvironment):
         return self.ranks.rank
 
     def teardown(self) -> None:
-        """The environment's variables are not ours to remove."""
+        """Keep WORLD_SIZE, which the base class removes, for the next job."""
 
 
 class AtomicCheckpoints(TorchCheckpointIO):
-    """A full disk raises its own OSError, and leaves the last checkpoint whole."""
+    """Writes beside the checkpoint, then renames, so a kill or a full disk leaves the last whole.
+
+    Lightning's own writes into the temporary folder, and a move from another disk is a copy.
+    """
 
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None
