@@ -45,7 +45,8 @@ def read_calibration(folder: Path) -> dict[str, Any]:
 def load_calibrator(folder: Path, registry: Registry) -> tuple[Method, dict[str, Any]]:
     """Return the calibrated method, and its description, which has the folder's `name`."""
     path = files.standing(folder) / DESCRIPTION
-    description = read_calibration(folder) | {"name": folder.name}
+    description = read_calibration(folder)
+    description["name"] = folder.name
     try:
         fitted = description["fitted"]
         kind, score = (registry.cls(g, description[g]["kind"]) for g in ("method", "score"))

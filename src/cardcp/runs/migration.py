@@ -46,7 +46,7 @@ def config(stored: Settings) -> Settings:
 
 def model(stored: Settings, weights_file: Path) -> Settings:
     """Take `model.json`."""
-    found = _auto_groups() | {"metrics": {}} | stored
+    found: Settings = _auto_groups() | {"metrics": {}} | stored
     known = found["preprocessing"] = _preprocessing(stored["preprocessing"])
     if stored["format_version"] == 1:
         if stored["model"]["kind"] == "card":  # several targets had no joint density
@@ -113,9 +113,9 @@ def trained_on(stored: dict[str, Tensor]) -> dict[str, Tensor]:
     return vars(TrainedOn.of_keys(stored["keys"], np.zeros(len(stored["keys"]))))
 
 
-def evaluation_rows(stored: dict[str, Any]) -> dict[str, Any]:
+def evaluation_rows(stored: Mapping[str, Any]) -> Mapping[str, Any]:
     """Take a run's `rows.safetensors`. The test targets stand in for the training targets."""
-    return {"seen": stored["y"]} | stored if "y" in stored else stored
+    return {"seen": stored["y"], **stored} if "y" in stored else stored
 
 
 def sweep_record(stored: Settings) -> Settings:

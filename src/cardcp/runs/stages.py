@@ -14,6 +14,7 @@ from cardcp.conformal.chance import too_low
 from cardcp.conformal.cv_plus import CVPlus
 from cardcp.conformal.online import Online
 from cardcp.errors import CardcpError, DivergenceError, suggestion, warn
+from cardcp.models.base import Model
 from cardcp.report.page import render
 from cardcp.report.run_results import Result, RunResults
 from cardcp.runs import migration, sharing, storage
@@ -64,14 +65,14 @@ def train(request: Request, hardware: Hardware) -> Outcome | None:
         check_can_calibrate(job)
     with _at_work(job, "train") as loggers:
         replaces = job.ranks.first(partial(_must_replace, job))
-        reuses = not replaces and job.ranks.first(lambda: job.run.started and job.run.trained)
+        reuses = not replaces and job.ranks.first(lambda: job.run.trained)
         with _replacing(job) if replaces else nullcontext(job) as working:
             if not reuses:
                 request.explain(job.data.understood)
                 _train(working, pipeline, loggers)
             del pipeline  # the saved model is what gets evaluated
             calibration = calibration_folder(working) if _has_rows(job) else None
-            outcome = _complete(working, loggers, calibration)
+            outcome = _on_own_rows(working, loggers, calibration, again=False)
     reused = reuses and job.data.learns
     return outcome and replace(outcome, report=job.run.report, reused_model=reused)
 
@@ -92,7 +93,8 @@ def calibrate(request: Request, hardware: Hardware) -> Outcome | None:
     with _at_work(job, "calibrate") as loggers:
         job.check_run_matches()
         folder = calibration_folder(job)
-        outcome = _complete(job, loggers, folder, recalibrate=job.settings["overwrite"])
+        work = _on_own_rows if job.settings["input"] is None else _on_new_rows
+        outcome = work(job, loggers, folder, again=job.settings["overwrite"])
     return outcome and replace(outcome, calibration=folder.name)
 
 
@@ -104,13 +106,18 @@ def evaluate(request: Request, hardware: Hardware) -> Outcome | None:
         warn("Evaluating makes no new calibration. Use cardcp-calibrate for that.")
     with _at_work(job, "evaluate") as loggers:
         job.check_run_matches()
-        if not job.settings["check"]:
-            return _complete(job, loggers, None, reevaluate=True)
-        if (checked := chosen_calibration(job.run.path, job.settings["calibration"])) is None:
-            raise CardcpError(f"{job.run.path} has no calibration to check. Use cardcp-calibrate.")
-        outcome = _complete(job, loggers, None, reevaluate=True)
-        if job.settings["input"] is not None:
-            checked = evaluation_folder(job) / "calibration" / checked.name
+        run, name, folder = job.run.path, job.settings["calibration"], evaluation_folder(job)
+        checked = chosen_calibration(run, name) if job.settings["check"] else None
+        if job.settings["check"] and checked is None:
+            raise CardcpError(f"{run} has no calibration to check. Use cardcp-calibrate.")
+        retested = [] if job.settings["input"] is None else calibrations_of(run, name)
+        assess(job, model := _model(job), folder, None)
+        check_calibrations(job, model, retested, folder)
+        outcome = _outcome(job, loggers, folder, None)
+        if checked is None:
+            return outcome
+        if retested:
+            checked = folder / "calibration" / checked.name
         if not (metrics := files.read_json(checked / "metrics.json"))["n_test"]:
             raise CardcpError(f"{checked.name} has no test rows to check. Give some with input=.")
         return outcome and replace(outcome, check_failed=too_low(metrics))
@@ -217,43 +224,44 @@ def _replacing(job: Job) -> Iterator[Job]:
     job.ranks.first(end)
 
 
-def _complete(
-    job: Job,
-    loggers: Loggers | None,
-    calibration: Path | None,
-    *,
-    reevaluate: bool = False,
-    recalibrate: bool = False,
-) -> Outcome | None:
-    """Do what is missing, rebuild the report, and return the results that were asked for."""
-    run, evaluation, first = job.run, evaluation_folder(job), job.ranks.first
-    new_rows = job.settings["input"] is not None
-    if new_rows and not reevaluate:
-        evaluation = run.path
-    evaluate = reevaluate or not (new_rows or first((evaluation / "metrics.json").exists))
-    calibrate = calibration is not None and (
-        recalibrate or first(partial(_is_due, job, calibration))
-    )
-    updating = updated = False
-    if calibration and not calibrate:
-        updating = new_rows and isinstance(job.calibrator(), Online)
-    checked = (
-        calibrations_of(run.path, job.settings["calibration"]) if new_rows and evaluate else []
-    )
-    if evaluate or calibrate or updating:
-        model = storage.load_model(run.model, job.registry).to(job.hardware.device)
-        if calibration and updating:
-            updated = update(job, model, calibration)
-            tested = evaluation_folder(job) / "calibration" / calibration.name
-            calibration = tested if first((tested / "metrics.json").exists) else calibration
-        else:
-            assess(job, model, evaluation if evaluate else None, calibration if calibrate else None)
-        check_calibrations(job, model, checked, evaluation)
+def _model(job: Job) -> Model:
+    return storage.load_model(job.run.model, job.registry).to(job.hardware.device)
 
-    outcome = job.ranks.only_first(lambda: _report(run, evaluation, calibration, loggers))
-    return outcome and replace(
-        outcome, objective=_objective(job, outcome.run_results), updated=updated
-    )
+
+def _on_own_rows(
+    job: Job, loggers: Loggers | None, calibration: Path | None, *, again: bool
+) -> Outcome | None:
+    """Evaluate and calibrate on the run's held-out rows, unless that is done already."""
+    evaluation, first = evaluation_folder(job), job.ranks.first
+    evaluates = not first((evaluation / "metrics.json").exists)
+    calibrates = calibration is not None and (again or first(partial(_is_due, job, calibration)))
+    if evaluates or calibrates:
+        due = evaluation if evaluates else None, calibration if calibrates else None
+        assess(job, _model(job), *due)
+    return _outcome(job, loggers, evaluation, calibration)
+
+
+def _on_new_rows(
+    job: Job, loggers: Loggers | None, calibration: Path, *, again: bool
+) -> Outcome | None:
+    """Calibrate on the rows of `input=`, or update an existing online calibration with them."""
+    updated = False
+    if again or job.ranks.first(partial(_is_due, job, calibration)):
+        assess(job, _model(job), None, calibration)
+    elif isinstance(job.calibrator(), Online):
+        updated = update(job, _model(job), calibration)
+        tested = evaluation_folder(job) / "calibration" / calibration.name
+        calibration = tested if job.ranks.first((tested / "metrics.json").exists) else calibration
+    outcome = _outcome(job, loggers, job.run.path, calibration)
+    return outcome and replace(outcome, updated=updated)
+
+
+def _outcome(
+    job: Job, loggers: Loggers | None, evaluation: Path, calibration: Path | None
+) -> Outcome | None:
+    """On the first rank, rebuild the report and return the results in these folders."""
+    outcome = job.ranks.only_first(lambda: _report(job.run, evaluation, calibration, loggers))
+    return outcome and replace(outcome, objective=_objective(job, outcome.run_results))
 
 
 def _is_due(job: Job, folder: Path) -> bool:
