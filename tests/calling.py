@@ -1,6 +1,7 @@
 """Fixtures that run a command in the test's own process, which saves six seconds of imports."""
 
 import io
+import pickle
 import re
 import signal
 import sys
@@ -9,11 +10,14 @@ from dataclasses import dataclass
 
 import pytest
 import yaml
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.config_repository import ConfigRepository
 from hydra._internal.hydra import Hydra
 
 from cardcp.cli import main, report
 
 GET_MODE = Hydra.get_mode
+OWN_CONFIGS = r"searchpath| -(c[dpn]|-config)"  # arguments that bring in other files than conf/
 
 
 @dataclass
@@ -37,8 +41,26 @@ class Ran:
 
 def get_mode(self, config_name, overrides):
     """Skip Hydra's first of two compositions, unless it could find a `hydra.mode`."""
-    may_have_one = re.search("experiment|hydra| -(c|-config)", " ".join(sys.argv))
+    may_have_one = re.search(rf"experiment|hydra\.mode|{OWN_CONFIGS}", " ".join(sys.argv))
     return GET_MODE(self, config_name, overrides) if may_have_one else None
+
+
+def remembered(method, argument):
+    """Cache a step of Hydra's by one argument. Reading and merging conf/ takes it 0.1 s a call."""
+    results = {}
+
+    def cached(self, **keys):
+        if re.search(OWN_CONFIGS, " ".join(sys.argv)):
+            return method(self, **keys)
+        if (key := repr(keys[argument])) not in results:
+            results[key] = pickle.dumps(method(self, **keys))
+        return pickle.loads(results[key])
+
+    return cached
+
+
+READ = remembered(ConfigRepository.load_config, "config_path")
+MERGE = remembered(ConfigLoaderImpl._compose_config_from_defaults_list, "defaults")
 
 
 def prepare(patch, folder, plots):
@@ -46,6 +68,8 @@ def prepare(patch, folder, plots):
     patch.setattr(signal, "signal", lambda *_: None)
     patch.setenv("HYDRA_FULL_ERROR", "0")  # so that it is restored
     patch.setattr(Hydra, "get_mode", get_mode)
+    patch.setattr(ConfigRepository, "load_config", READ)
+    patch.setattr(ConfigLoaderImpl, "_compose_config_from_defaults_list", MERGE)
     patch.setattr(yaml, "SafeLoader", yaml.CSafeLoader)
     patch.setattr("cardcp.report.page._recent", {})
     if not plots:

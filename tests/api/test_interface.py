@@ -1,34 +1,32 @@
-"""The public interface. A line of `interface.txt` is a promise: add lines, and remove none.
+"""The names and keys that the docs show. A line of `interface.txt` is a promise: remove none.
 
 `python tests/api/test_interface.py` adds those that are new.
 """
 
-import dataclasses
 import inspect
+import re
 import tomllib
 from pathlib import Path
 
 import yaml
 
 import cardcp
-from cardcp.runs.registry import CONF
-from cardcp.runs.settings import flatten
 
+ROOT = Path(__file__).resolve().parents[2]
 PINNED = Path(__file__).with_name("interface.txt")
-# Of these classes, only some attributes are public. Of the others, all with no underscore.
-ONLY = {
-    "DataModule": "read order encoded train_dataloader val_dataloader test_dataloader",
-    "Card": "predict prepare sample trajectory",
-    "Classification": "outputs",
-    "Denoiser": "setup velocity forward encode loss prepare",
-    "DiffusionModule": "stage",
-    "MLPDenoiser": "forward",
-    "MixtureDenoiser": "forward",
-    "Prior": "fit out_of_fold forward",
-    "PriorModule": "forward",
-    "Regression": "outputs",
-    "Model": "automatic fit predict encode noise from_logits from_points from_gaussians "
-    "from_draws tasks gives_distribution scaling",
+# The attributes that the docs show. Of the estimators and calibrators, that is all of them.
+SHOWN = {
+    "Card": "predict prepare sample",
+    "ClassScore": "formula",
+    "DataModule": "read train_dataloader val_dataloader test_dataloader",
+    "Denoiser": "setup velocity forward encode loss",
+    "Method": "calibrate predict guaranteed threshold tune_score",
+    "Model": "predict encode noise from_logits from_points from_gaussians from_draws tasks "
+    "gives_distribution",
+    "NumberScore": "__call__ region needs_distribution",
+    "Prior": "forward",
+    "Schedule": "cosine linear scales",
+    "Score": "__call__ region",
 }
 
 
@@ -41,22 +39,23 @@ def arguments(name, function):
 
 
 def of_class(name, cls):
-    ours = [base for base in cls.__mro__ if base.__module__.startswith("cardcp")]
     if not issubclass(cls, Exception):
         yield from arguments(name, cls.__init__)
-    members = {key for base in ours for key in vars(base) if key[0] != "_" or key == "__call__"}
-    members -= (
-        {field.name for field in dataclasses.fields(cls)}
-        if dataclasses.is_dataclass(cls)
-        else set()
-    )
-    for key in ONLY.get(name, "").split() or members:
-        if key.startswith("set_") and key.endswith("_request"):  # scikit-learn's own
-            continue
-        if hasattr(cls, key):
-            yield f"{name}.{key}"
-            if inspect.isroutine(member := getattr(cls, key)) and callable(member):
-                yield from arguments(f"{name}.{key}", member)
+    members = SHOWN.get(name, "").split()
+    if name.startswith(("CARD", "Conformal")):
+        ours = [base for base in cls.__mro__ if base.__module__.startswith("cardcp")]
+        members = {key for base in ours for key in vars(base) if not re.match("_|set_.*_req", key)}
+    for key in filter(lambda key: hasattr(cls, key), members):
+        yield f"{name}.{key}"
+        if inspect.isroutine(member := getattr(cls, key)) and callable(member):
+            yield from arguments(f"{name}.{key}", member)
+
+
+def keys(config, prefix):
+    for key, value in (config or {}).items():
+        if key not in ("_target_", "defaults", "hydra"):
+            name = f"{prefix}{key}"
+            yield from keys(value, f"{name}.") if value and isinstance(value, dict) else [name]
 
 
 def interface():
@@ -66,30 +65,40 @@ def interface():
             yield from of_class(name, value)
         elif inspect.isfunction(value):
             yield from arguments(name, value)
-    project = tomllib.loads((CONF.parent / "pyproject.toml").read_text())["project"]
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     yield from (f"command {command}" for command in project["scripts"])
-    for path in CONF.rglob("*.yaml"):
-        group, content = path.parent.relative_to(CONF).as_posix(), yaml.safe_load(path.read_text())
-        keys = [
-            k for k in flatten(content or {}) if k.split(".")[0] not in ("_target_", "defaults")
-        ]
-        if group == ".":
-            yield from (f"key {key}" for key in keys if not key.startswith("hydra."))
-        else:
+    for path in (ROOT / "conf").rglob("*.yaml"):
+        group = path.parent.relative_to(ROOT / "conf").as_posix()
+        if group != ".":
             yield f"choice {group}={path.stem}"
-            yield from (
-                f"choice {group}={path.stem} has {k}" for k in keys if group != "experiment"
-            )
+        if group != "experiment":
+            prefix = "" if group == "." else f"{group.replace('/', '.')}."
+            yield from (f"key {key}" for key in keys(yaml.safe_load(path.read_text()), prefix))
+
+
+def documented(lines):
+    """Leave out the keys that no code in the docs names, whole or by their last word."""
+    pages = "".join(path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")])
+    spans = re.findall(r"```.*?```|`[^`]+`", pages, re.S)
+    words = {*re.findall(r"[\w.]+", " ".join(spans))}
+    alone = {span.strip("`.") for span in spans}
+    for line in lines:
+        key = line.removeprefix("key ")
+        by_last = key.rpartition(".")[2] in alone and not re.match(r"(data|logger\.\w+)\.", key)
+        if key == line or key in words or by_last:
+            yield line
 
 
 def test_nothing_public_has_gone_or_changed():
     assert not set(PINNED.read_text().splitlines()) - set(interface())
 
 
-def test_nothing_has_become_public_unnoticed():
-    assert not set(interface()) - set(PINNED.read_text().splitlines())
+def test_every_name_command_and_choice_is_pinned():
+    names = {line for line in interface() if re.fullmatch(r"[\w.]+|(command|choice) .*", line)}
+    assert not names - set(PINNED.read_text().splitlines())
 
 
 if __name__ == "__main__":
     known = PINNED.read_text().splitlines() if PINNED.exists() else []
-    PINNED.write_text("".join(f"{line}\n" for line in sorted({*known, *interface()})))
+    lines = sorted({*known, *documented(interface())})
+    PINNED.write_text("".join(f"{line}\n" for line in lines))

@@ -1,4 +1,3 @@
-import os
 import shutil
 import subprocess
 import sys
@@ -67,20 +66,3 @@ def torchrun():
     meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     ranks = ["--nnodes=1", "--nproc-per-node=2"]
     return [sys.executable, "-m", "torch.distributed.run", *meeting, *ranks, ROOT / "train.py"]
-
-
-@pytest.fixture
-def faulty_data(tmp_path, monkeypatch):
-    """Makes `data=faulty` from the source of a class `Faulty`, and returns its arguments."""
-
-    def make(module, source):
-        (tmp_path / "mine/data").mkdir(parents=True)
-        (tmp_path / "mine/data/faulty.yaml").write_text(
-            f"{{_target_: {module}.Faulty, source: diabetes, target: progression, fault: none}}"
-        )
-        (tmp_path / f"{module}.py").write_text(source)
-        monkeypatch.syspath_prepend(tmp_path)
-        monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
-        return ["-cd", str(tmp_path / "mine"), "data=faulty"]
-
-    return make

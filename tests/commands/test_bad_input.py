@@ -7,6 +7,13 @@ import pytest
 ROW = "1 2 3 4 5 6 7\n"
 
 
+def test_a_refusal_by_a_real_process(process, run, contents):
+    before = contents(run.parent)
+    ran = process("train", "run=run", "overwrite=true", "model.prior.lr=1e12")
+    ran.refused("diverged", "Lower model.prior.lr")
+    assert contents(run.parent) == before
+
+
 @pytest.mark.parametrize(
     ("arguments", "phrases"),
     [
@@ -15,18 +22,6 @@ ROW = "1 2 3 4 5 6 7\n"
         ("calibrate run=run alpha=1.5", ["alpha is 1.5", "below 1"]),
         ("train data=protein data.split=5", ["data.split is 5", "from 0 to 4"]),
         ("calibrate run=absent", ["no run in absent", "Train it first"]),
-        ("train run=run overwrite=true model.prior.lr=1e12", ["diverged", "Lower model.prior.lr"]),
-    ],
-)
-def test_refusals_by_a_real_process(process, run, contents, arguments, phrases):
-    before = contents(run.parent)
-    process(*arguments.split()).refused(*phrases)
-    assert contents(run.parent) == before
-
-
-@pytest.mark.parametrize(
-    ("arguments", "phrases"),
-    [
         ("train model.prior.epoch=3", ["Did you mean model.prior.epochs?"]),
         ("train +model.prior.epoch=3", ["no key model.prior.epoch."]),
         ("train lr=0.1", ["model.diffusion.lr or model.prior.lr"]),
@@ -67,17 +62,17 @@ def test_refusals(call, run, contents, arguments, phrases):
     assert contents(run.parent) == before
 
 
-def test_a_missing_data_file(process, server, tmp_path):
-    ran = process("train", "data=yacht", "data.root=root", f"data.url={server[1]}/absent")
+def test_a_missing_data_file(call, server, tmp_path):
+    ran = call("train", "data=yacht", "data.root=root", f"data.url={server[1]}/absent")
     ran.refused(
         "data.txt is missing", f"save it as {tmp_path}/root/UCI_Datasets/yacht/data/data.txt"
     )
 
 
 @pytest.mark.parametrize("text", [ROW * 100, ROW * 307 + "1 2 3"], ids=["at a line", "in a line"])
-def test_a_cut_off_data_file(process, tmp_path, text):
+def test_a_cut_off_data_file(call, tmp_path, text):
     (tmp_path / "data.txt").write_text(text)
-    process("train", "data=yacht", "data.path=data.txt").refused("is cut off", "whole copy")
+    call("train", "data=yacht", "data.path=data.txt").refused("is cut off", "whole copy")
 
 
 @pytest.mark.parametrize("stage", ["prior", "diffusion"])

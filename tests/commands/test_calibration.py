@@ -25,17 +25,13 @@ def save_logits(path, n=2400, **more):
     return arrays
 
 
-def report(*arguments, cwd):
-    command = [Path(sys.executable).with_name("cardcp-report"), *arguments]
-    return subprocess.run(command, cwd=cwd, capture_output=True, encoding="utf-8")
-
-
-def test_logits_are_calibrated_and_load_gives_the_same_sets(process, call, tmp_path):
+@pytest.mark.plots
+def test_logits_are_calibrated_and_load_gives_the_same_sets(call, tmp_path):
     names = np.array(["<script>", "=1+1", "a $b$", "é"])
     arrays = save_logits(tmp_path / "scores.npz", features=np.arange(2400.0)[:, None] % 7)
     save_logits(tmp_path / "scores.npz", **arrays | {"labels": names[arrays["labels"]]})
     asked = ["data=logits", "data.path=scores.npz", "method=ncp", "method.k=60", "run=theirs"]
-    assert "covered" in process("calibrate", *asked).ok().out
+    assert "covered" in call("calibrate", *asked).ok().out
     metrics = read(
         tmp_path
         / "theirs/calibration"
@@ -155,8 +151,8 @@ def test_the_regression_experiment_and_a_report_that_keeps_unlike_runs_apart(cal
     assert "ncp-residual" in call("train", *asked, "model.prior.epochs=2,3").ok().out
     model = read(next(tmp_path.glob("runs/diabetes/*/model/model.json")))
     assert (model["backbone"]["widths"], model["model"]["prior"]["members"]) == ([15, 20, 30], 1)
-    done = report("runs=runs", "output=table.csv", cwd=tmp_path)
-    assert done.stdout.count("diabetes, model prior mlp_ncp") == 2 and "coverage" in done.stdout
+    done = call("report", "runs=runs", "output=table.csv").ok()
+    assert done.out.count("diabetes, model prior mlp_ncp") == 2 and "coverage" in done.out
     assert len((tmp_path / "table.csv").read_text().splitlines()) == 5
 
 
@@ -164,7 +160,8 @@ def test_the_regression_experiment_and_a_report_that_keeps_unlike_runs_apart(cal
     ("argument", "phrase"), [("runs=no", "no runs with metrics"), ("run=a", "mean runs")]
 )
 def test_report_refusals(tmp_path, argument, phrase):
-    done = report(argument, cwd=tmp_path)
+    command = [Path(sys.executable).with_name("cardcp-report"), argument]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, encoding="utf-8")
     assert done.returncode == 1 and phrase in done.stderr and "Traceback" not in done.stderr
 
 
@@ -186,5 +183,5 @@ def test_overwrite_redoes_one_calibration_unless_the_logits_have_changed(call, t
 def test_the_papers_form_of_ncp_claims_no_guarantee_and_is_named_in_the_table(call, run):
     ran = call("calibrate", "run=run", "method=ncp", "method.k=30", "method.exact=false").ok()
     assert "nothing is guaranteed" in ran.out
-    assert report("runs=run", cwd=run.parent).returncode == 0
+    call("report", "runs=run").ok()
     assert "ncp-quantile k=30 exact=False" in (run / "report.csv").read_text()

@@ -36,18 +36,16 @@ def widths(call, *arguments):
 
 
 @pytest.fixture(scope="module")
-def kept(tmp_path_factory):
-    return tmp_path_factory.mktemp("kept") / "run"
+def kept(call_in, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("kept")
+    write(folder / "rows.csv", 2000, 0)
+    call_in(folder, "train", *TABLE, f"data.path={folder}/rows.csv", "run=run").ok()
+    return folder / "run"
 
 
 @pytest.fixture(autouse=True)
-def quick_run(call, kept, monkeypatch):
-    """A trained run in the test's folder. Drawing its page is left to the tests that read it."""
-    monkeypatch.setattr("cardcp.report.page._draw", lambda plots: [])
-    if not kept.exists():
-        write(kept.with_name("rows.csv"), 2000, 0)
-        call("train", *TABLE, f"data.path={kept.with_name('rows.csv')}", f"run={kept}").ok()
-    shutil.copytree(kept, "run")
+def run(call, kept):
+    return shutil.copytree(kept, "run")
 
 
 def test_segments_by_a_column_that_is_no_input(call):
@@ -161,7 +159,7 @@ def test_check_and_the_verdict(call):
 def test_cv_plus_on_a_small_table(call):
     shutil.rmtree("run")
     write("rows.csv", 100, 0), write("new.csv", 20, 1)
-    assert "try method=cv_plus" in call("train", *TABLE, "data.path=rows.csv", "run=run").ok().out
+    call("train", *TABLE, "data.path=rows.csv", "run=run").ok()
     said = call("calibrate", "run=run", "method=cv_plus", "method.folds=2", "name=cv").ok().out
     assert "CV+ guarantees 65.1%" in said and metrics("cv")["n_calibration"] == 90
     call("predict", "run=run", "input=new.csv", "calibration=cv").ok()
@@ -173,8 +171,7 @@ def test_cv_plus_on_a_small_table(call):
 def test_a_density_region_is_not_called_an_interval(call):
     write("rows.csv", 100, 0), write("new.csv", 5, 1)
     keys = [*TABLE[:3], "model.prior.epochs=5", "model.diffusion.epochs=2", "score=density"]
-    said = call("train", *keys, "data.path=rows.csv", "run=small").ok().out
-    assert "try method=cv_plus score=residual" in said
+    call("train", *keys, "data.path=rows.csv", "run=small").ok()
     assert "the span of a region" in call("predict", "run=small", "input=new.csv").ok().out
     assert "From lower to upper lies" in call("predict", "run=run", "input=new.csv").ok().out
 

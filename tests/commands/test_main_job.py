@@ -5,6 +5,7 @@ import re
 import shlex
 import signal
 import time
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -13,14 +14,16 @@ import torch
 import yaml
 from sklearn.datasets import load_diabetes
 
-from cardcp.runs.registry import CONF
+CONF = Path(__file__).resolve().parents[2] / "conf"
 
 
 def read(path):
     return json.loads(path.read_text())
 
 
-def test_train_shows_bars_a_table_a_sentence_and_a_path_that_pastes(process, tiny, tmp_path):
+def test_train_shows_bars_a_table_a_sentence_and_a_path_that_pastes(
+    process, call, tiny, trained, contents, tmp_path
+):
     ran = process("train", *tiny).ok()
     bars = [line.split()[0] for line in ran.err.splitlines()]
     assert bars == ["Prior", "Diffusion", "Calibration", "Evaluation"]
@@ -30,12 +33,13 @@ def test_train_shows_bars_a_table_a_sentence_and_a_path_that_pastes(process, tin
     )
     folder = re.search(r"Report: (runs/diabetes/card-split0-seed0-\w{8})/report.html", ran.out)[1]
     assert [path.name for path in tmp_path.iterdir()] == ["runs"]
+    assert contents(tmp_path / folder / "model") == contents(trained / "model")  # in any process
 
     assert (
         "cp-residual-0.2"
-        in process("calibrate", f"run={folder}", "score=residual", "alpha=0.2").ok().out
+        in call("calibrate", f"run={folder}", "score=residual", "alpha=0.2").ok().out
     )
-    evaluated = process("evaluate", f"run={folder}", "sampler=ancestral", "sampler.steps=20").ok()
+    evaluated = call("evaluate", f"run={folder}", "sampler=ancestral", "sampler.steps=20").ok()
     assert "CARD, ancestral-steps20-n1000" in evaluated.out
     page = (tmp_path / folder / "report.html").read_text()
     assert all(name in page for name in ("cp-quantile-0.1", "cp-residual-0.2", "ancestral-steps20"))
@@ -126,6 +130,7 @@ def test_overwrite_keeps_unnamed_settings_and_the_users_files(call, run):
     )
 
 
+@pytest.mark.plots
 @pytest.mark.parametrize("data", ["digits", "toy_full_circle"])
 @pytest.mark.parametrize("model", ["prior", "card_paper"])
 def test_the_other_models_run(call, tmp_path, data, model):
@@ -178,15 +183,18 @@ def test_too_few_rows_for_alpha_warn_and_give_a_null_size(call, run):
     assert (metrics["coverage"], metrics["size"]) == (1, None)
 
 
-def test_two_launches_at_once_train_once(start, tiny, tmp_path):
-    children = [start("train", *tiny, cwd=tmp_path) for _ in range(2)]
+def test_two_sweeps_at_once_train_once_and_keep_their_own_records(start, tiny, tmp_path):
+    children = [start("train", "-m", *tiny, f"alpha={a}", cwd=tmp_path) for a in (0.1, 0.2)]
     errors = [child.communicate(timeout=300)[1] for child in children]
     assert [child.returncode for child in children] == [0, 0]
     assert "".join(errors).count("Prior") == 1
+    records = [read(path) for path in tmp_path.glob("runs/.sweeps/*/jobs/*.json")]
+    assert [record["state"] for record in records] == ["done", "done"]
+    assert len(list(tmp_path.glob("runs/diabetes/*/calibration/*"))) == 2
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
-def test_a_stopped_command_says_so_and_can_be_run_again(start, process, tiny, tmp_path, number):
+def test_a_stopped_command_says_so_and_can_be_run_again(start, call, tiny, tmp_path, number):
     arguments = [*tiny[:2], "model.diffusion.epochs=60", "run=run"]
     child = start("train", *arguments, cwd=tmp_path)
     while child.poll() is None and not (tmp_path / "run/checkpoints/prior/last.ckpt").exists():
@@ -194,11 +202,11 @@ def test_a_stopped_command_says_so_and_can_be_run_again(start, process, tiny, tm
     child.send_signal(number)
     err = child.communicate(timeout=300)[1]
     assert child.returncode == 128 + number and "Traceback" not in err
-    assert "Prior" not in process("train", *arguments).ok().err
+    assert "Prior" not in call("train", *arguments).ok().err
 
 
-def test_help_lists_every_data_set(process):
-    words = process("train", "--help").ok().out.split()
+def test_help_lists_every_data_set(call):
+    words = call("train", "--help").ok().out.split()
     assert {path.stem for path in (CONF / "data").iterdir()} < set(words)
 
 
@@ -221,14 +229,6 @@ def test_an_overwrite_that_was_stopped_keeps_every_job_when_rerun(call, run, mon
     assert epochs.tolist() == list(range(2, 51, 2))  # none of the old run's
 
 
-def test_two_sweeps_in_the_same_second_keep_their_own_records(start, tiny, tmp_path):
-    children = [start("train", "-m", *tiny, f"seed={seed}", cwd=tmp_path) for seed in (1, 2)]
-    assert [child.communicate(timeout=300) and child.returncode for child in children] == [0, 0]
-    records = [read(path) for path in tmp_path.glob("runs/.sweeps/*/jobs/*.json")]
-    assert [record["state"] for record in records] == ["done", "done"]
-    assert len(list(tmp_path.glob("runs/diabetes/*/report.html"))) == 2
-
-
 def test_the_printed_command_predicts(call, run, tmp_path):
     moved = run.rename(tmp_path / "mon modèle (2)")
     said = call("calibrate", f"run={moved}", "alpha=0.2").ok().out.partition("Predict with: ")[2]
@@ -246,6 +246,7 @@ def test_the_printed_command_predicts(call, run, tmp_path):
         ("train empty=nevr", "Did you mean never?"),
         ("predict run=a input=absent.csv", "does not exist"),
         ("evaluate run=absent", "no run in absent"),
+        ("calibrate run=a alpha=2", "alpha is 2"),
     ],
 )
 def test_help_and_slips_do_not_wait_for_torch(process, tmp_path, monkeypatch, line, said):

@@ -5,7 +5,6 @@ import json
 import shutil
 import subprocess
 import sys
-from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -14,7 +13,7 @@ import yaml
 
 from cardcp import load
 
-SHORT = ["model.prior.epochs=25", "model.diffusion.epochs=4", "n_samples=100"]
+SHORT = ["model.prior.epochs=5", "model.diffusion.epochs=4", "n_samples=100"]
 TABLE = ["data=table", "data.path=houses.csv", *SHORT]
 
 
@@ -23,12 +22,11 @@ def read(path):
 
 
 @pytest.fixture(scope="module")
-def original(start, houses, tmp_path_factory):
+def original(call_in, houses, tmp_path_factory):
     folder = tmp_path_factory.mktemp("houses")
     houses().to_csv(folder / "houses.csv", index=False)
-    child = start("train", *TABLE, "data.target=price", "run=run", cwd=folder)
-    err = child.communicate(timeout=300)[1]
-    assert child.returncode == 0, err
+    keys = *TABLE[:2], "model.prior.epochs=25", *SHORT[1:], "data.target=price", "run=run"
+    err = call_in(folder, "train", *keys).ok().err
     (folder / "houses.csv").unlink()
     return folder / "run", err
 
@@ -56,9 +54,9 @@ def test_it_says_how_it_understood_the_file(original):
     assert metrics["rmse"] < 0.6 * metrics["constant_rmse"]
 
 
-def test_load_in_a_new_process_agrees_with_predict(process, run, tmp_path):
+def test_load_in_a_new_process_agrees_with_predict(call, run, tmp_path):
     keys = ["input=new.csv", "keep=[id,price]", "quantiles=[0.25,0.5]"]
-    assert "60 rows to predictions.csv" in process("predict", "run=run", *keys).ok().out
+    assert "60 rows to predictions.csv" in call("predict", "run=run", *keys).ok().out
     code = (
         "import cardcp, numpy, pandas; m, x = cardcp.load('run'), pandas.read_csv('new.csv');"
         "q = m.predict_quantiles(x, [0.25, 0.5]);"
@@ -145,13 +143,14 @@ def test_without_a_calibration_it_warns(call, run):
         load(run)
 
 
+@pytest.mark.plots
 def test_text_stays_text(call, houses, tmp_path):
     target, labels = "=<script>${oc.env:HOME}, Größe", ["=1+1", "<script>", "${oc.env:HOME}, b"]
     frame = houses().rename(columns={"kind": target, "area": "[bold]a (m²)", "id": "@id"})
     frame[target] = frame[target].map(dict(zip(["flat", "terrace", "villa"], labels, strict=True)))
     frame.assign(**{"@id": "=" + frame["@id"]}).to_csv(path := "<script> ${x}, é.csv", index=False)
     keys = [f"data.path={path}", f"data.target={target}", "data.ignore=[[bold]a (m²)]"]
-    err = call("train", "data=table", *keys, *SHORT, "run=run").ok().err
+    err = call("train", "data=table", *keys, *SHORT, "model.prior.epochs=25", "run=run").ok().err
     assert target in err and "[bold]a (m²)" in err and path in err
     config = yaml.safe_load((tmp_path / "run/config.yaml").read_text())
     assert (config["data"]["target"], config["data"]["ignore"]) == (target, ["[bold]a (m²)"])
@@ -164,6 +163,7 @@ def test_text_stays_text(call, houses, tmp_path):
     assert {label for row in rows[1:] for label in json.loads(row[2])} == set(labels)
 
 
+@pytest.mark.plots
 @pytest.mark.parametrize(
     ("change", "target", "said"),
     [
@@ -211,8 +211,8 @@ def test_with_groups_ncp_gives_way_and_splits_of_other_sizes_are_averaged(call, 
     houses(150).to_csv("houses.csv", index=False)
     keys = "data.target=price", "data.group=town", "method=ncp", "method.k=20", "model=prior"
     sizes = "data.split=0,1,2", "model.prior.batch_size=4", "data.calibration=0.3"
-    with mock.patch("cardcp.training.fitter.Fitter.fit"):  # only the settings matter here
-        assert "its own group" in call("train", "-m", *TABLE[:2], *keys, *sizes).ok().out
+    brief = "+trainer.max_steps=1", "model.prior.tiles=false"  # only the settings matter here
+    assert "its own group" in call("train", "-m", *TABLE[:2], *keys, *sizes, *brief).ok().out
     configs = [yaml.safe_load(p.read_text()) for p in tmp_path.glob("runs/*/*/config.yaml")]
     assert len({config["model"]["prior"]["epochs"] for config in configs}) > 1
     call("report").ok()

@@ -9,6 +9,7 @@ import pytest
 from cardcp import load
 
 QUICK = ["data=table", "model=prior", "model.prior.epochs=2", "data.target=price"]
+QUICK += ["model.prior.members=2", "model.prior.tiles=false", "model.prior.trees=false"]
 
 
 def table(seed=0, n=120):
