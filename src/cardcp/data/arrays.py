@@ -1,4 +1,8 @@
-"""Arrays and frames from Python, as checked matrices and labels."""
+"""Arrays and frames from Python, as checked matrices and labels.
+
+scikit-learn's `check_array` does not do this job: it takes a tensor off its device, reads masked
+cells as numbers, and cannot allow -∞ alone. Calibrating arrays also need not import scikit-learn.
+"""
 
 import math
 from collections.abc import Sequence
@@ -16,7 +20,7 @@ from cardcp.tables.spelling import find_each
 
 
 def named(values: Any) -> Any:
-    """Return whatever has column labels as a pandas frame. Tensors stay put."""
+    """Return anything with column labels as a pandas frame. A tensor is returned as it is."""
     return values if isinstance(values, Tensor) else plain(values)
 
 
@@ -51,9 +55,9 @@ def as_matrix(
     *,
     masks: bool = False,
 ) -> Tensor:
-    """Return finite numbers of shape (n, width). Shape (n,) is one column. Tensors stay put.
+    """Return finite numbers of shape (n, width). Shape (n,) is one column.
 
-    With `masks`, -∞ is allowed too.
+    A tensor stays on its device. With `masks`, -∞ is allowed too, as the logit of a masked class.
     """
     if isinstance(values, Tensor):
         matrix = values.detach()
@@ -101,7 +105,7 @@ def as_features(
 
 
 def _is_row(series: "pd.Series[Any]", names: Sequence[str]) -> bool:
-    """Numbers in an index count rows, so only other labels make a Series one row."""
+    """Whether a Series is one row: its index holds these names, and is not of integers."""
     labels = [] if series.index.dtype.kind in "iu" else [*map(text_of, series.index)]
     return all(find_each(names, labels))
 

@@ -1,4 +1,8 @@
-"""Where data sets are kept on disk, and fetching one whole."""
+"""Where data sets are kept on disk, and downloading one.
+
+pooch does not do this job: only their owner can read its files, which breaks a shared data root. It
+unpacks a `.gz` that is served with `Content-Encoding: gzip`, and cannot check a zip's members.
+"""
 
 import hashlib
 import http.client
@@ -18,11 +22,11 @@ from cardcp.progress import Progress
 TIMEOUT = 20  # seconds of silence before a download is given up
 
 Checksum = str | Mapping[str, str | None]
-"""A file's SHA-256, or those of a zip archive's members. None leaves a member to the zip's CRC."""
+"""A file's SHA-256, or those of a zip archive's members. For None, only the CRC is checked."""
 
 
 def data_folders(root: str | None) -> tuple[Path, Path]:
-    """Return the data root, and the user's cache, which stands in if the root is read-only."""
+    """Return the data root, and the user's cache, which is used if the root is read-only."""
     cache = platformdirs.user_cache_path("cardcp")
     return Path(root or os.environ.get("CARDCP_DATA") or cache).expanduser(), cache
 

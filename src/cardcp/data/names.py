@@ -1,4 +1,8 @@
-"""Frames, dicts and rows passed from Python, whose columns are matched by name to those of fit."""
+"""Frames, dicts and rows passed from Python, whose columns are matched by name to those of fit.
+
+scikit-learn's `validate_data` does not do this job: it refuses columns in another order, and
+ignores names that are not text.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -17,7 +21,7 @@ MOST_CELLS = 10**8  # of a sparse matrix, zeros included
 
 
 def plain(values: Any) -> Any:
-    """Return whatever has column labels as a pandas frame, dense, with masked cells as NaN."""
+    """Return a dense array with NaN in masked cells, or a pandas frame if there are labels."""
     values = dense(values)
     if type(values).__name__ == "LazyFrame":
         raise CardcpError("A LazyFrame is a query, and holds no rows yet. Pass its .collect().")
@@ -80,7 +84,7 @@ def is_default(labels: Sequence[str]) -> bool:
 
 
 def find(label: str, labels: Sequence[str]) -> list[int]:
-    """Return the places of a label. Case and spacing count only if some label matches exactly."""
+    """Return the places of a label. Case and spacing are ignored unless one matches exactly."""
     return find_each([label], labels)[0]
 
 
