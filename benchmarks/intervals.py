@@ -13,11 +13,12 @@ import subprocess
 import sys
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 import numpy as np
 
 from benchmarks.harness import ROOT, Cost, Finished, Targets
-from cardcp.report.sweep.results import Line, gather
+from cardcp.report.sweep.means import calibration_means
 from cardcp.runs.sweep_results import sweep_results
 
 RUNS = Path("runs/benchmarks")
@@ -33,16 +34,17 @@ LIMITS = {
 COUNTS = {"facebook_1": 12, "blog": 18}  # with the greatest length of the default intervals
 
 
-def sweep(data: str, part: str, *arguments: str) -> dict[str, Line]:
+def sweep(data: str, part: str, *arguments: str) -> dict[str, Any]:
     path = os.environ.get("FACEBOOK_1") if data == "facebook_1" else None
     command = [sys.executable, str(ROOT / "train.py"), "-m", f"data={data}", f"runs={RUNS / part}"]
     command += [*arguments, *([f"data.path={path}"] if path else [])]
     done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:
         sys.exit(done.stderr)
-    lines = {line.calibration: line for line in gather(sweep_results(RUNS / part / data)[0])}
+    means = calibration_means(sweep_results(RUNS / part / data).calibrations)
+    lines: dict[Any, Any] = {line.calibration: line for line in means.itertuples()}
     for line in lines.values():
-        span = f" (span {line.span:.2f})" if line.span else ""
+        span = f" (span {line.span:.2f})" if line.span > 0 else ""
         print(
             f"{data} {line.model} {line.calibration}: length {line.size:.2f}{span}, coverage "
             f"{line.coverage:.3f}, worst slab {line.worst_slab_coverage:.3f}, worst decile "

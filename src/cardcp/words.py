@@ -1,18 +1,26 @@
-"""Fixed names, and the keys whose value is one of a few. Without torch, a typo is told at once."""
+"""Fixed names, and each key's allowed values. It imports no torch, so typos are refused quickly."""
 
+import re
 from typing import Any
 
 from cardcp.errors import check_choice
 
 STAGES = ("prior", "refit", "diffusion")
-HARDWARE = (
-    "accelerator",
-    "devices",
-    "num_nodes",
-    "precision",
-    "threads",
-    "workers",
-)  # under trainer
+# The keys under `trainer` that are ours, and not passed to Lightning as they are.
+HARDWARE = ("accelerator", "devices", "num_nodes", "precision", "threads", "workers")
+
+# The keys that cardcp writes to a model's or a calibration's metrics.json, or to a sweep's CSV.
+OUR_METRICS = re.compile(
+    r"rmse|crps|nll|nll_card|qice|picp|energy|variogram|sum_coverage|accuracy|ece|auroc|pavpu|f1"
+    r"|hamming_loss|piw_(in)?correct|accuracy_(by_piw|(not_)?rejected)|group_column|input"
+    r"|coverage|size|side|span|pieces|risk|alpha|method|score|fell_back|chance_(low|high)"
+    r"|(all_labels|running)_coverage|(singleton|infinite)_share|class_coverage_gap|effective_rows"
+    r"|name|data|model|calibration|runs|split|splits|guaranteed|failed|missing|skipped"
+    r"|n_(test|not_rejected|calibration|levels?|effective|updated|worst_.*|segment_.*)"
+    r"|(prior|validation|constant|denoiser|published|new_groups|distinct_rows|best_class)_.*"
+    r"|(worst_(class|decile|size|slab|label|level|rows)|coverage_(class|size|decile|segment)).*"
+    r"|size_segment_.*|.*_(sd|runs)"
+)
 
 WORDS = {
     "empty": ("never", "pad", "allow"),

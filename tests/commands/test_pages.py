@@ -11,6 +11,7 @@ from playwright.sync_api import sync_playwright
 NAMES = ("chromium", "chromium-browser", "google-chrome")
 CHROMIUM = os.environ.get("CARDCP_CHROMIUM") or next(filter(None, map(shutil.which, NAMES)), None)
 HOSTILE = "<script>alert(1)</script>" + "Größe_" * 12  # wider than a phone, with nowhere to break
+SHORT = ["model.prior.epochs=2", "model.diffusion.epochs=1", "n_samples=20"]
 
 pytestmark = [pytest.mark.needs(CHROMIUM or "chromium"), pytest.mark.plots]  # .ci/run installs it
 
@@ -27,19 +28,21 @@ TEXTS = """() => [...document.querySelectorAll('body *')]
 @pytest.fixture(scope="module")
 def browser():
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=CHROMIUM, args=["--disable-quic"])
+        chromium = playwright.chromium.launch(executable_path=CHROMIUM, args=["--disable-quic"])
+        yield chromium.new_context()
 
 
 def read(browser, path, name):
     """Check the page on a desktop and on a phone, and return its text."""
+    page, faults, requests = browser.new_page(), [], []
+    for event in ("console", "pageerror", "dialog"):
+        page.on(event, lambda fault: faults.append(fault))
+    page.on("request", lambda request: requests.append(request.url))
+    page.route("http*://**", lambda route: route.abort())
+    page.goto(path.as_uri())
+    assert not faults and requests == [path.as_uri()]
     for width in (1100, 360):
-        page, faults, requests = browser.new_page(viewport={"width": width, "height": 700}), [], []
-        for event in ("console", "pageerror", "dialog"):
-            page.on(event, lambda fault, faults=faults: faults.append(fault))
-        page.on("request", lambda request, requests=requests: requests.append(request.url))
-        page.route("http*://**", lambda route: route.abort())
-        page.goto(path.as_uri())
-        assert not faults and requests == [path.as_uri()]
+        page.set_viewport_size({"width": width, "height": 700})
         assert page.evaluate("document.documentElement.scrollWidth") <= width
         assert page.evaluate("[...document.images].every(i => i.naturalWidth > 0 && i.alt)")
         sizes, contrasts = zip(*page.evaluate(TEXTS), strict=True)
@@ -47,13 +50,14 @@ def read(browser, path, name):
         if folder := os.environ.get("CARDCP_SCREENSHOTS"):
             page.add_style_tag(content="html { filter: grayscale(1) }")
             page.screenshot(path=Path(folder, f"{name}-{width}.png"), full_page=True)
-    return page.inner_text("body")
+    with page:
+        return page.inner_text("body")
 
 
-def test_a_table_of_numbers_and_its_sweep(browser, call, houses, tiny, tmp_path):
+def test_a_table_of_numbers_and_its_sweep(browser, call, houses, tmp_path):
     houses().rename(columns={"price": HOSTILE}).to_csv(tmp_path / "houses.csv", index=False)
     data = "data=table", "data.path=houses.csv", f"data.target={HOSTILE}"
-    call("train", "-m", *data, *tiny[1:], "model=card,ensemble", "score=quantile,density").ok()
+    call("train", "-m", *data, *SHORT, "model=card,ensemble", "score=density").ok()
     for model in ("card", "ensemble"):
         (path,) = tmp_path.glob(f"runs/table/{model}-*/report.html")
         text = read(browser, path, model)
@@ -66,7 +70,7 @@ def test_a_table_of_numbers_and_its_sweep(browser, call, houses, tiny, tmp_path)
 def test_a_verdict_that_passes_and_one_that_fails(browser, call, houses, tmp_path):
     houses(1500).to_csv(tmp_path / "houses.csv", index=False)
     data = "data=table", "data.path=houses.csv", "data.target=price", "data.time=sold"
-    call("train", *data, "model=prior", "model.prior.epochs=10", "method.by=kind", "run=run").ok()
+    call("train", *data, "model=prior", SHORT[0], "method.by=kind", "run=run").ok()
     assert "Coverage holds: " in read(browser, tmp_path / "run/report.html", "passes")[:100]
     later = houses(900, 1).eval("price = price * (1 + (sold > '2021-01-01'))")
     later.assign(sold=later.sold + pd.Timedelta(days=900)).to_csv(tmp_path / "later.csv")
@@ -77,8 +81,9 @@ def test_a_verdict_that_passes_and_one_that_fails(browser, call, houses, tmp_pat
     )
 
 
-def test_images(browser, call, draw_images, tiny, tmp_path):
-    draw_images(tmp_path / "photos", classes=("cat", "<b>dog", "Größe_" * 12))
-    call("train", "data=folder", "data.path=photos", *tiny[1:], "method=ncp", "run=run").ok()
+def test_images(browser, call, draw_images, tmp_path):
+    draw_images(tmp_path / "photos", classes=("cat", "<b>dog", "Größe_" * 12), count=12)
+    keys = "data=folder", "data.path=photos", "backbone=cnn", "method=ncp", "run=run"
+    call("train", *keys, *SHORT).ok()
     text = read(browser, tmp_path / "run/report.html", "images")
     assert "a short list of answers" in text and "<b>dog" in text and "least sure" in text

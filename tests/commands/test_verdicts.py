@@ -13,13 +13,9 @@ from safetensors.numpy import load_file
 from cardcp.report.formats import number
 
 TABLE = ["data=table", "data.path=rows.csv", "data.target=y", "run=run", "model=prior"]
-QUICK = [*TABLE, "model.prior.epochs=15", "model.prior.members=2"]
-MEMORISING = [*TABLE, "model.prior.epochs=100", "model.prior.members=2"]
-
-
-@pytest.fixture(autouse=True)
-def no_plots(monkeypatch):
-    monkeypatch.setattr("cardcp.report.page._draw", lambda plots: [])
+TABLE += ["model.prior.members=2", "model.prior.tiles=false", "model.prior.trees=false"]
+QUICK = [*TABLE, "model.prior.epochs=6"]
+MEMORISING = [*TABLE, "model.prior.epochs=50"]
 
 
 def page():
@@ -100,17 +96,17 @@ def test_a_repeating_id_is_called_a_group(call, form):
     columns, name = patients(range(100)), "chart" if form == "unnamed" else "patient_id"
     ids = columns.pop("patient")
     write(**{name: [f"P{k}" for k in ids] if form == "text" else ids}, **columns)
-    said = call("train", *MEMORISING, *[f"data.ignore={name}"] * (form == "ignored")).ok().out
+    ignoring = [f"data.ignore={name}", "model.prior.tiles=true"]  # they learn height and weight
+    said = call("train", *MEMORISING, *ignoring * (form == "ignored")).ok().out
     found = re.search(rf"{name} looks like a group.* covered ([\d.]+)%.*data.group={name}", said)
     assert found and float(found[1]) < 75
     assert f"{name} looks like a group" in headline()
 
 
-def test_two_ranks_check_the_groups_together(process, tmp_path):
-    columns = patients(range(60))
-    write(tmp_path / "rows.csv", **columns)
-    said = process("train", *QUICK, "trainer=ddp_cpu", "trainer.devices=2").ok().out
-    assert "patient looks like a group" in said
+def test_two_ranks_check_the_groups_together(call):
+    write(**patients(range(60)))
+    call("train", *QUICK, "trainer=ddp_cpu").ok()
+    assert "patient looks like a group" in page()
 
 
 def test_duplicates_on_both_sides_of_the_split_are_named(call):
@@ -149,6 +145,16 @@ def test_later_rows_of_training_patients_do_not_calibrate(call):
     assert "groups" not in call("calibrate", "run=run", "input=new.csv").ok().err
     pd.read_csv("new.csv").drop(columns="patient").to_csv("bare.csv", index=False)
     assert "no column patient" in call("calibrate", "run=run", "input=bare.csv").ok().err
+
+
+def test_a_users_own_metric_is_shown_as_text(call):
+    random = np.random.default_rng(0)
+    write(x=random.normal(size=100), y=random.normal(size=100))
+    call("train", *QUICK).ok()
+    path, name = Path("run/metrics.json"), "[red]<i>mae"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {name: 1.25, "shares": [1, 2]}))
+    assert re.search(rf"{re.escape(name)} +1.250", call("train", *QUICK).ok().out)
+    assert name in page() and "<i>" not in Path("run/report.html").read_text(encoding="utf-8")
 
 
 def test_a_calibrations_folder_holds_no_salary(call):

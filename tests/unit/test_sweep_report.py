@@ -14,6 +14,7 @@ from cardcp.cli.report import show_tables
 from cardcp.report.sweep.as_latex import escape
 from cardcp.report.sweep.published import UCI
 from cardcp.report.sweep.tables import tables
+from cardcp.report.tables import Bold
 from cardcp.runs.registry import Registry
 from cardcp.runs.settings import updated
 from cardcp.runs.sweep_records import Record
@@ -60,7 +61,7 @@ def calibrate(run, method, size, **asked):
 def shown(folder, title):
     """A table's header and rows, with stars around what is bold."""
     (table,) = (t for t in tables(sweep_results(folder)) if title in t.title)
-    rows = [[f"*{c.text}*" if c.bold else c.text.strip() for c in row] for row in table.rows]
+    rows = [[f"*{c}*" if isinstance(c, Bold) else c.strip() for c in row] for row in table.rows]
     return [list(table.header), *rows]
 
 
@@ -126,7 +127,7 @@ def test_failed_and_missing_runs_are_shown_and_win_nothing(add, tmp_path):
     )
     (tmp_path / ".sweeps/a/jobs/1-cut.json").write_text("{")
     row = shown(tmp_path, "RMSE")[1]
-    assert row == ["yacht", "2", "failed", "1.000 (1)†", "3.000 ± 0.000", "*2.000 ± 0.000*"]
+    assert row == ["yacht", "2", "1.000 (1)†", "3.000 ± 0.000", "*2.000 ± 0.000*"]
     assert shown(tmp_path, "Failed")[1:] == [["model=gcds", "NaN"]]
     assert shown(tmp_path, "Missing")[1][0] == f"run={unfinished}"
     assert "1-cut.json is damaged" in sweep_results(tmp_path).problems[0]
@@ -148,7 +149,7 @@ def test_only_a_guaranteed_size_is_best_and_other_rows_are_kept_apart(add, tmp_p
     assert shown(tmp_path, "yacht, next, model card")[1][0] == "ncp-quantile"
     assert shown(tmp_path, "calibrated on next.csv")[1][:3] == ["cp-quantile", "0.5000", "90.0"]
     ordinary = next(t for t in tables(sweep_results(tmp_path)) if t.title.endswith("90%"))
-    sizes = [(row[0].text, *row[1][:2]) for row in ordinary.rows]
+    sizes = [(*row[:2], isinstance(row[1], Bold)) for row in ordinary.rows]
     assert sizes == [
         ("naive", "1.000", False),
         ("cp-quantile", "∞", False),
@@ -163,6 +164,26 @@ def test_the_confidence_table(add, tmp_path):
     header, accuracy, right, wrong, *_ = shown(tmp_path, "confidence")
     assert (header[1:], accuracy[1:]) == (["card", "paper"], ["90.00", "91.79"])
     assert (right[1:], wrong[1:]) == (["1.00", "0.67"], ["–", "3.2"])
+
+
+def test_a_users_own_metric_has_a_table_and_a_column(add, tmp_path):
+    for split, mae in enumerate([1.0, 3.0]):
+        own = {"mae": mae, "=top": None, "note": "text", "validation_rmse": 1, "runs": 7}
+        add({"data.split": split}, rmse=1.0, prior_mae=4, **own)
+        add({"data.split": split, "model.kind": "pbp"}, rmse=2.0, **{"=top": split})
+    assert [table.title[:4] for table in tables(sweep_results(tmp_path))] == ["RMSE", "mae", "=top"]
+    assert shown(tmp_path, "mae")[1] == ["yacht", "2", "4.000 ± 0.000", "2.000 ± 1.414"]
+    show_tables(tmp_path)
+    card, pbp = csv.DictReader((tmp_path / "report.csv").read_text().splitlines())
+    assert (card["mae"], pbp["mae"], pbp["'=top"], card["model_runs"]) == ("2.0", "", "0.5", "2")
+
+
+def test_only_failed_jobs_still_give_all_the_files(tmp_path):
+    record = Record(0, "key", "model=gcds", "yacht", "gcds", "0")
+    record.write(tmp_path / ".sweeps/a", "failed", "NaN")
+    show_tables(tmp_path)
+    (row,) = csv.DictReader((tmp_path / "report.csv").read_text().splitlines())
+    assert (row["model"], row["failed"], row["rmse"]) == ("gcds", "1", "")
 
 
 def test_users_text_stays_text(add, tmp_path, capsys):

@@ -5,24 +5,15 @@ import sys
 from contextlib import ExitStack
 from pathlib import Path
 
-from rich import box, table
-from rich.console import JustifyMethod
-from rich.text import Text
-
 from cardcp.cli import terminal
 from cardcp.errors import CardcpError, check_choice
 from cardcp.outputs import output_file
-from cardcp.report.sweep.as_csv import as_csv
-from cardcp.report.sweep.as_html import as_html
 from cardcp.report.sweep.as_latex import as_latex
-from cardcp.report.sweep.cells import Cell, Table
 from cardcp.report.sweep.results import SweepResults, bare
-from cardcp.report.sweep.tables import legend, tables
+from cardcp.report.templates import fill
 from cardcp.runs.folder import RunFolder
 from cardcp.runs.registry import CONF
-from cardcp.runs.sweep_results import sweep_results
 
-FORMATS = {".html": as_html, ".csv": as_csv, ".tex": as_latex}
 WIDTH_OFF_TERMINAL = 200
 TOYS = {path.stem for path in (CONF / "data").glob("toy_*.yaml")}
 HELP = """\
@@ -60,10 +51,15 @@ def report() -> None:
 
 
 def show_tables(runs: Path, output: Path | None = None, overwrite: bool = False) -> None:
+    # These import pandas, which the other commands' --help need not wait for.
+    from cardcp.report.sweep.as_csv import as_csv
+    from cardcp.report.sweep.tables import legend, tables
+    from cardcp.runs.sweep_results import sweep_results
+
     outputs, found = _outputs(runs, output), sweep_results(runs)
     for problem in found.problems:
         terminal.complain("Warning", problem)
-    shown = tables(found)
+    shown, notes = tables(found), legend(found)
     if not shown:
         raise CardcpError(
             f"There are no runs with metrics under {runs}. Set runs= to their parent."
@@ -71,15 +67,21 @@ def show_tables(runs: Path, output: Path | None = None, overwrite: bool = False)
 
     console = terminal.console()
     console = console if console.is_terminal else terminal.console(width=WIDTH_OFF_TERMINAL)
-    for each in shown:
+    for table in shown:
         console.print()
-        console.print(_text(Cell(each.title, bold=True)))
-        console.print(_drawn(each), *each.notes)
-    console.print("", *legend(found), sep="\n", style="dim")
-    contents = {path: FORMATS[path.suffix.lower()](found).encode() for path in outputs}
+        terminal.show_table(console, table)
+    console.print("", *notes, sep="\n", style="dim")
+    unfinished = sum(gap.state != "skipped" for gap in found.gaps)
+    page = {"tables": shown, "legend": notes, "unfinished": unfinished, "problems": found.problems}
+    texts = {
+        ".html": fill("sweep/page.html", title="Results", **page),
+        ".csv": as_csv(found),
+        ".tex": as_latex(shown, notes),
+    }
+    contents = {path: texts[path.suffix.lower()].encode() for path in outputs}
     figure = _toys_figure(found) if output is None else None
     contents |= {runs / "toys.png": figure} if figure else {}
-    with ExitStack() as stack:  # one that is refused leaves all as they were
+    with ExitStack() as stack:  # if one file is refused, none is replaced
         for path, content in contents.items():
             stack.enter_context(output_file(path, "cardcp-report", overwrite)).write_bytes(content)
     console.print(f"Tables: {' '.join(map(str, outputs))}", soft_wrap=True)
@@ -105,24 +107,8 @@ def _outputs(runs: Path, output: Path | None) -> list[Path]:
     if output is None:
         page = "tables.html" if RunFolder(runs).started else "report.html"  # a run has its own
         return [runs / page, runs / "report.csv", runs / "report.tex"]
-    if output.suffix.lower() not in FORMATS:
+    if output.suffix.lower() not in (".html", ".csv", ".tex"):
         raise CardcpError(f"output is {output}. Give it the ending .html, .csv or .tex.")
     if (run := RunFolder(output.resolve().parent)).started and output.resolve() == run.report:
         raise CardcpError(f"{output} is that run's own report. Give output= another name.")
     return [output]
-
-
-def _drawn(content: Table) -> table.Table:
-    drawn = table.Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    for i, title in enumerate(content.header):
-        side: JustifyMethod = "left" if i < content.labels else "right"
-        drawn.add_column(_text(Cell(title)), justify=side, overflow="fold")
-    for row in content.rows:
-        drawn.add_row(*map(_text, row))
-    return drawn
-
-
-def _text(cell: Cell) -> Text:
-    """A name may hold rich's markup, or a terminal's control codes."""
-    printable = "".join(c if c.isprintable() else " " for c in cell.text)
-    return Text(printable, style="bold" if cell.bold else "dim" if cell.quiet else "")

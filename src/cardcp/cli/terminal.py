@@ -11,13 +11,14 @@ from typing import TYPE_CHECKING
 
 from rich import box, progress
 from rich.console import Console
-from rich.table import Table
+from rich.table import Table as RichTable
+from rich.text import Text
 
 from cardcp.errors import CardcpWarning
 from cardcp.progress import Advance
+from cardcp.report.tables import Table
 
 if TYPE_CHECKING:
-    from cardcp.report.summary import Table as Comparison
     from cardcp.runs.predicting import Written
     from cardcp.runs.stages import Outcome
 
@@ -61,7 +62,7 @@ def explain(understood: Sequence[tuple[str, str]]) -> None:
 
 
 def show(outcome: "Outcome | Written") -> None:
-    from cardcp.report import coverage_words, summary  # not needed for --help or for an early error
+    from cardcp.report import coverage_words, summary, verdict  # too slow to import for --help
     from cardcp.runs.predicting import Written
 
     if isinstance(outcome, Written):
@@ -72,12 +73,12 @@ def show(outcome: "Outcome | Written") -> None:
     out.print(run_results.title + reused, style="bold")
     sentences = []
     for result in run_results.calibrations:
-        sentences.append(coverage_words.coverage_sentence(run_results, result))
-        sentences += coverage_words.remarks(run_results, result)
+        sentences += coverage_words.sentences(run_results, result)
+        sentences += verdict.problems(run_results, result)
     if outcome.updated:  # the model's own metrics are of its test rows, not of these
         sentences.append("It has now been updated with these rows.")
     else:
-        _show_table(out, summary.comparison(run_results))
+        show_table(out, summary.comparison(run_results))
         sentences = summary.remarks(run_results) + (sentences or [coverage_words.NOT_CALIBRATED])
     out.print()
     for sentence in sentences:
@@ -89,17 +90,23 @@ def show(outcome: "Outcome | Written") -> None:
     return out.print()
 
 
-def _show_table(out: Console, comparison: "Comparison") -> None:
-    if not comparison.rows:
-        return
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    table.add_column()
-    for title in comparison.header[1:-1]:
-        table.add_column(title, justify="right")
-    table.add_column(style="dim")
-    for row in comparison.rows:
-        table.add_row(*row)
-    out.print(table)
+def show_table(out: Console, table: Table) -> None:
+    """Print a table. A cell may hold rich's markup or control codes, and is shown as plain text."""
+
+    def text(cell: str) -> Text:
+        return Text(cell.translate(CONTROLS), getattr(cell, "style", ""))
+
+    drawn = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for i, title in enumerate(table.header):
+        drawn.add_column(
+            text(title), justify="left" if i in table.words else "right", overflow="fold"
+        )
+    for row in table.rows:
+        drawn.add_row(*map(text, row))
+    if table.title:
+        out.print(text(table.title), style="bold")
+    if table.rows:
+        out.print(drawn, *table.notes)
 
 
 def _show_written(written: "Written") -> None:

@@ -2,50 +2,42 @@
 
 import base64
 import io
-from collections.abc import Callable
 
 import torch
 from PIL import Image
 
-from cardcp.metrics.classification import confidence_table, extreme_classes
+from cardcp.metrics.classification import extreme_classes
 from cardcp.report.formats import PRIOR, percent
+from cardcp.report.metric_names import CONFIDENCE, CONFIDENCE_NOTE
 from cardcp.report.run_results import RunResults
-from cardcp.report.summary import Table
+from cardcp.report.tables import ABSENT, Table
 from cardcp.report.targets import target_report
-
-COLUMNS: dict[str, tuple[str, Callable[[float], str]]] = {
-    "accuracy": ("Accuracy", percent),
-    "piw_correct": ("PIW, right", lambda width: f"{100 * width:.2f}"),
-    "piw_incorrect": ("PIW, wrong", lambda width: f"{100 * width:.2f}"),
-    "accuracy_by_piw": ("Accuracy by PIW", percent),
-    "accuracy_rejected": ("Accuracy, sure", percent),
-    "accuracy_not_rejected": ("Accuracy, unsure", percent),
-    "n_not_rejected": ("Unsure rows", "{:,}".format),
-    "pavpu": ("PAvPU", percent),
-}
 
 
 def table(run_results: RunResults) -> Table:
     """Return lines for all rows and the best and worst class: the model's, then f_φ's."""
-    result, classes = run_results.evaluations[0], run_results.preprocessing.classes or []
-    lines = []
-    if "piw" in result.rows:
-        rows = {name: torch.from_numpy(column) for name, column in result.rows.items()}
-        best, worst = extreme_classes(rows)
-        groups = {
-            "All": rows["y"] >= 0,
-            f"Best class: {classes[best]}": rows["y"] == best,
-            f"Worst class: {classes[worst]}": rows["y"] == worst,
-        }
-        sources = {"": run_results.model_name or "", "prior_": PRIOR}
-        for label, among in groups.items():
-            for prefix in (prefix for prefix in sources if f"{prefix}piw" in rows):
-                metrics = confidence_table(rows, prefix, among)
-                cells = [
-                    "–" if (v := metrics[key]) is None else c[1](v) for key, c in COLUMNS.items()
-                ]
-                lines.append(["" if prefix else label, sources[prefix], *cells])
-    return Table(["Rows", "Draws", *(title for title, _ in COLUMNS.values())], lines)
+    result, classes = run_results.evaluations[0], run_results.preprocessing.target.names
+    if "piw" not in result.rows:
+        return Table([], [])
+
+    def cell(key: str, share: bool) -> str:
+        value = result.metrics.get(key)
+        return ABSENT if value is None else f"{100 * value:.2f}" if share else f"{value:,}"
+
+    best, worst = extreme_classes({k: torch.from_numpy(result.rows[k]) for k in ("y", "correct")})
+    groups = {
+        "": "All",
+        "best_class_": f"Best class: {classes[best]}",
+        "worst_class_": f"Worst class: {classes[worst]}",
+    }
+    rows = [
+        [label, source, *(cell(prefix + among + k, m.share) for k, m in CONFIDENCE.items())]
+        for among, label in groups.items()
+        for prefix, source in {"": run_results.model_name or "", "prior_": PRIOR}.items()
+        if f"{prefix}piw" in result.rows
+    ]
+    header = ["Rows", "Draws", *(metric.label for metric in CONFIDENCE.values())]
+    return Table(header, rows, words=(0, 1), notes=[CONFIDENCE_NOTE])
 
 
 def uncertain_images(run_results: RunResults) -> list[dict[str, object]]:

@@ -1,18 +1,14 @@
-"""What a calibration promised and how it did, the same for the terminal and the page."""
+"""What a calibration promised and how it did, for the terminal and the page."""
 
 import re
 from collections.abc import Mapping
 from typing import Any
 
 from cardcp.conformal.chance import too_low
-from cardcp.conformal.cv_plus import CVPlus
-from cardcp.conformal.threshold import FEWEST_ROWS_TO_TUNE, rows_needed
-from cardcp.report.failures import failures, overall_remedy
 from cardcp.report.formats import number, percent
 from cardcp.report.run_results import Result, RunResults
-from cardcp.report.summary import Table
+from cardcp.report.tables import Table
 from cardcp.report.targets import target_report
-from cardcp.report.targets.regression import LEVEL_SETS
 
 MOST_SEGMENTS = 40
 NOT_CALIBRATED = "Not calibrated, so no coverage is guaranteed."
@@ -25,7 +21,7 @@ SPLITS = {
 
 
 def heading(calibration: Result) -> str:
-    """Return the user's name for it, or else what it is."""
+    """Return the user's name for the calibration, or else its method, score and columns."""
     metrics = calibration.metrics
     if metrics.get("named"):
         return calibration.name
@@ -34,57 +30,39 @@ def heading(calibration: Result) -> str:
     return " ".join([re.sub(r"-[0-9a-f]{6}$", "", calibration.name), *details])
 
 
-def coverage_sentence(run_results: RunResults, calibration: Result) -> str:
-    """Say what was promised, what happened on the test rows, and whether the two agree."""
+def tested_rows(metrics: Mapping[str, Any]) -> str:
+    which = f"rows of {metrics['input']}" if "input" in metrics else "test rows"
+    return f"{metrics['n_test']:,} {which}"
+
+
+def sentences(run_results: RunResults, calibration: Result) -> list[str]:
+    """Say what happened on the test rows, what is guaranteed, and where coverage is lowest."""
     metrics, report = calibration.metrics, target_report(run_results)
     noun, measure = report.regions(calibration)
     subject = f"The {100 * (1 - metrics['alpha']):g}% {noun} ({calibration.name})"
     if not metrics["n_test"]:
-        return f"{subject} were calibrated on {metrics['n_calibration']:,} rows, and not tested."
-    tested = f"rows of {metrics['input']}" if "input" in metrics else "test rows"
+        return [f"{subject} were calibrated on {metrics['n_calibration']:,} rows, and not tested."]
     size = _size(metrics["size"])
     if metrics["size"] is None and metrics.get("side"):  # the volume of many targets overflows
         measure, size = "volume^(1/d)", number(metrics["side"])
-    elif metrics["size"] is None and 0 < (share := metrics["infinite_share"]) < 1:
-        size = f"infinite, as {percent(share)} of them keep every y"
-    said = (
-        f"{subject} {report.outcome(calibration)} of {metrics['n_test']:,} {tested}, with mean "
-        f"{measure} {size}.{report.aim(calibration)}"
-    )
-    said += _against_chance(metrics, bool(run_results.preprocessing.classes))
-    said += "".join(
-        f" {text}" for key, text in SPLITS.items() if run_results.config["data"].get(key)
-    )
-    worst = metrics["worst_decile_coverage"]
-    if metrics["n_test"] >= 1000 and worst < 1 - metrics["alpha"] - 0.15:  # far beyond chance
-        said += f" But in one decile of the prediction they covered only {percent(worst)}."
+    elif metrics["size"] is None:
+        size += f", as {percent(metrics['infinite_share'])} of them keep every y"
+    found = f"{subject} {report.outcome(calibration)} of {tested_rows(metrics)}"
+    first = [f"{found}, with mean {measure} {size}.", _guarantee(metrics)]
+    if too_low(metrics):
+        first.append("Coverage is too low.")
+    elif noun == "sets" and metrics["coverage"] > (metrics["chance_high"] or 1):
+        first.append("Sets cover more where the likeliest answer alone is enough.")
+    said = [
+        " ".join(first),
+        *(SPLITS[key] for key in SPLITS if run_results.config["data"].get(key)),
+    ]
     if calibration.fell_back:
-        said += f" NCP fell back to plain CP, because {calibration.fell_back}."
-    return said
-
-
-def remarks(run_results: RunResults, calibration: Result) -> list[str]:
-    """Return what else the reader should know: of its guarantee, and of where it covers least."""
-    metrics, said = calibration.metrics, []
-    target = percent(1 - metrics["alpha"])
-    if metrics["method"] == "cv_plus":
-        least = max(0, 1 - 2 * metrics["alpha"] - (2 / metrics["n_level"]) ** 0.5)
-        said.append(f"CV+ guarantees {percent(least)}, and in practice {target} or more.")
+        said.append(f"NCP fell back to plain CP, because {calibration.fell_back}.")
     if effective := metrics.get("effective_rows"):
-        condition = f"{metrics.get('weights')} is the true density ratio"
-        if "shift" in metrics:
-            condition = (
-                f"the weights estimated from {metrics['shift']} are right, which is unproven"
-            )
         said.append(
-            f"The weights leave {effective:,.0f} effective rows of {metrics['n_level']:,}. New "
-            f"rows are covered at {target} if y given x is unchanged and {condition}."
-        )
-    if metrics.get("n_updated"):
-        said.append(
-            f"It had been updated with {metrics['n_updated']:,} rows, and had covered "
-            f"{percent(metrics['running_coverage'])} of them. That tends to {target} on any "
-            "sequence."
+            f"The weights leave {effective:,.0f} effective rows of {metrics['n_level']:,}. "
+            "Coverage holds if y given x is unchanged and the weights are right, which is unproven."
         )
     if rows := segments(calibration).rows:
         said.append(
@@ -92,23 +70,12 @@ def remarks(run_results: RunResults, calibration: Result) -> list[str]:
             f"{rows[0][2]} of {rows[0][1]} rows."
         )
     if "worst_rows" in metrics and metrics["worst_rows_coverage"] < metrics["coverage"]:
-        own = {"coverage": metrics["worst_rows_coverage"], "n_test": metrics["n_worst_rows"]}
         said.append(
-            f"Coverage is worst where {metrics['worst_rows']}: {percent(own['coverage'])} of "
-            f"{own['n_test']:,} rows that the search did not see"
-            f"{'' if too_low({**metrics, **own}) else ', which chance can explain'}."
+            f"Coverage is worst where {metrics['worst_rows']}: "
+            f"{percent(metrics['worst_rows_coverage'])} of {metrics['n_worst_rows']:,} rows that "
+            "the search did not see."
         )
-    plain = metrics["method"] == "cp" and not {"input", "by", "effective_rows"} & metrics.keys()
-    if plain and metrics["n_calibration"] < FEWEST_ROWS_TO_TUNE and _suits_cv_plus(run_results):
-        score = " score=residual" * (metrics["score"] in LEVEL_SETS)
-        said.append(
-            f"On a table this small, try method=cv_plus{score}: every row trains and calibrates."
-        )
-    if too_low(metrics):
-        is_later = run_results.config["data"].get("time") and "input" not in metrics
-        which = "the latest period, which the test rows are" if is_later else "these rows"
-        said.append(f"Coverage fails for {which}. {overall_remedy(metrics)}")
-    return said + [f"{each.headline} {each.remedy}" for each in failures(run_results, calibration)]
+    return said
 
 
 def segments(calibration: Result) -> Table:
@@ -119,39 +86,28 @@ def segments(calibration: Result) -> Table:
         [
             name,
             f"{metrics[f'n_segment_{name}']:,}",
-            percent(share),
+            percent(v),
             _size(metrics[f"size_segment_{name}"]),
         ]
-        for share, name in shares[:MOST_SEGMENTS]
+        for v, name in shares[:MOST_SEGMENTS]
     ]
     worst = f", the worst {len(rows)} of {len(shares):,}" * (len(shares) > len(rows))
     return Table([f"{metrics.get('by')}{worst}", "Rows", "Covered", "Mean size"], rows)
 
 
-def _suits_cv_plus(run_results: RunResults) -> bool:
-    known, data = run_results.preprocessing, run_results.config["data"]
-    refused = data.get("time") or data.get("weight")
-    return bool(known.features) and known.task in CVPlus.tasks and not refused
+def _guarantee(metrics: Mapping[str, Any]) -> str:
+    if (low := metrics["chance_low"]) is not None:
+        return f"Chance alone allows {percent(low)} to {percent(metrics['chance_high'])}."
+    if metrics["method"] == "cv_plus":
+        least = max(0, 1 - 2 * metrics["alpha"] - (2 / metrics["n_level"]) ** 0.5)
+        return f"CV+ guarantees {percent(least)}, and in practice reaches the target."
+    if metrics.get("n_updated"):
+        return (
+            f"It had been updated with {metrics['n_updated']:,} rows, and had covered "
+            f"{percent(metrics['running_coverage'])} of them. That tends to the target."
+        )
+    return "For this calibration nothing is guaranteed."
 
 
 def _size(size: float | None) -> str:
     return "infinite" if size is None else number(size)
-
-
-def _against_chance(metrics: Mapping[str, Any], classes: bool) -> str:
-    low, high, coverage = metrics["chance_low"], metrics["chance_high"], metrics["coverage"]
-    fault = " Coverage is too low: these rows are unlike the calibration rows." * too_low(metrics)
-    if low is None and (metrics["method"] in ("cv_plus", "online") or "shift" in metrics):
-        return fault
-    if low is None:
-        return " For this method nothing is guaranteed." + " Coverage is too low." * bool(fault)
-    if metrics["n_calibration"] < (needed := rows_needed(metrics["alpha"])):
-        return f" They keep every y, since this alpha needs {needed:,} calibration rows."
-    said = f" Chance alone allows {percent(low)} to {percent(high)}"
-    if coverage < low and not fault:
-        return f"{said}. This is a little lower, so check again on more rows."
-    if coverage > high and classes:
-        return (
-            f"{said}; sets cover more if the top class alone is enough, or classes have few rows."
-        )
-    return f"{said}.{fault}"

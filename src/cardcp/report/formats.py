@@ -6,7 +6,7 @@ PRIOR = "f_φ"
 
 
 def percent(share: float) -> str:
-    return f"{100 * share:.1f}%"
+    return f"{100 * share:z.1f}%"
 
 
 def number(value: float) -> str:
@@ -22,5 +22,5 @@ def moment(value: float, kind: str) -> str:
 
 
 def shortened(names: list[str], count: int) -> str:
-    """List the first of `count` names."""
+    """Join `names`, which are the first of `count`, and say how many more there are."""
     return ", ".join([*names, *[f"{count - len(names)} more"] * (count > len(names))])

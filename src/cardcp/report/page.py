@@ -1,58 +1,85 @@
 """`report.html`: one page that needs no other file, no script and no network."""
 
 import base64
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import yaml
 
-from cardcp.report import confidence, coverage_words, plain_words, summary
+from cardcp.report import confidence, coverage_words, summary
 from cardcp.report.canvas import Plot, styled
+from cardcp.report.history import over_time
+from cardcp.report.metric_names import COVERAGE
 from cardcp.report.plots import calibration_plots, model_plots
 from cardcp.report.run_results import Result, RunResults
+from cardcp.report.tables import Table
 from cardcp.report.templates import fill
-from cardcp.report.verdict import over_time, verdicts
+from cardcp.report.verdict import findings, problems
 
 KEPT = 32
 _recent: dict[str, list[dict[str, str]]] = {}
 
 
 def render(run_results: RunResults, default: str | None = None) -> str:
-    """Take the name of the calibration that is used by default."""
-    by_age = sorted(run_results.calibrations, key=lambda each: each.metrics.get("sequence", 0))
-    newest = {(each.name, "input" in each.metrics): each for each in by_age if each.rows}
+    """Return the page. `default` names the calibration that predict uses by default."""
+    by_age = sorted(run_results.calibrations, key=_sequence)
+    plotted = {(each.name, "input" in each.metrics): each for each in by_age if each.rows}.values()
     return fill(
         "page.html",
         title=run_results.title,
-        verdicts=[(v, _draw(over_time(run_results, v))) for v in verdicts(run_results, default)],
-        metrics=run_results.evaluations[0].metrics,
-        several=run_results.preprocessing.target.continuous
-        and run_results.preprocessing.outputs > 1,
+        verdicts=[*_verdicts(run_results, default)],
+        n_test=run_results.evaluations[0].metrics["n_test"],
         has_prior=run_results.has_prior,
-        in_short=plain_words.sentences(run_results),
-        examples=plain_words.examples(run_results),
+        in_short=summary.in_plain_words(run_results),
         table=summary.comparison(run_results),
         remarks=summary.remarks(run_results),
-        paper_metrics=summary.paper_metrics(run_results.evaluations[0].metrics),
         confidence=confidence.table(run_results),
         uncertain=confidence.uncertain_images(run_results),
         images=_images(run_results, run_results.evaluations[0], model_plots(run_results)),
         calibrations=[
-            {
-                "sentence": coverage_words.coverage_sentence(run_results, result),
-                "remarks": coverage_words.remarks(run_results, result),
-                "segments": coverage_words.segments(result),
-                "name": coverage_words.heading(result)
-                + (f", on {result.metrics['input']}" if "input" in result.metrics else ""),
-                "metrics": summary.coverage_metrics(result.metrics),
-                "images": _images(run_results, result, calibration_plots(run_results, result))
-                if any(result is each for each in newest.values())
-                else [],
-            }
+            _section(run_results, result, any(result is each for each in plotted))
             for result in run_results.calibrations
         ],
         not_calibrated=coverage_words.NOT_CALIBRATED,
         config=yaml.safe_dump(dict(run_results.config), sort_keys=False, allow_unicode=True),
     )
+
+
+def _sequence(result: Result) -> int:
+    return int(result.metrics.get("sequence", 0))
+
+
+def _verdicts(run_results: RunResults, default: str | None) -> Iterator[dict[str, Any]]:
+    """Judge the calibration that was made or evaluated last, and then the default one."""
+    newest = sorted(run_results.calibrations, key=_sequence)[-1:]
+    for name in dict.fromkeys([*(each.name for each in newest), default]):
+        if results := [each for each in run_results.calibrations if each.name == name]:
+            # The calibration's own result is the oldest, although each update renumbers it.
+            own, later = results[0], sorted(results[1:], key=_sequence)
+            tested = [each for each in (own, *later) if each.metrics["n_test"]]
+            use = "by default" if name == default else f"with calibration={name}"
+            yield {
+                "findings": findings(run_results, (tested or [own])[-1]),
+                "which": f"{coverage_words.heading(own)}, which cardcp-predict uses {use}",
+                "images": _draw(over_time(run_results, tested)),
+            }
+
+
+def _section(run_results: RunResults, result: Result, with_plots: bool) -> dict[str, Any]:
+    """Return what the page shows of one result of a calibration."""
+    metrics, plots = result.metrics, calibration_plots(run_results, result)
+    known = {key: metric for key, metric in COVERAGE.items() if metrics.get(key) is not None}
+    rows = [[metric.label, summary.written(metric, metrics[key])] for key, metric in known.items()]
+    on = f", on {metrics['input']}" if "input" in metrics else ""
+    return {
+        "name": coverage_words.heading(result) + on,
+        "sentences": [
+            *coverage_words.sentences(run_results, result),
+            *problems(run_results, result),
+        ],
+        "tables": [coverage_words.segments(result), Table([], rows)],
+        "images": _images(run_results, result, plots) if with_plots else [],
+    }
 
 
 def _images(

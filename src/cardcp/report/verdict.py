@@ -1,118 +1,205 @@
-"""The opening of a run's page: whether coverage holds, what to do if not, and its history."""
+"""The verdict on a calibration: which rows it clearly fails, and the key that mends that."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
-from matplotlib.dates import ConciseDateFormatter
-from matplotlib.ticker import PercentFormatter
 
-from cardcp.conformal.chance import covered_count, too_low
-from cardcp.report.canvas import BLUE, GREY, PALE, RED, Plot, canvas, finish
-from cardcp.report.coverage_words import heading
-from cardcp.report.failures import SMALL_GAP, failures, overall_remedy
-from cardcp.report.formats import percent
+from cardcp.conformal.chance import LEVEL, covered_count, too_low
+from cardcp.metrics.coverage import groups
+from cardcp.report.coverage_words import tested_rows
+from cardcp.report.formats import moment, percent
 from cardcp.report.run_results import Result, RunResults
 
-MOST_PERIODS, FEWEST_ROWS = 40, 50  # of the plot, and in each period
+SMALL_GAP = 0.05  # a part fails only if it is covered this much less than the target
+LATEST_SHARES = (0.1, 0.25, 0.5)  # of the rows, each of which is tried as the latest period
+RANGE_LOOKS = 5  # every table has a worst range of numbers, so it must fail more clearly
+MOST_NAMED = 3  # further classes or segments that fail
+RECALIBRATE = (
+    "Calibrate on recent labelled rows with cardcp-calibrate input=FILE. If labels keep coming, "
+    "add method=online."
+)
+UPDATE = "Update it more often, in smaller batches, with cardcp-calibrate input=FILE."
 
 
-@dataclass(frozen=True)
-class Verdict:
-    """On one calibration, whose `results` are oldest first. `state` is pass, fail or open."""
+class Finding(NamedTuple):
+    """`state` is `fail`, `open` where the evidence is not enough, or `pass`."""
 
     state: str
     headline: str
-    sentences: list[str]
-    results: list[Result]
+    remedy: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.headline} {self.remedy}".strip()
 
 
-def verdicts(run_results: RunResults, default: str | None) -> list[Verdict]:
-    """Judge the calibration that was made or evaluated last, and then the one that is `default`."""
-    newest = sorted(run_results.calibrations, key=_sequence)[-1:]
-    names = dict.fromkeys([*(each.name for each in newest), default])
-    own = ([each for each in run_results.calibrations if each.name == name] for name in names)
-    # A calibration's own result comes first, and is the oldest, though each update renumbers it.
-    return [_verdict(run_results, [r[0], *sorted(r[1:], key=_sequence)], default) for r in own if r]
+class _Part(NamedTuple):
+    """Some test rows. `own` says that they have a threshold of their own."""
+
+    name: str
+    rows: int
+    coverage: float
+    own: bool = False
 
 
-def _sequence(result: Result) -> int:
-    return int(result.metrics.get("sequence", 0))
+def findings(run_results: RunResults, result: Result) -> list[Finding]:
+    """Return the findings on all rows, on parts of them and on groups, with the verdict first."""
+    parts = [*_failing_parts(run_results, result)]
+    if not {"input", "calibrated_on"} & result.metrics.keys():
+        parts += _of_groups(run_results.evaluations[0].metrics)
+    overall = _overall(result.metrics, all(part.state == "pass" for part in parts))
+    return sorted([overall, *parts], key=lambda each: ("fail", "open", "pass").index(each.state))
 
 
-def _verdict(run_results: RunResults, results: list[Result], default: str | None) -> Verdict:
-    name, metrics = heading(results[0]), results[-1].metrics
-    target = f"{100 * (1 - metrics['alpha']):g}%"
-    use = "by default" if results[0].name == default else f"with calibration={results[0].name}"
-    said = [f"This is the calibration {name}, which cardcp-predict uses {use}."]
-    if not (tested := [each for each in results if each.metrics["n_test"]]):
-        said.append("Test it on newer labelled rows with cardcp-evaluate input=FILE.")
-        return Verdict("open", f"Not tested yet. The target is {target} coverage.", said, [])
-    metrics = tested[-1].metrics
-    found = f"{percent(metrics['coverage'])} of {_rows(metrics)} were covered"
-    if len(tested) > 1:
-        first = tested[0].metrics
-        said.append(f"At first it covered {percent(first['coverage'])} of {_rows(first)}.")
-    found, gap = f"{found}, for a target of {target}.", 1 - metrics["alpha"] - metrics["coverage"]
-    parts = sorted(failures(run_results, tested[-1]), key=lambda part: part.state == "pass")
-    each = [f"{part.headline} {part.remedy}" for part in parts]
+def problems(run_results: RunResults, result: Result) -> list[str]:
+    """Return the findings that have a remedy, each as a paragraph."""
+    return [str(each) for each in findings(run_results, result) if each.remedy]
+
+
+def _overall(metrics: Mapping[str, Any], parts_pass: bool) -> Finding:
+    target = f"a target of {100 * (1 - metrics['alpha']):g}%"
+    again = "Test it on more labelled rows with cardcp-evaluate input=FILE."
+    if not metrics["n_test"]:
+        return Finding("open", f"Coverage is not tested yet, for {target}.", again)
+    found = f"{percent(metrics['coverage'])} of {tested_rows(metrics)} were covered, for {target}."
     if too_low(metrics):
-        return Verdict("fail", f"Coverage fails: {found}", [*said, _advice(metrics), *each], tested)
-    if parts and parts[0].state != "pass":
-        said = [f"What to do: {parts[0].remedy}", *each[1:], f"In all, {found}", *said]
-        return Verdict(parts[0].state, parts[0].headline, said, tested)
-    said += each
-    if gap > SMALL_GAP:
-        said.append("Chance can explain that gap among so few rows. Evaluate it on more.")
-        return Verdict("open", f"Too few rows to tell: {found}", said, tested)
-    said += ["The gap to the target is within chance for so many rows."] * (gap > 0)
-    if metrics["size"] is None and not metrics.get("side"):
-        said.append("Some rows keep every value, for lack of calibration rows like them.")
-    return Verdict("pass", f"Coverage holds: {found}", said, tested)
+        return Finding("fail", f"Coverage fails: {found}", _overall_remedy(metrics))
+    if not parts_pass:
+        return Finding("pass", f"In all, {found}")
+    if 1 - metrics["alpha"] - metrics["coverage"] > SMALL_GAP:
+        return Finding("open", f"Too few rows to tell: {found}", again)
+    infinite = metrics["size"] is None and not metrics.get("side")
+    return Finding("pass", f"Coverage holds: {found}" + " Some keep every y." * infinite)
 
 
-def _rows(metrics: Any) -> str:
-    which = f"rows of {metrics['input']}" if "input" in metrics else "test rows"
-    return f"{metrics['n_test']:,} {which}"
+def _failing_parts(run_results: RunResults, result: Result) -> Iterator[Finding]:
+    """Test each kind of part at `LEVEL`, divided by the number of parts that were looked at."""
+    metrics = result.metrics
+    for parts, looked_at, remedy in _kinds(run_results, result) if metrics["n_test"] else ():
+        # If all the rows fail, only a part that does worse still is worth naming.
+        bar = min(1 - metrics["alpha"], metrics["coverage"]) - SMALL_GAP
+        chances = sorted(
+            ((_chance(metrics, part), part) for part in parts if part.coverage < bar),
+            key=lambda pair: pair[0],
+        )
+        if not (failed := [part for p, part in chances if p * looked_at <= LEVEL]):
+            continue
+        worst, others = failed[0], failed[1:]
+        if remedy == _overall_remedy(metrics):  # the periods overlap, so name only the worst
+            others = []
+        said = (
+            f"Coverage fails for {worst.name}: {percent(worst.coverage)} of {worst.rows:,} such "
+            f"rows were covered, for a target of {100 * (1 - metrics['alpha']):g}%."
+        )
+        if others:
+            named = [f"{part.name} ({percent(part.coverage)})" for part in others[:MOST_NAMED]]
+            more = [f"{len(others) - MOST_NAMED:,} more"] * (len(others) > MOST_NAMED)
+            said += f" It also fails for {', '.join([*named, *more])}."
+        yield Finding("fail", said, remedy)
 
 
-def _advice(metrics: Any) -> str:
-    return (
-        f"What to do: do not rely on it for such rows. {overall_remedy(metrics)} If the best "
-        "guesses have got worse too, train again on recent rows."
-    )
+def _overall_remedy(metrics: Mapping[str, Any]) -> str:
+    """Return what to do if the rows as a whole, or the latest, are covered too seldom."""
+    if metrics["method"] == "naive":
+        return "Calibrate with method=cp."
+    return UPDATE if metrics["method"] == "online" else RECALIBRATE
 
 
-def over_time(run_results: RunResults, verdict: Verdict) -> Iterator[Plot]:
-    """Plot coverage along `data.time`, or else along the rows in the order in which they came."""
-    results, time = verdict.results, run_results.config["data"].get("time")
-    if not results or not (time or "input" in results[-1].metrics):
+def _chance(metrics: Mapping[str, Any], part: _Part) -> float:
+    """Return how likely so low a coverage is, if the part's rows are covered as all should be."""
+    own = {"n_test": part.rows}
+    if part.own:  # its share of the calibration rows is taken to be that of the test rows
+        own["n_effective"] = max(1, metrics["n_level"] * part.rows // metrics["n_test"])
+    return float(covered_count({**metrics, **own}).cdf(round(part.coverage * part.rows)))
+
+
+def _kinds(run_results: RunResults, result: Result) -> Iterator[tuple[list[_Part], int, str]]:
+    """Yield the parts of each kind, how many were looked at, and their remedy."""
+    metrics, known = result.metrics, run_results.preprocessing
+    again = "Calibrate on more rows like them, with cardcp-calibrate input=FILE."
+
+    def calibrate(key: str, gain: str) -> str:
+        return (
+            f"Run cardcp-calibrate with {key}, which {gain}, and predict with calibration=latest."
+        )
+
+    if known.task == "classification":
+        own = metrics["method"] == "classwise"
+        of = f" of {known.targets[0].name}" if known.features else ""
+        each = groups(result.rows, known.target.names)["class"]
+        parts = [_Part(f"the class {name}{of}", *group, own) for name, group in each.items()]
+        yield (
+            parts,
+            len(parts),
+            again if own else calibrate("method=classwise", "covers each class"),
+        )
+
+    if latest := [*_latest(run_results, result)]:
+        yield latest, len(latest), _overall_remedy(metrics)
+
+    prefix = "coverage_segment_"
+    shares = {key.removeprefix(prefix): v for key, v in metrics.items() if key.startswith(prefix)}
+    parts = [
+        _Part(f"rows where {metrics['by']} is {name}", metrics[f"n_segment_{name}"], share, True)
+        for name, share in shares.items()
+    ]
+    yield parts, len(parts), again
+
+    group = run_results.evaluations[0].metrics.get("group_column")  # method.by is no remedy for it
+    if (column := metrics.get("worst_level_column")) not in (None, metrics.get("by"), group):
+        name = f"rows where {column} is {metrics['worst_level']}"
+        part = _Part(name, metrics["n_worst_level"], metrics["worst_level_coverage"])
+        key = "method=cp " * (metrics["method"] not in ("cp", "ncp")) + f"method.by={column}"
+        yield [part], metrics["n_levels"], calibrate(key, f"covers each {column}")
+
+    # Only ranges of numbers: a single level was tested above.
+    if {"≤", "≥"} & set(conditions := metrics.get("worst_rows", "")):
+        part = _Part(
+            f"rows where {conditions}", metrics["n_worst_rows"], metrics["worst_rows_coverage"]
+        )
+        remedy = "Add a column that marks such rows, and calibrate with method.by=COLUMN."
+        yield [part], RANGE_LOOKS, remedy
+
+
+def _latest(run_results: RunResults, result: Result) -> Iterator[_Part]:
+    """Yield the last rows by `data.time`, or else those at the end of a file of new rows."""
+    covered, times = result.rows["covered"], result.rows.get("time")
+    if times is None and "input" not in result.metrics:
         return
-    covered = np.concatenate([each.rows["covered"] for each in results])
-    along, label = np.arange(len(covered)) + 1.0, "rows, in the order in which they were evaluated"
-    dated = False
-    if all("time" in each.rows for each in results):
-        along, label = np.concatenate([each.rows["time"] for each in results]), time
-        dated = run_results.preprocessing.kinds[time] == "date"
-    order = along.argsort(stable=True)[: np.isfinite(along).sum()]
-    if not len(order):
-        return
-    periods = np.array_split(order, np.clip(len(order) // FEWEST_ROWS, 1, MOST_PERIODS))
-    places, shares = (
-        np.array([each[rows].mean() for rows in periods]) for each in (along, covered)
-    )
-    metrics = {**results[-1].metrics, "n_test": (count := len(periods[-1]))}
-    low, high = covered_count(metrics).ppf([0.005, 0.995]) / count
-    figure, axes = canvas(label, "coverage")
-    figure.set_size_inches(8, 2.8)
-    axes.axhspan(low, high, color=PALE, alpha=0.6, linewidth=0, label="chance")
-    axes.axhline(1 - metrics["alpha"], color=GREY, linewidth=1, linestyle=":", label="target")
-    axes.plot(places, shares, "o-", color=BLUE, markersize=3, label="covered")
-    if (failed := shares < low).any():
-        axes.plot(places[failed], shares[failed], "x", color=RED, label="too low")
-    if dated:  # Matplotlib counts days since 1970 too
-        axes.xaxis_date()
-        axes.xaxis.set_major_formatter(ConciseDateFormatter(axes.xaxis.get_major_locator()))
-    axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
-    yield finish(figure, f"Coverage over time. Each point is about {count:,} rows.")
+    column = run_results.config["data"].get("time")
+    for count in {int(share * len(covered)) for share in LATEST_SHARES} - {0}:
+        if times is None:
+            name, rows = f"the last rows of {result.metrics['input']}", covered[-count:]
+        elif np.isfinite(start := np.sort(np.nan_to_num(times, nan=-np.inf))[-count]):
+            shown = moment(start, run_results.preprocessing.kinds[column])
+            name, rows = f"the latest period, where {column} ≥ {shown}", covered[times >= start]
+        else:
+            continue
+        if len(rows) < len(covered):
+            yield _Part(name, len(rows), float(rows.mean()))
+
+
+def _of_groups(metrics: Mapping[str, Any]) -> Iterator[Finding]:
+    """Say how new groups, or rows that are no copies, were covered in `runs.hidden_groups`."""
+
+    def measured(key: str, noun: str) -> str:
+        return (
+            f"would be covered {percent(metrics[f'{key}_coverage'])} of the time, for a target of "
+            f"{100 * (1 - metrics[f'{key}_alpha']):g}%, as measured on {metrics[f'{key}_count']:,} "
+            f"{noun} that a second model never saw."
+        )
+
+    if column := metrics.get("group_column"):
+        yield Finding(
+            "open" if metrics["new_groups_too_low"] else "pass",
+            f"{column} looks like a group, and its values are on both sides of the split. New "
+            f"groups {measured('new_groups', 'groups')}",
+            f"If new rows will have new values of {column}, train with data.group={column}.",
+        )
+    if "distinct_rows_coverage" in metrics:
+        yield Finding(
+            "open" if metrics["distinct_rows_too_low"] else "pass",
+            "The table has duplicate rows, which are on both sides of the split. Rows that are no "
+            f"copies {measured('distinct_rows', 'distinct rows')}",
+            "If they are copies, remove them, or name what they share with data.group.",
+        )

@@ -1,15 +1,16 @@
-"""Labels under which runs are averaged. Runs that differ in more than split and seed get others."""
+"""The labels under which runs are averaged. Runs share them if only split and seed differ."""
 
 import re
-from collections import defaultdict
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
+
+import pandas as pd
 
 from cardcp.report.sweep.results import data_label
 from cardcp.runs.settings import SAMPLING, SOURCE, Settings, digest, select
 
 MOST_KEYS = 3  # in a label
+SHORTENED = re.compile(r"^(data|model|training)\.|\.kind$")  # the parts of a key that it omits
 # These say how a model trains, not what it is evaluated on.
 RECIPE = ("data.scaling", "data.augment", "data.validation", "data.discrete", "data.bounds")
 
@@ -18,6 +19,8 @@ Variant = dict[str, Any]
 
 def labels(configs: Sequence[Settings]) -> list[tuple[str, str]]:
     """Return each run's data label and model label. Models on one data label can be compared."""
+    if not configs:
+        return []
     data = _told_apart(
         configs, [data_label(c) for c in configs], [""] * len(configs), _data_variant
     )
@@ -43,7 +46,7 @@ def _model_variant(config: Settings) -> Variant:
         ["model.prior.sha256"],
     )
     variant |= {key: value for key, value in select(config, ["data"]).items() if key in RECIPE}
-    if config.get("sources"):  # of parts that were edited between the splits
+    if config.get("sources"):  # runs of a part that was edited since are kept apart
         variant["fingerprint"] = config["sources"]
     if config["data"].get("group"):  # splits differ in their numbers of rows, and so in epochs
         variant |= {key: "auto" for key in config["automatic"] if key in variant}
@@ -59,26 +62,18 @@ def _told_apart(
     variant_of: Callable[[Settings], Variant],
 ) -> list[str]:
     """Add to a name the keys in which its runs within one scope differ, or failing that a hash."""
-    variants, groups = [variant_of(config) for config in configs], defaultdict(list)
-    for i, key in enumerate(zip(scopes, names, strict=True)):
-        groups[key].append(i)
-    told = list(names)
-    for group in groups.values():
-        keys = dict.fromkeys(key for i in group for key in variants[i])
-        differing = [key for key in keys if len({repr(variants[i].get(key)) for i in group}) > 1]
-        codes = defaultdict(set)
-        for i in group:
-            told[i] = " ".join([names[i], *_chosen(configs[i], variants[i], differing)])
-            codes[told[i]].add(digest(variants[i], 6))
-        for i in group:
-            told[i] += f" {digest(variants[i], 6)}" if len(codes[told[i]]) > 1 else ""
-    return told
-
-
-def _chosen(config: Settings, variant: Variant, keys: list[str]) -> list[str]:
-    """Return `key=value` for those keys that the run's user chose."""
-    chosen = [
-        key for key in keys if key in variant and key not in (*config["automatic"], "fingerprint")
-    ]
-    short = partial(re.sub, r"^(data|model|training)\.|\.kind$", "")
-    return [f"{short(key)}={variant[key]}" for key in chosen[:MOST_KEYS]]
+    variants = [variant_of(config) for config in configs]
+    written = pd.DataFrame([{k: repr(v) for k, v in each.items()} for each in variants])
+    written = written.fillna("None")
+    differs = written.groupby([pd.Series(scopes), pd.Series(names)]).transform("nunique") > 1
+    told = []
+    for name, config, variant, row in zip(
+        names, configs, variants, differs.to_numpy(), strict=True
+    ):
+        derived = (*config["automatic"], "fingerprint")
+        chosen = [key for key in written.columns[row] if key in variant and key not in derived]
+        keys = (f"{SHORTENED.sub('', key)}={variant[key]}" for key in chosen[:MOST_KEYS])
+        told.append(" ".join([name, *keys]))
+    codes = pd.Series([digest(variant, 6) for variant in variants])
+    ambiguous = codes.groupby([pd.Series(scopes), pd.Series(told)]).transform("nunique") > 1
+    return [f"{name} {codes[i]}" if ambiguous[i] else name for i, name in enumerate(told)]

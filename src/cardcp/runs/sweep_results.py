@@ -1,7 +1,6 @@
 """Finding the results of all runs under a folder, and the jobs that left none."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,7 @@ from cardcp.report.sweep.results import Entry, Gap, SweepResults, data_label
 from cardcp.runs.folder import RunFolder
 from cardcp.runs.settings import CALIBRATION, SAMPLING, Settings, select
 from cardcp.runs.sweep_labels import labels
-from cardcp.runs.sweep_records import SWEEPS, Record, latest_records
+from cardcp.runs.sweep_records import Record, latest_records
 
 CALIBRATION_METRICS = ("method", "score", "alpha", "coverage", "size", "n_test")
 UNFINISHED = {
@@ -23,35 +22,36 @@ UNFINISHED = {
 
 
 def sweep_results(parent: Path) -> SweepResults:
-    folders = list(_folders_under(parent))
-    configs, problems = _read_configs([RunFolder(f) for f in folders if RunFolder(f).started])
-    records, unreadable = _read_records(parent, folders)
-    found = SweepResults(
-        [], [], [_gap(r) for r in records if r.state != "done"], problems + unreadable
-    )
-    explained = {(r.data, r.model, r.split) for r in records if r.state != "done"}
-    counted: set[tuple[Any, ...]] = set()  # a copy of a run is no further run
-    for (run, config), label in zip(configs.items(), labels(list(configs.values())), strict=True):
-        data, model, split = (
-            data_label(config),
-            config["model"]["kind"],
-            str(config["data"]["split"]),
-        )
-        if not (run.path / "metrics.json").exists() and (data, model, split) not in explained:
-            found.gaps.append(
-                Gap(data, model, "missing", f"run={run.path}", "It has not finished.")
-            )
+    """Return the results under `parent`. A copy of a run counts once."""
+    folders, above = list(_folders_under(parent)), parent.absolute()
+    # The records of one data set's jobs lie beside its folder, not in it.
+    records = [record for record in latest_records(above.parent)[0] if record.data == above.name]
+    configs, problems = {}, list[str]()
+    for folder in folders:
+        more, unreadable = latest_records(folder)
+        records, problems = records + more, problems + unreadable
         try:
-            entries = [*_evaluations(run, config, *label), *_calibrations(run, config, *label)]
+            if (run := RunFolder(folder)).started:
+                configs[run] = run.read_config()
         except CardcpError as error:
-            found.problems.append(str(error))
-            continue
-        for e in entries:
-            key = e.data, e.model, e.calibration, e.input, e.metrics.get("alpha"), e.split
-            if (*key, config["seed"]) not in counted:
-                counted.add((*key, config["seed"]))
-                (found.calibrations if e.calibration else found.evaluations).append(e)
-    return found
+            problems.append(str(error))
+
+    undone = [record for record in records if record.state != "done"]
+    gaps, explained = [*map(_gap, undone)], {(r.data, r.model, r.split) for r in undone}
+    entries: dict[tuple[Any, ...], Entry] = {}
+    for (run, config), label in zip(configs.items(), labels([*configs.values()]), strict=True):
+        names, split = (data_label(config), config["model"]["kind"]), str(config["data"]["split"])
+        if not (run.path / "metrics.json").exists() and (*names, split) not in explained:
+            gaps.append(Gap(*names, "missing", f"run={run.path}", "It has not finished."))
+        try:
+            for e in [*_evaluations(run, config, *label), *_calibrations(run, config, *label)]:
+                key = e.data, e.model, e.calibration, e.input, e.metrics.get("alpha")
+                entries.setdefault((*key, split, config["seed"]), e)
+        except CardcpError as error:
+            problems.append(str(error))
+    calibrations = [entry for entry in entries.values() if entry.calibration]
+    evaluations = [entry for entry in entries.values() if not entry.calibration]
+    return SweepResults(calibrations, evaluations, gaps, problems)
 
 
 def _folders_under(folder: Path) -> Iterator[Path]:
@@ -63,28 +63,6 @@ def _folders_under(folder: Path) -> Iterator[Path]:
                 yield from _folders_under(child)
 
 
-def _read_configs(runs: list[RunFolder]) -> tuple[dict[RunFolder, Settings], list[str]]:
-    configs, problems = {}, []
-    for run in runs:
-        try:
-            configs[run] = run.read_config()
-        except CardcpError as error:
-            problems.append(str(error))
-    return configs, problems
-
-
-def _read_records(parent: Path, folders: list[Path]) -> tuple[list[Record], list[str]]:
-    """The folder of one data set has the records of its jobs beside it, not in it."""
-    above = parent.absolute()
-    records = [record for record in latest_records(above.parent)[0] if record.data == above.name]
-    problems: list[str] = []
-    for folder in folders:
-        if (folder / SWEEPS).is_dir():
-            more, unreadable = latest_records(folder)
-            records, problems = records + more, problems + unreadable
-    return records, problems
-
-
 def _gap(record: Record) -> Gap:
     state = "missing" if record.state in UNFINISHED else record.state
     reason = UNFINISHED.get(record.state, record.reason)
@@ -92,14 +70,15 @@ def _gap(record: Record) -> Gap:
 
 
 def _evaluations(run: RunFolder, config: Settings, data: str, model: str) -> Iterator[Entry]:
-    """Those with another sampler or on other rows are compared only with their like."""
+    """An evaluation with another sampler, or on other rows, counts as another data set."""
     split = config["data"]["split"]
     for path in run.path.glob("metrics.json"):
         metrics = _read(path, "n_test")
-        paper = published(config, metrics["n_test"])
-        yield Entry(data, model, "", metrics, split, published=paper, run=run.path)
+        yield Entry(
+            data, model, split, metrics | published(config, metrics["n_test"]), run=run.path
+        )
     for path in _results(run, "evaluation"):
-        yield Entry(f"{data}, {path.parent.name}", model, "", _read(path, "n_test"), split)
+        yield Entry(f"{data}, {path.parent.name}", model, split, _read(path, "n_test"))
 
 
 def _calibrations(run: RunFolder, config: Settings, data: str, model: str) -> Iterator[Entry]:
@@ -108,15 +87,15 @@ def _calibrations(run: RunFolder, config: Settings, data: str, model: str) -> It
         asked = _read(path.with_name("calibrator.json"), *CALIBRATION, *SAMPLING)
         name = _calibration_name(config, asked, metrics)
         split, rows = config["data"]["split"], asked.get("input") or ""
-        yield (entry := Entry(data, model, name, metrics, split, rows))
+        yield (entry := Entry(data, model, split, metrics, name, rows))
         for other in sorted(run.path.glob("evaluation/[!.]*")):
             if (check := other / path.relative_to(run.path)).exists():
                 label, metrics = f"{data}, {other.name}", _read(check, *CALIBRATION_METRICS)
-                yield replace(entry, data=label, metrics=metrics)
+                yield entry._replace(data=label, metrics=metrics)
 
 
 def _results(run: RunFolder, parent: str) -> list[Path]:
-    """Leave out the user's: those with no count of test rows, and no such rows beside them."""
+    """Return our metrics files. A user's own has no `n_test`, and no rows file beside it."""
     return [
         path
         for path in sorted(run.path.glob(f"{parent}/[!.]*/metrics.json"))

@@ -3,9 +3,7 @@ r"""A sweep as LaTeX tables, to `\input` into a document that uses the package b
 import re
 from collections.abc import Sequence
 
-from cardcp.report.sweep.cells import Cell, Table
-from cardcp.report.sweep.results import SweepResults
-from cardcp.report.sweep.tables import legend, tables
+from cardcp.report.tables import Table
 
 MOST_ROWS = 20  # of a table of words, which must fit on a page
 SPELLINGS = {
@@ -26,18 +24,18 @@ SPELLINGS = {
     "†": r"$^\dagger$",
     "–": "--",
 }
+STYLES = {"bold": r"\textbf{%s}", "dim": r"\textit{%s}"}
 
 
-def as_latex(sweep_results: SweepResults) -> str:
-    comments = [r"Needs \usepackage{booktabs}.", *legend(sweep_results)]
-    head = "".join(f"% {comment}\n" for comment in comments)
-    return "\n".join([head, *map(_table, tables(sweep_results))])
+def as_latex(tables: Sequence[Table], legend: Sequence[str]) -> str:
+    head = "".join(f"% {comment}\n" for comment in [r"Needs \usepackage{booktabs}.", *legend])
+    return "\n".join([head, *map(_table, tables)])
 
 
 def _table(table: Table) -> str:
-    metrics, rows = len(table.header) - table.labels, table.rows
-    columns = "l" * table.labels + "r" * metrics if metrics else r"p{.45\linewidth}" * table.labels
-    notes = list(table.notes)
+    words, rows, notes = len(table.words), table.rows, list(table.notes)
+    metrics = len(table.header) - words
+    columns = "l" * words + "r" * metrics if metrics else r"p{.45\linewidth}" * words
     if not metrics and len(rows) > MOST_ROWS:
         rows, notes = rows[:MOST_ROWS], [*notes, f"The first {MOST_ROWS} are shown."]
     lines = [
@@ -46,9 +44,9 @@ def _table(table: Table) -> str:
         rf"\caption{{{escape('. '.join([table.title, *notes]))}}}",
         rf"\begin{{tabular}}{{{columns}}}",
         r"\toprule",
-        _row([Cell(title) for title in table.header], len(table.header)),
+        _row(table.header),
         r"\midrule",
-        *(_row(row, table.labels) for row in rows),
+        *map(_row, rows),
         r"\bottomrule",
         r"\end{tabular}",
         r"\end{table}",
@@ -56,17 +54,13 @@ def _table(table: Table) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _row(cells: Sequence[Cell], labels: int) -> str:
-    return " & ".join(_cell(cell, i >= labels) for i, cell in enumerate(cells)) + r" \\"
+def _row(cells: Sequence[str]) -> str:
+    return " & ".join(map(_cell, cells)) + r" \\"
 
 
-def _cell(cell: Cell, is_metric: bool) -> str:
-    text = escape(cell.text)
-    if is_metric and text[:1] == "-" and text[1:2].isdigit():
-        text = f"$-${text[1:]}"
-    if cell.text.startswith(" "):
-        text = rf"\quad {text}"
-    return rf"\textbf{{{text}}}" if cell.bold else rf"\textit{{{text}}}" if cell.quiet else text
+def _cell(cell: str) -> str:
+    text = r"\quad " * cell.startswith(" ") + re.sub(r"^-(?=\d)", "$-$", escape(cell))
+    return STYLES.get(getattr(cell, "style", ""), "%s") % text
 
 
 def escape(text: str) -> str:

@@ -4,13 +4,12 @@ Left out are those whose protocol a run's files cannot confirm: Year, whose spli
 paper's, CIFAR and ImageNet, and the NCP paper's, which need its authors' classifiers and splits.
 """
 
-import csv
 from collections.abc import Mapping
 from functools import cache
 from importlib.resources import files
 from typing import Any
 
-from cardcp.report.sweep.results import Mean
+import pandas as pd
 
 # Each set's target, rows and splits.
 UCI = {
@@ -37,22 +36,27 @@ JOINT = {
 }
 
 
-def _joint(config: Mapping[str, Any]) -> dict[str, Mean]:
-    data = config["data"]
-    targets, side = JOINT.get(data["kind"], (0, 0.0))
-    whole = targets and data["target"] == [f"y{j}" for j in range(targets)]
-    same = whole and data.get("normal_scores") and not data.get("time") and data["test"] == 0.1
-    return {"side": Mean(side, None, 10)} if same else {}
-
-
-def published(config: Mapping[str, Any], n_test: int) -> dict[str, Mean]:
-    """Return the paper's metrics for a run's data and model, or none if its protocol differs."""
-    data, model = config["data"]["kind"], config["model"]["kind"]
+def published(config: Mapping[str, Any], n_test: int) -> dict[str, float]:
+    """Return `published_<metric>`, its `_sd` and `published_runs`, if the run has that protocol."""
+    data, model = config["data"]["kind"], config["model"]["kind"].removesuffix("_paper")
     if config["data"]["calibration"] != 0:  # CARD's paper trains on all rows but the test rows
-        return _joint(config)
+        is_joint = _is_joint_protocol(config["data"])
+        return {"published_side": JOINT[data][1], "published_runs": 10} if is_joint else {}
     if not (_is_uci_protocol(config) or _is_fashion_protocol(config, n_test)):
         return {}
-    return _metrics().get((data, "card" if model == "card_paper" else model), {})
+    found: dict[str, float] = {"published_runs": UCI[data][2] if data in UCI else 1}
+    table = _table()
+    for *_, key, mean, sd in table[(table.data == data) & (table.model == model)].to_numpy():
+        found |= {f"published_{key}": mean, f"published_{key}_sd": sd}
+    return found
+
+
+def _is_joint_protocol(data: Mapping[str, Any]) -> bool:
+    if data["kind"] not in JOINT or data.get("time") or not data.get("normal_scores"):
+        return False
+    return (
+        data["target"] == [f"y{j}" for j in range(JOINT[data["kind"]][0])] and data["test"] == 0.1
+    )
 
 
 def _is_uci_protocol(config: Mapping[str, Any]) -> bool:
@@ -71,11 +75,6 @@ def _is_fashion_protocol(config: Mapping[str, Any], n_test: int) -> bool:
 
 
 @cache
-def _metrics() -> dict[tuple[str, str], dict[str, Mean]]:
-    text = files("cardcp.report").joinpath("sweep/published.csv").read_text(encoding="utf-8")
-    metrics: dict[tuple[str, str], dict[str, Mean]] = {}
-    for row in csv.DictReader(text.splitlines()):
-        splits = UCI[row["data"]][2] if row["data"] in UCI else 1
-        mean = Mean(float(row["mean"]), float(row["sd"]) if row["sd"] else None, splits)
-        metrics.setdefault((row["data"], row["model"]), {})[row["figure"]] = mean
-    return metrics
+def _table() -> pd.DataFrame:
+    with files("cardcp.report").joinpath("sweep/published.csv").open(encoding="utf-8") as stream:
+        return pd.read_csv(stream)

@@ -1,115 +1,194 @@
-"""All the tables of a sweep, in order: models, calibrations, and what left no metrics."""
+"""All the tables of a sweep, in order: models, calibrations, and the jobs that left no metrics."""
 
+import math
 from collections.abc import Iterator, Sequence
 from itertools import groupby
+from typing import Any
 
-from cardcp.report.sweep.cells import ABSENT, PARTIAL, Cell, Style, Table, partial_note
-from cardcp.report.sweep.model_tables import model_tables
-from cardcp.report.sweep.results import (
-    Gap,
-    Line,
-    Mean,
-    SweepResults,
-    by_cause,
-    gather,
-    gather_models,
-)
+import pandas as pd
+
+from cardcp.report.formats import PRIOR
+from cardcp.report.metric_names import CONFIDENCE, CONFIDENCE_NOTE, Metric, model_metrics
+from cardcp.report.sweep.means import AMONG, MODEL, calibration_means, model_means
+from cardcp.report.sweep.results import Gap, SweepResults, bare, by_cause
+from cardcp.report.tables import ABSENT, Bold, Dim, Table
 
 LEGEND = (
     "Mean ± sd over splits and seeds, with the number of runs in brackets where it is lower. The "
-    "best is in bold; for sizes, the best of the methods that guarantee coverage. For regression, "
-    "f_φ is evaluated beyond its RMSE as a Gaussian of one width."
+    "best is in bold; for sizes, the best of the methods that guarantee coverage. † marks a result "
+    "that lacks some of the splits, and so is never in bold. For regression, f_φ is evaluated "
+    "beyond its RMSE as a Gaussian of one width."
 )
 PAPER_LEGEND = (
     "The paper is Han, Zheng and Zhou (2022). Its metrics are shown only beside runs with its "
     "splits, training rows and number of draws; they are means over all of its splits."
 )
 JOINT_NOTE = (
-    "Published: the best method of Braun, Berta, Jordan and Bach (2025), over ten splits of their "
-    "own. They train on 70% of the rows, and stop early on another 10%."
+    "The side is the mean volume^(1/d). Published: the best method of Braun, Berta, Jordan and "
+    "Bach (2025), over ten splits of their own. They train on 70% of the rows, and stop early on "
+    "another 10%."
 )
-SHARE = Style(100, 1)
+WITH_PRIOR = ("card", "card_paper")
+
+Row = Any  # of the frames of `means`, as a dict
 
 
-def tables(sweep_results: SweepResults) -> list[Table]:
-    lines = gather(sweep_results.calibrations)
-    groups = groupby(lines, lambda line: (line.data, line.model, line.input, line.alpha))
+def tables(found: SweepResults) -> list[Table]:
+    models, calibrations = model_means(found.evaluations), calibration_means(found.calibrations)
+    metrics = model_metrics(entry.metrics for entry in found.evaluations)
+    sides = {e.data: e.metrics.get("published_side") for e in found.evaluations}
+    confident = models[models.accuracy_by_piw.notna()]
     return [
-        *model_tables(gather_models(sweep_results.evaluations), sweep_results.gaps),
-        *_joint_tables([line for line in lines if line.side], sweep_results),
-        *(_calibration_table(list(some)) for _, some in groups),
-        *_gap_tables(sweep_results.gaps),
+        *(_metric_table(k, metric, models) for k, metric in metrics.items() if models[k].count()),
+        *(_confidence_table(some.to_dict("records")) for _, some in confident.groupby("data")),
+        *(
+            _calibration_table(some.to_dict("records"), sides.get(some.data.iloc[0]))
+            for _, some in calibrations.groupby([*MODEL, "input", "alpha"])
+        ),
+        *_gap_tables(found.gaps),
     ]
 
 
-def legend(sweep_results: SweepResults) -> list[str]:
-    if not sweep_results.evaluations and not sweep_results.calibrations:
-        return []
-    cited = any(e.published.keys() - {"side"} for e in sweep_results.evaluations)
-    return [LEGEND, PAPER_LEGEND] if cited else [LEGEND]
+def legend(found: SweepResults) -> list[str]:
+    cited = any(
+        e.metrics.keys() & {"published_rmse", "published_accuracy"} for e in found.evaluations
+    )
+    return [LEGEND] * bool(found.evaluations) + [PAPER_LEGEND] * cited
 
 
-def _joint_tables(lines: list[Line], sweep_results: SweepResults) -> Iterator[Table]:
-    """The regions of several targets, with any published metric beneath each data set."""
-    published, rows = {e.data: e.published.get("side") for e in sweep_results.evaluations}, []
-    for (data, alpha), some in groupby(
-        sorted(lines, key=lambda line: (line.data, line.alpha)), lambda x: (x.data, x.alpha)
-    ):
-        for line in some:
-            assert line.side
-            names = data, line.model, f"{line.calibration} {line.input}".strip()
-            shares = 1 - alpha, line.coverage, line.worst_slab_coverage
-            metrics = [_cell(Style(), *line.side[:2]), *(_cell(SHARE, v) for v in shares)]
-            rows.append([*map(Cell, names), *metrics, Cell(str(line.runs))])
-        if alpha == 0.1 and (paper := published.get(data)):
-            cells = "  published", "", "", f"{paper.value:.2f}", "90.0", "", "", str(paper.runs)
-            rows.append([Cell(text, quiet=True) for text in cells])
-    if rows:
-        header = ["data", "model", "", "side", "target, %", "coverage, %", "worst slab", "runs"]
-        notes = [JOINT_NOTE] if len(rows) > len(lines) else []
-        yield Table("Joint regions: side = mean volume^(1/d)", header, rows, 3, notes)
-
-
-def _calibration_table(lines: list[Line]) -> Table:
-    """The NCP paper's table, with coverage beside every size."""
-    first, splits = lines[0], frozenset().union(*(line.splits for line in lines))
-    rivals = [line for line in lines if line.guaranteed and line.splits == splits]
-    best = min(line.size or 0 for line in rivals) if len(rivals) > 1 else None
-    by_class = any(line.worst_class_coverage is not None for line in lines)
+def _metric_table(key: str, metric: Metric, models: pd.DataFrame) -> Table:
+    """Data × model. As in the paper, the baselines come first, and each CARD follows its f_φ."""
+    models, columns = models[models[key].notna()], {}
+    cards = {model for model in models.model if bare(model) in WITH_PRIOR}
+    for model in sorted({*models.model}, key=lambda model: (model in cards, model)):
+        if model in cards and models[f"prior_{key}"][models.model == model].count():
+            columns[PRIOR if len(cards) == 1 else f"{PRIOR} of {model}"] = model, f"prior_{key}"
+        columns[model] = model, key
     rows = []
-    for line in lines:
-        size = _cell(Style(), line.size, line.size_sd).text + PARTIAL * (line.splits != splits)
-        worst = line.worst_class_coverage if by_class else line.worst_decile_coverage
-        rows.append(
-            [
-                Cell(line.calibration),
-                Cell(size, bold=line in rivals and line.size == best and size != "∞"),
-                _cell(SHARE, line.coverage, line.coverage_sd),
-                _cell(SHARE, line.worst_slab_coverage),
-                _cell(SHARE, worst),
-                Cell(str(line.runs)),
-                Cell(str(line.fell_back or "")),
-            ]
-        )
-    title = f"{first.data}, model {first.model}, target {100 * (1 - first.alpha):g}%"
-    title += f", calibrated on {first.input}" if first.input else ""
-    group = "worst class" if by_class else "worst decile"
-    header = ["", "size", "coverage, %", "worst slab", group, "runs", "fell back"]
-    return Table(title, header, rows, notes=partial_note(rows))
+    for data, some in models.groupby("data"):
+        by_model: dict[Any, Row] = {row["model"]: row for row in some.to_dict("records")}
+        cells = [(by_model.get(model, {}), name) for model, name in columns.values()]
+        splits, runs = frozenset().union(*some.splits), some[f"{key}_runs"].max()
+        texts = [_mean(row, name, metric.share, runs=runs, splits=splits) for row, name in cells]
+        losses = [
+            metric.loss(row[name]) if metric.loss and row.get("splits") == splits else math.nan
+            for row, name in cells
+        ]
+        rows.append([str(data), str(runs), *_best_in_bold(texts, losses)])
+        if any(paper := [_published(row, name, metric.share) for row, name in cells]):
+            rows.append([Dim("  paper"), Dim(f"{some.published_runs.max():g}"), *paper])
+    title = metric.label + ", %" * metric.share + f": {metric.meaning}" * bool(metric.meaning)
+    return Table(["data", "runs", *columns], rows, title)
 
 
-def _cell(style: Style, value: float | None, sd: float | None = None) -> Cell:
-    return ABSENT if value is None else Cell(style.ours(Mean(value, sd, 1)))
+def _confidence_table(models: list[Row]) -> Table:
+    """Measure × model, each after its f_φ, and then the paper."""
+    columns = [
+        (PRIOR if prefix else row["model"], row, prefix)
+        for row in models
+        for prefix in ("prior_", "")
+        if pd.notna(row[f"{prefix}accuracy_by_piw"])
+    ]
+    paper = [row for row in models if pd.notna(row.get("published_accuracy"))][:1]
+    rows = [
+        [
+            among + metric.label,
+            *(
+                _mean(
+                    row, prefix + start + key, metric.share, 2 if metric.share else 1, row["runs"]
+                )
+                for _, row, prefix in columns
+            ),
+            *(_published(row, start + key, metric.share) for row in paper),
+        ]
+        for start, among in AMONG.items()
+        for key, metric in CONFIDENCE.items()
+    ]
+    rows.append(["Runs", *(str(row["runs"]) for _, row, _ in columns), *[""] * len(paper)])
+    header = ["", *(title for title, _, _ in columns), *["paper"] * len(paper)]
+    title = f"{models[0]['data']}: confidence in each answer"
+    return Table(header, rows, title, notes=[CONFIDENCE_NOTE])
+
+
+def _calibration_table(lines: list[Row], published_side: float | None) -> Table:
+    """The NCP paper's table, with coverage beside every size."""
+    first, splits = lines[0], frozenset().union(*(line["splits"] for line in lines))
+    size = "side" if (joint := pd.notna(first["side"])) else "size"
+    group = "class" if pd.notna(first["worst_class_coverage"]) else "decile"
+    sizes = _best_in_bold(
+        [_mean(line, size, splits=splits) for line in lines],
+        [x[size] if x["guaranteed"] and x["splits"] == splits else math.nan for x in lines],
+    )
+    rows = [
+        [
+            line["calibration"],
+            shown,
+            _mean(line, "coverage", True, 1),
+            *(_mean(line, f"worst_{by}_coverage", True, 1) for by in ("slab", group)),
+            str(line["runs"]),
+            str(line["fell_back"] or ""),
+        ]
+        for line, shown in zip(lines, sizes, strict=True)
+    ]
+    if cited := bool(published_side) and first["alpha"] == 0.1:
+        rows.append([*map(Dim, ["  published", f"{published_side:.2f}", "", "", "", "10", ""])])
+    title = f"{first['data']}, model {first['model']}, target {100 * (1 - first['alpha']):g}%"
+    title += f", calibrated on {first['input']}" if first["input"] else ""
+    header = ["", size, "coverage, %", "worst slab", f"worst {group}", "runs", "fell back"]
+    return Table(header, rows, "Joint regions: " * joint + title, notes=[JOINT_NOTE] * cited)
 
 
 def _gap_tables(gaps: Sequence[Gap]) -> Iterator[Table]:
-    """A table for each state. Jobs that were skipped alike take one row."""
-    groups = by_cause((gap.state, gap.reason, gap.job) for gap in gaps)
-    for state, some in groupby(groups, lambda group: group[0]):
+    """Yield a table for each state. Jobs that were skipped for one reason share a row."""
+    causes = by_cause((gap.state, gap.reason, gap.job) for gap in gaps)
+    for state, some in groupby(causes, lambda cause: cause[0]):
         rows = []
         for _, reason, jobs in some:
             if state == "skipped" and len(jobs) > 1:
                 jobs = [f"{jobs[0]}, and {len(jobs) - 1} more"]
-            rows += [[Cell(j), Cell("The same." if i else reason)] for i, j in enumerate(jobs)]
+            rows += [[job, "The same." if i else reason] for i, job in enumerate(jobs)]
         count = sum(gap.state == state for gap in gaps)
-        yield Table(f"{state.capitalize()}: {count}", ["job", "why"], rows, labels=2)
+        yield Table(["job", "why"], rows, f"{state.capitalize()}: {count}", (0, 1))
+
+
+def _best_in_bold(texts: list[str], losses: list[float]) -> list[str]:
+    """A cell whose loss is NaN does not compete, and a lone competitor wins nothing."""
+    rivals = [loss for loss in losses if not math.isnan(loss)]
+    best = min(rivals) if len(rivals) > 1 else math.inf
+    return [
+        Bold(t) if loss == best < math.inf else t for t, loss in zip(texts, losses, strict=True)
+    ]
+
+
+def _mean(
+    row: Row,
+    key: str,
+    share: bool = False,
+    decimals: int | None = None,
+    runs: int = 0,
+    splits: frozenset[int] | None = None,
+) -> str:
+    """Write mean ± sd: by default a share in percent to two decimals, and others to four digits.
+
+    It is marked if it has fewer than `runs` runs, or not all the `splits`.
+    """
+    if pd.isna(value := row.get(key)):
+        return ABSENT
+    if decimals is None:
+        size = math.floor(math.log10(min(abs(value), 1e9) or 1))
+        decimals = 2 if share else max(0, 3 - size)
+    text = _written(
+        row, key, share, ".3g" if decimals > 8 or abs(value) >= 1e9 else f",.{decimals}f"
+    )
+    text += f" ({count})" if (count := row.get(f"{key}_runs", runs)) < runs else ""
+    return text.replace("inf", "∞") + "†" * (splits is not None and row["splits"] != splits)
+
+
+def _published(row: Row, key: str, share: bool) -> str:
+    """Write the paper's value with the digits that it has, or nothing."""
+    return Dim(_written(row, f"published_{key}", share, "g"))
+
+
+def _written(row: Row, key: str, share: bool, form: str) -> str:
+    parts = (part for part in (row.get(key), row.get(f"{key}_sd")) if pd.notna(part))
+    return " ± ".join(format(100 * part if share else part, form) for part in parts)

@@ -13,15 +13,13 @@ class TargetReport(ABC):
     """The defaults are for a discrete target, whose regions are sets.
 
     Attributes:
-        region: The plain word for a region, and `a_region` introduces one.
-        closed_form: What the diffusion samples if its learned denoiser is dropped.
+        region: The plain words for a region.
         baseline: The prefix of the metrics that must beat a constant's.
         groups: The axis labels of coverage by group.
         notes: What a reader must know of the metrics.
     """
 
-    region, a_region = "list", "a short list of answers"
-    closed_form = "f_φ's probabilities"
+    region = "a short list of answers"
     baseline = "prior_"
     groups: ClassVar = {"decile": "decile of the prediction", "size": "fifth of the rows, by size"}
     notes: ClassVar[tuple[str, ...]] = ()
@@ -47,14 +45,6 @@ class TargetReport(ABC):
         """Return how the regions did, as the words before "of n test rows"."""
         return f"covered {percent(calibration.metrics['coverage'])}"
 
-    def aim(self, calibration: Result) -> str:
-        """Return any sentence that must follow the `outcome`."""
-        return ""
-
-    def plain_outcome(self, calibration: Result) -> str:
-        held = round(calibration.metrics["n_test"] * calibration.metrics["coverage"])
-        return f"The {self.region} held the truth for {held:,} of them."
-
     def plain_accuracy(self, result: Result) -> str:
         """Compare the point prediction with a constant, for a reader who knows no metric."""
         n, metrics = result.metrics["n_test"], result.metrics
@@ -68,11 +58,6 @@ class TargetReport(ABC):
         """Return both metrics if the point prediction is no better than a constant."""
         ours, constant = result.metrics[f"{prefix}accuracy"], result.metrics["constant_accuracy"]
         return f"accuracy {percent(ours)} against {percent(constant)}" if ours <= constant else None
-
-    def example(self, result: Result, calibration: Result, row: int) -> tuple[list[str], bool]:
-        """Return a test row's truth, prediction and region, and whether that held the truth."""
-        cells = [self.answer(result.rows[key][row]) for key in ("y", "label")]
-        return [*cells, self.kept(calibration, row)], calibration.rows["covered"][row] == 1
 
     def path_end(self, y: Any, output: int) -> tuple[str, float, str]:
         """Return the axis label of one output's reverse process, its truth, and any remark."""

@@ -36,8 +36,6 @@ class ClassificationReport(TargetReport):
 
     def model_plots(self, result: Result) -> Iterator[Plot]:
         yield _reliability(self.run_results, result)
-        if "piw" in result.rows:
-            yield _widths(result)
 
     def calibration_plots(self, result: Result) -> Iterator[Plot]:
         yield _set_sizes(result)
@@ -59,23 +57,6 @@ def _reliability(run_results: RunResults, result: Result) -> Plot:
         axis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
     return finish(
         figure, "Test rows in ten equal groups. Points below the dotted line are overconfident."
-    )
-
-
-def _widths(result: Result) -> Plot:
-    figure, axes = canvas("PIW of the true class", "share of those rows")
-    widths, correct = result.rows["piw"], result.rows["correct"]
-    edges = np.linspace(0, max(widths.max(), 1e-6), 11).tolist()
-    for label, chosen, style in (
-        ("right", correct, {"color": BLUE, "alpha": 0.6}),
-        ("wrong", ~correct, {"color": RED, "histtype": "step", "hatch": "//"}),
-    ):
-        if count := chosen.sum():
-            weights = np.full(count, 1 / count)
-            axes.hist(widths[chosen], edges, weights=weights, label=f"{label} ({count})", **style)
-    axes.yaxis.set_major_formatter(PercentFormatter(1))
-    return finish(
-        figure, "How much the draws disagree about the true class. It should be more when wrong."
     )
 
 

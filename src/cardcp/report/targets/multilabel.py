@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from cardcp.report.canvas import BLUE, GREY, ORANGE, PALE, Plot, canvas, finish
+from cardcp.report.canvas import BLUE, GREY, PALE, Plot, canvas, finish
 from cardcp.report.formats import percent, shortened
 from cardcp.report.run_results import Result
 from cardcp.report.targets.base import TargetReport
@@ -31,15 +31,10 @@ class MultilabelReport(TargetReport):
     def outcome(self, calibration: Result) -> str:
         metrics = calibration.metrics
         return (
-            f"held {percent(1 - metrics['risk'])} of a row's true labels on average, and all of "
-            f"them for {percent(metrics['all_labels_coverage'])}"
+            f"are meant to hold {self.promise(calibration)}. They held "
+            f"{percent(1 - metrics['risk'])} of a row's true labels on average, and all of them "
+            f"for {percent(metrics['all_labels_coverage'])}"
         )
-
-    def aim(self, calibration: Result) -> str:
-        return f" They are meant to hold {self.promise(calibration)}."
-
-    def plain_outcome(self, calibration: Result) -> str:
-        return f"The list {self.outcome(calibration)} of the rows."
 
     def answer(self, y: Any) -> str:
         names = [self.known.targets[place].name for place in y.nonzero()[0]]
@@ -61,24 +56,6 @@ class MultilabelReport(TargetReport):
         for axis in (axes.xaxis, axes.yaxis):
             axis.set_major_formatter(PercentFormatter(1, decimals=0))
         yield finish(figure, "All labels of all test rows, in ten bins of their chance.")
-
-        figure, axes = canvas("labels in a row", "test rows")
-        series = [
-            ("prior_label", "f_φ", ORANGE, "s--"),
-            ("label", self.run_results.model_name, BLUE, "o-"),
-        ]
-        most = 1 + max(rows[key].sum(1).max() for key in ("y", "prior_label", "label"))
-        axes.bar(
-            range(most), np.bincount(rows["y"].sum(1), minlength=most), color=PALE, label="truth"
-        )
-        for key, label, colour, style in series:
-            if label:
-                counts = np.bincount(rows[key].sum(1), minlength=most)
-                axes.plot(counts, style, color=colour, markersize=4, label=label)
-        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-        yield finish(
-            figure, "How many labels the true sets have, and how many the likeliest sets have."
-        )
 
     def calibration_plots(self, result: Result) -> Iterator[Plot]:
         y, members = result.rows["y"], result.rows["members"]

@@ -15,46 +15,35 @@ from cardcp.report.targets.base import TargetReport
 
 MOST_TARGETS = 3  # that get plots of their own
 LEVEL_SETS = ("density", "hdr")  # the scores whose regions are no boxes
-TIED = 0.25  # with this share of rows on the median, the median error favours a constant
 
 
 class RegressionReport(TargetReport):
-    region, a_region = "range", "a range"
-    closed_form = "a mixture of Gaussians"
+    region = "a range"
 
     def regions(self, calibration: Result) -> tuple[str, str]:
         noun, measure = ("intervals", "length") if self.known.outputs == 1 else ("boxes", "volume")
         return "regions" if calibration.metrics["score"] in LEVEL_SETS else noun, measure
 
     def plain_accuracy(self, result: Result) -> str:
-        y, mean = (result.rows[key][:, 0] for key in ("y", "mean"))
-        metrics, which = (
-            result.metrics,
-            f" of {self.known.targets[0].name}" * (self.known.outputs > 1),
+        rows, metrics = result.rows, result.metrics
+        said = (
+            f"Its best guess was off by {number(metrics['rmse'])} (the root mean square error); "
+            "always guessing the average of the training rows is off by "
+            f"{number(metrics['constant_rmse'])}."
         )
-        if np.mean(y == np.median(y)) >= TIED or "seen" not in result.rows:
-            return (
-                f"Its best guess was off by {number(metrics['rmse'])} (the root mean square "
-                "error); always guessing the average of the training rows is off by "
-                f"{number(metrics['constant_rmse'])}."
-            )
-        middle = np.median(result.rows["seen"][:, 0])
-        ours, constant = (number(np.median(abs(y - guess))) for guess in (mean, middle))
+        if "seen" not in rows or self.known.outputs > 1:
+            return said
+        guesses = rows["mean"], np.median(rows["seen"])
+        ours, constant = (number(np.median(abs(rows["y"] - guess))) for guess in guesses)
         return (
-            f"Its best guess{which} was typically off by {ours} (the median error); always "
-            f"guessing the middle value of the training rows is off by {constant}."
+            f"{said} Typically it was off by {ours} (the median error); always guessing the middle "
+            f"value of the training rows is off by {constant}."
         )
 
     def against_constant(self, result: Result, prefix: str) -> str | None:
         ours, constant = result.metrics[f"{prefix}rmse"], result.metrics["constant_rmse"]
         useless = ours >= 0.99 * constant
         return f"RMSE {number(ours)} against {number(constant)}" if useless else None
-
-    def example(self, result: Result, calibration: Result, row: int) -> tuple[list[str], bool]:
-        """Of the first target, with the interval around all of its region."""
-        lower, upper, y = (calibration.rows[key][row, 0] for key in ("lower", "upper", "y"))
-        cells = [self.answer(result.rows[key][row]) for key in ("y", "mean")]
-        return [*cells, self.kept(calibration, row)], lower <= y <= upper
 
     def answer(self, y: Any) -> str:
         return number(y[0])
