@@ -217,7 +217,7 @@ def test_images_use_every_core_unless_omp_num_threads_says_otherwise(
 ):
     draw_images(Path("pets"), count=10)
     monkeypatch.setenv("OMP_NUM_THREADS", limit)
-    monkeypatch.setattr("joblib.cpu_count", lambda: 4)
+    monkeypatch.setattr("cardcp.runs.processes.available_cores", lambda: 4)
     keys = "model=prior", "model.prior.epochs=1", "data.calibration=0", "trainer=cpu"
     call("train", *PETS[:2], *keys, PROBED[-1]).ok()
     assert seen("threads") == [threads]

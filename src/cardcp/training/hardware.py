@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 import joblib
@@ -50,7 +51,7 @@ class Hardware:
         if self.devices != "auto":
             check_count("trainer.devices", self.devices)
         check_count("trainer.num_nodes", self.num_nodes)
-        if self.accelerator == "gpu" and not torch.cuda.is_available():
+        if self.accelerator == "gpu" and not _has_gpu():
             raise CardcpError(
                 "This trainer needs a GPU, but torch finds no CUDA device. Use trainer=cpu."
             )
@@ -58,7 +59,7 @@ class Hardware:
     @property
     def device(self) -> torch.device:
         """A scheduler may show each rank only its own GPU."""
-        if self.accelerator == "cpu" or not torch.cuda.is_available():
+        if self.accelerator == "cpu" or not _has_gpu():
             return torch.device("cpu")
         return torch.device("cuda", self.ranks.local % torch.cuda.device_count())
 
@@ -96,6 +97,13 @@ class Hardware:
         return "bf16-mixed" if torch.cuda.is_bf16_supported(False) else "16-mixed"
 
 
+@cache
+def _has_gpu() -> bool:
+    """Cached, like the cores: asking takes a noticeable share of predicting one row."""
+    return torch.cuda.is_available()
+
+
+@cache
 def available_cores() -> int:
     """Return how many cores a scheduler, a container or the local launcher leaves this process."""
     return joblib.cpu_count()
