@@ -14,6 +14,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import cardcp
 
 OWN = Path(__file__).resolve().parents[2] / "examples/own"
+# Most of these tests look at the wiring, and not at the fit.
+TINY = ["data=diabetes", "model.prior.epochs=4", "model.diffusion.epochs=2", "n_samples=10"]
+TINY += ["model.prior.tiles=false", "model.prior.trees=false", "sampler.steps=2"]
 MINE = """
 import lightning.pytorch as pl, torch, cardcp
 from torch.utils.data import DataLoader, Subset, TensorDataset
@@ -60,32 +63,32 @@ def read(path):
     return json.loads(Path(path).read_text())
 
 
-def test_trainer_arguments_and_callbacks_reach_both_stages(call, tiny):
+def test_trainer_arguments_and_callbacks_reach_both_stages(call):
     count = "+callbacks.count._target_=mine.Count", "+callbacks.count.file=steps.txt"
-    call("train", *tiny, *count, "+trainer.max_steps=4", "trainer._target_=mine.Mine", "run=a").ok()
+    call("train", *TINY, *count, "+trainer.max_steps=4", "trainer._target_=mine.Mine", "run=a").ok()
     assert Path("steps.txt").read_text().splitlines() == ["Mine prior 4", "Mine diffusion 4"]
     call("calibrate", "run=a", "alpha=0.2").ok()
     call("train", "run=a", "overwrite=true").refused("mine.", "no name in a file is imported")
     call("train", "run=a", "+trainer.max_steps=5").refused("max_steps is 4 there and 5 here")
-    call("train", *tiny, "+trainer.max_stepz=4").refused("Did you mean max_steps")
-    call("train", *tiny, "trainer.max_steps=4").refused("+trainer.max_steps")
+    call("train", *TINY, "+trainer.max_stepz=4").refused("Did you mean max_steps")
+    call("train", *TINY, "trainer.max_steps=4").refused("+trainer.max_steps")
 
 
-def test_only_what_changes_training_makes_another_run(call, tiny):
-    asked = *tiny[:2], "model=prior", "data.calibration=0"
+def test_only_what_changes_training_makes_another_run(call):
+    asked = *TINY[:2], "model=prior", "model.prior.tiles=false", "data.calibration=0"
     call("train", "-m", *asked, "+trainer.accumulate_grad_batches=1,2").ok()
-    call("train", *asked, "callbacks=lr_monitor").ok()
-    assert "already trained" in call("train", *asked, "+trainer.log_every_n_steps=1").ok().out
-    assert len(list(Path("runs/diabetes").iterdir())) == 3
+    watching = "callbacks=lr_monitor", "+trainer.log_every_n_steps=1"
+    again = call("train", *asked, "+trainer.accumulate_grad_batches=2", *watching).ok()
+    assert "already trained" in again.out and len(list(Path("runs/diabetes").iterdir())) == 2
     assert "accumulate_grad_batches=2" in call("report").ok().out
 
 
-def test_early_stopping_and_checkpoints_follow_the_stage_that_they_monitor(call, tiny):
+def test_early_stopping_and_checkpoints_follow_the_stage_that_they_monitor(call):
     stop = "callbacks.early_stopping"
     asked = "callbacks=[early_stopping,lr_monitor]", f"{stop}.patience=2", f"+{stop}.min_delta=9"
     best = "+callbacks.best={_target_:lightning.pytorch.callbacks.ModelCheckpoint,"
     best += "monitor:diffusion/validation_loss,dirpath:best}"
-    call("train", *tiny[:2], "model.diffusion.epochs=9", *asked, best, "run=a").ok()
+    call("train", *TINY, "model.diffusion.epochs=9", *asked, best, "run=a").ok()
     for stage in ("prior", "diffusion"):
         curves = pd.read_csv(f"a/logs/{stage}.csv")
         assert curves.epoch.tolist() == [1, 2, 3] and curves.validation_loss.notna().all()
@@ -94,37 +97,37 @@ def test_early_stopping_and_checkpoints_follow_the_stage_that_they_monitor(call,
     assert "network.atom" in torch.load(saved, weights_only=True)["state_dict"]
 
 
-def test_several_loggers_at_once(call, tiny):
+def test_several_loggers_at_once(call):
     theirs = "+logger.theirs._target_=lightning.pytorch.loggers.CSVLogger"
-    call("train", *tiny, "logger=[csv,tensorboard]", theirs, "run=a").ok()
+    call("train", *TINY, "logger=[csv,tensorboard]", theirs, "run=a").ok()
     events = EventAccumulator("a/logs/tensorboard").Reload()
     wanted = {"prior/loss", "diffusion/validation_loss", "rmse", "coverage"}
     assert wanted < set(events.Tags()["scalars"])
     assert events.Scalars("rmse")[0].value == pytest.approx(read("a/metrics.json")["rmse"])
     assert wanted < set(pd.read_csv("a/logs/lightning_logs/version_0/metrics.csv"))
-    assert len(pd.read_csv("a/logs/prior.csv")) == 10
+    assert len(pd.read_csv("a/logs/prior.csv")) == 4
     flat = "logger._target_=lightning.pytorch.loggers.CSVLogger", "+logger.save_dir=elsewhere"
     call("evaluate", "run=a", *flat).ok()
     assert "rmse" in pd.read_csv("elsewhere/lightning_logs/version_0/metrics.csv")
 
 
-def test_a_models_target_is_honoured_and_never_imported_from_its_run(call, tiny):
-    call("train", *tiny, "model._target_=mine.Shifted", "run=a").ok()
+def test_a_models_target_is_honoured_and_never_imported_from_its_run(call):
+    call("train", *TINY, "model._target_=mine.Shifted", "run=a").ok()
     assert read("a/metrics.json")["rmse"] > 5 * read("a/metrics.json")["constant_rmse"]
     call("evaluate", "run=a").refused("model._target_=mine.Shifted")
     call("evaluate", "run=a", "model._target_=mine.Shifted").ok()
     with pytest.raises(cardcp.CardcpError, match="model_class="):
         cardcp.load("a")
-    call("train", *tiny, "model._target_=mine.Absent").refused("cannot be imported")
-    call("train", *tiny, "model._target_=mine.Net").refused("subclass of cardcp.Model")
+    call("train", *TINY, "model._target_=mine.Absent").refused("cannot be imported")
+    call("train", *TINY, "model._target_=mine.Net").refused("subclass of cardcp.Model")
 
 
-def test_targets_in_the_other_groups(call, tiny):
+def test_targets_in_the_other_groups(call):
     targets = ["backbone._target_=mine.Net", "denoiser._target_=gated.Gated"]
     targets += ["score._target_=scaled.Scaled"]
     keys = "+backbone.width=5", "+score.tail=0.2", "schedule._target_=sigmoid.Sigmoid"
     data = "data._target_=waves.Waves", "+data.rows=300"
-    call("train", "-cd", "own", *tiny[1:], *data, *targets, *keys, "run=a").ok()
+    call("train", "-cd", "own", *TINY[1:], *data, *targets, *keys, "run=a").ok()
     config = yaml.safe_load(Path("a/config.yaml").read_text())
     assert config["backbone"] == {"kind": "mine.Net", "width": 5}
     assert config["data"]["task"] == "regression" and config["score"]["tail"] == 0.2
@@ -149,8 +152,8 @@ def test_a_denoiser_a_schedule_and_a_dataset_of_ones_own(call):
 
 
 @pytest.mark.parametrize("data", ["diabetes", "digits"])
-def test_denoisers_and_schedules_are_swept(call, tiny, data):
-    asked = f"data={data}", *tiny[1:], "n_samples=10", "sampler.steps=3", "model.diffusion.width=8"
+def test_denoisers_and_schedules_are_swept(call, data):
+    asked = f"data={data}", *TINY[1:], "model.prior.epochs=1", "model.diffusion.width=8"
     call("train", "-m", *asked, "denoiser=mlp,paper", "schedule=linear", "denoiser.depth=2").ok()
     runs = [read(path) for path in Path("runs").glob("*/*/model/model.json")]
     assert sorted(run["denoiser"]["kind"] for run in runs) == ["mlp", "paper"]
@@ -158,8 +161,9 @@ def test_denoisers_and_schedules_are_swept(call, tiny, data):
 
 
 @pytest.mark.parametrize("side", [0, 8], ids=["table", "images"])
-def test_a_lightning_datamodule_keeps_its_own_parts(call, tiny, side):
-    call("train", *tiny[1:], "data._target_=mine.Parts", f"+data.side={side}", "run=a").ok()
+def test_a_lightning_datamodule_keeps_its_own_parts(call, side):
+    data = "data._target_=mine.Parts", f"+data.side={side}"
+    call("train", *TINY[1:], "model.prior.epochs=10", *data, "run=a").ok()
     (metrics,) = map(read, Path("a").glob("calibration/*/metrics.json"))
     assert (metrics["n_calibration"], metrics["n_test"]) == (60, 40)
     assert read("a/metrics.json")["accuracy"] > 0.9
@@ -167,16 +171,19 @@ def test_a_lightning_datamodule_keeps_its_own_parts(call, tiny, side):
     assert "already trained" in call("train", "run=a", "data._target_=mine.Parts").ok().out
 
 
-def test_validation_metrics_touch_no_test_or_calibration_row(call, tiny, houses):
+def test_validation_metrics_touch_no_test_or_calibration_row(call, houses):
     def validation(name, model):
         asked = "data=table", f"data.path={name}.csv", "data.target=price", "data.time=sold"
-        call("train", *asked, *tiny[1:], *model, f"run={name}", "overwrite=true").ok()
+        call("train", *asked, *model, f"run={name}", "overwrite=true").ok()
         return {k: v for k, v in read(f"{name}/metrics.json").items() if "validation_" in k}
 
     table = houses().sort_values("sold", kind="stable").drop(columns="id")
     table.to_csv("a.csv", index=False)
     table.assign(price=[*table.price[:216], *table.price[216:] * 1.5]).to_csv("b.csv", index=False)
-    for model in (["model=card"], ["model=pbp", "data.validation=0.2"]):
+    for model in (
+        [*TINY[1:], "model.prior.tiles=true"],
+        ["model=pbp", TINY[1], "data.validation=0.2"],
+    ):
         found = validation("a", model)
         assert found == validation("b", model) and found["validation_crps"] > 0
 
@@ -192,8 +199,8 @@ def test_a_folder_that_holds_other_data_says_so(call, run):
         ["prior._target_=sklearn.linear_model.Ridge", "+prior.alpha=2.0"],
     ],
 )
-def test_an_estimator_as_the_prior(call, tiny, prior):
-    call("train", *tiny, *prior, "run=a").ok()
+def test_an_estimator_as_the_prior(call, prior):
+    call("train", *TINY[:3], *prior, "run=a").ok()
     assert read("a/metrics.json")["rmse"] < 0.95 * read("a/metrics.json")["constant_rmse"]
     assert not Path("a/checkpoints/prior").exists()
     call("calibrate", "run=a", "alpha=0.2").ok()  # with no _target_ given again
