@@ -3,10 +3,9 @@
 import logging
 import os
 import random
+import runpy
 import shutil
 import signal
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -188,7 +187,8 @@ def test_a_damaged_or_newer_model_is_refused(tmp_path, name, change, said):
 
 
 @pytest.mark.parametrize("name", ["table_to_intervals", "classifier_to_sets", "own_trainer"])
-def test_the_examples_run_and_cover(name, tmp_path):
-    line = [sys.executable, TESTS.parent / f"examples/{name}.py"]
-    out = subprocess.run(line, cwd=tmp_path, capture_output=True, text=True, check=True).stdout
+def test_the_examples_run_and_cover(name, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    runpy.run_path(str(TESTS.parent / f"examples/{name}.py"), run_name="__main__")
+    out = capsys.readouterr().out
     assert 80 < float(out.split("Coverage: ")[1].split("%")[0]) <= 100

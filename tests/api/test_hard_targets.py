@@ -5,6 +5,7 @@ import math
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from hypothesis import given
@@ -20,16 +21,14 @@ STORED = Path(__file__).resolve().parents[1] / "stored"
 
 
 @pytest.mark.parametrize("sigma", [1, 2, 3])
-def test_a_lognormal_mean_is_near_the_truth_and_no_worse_than_the_priors(sigma):
+def test_a_lognormal_mean_is_near_the_truth_and_no_worse_than_the_priors(sigma, call):
     x, y, truth = table(f"lognormal {sigma}", 1)
-    card = CARDRegressor().fit(x[:600], y[:600])
-    prediction = next(card._predictions(card._x(x[600:664])))[1]
-    assert np.array_equal(card.predict(x[600:664]), prediction.mean[:, 0])
-    predictions = [each for _, each in card._predictions(card._x(x[600:1200]))]
-    means = (torch.cat([getattr(p, name) for p in predictions]) for name in ("mean", "prior_mean"))
-    ours, priors = (mean.numpy()[:, 0] for mean in means)
-    assert np.abs(ours - truth[600:1200]).mean() < truth.mean()
-    assert np.linalg.norm(ours - y[600:1200]) < 1.1 * np.linalg.norm(priors - y[600:1200])
+    pd.DataFrame(x[:1200]).add_prefix("x").assign(y=y[:1200]).to_csv("rows.csv", index=False)
+    keys = "data.path=rows.csv", "data.target=y", "data.test=0.5", "data.calibration=0"
+    call("train", "data=table", *keys, "n_samples=20", "run=run").ok()
+    assert np.abs(load("run").predict(x[1200:1800]) - truth[1200:1800]).mean() < truth.mean()
+    metrics = json.loads(Path("run/metrics.json").read_text())
+    assert metrics["rmse"] < 1.1 * metrics["prior_rmse"]
 
 
 def test_a_mean_is_kept_unless_it_rests_on_an_unseen_tail():

@@ -85,7 +85,7 @@ def test_our_datamodules_feed_anyones_trainer(tmp_path, own):
     data = own("friedman").Friedman(target="y", rows=500)
     module = cardcp.PriorModule(nn.Linear(6, 1), "regression", lr=0.1)
     trainer(tmp_path, max_epochs=10).fit(module, datamodule=data)
-    x, y = next(iter(data.test_dataloader()))
+    x, y = next(iter(data.test_dataloader()))[:2]
     assert (module(x) - y).square().mean() < 0.6 * y.var()
     assert len(data.train_dataloader().dataset) + len(data.val_dataloader().dataset) == 360
 
@@ -114,7 +114,7 @@ def test_objects_of_ones_own_are_used_and_load_again(tmp_path, own):
         cardcp.load(tmp_path / "saved", **classes)
     loaded = cardcp.load(tmp_path / "saved", score_class=own("scaled").Scaled, **classes)
     assert np.array_equal(loaded.predict_interval(X), model.predict_interval(X))
-    assert loaded._pipeline.model.denoiser.schedule.timesteps == 50
+    assert np.array_equal(loaded.trajectory(X[:2], 5), model.trajectory(X[:2], 5))  # its schedule
 
 
 def test_a_dataset_gives_the_model_that_its_arrays_do():

@@ -31,9 +31,9 @@ def test_they_import_nothing_private():
     assert {line for lines in imports for line in lines} == {"import cardcp"}
 
 
-def test_they_are_swept_against_ours_into_one_table(process, call, tmp_path):
+def test_they_are_swept_against_ours_into_one_table(call, tmp_path):
     sweep = "model=ridge,ensemble", "score=scaled,quantile", "data.split=0,1"
-    process("train", "-m", *CHOICES, *sweep, "model.prior.epochs=40").ok()
+    call("train", "-m", *CHOICES, *sweep, "model.prior.epochs=40").ok()
     call("report").ok()
     table = pd.read_csv("runs/report.csv")
     assert table.runs.tolist() == [2] * 4 and table.coverage.between(0.8, 0.97).all()

@@ -28,9 +28,9 @@ def spots(tmp_path):
     return frame
 
 
-def test_it_learns_a_position_and_predicts_in_order(spots, process, call, tmp_path):
+def test_it_learns_a_position_and_predicts_in_order(spots, call, tmp_path):
     epochs = "model.prior.epochs=10", "model.diffusion.epochs=3"
-    ran = process("train", *TABLE, *SMALL, "data.target=across", *epochs).ok()
+    ran = call("train", *TABLE, *SMALL, "data.target=across", *epochs).ok()
     assert "not used: down, batch" in " ".join(ran.err.split())
     assert json.loads((tmp_path / "run/metrics.json").read_text())["rmse"] < spots.across.std() / 3
     assert list((tmp_path / "run/cache").glob("*.npy"))

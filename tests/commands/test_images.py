@@ -1,6 +1,7 @@
 """Images through the same commands as tables."""
 
 import json
+import pickle
 import shutil
 
 import numpy as np
@@ -11,9 +12,9 @@ import timm
 import torch
 import yaml
 from PIL import Image
+from torch.utils.data import DataLoader
 
 from cardcp import load
-from cardcp.data.images import collections, scan
 
 PETS = ["data=folder", "data.path=pets", "data.test=0.3", "model.prior.epochs=6"]
 WNIDS = ["n01440764", "n02102040", "n15075141"]
@@ -23,20 +24,21 @@ def read(path):
     return json.loads(path.read_text())
 
 
+@pytest.fixture(scope="module")
+def original(call_in, draw_images, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("pets")
+    draw_images(folder / "pets", ["<script>", "=1+1", "owl, grey"], 40)
+    call_in(folder, "train", *PETS, "model.diffusion.epochs=2", "run=run", plots=True).ok()
+    return folder
+
+
 @pytest.fixture
-def pets(call, draw_images, tmp_path):
-    draw_images(tmp_path / "pets", ["<script>", "=1+1", "owl, grey"], 40)
-    call("train", *PETS, "model.diffusion.epochs=2", "run=run").ok()
+def pets(original, tmp_path):
+    """A copy of a run, beside a copy of its images."""
+    shutil.copytree(original, tmp_path, dirs_exist_ok=True)
+    config = tmp_path / "run/config.yaml"
+    config.write_text(config.read_text().replace(str(original), str(tmp_path)))
     return tmp_path / "run"
-
-
-@pytest.fixture
-def forbid_decoding(monkeypatch):
-    def forbid():
-        for module in (scan, collections):
-            monkeypatch.setattr(module, "decode", lambda *_: pytest.fail("an image was decoded"))
-
-    return forbid
 
 
 def test_a_folder_is_learned_reported_and_predicted(call, pets, draw_images, tmp_path):
@@ -58,8 +60,9 @@ def test_a_folder_is_learned_reported_and_predicted(call, pets, draw_images, tmp
     assert "10 rows of new" in call("evaluate", "run=run", "input=new").ok().out
 
 
-def test_later_commands_decode_no_image(call, pets, forbid_decoding):
-    forbid_decoding()
+def test_later_commands_decode_no_image(call, pets, monkeypatch):
+    call("train", "run=run").ok()  # checks the copies once
+    monkeypatch.setattr(Image, "open", lambda *_: pytest.fail("an image was decoded"))
     assert "Features" not in call("calibrate", "run=run", "method=ncp", "method.k=8").ok().err
     call("train", *PETS, "model.prior.from=run", "seed=1", "data.test=0.2").refused("held-out")
 
@@ -105,10 +108,10 @@ def test_a_pretrained_model_is_calibrated_without_training_images(call, draw_ima
 
 @pytest.mark.parametrize("mode", ["frozen", "finetune"])
 def test_a_new_head_on_given_weights(call, draw_images, tmp_path, mode):
-    draw_images(tmp_path / "pets", side=70)
+    draw_images(tmp_path / "pets")
     theirs = timm.create_model("test_resnet").state_dict()
     torch.save(theirs, "own.pth")
-    keys = ["backbone.name=test_resnet", "backbone.size=72", "backbone.weights=own.pth"]
+    keys = ["backbone.name=test_resnet", "backbone.size=32", "backbone.weights=own.pth"]
     call("train", *PETS[:3], *keys, f"backbone.mode={mode}", "model=prior", "run=run").ok()
     again = call("train", *PETS[:3], *keys, f"backbone.mode={mode}", "model=prior", "run=run")
     assert "already trained" in again.ok().out
@@ -131,23 +134,30 @@ def test_weights_that_fit_never_calibrate_on_the_training_part(call, draw_images
     assert "90 train, 45 calibrate, 45 test" in err and "90 held-out images" in err
 
 
-def test_workers_change_nothing(call, draw_images, tmp_path):
+def test_workers_change_nothing_and_can_be_spawned(call, draw_images, tmp_path, monkeypatch):
+    def started(loader, start=DataLoader.__iter__):
+        if loader.num_workers:  # macOS and Windows pickle these for each worker
+            sent.append(pickle.dumps((loader.dataset, loader.collate_fn, loader.worker_init_fn)))
+        return start(loader)
+
+    sent = []
+    monkeypatch.setattr(DataLoader, "__iter__", started)
     draw_images(tmp_path / "pets", side=70, count=12)
     keys = [*PETS[:2], "backbone=cnn", "backbone.size=68", "backbone.width=2", "model=prior"]
     for workers in (0, 2):
         more = ["model.prior.epochs=2", "model.prior.batch_size=8", "trainer=cpu"]
         call("train", *keys, *more, f"trainer.workers={workers}", f"run={workers}").ok()
-    assert read(tmp_path / "0/metrics.json") == read(tmp_path / "2/metrics.json")
+    assert sent and read(tmp_path / "0/metrics.json") == read(tmp_path / "2/metrics.json")
 
 
 def test_the_papers_networks(call, draw_images, tmp_path):
-    draw_images(tmp_path / "pets")
+    draw_images(tmp_path / "pets", count=8, side=8)
     short = ["model.diffusion.epochs=1", "model.diffusion.timesteps=3", "model.diffusion.width=8"]
     call("train", *PETS[:3], "model=card_paper", "model.prior.epochs=1", *short, "run=run").ok()
     config = yaml.safe_load((tmp_path / "run/config.yaml").read_text())
     assert (config["backbone"]["kind"], config["sampler"]["kind"]) == ("resnet18", "ancestral")
     weights = safetensors.torch.load_file("run/model/weights.safetensors")
-    assert weights["denoiser.encoder.0.weight"].shape == (8, 3 * 16 * 16)
+    assert weights["denoiser.encoder.0.weight"].shape == (8, 3 * 8 * 8)
 
 
 def test_card_gains_from_what_a_weak_prior_misses(call, tmp_path):
@@ -159,6 +169,7 @@ def test_card_gains_from_what_a_weak_prior_misses(call, tmp_path):
             pixels[:, 5:] += 25 * label
             Image.fromarray(pixels).save(tmp_path / f"sides/{label}/{i}.png")
     keys = ["data=folder", "data.path=sides", "data.test=0.3", "model.prior.validation=0.5"]
+    keys += ["model.diffusion.width=64", "model.diffusion.epochs=15", "n_samples=20"]
     call("train", *keys, "model.prior.epochs=1", "model.prior.lr=1e-4", "run=run").ok()
     metrics = read(tmp_path / "run/metrics.json")
     assert metrics["nll"] < 0.9 * metrics["prior_nll"]
@@ -167,7 +178,8 @@ def test_card_gains_from_what_a_weak_prior_misses(call, tmp_path):
 
 def test_the_experiment_ends_in_the_confidence_table(call, draw_images, tmp_path):
     draw_images(tmp_path / "pets")
-    out = call("train", "experiment=card_images", *PETS, "model.diffusion.epochs=1").ok().out
+    short = "model.prior.epochs=1", "model.diffusion.epochs=1", "backbone=cnn", "backbone.width=4"
+    out = call("train", "experiment=card_images", *PETS[:3], *short).ok().out
     assert all(words in out for words in ("Accuracy by PIW", "Worst class", "f_φ's draws"))
 
 

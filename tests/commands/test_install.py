@@ -1,4 +1,4 @@
-"""A wheel and a git URL each install outside the checkout, and do the main job without extras."""
+"""A wheel and a git URL install outside the checkout, and the wheel trains without extras."""
 
 import re
 import shutil
@@ -33,7 +33,7 @@ def borrow(source, folder):
 
 
 @pytest.mark.parametrize("way", ["wheel", "git"])
-def test_installed_command_trains(tmp_path, tiny, way, monkeypatch):
+def test_the_installed_command_works(tmp_path, tiny, way, monkeypatch):
     source, environment = tmp_path / "source", tmp_path / "environment"
     for name in ("src", "conf"):
         shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("__pycache__"))
@@ -62,11 +62,15 @@ def test_installed_command_trains(tmp_path, tiny, way, monkeypatch):
 
     where = shell(python, "-c", "from cardcp.runs.registry import CONF; print(CONF)", cwd=tmp_path)
     assert Path(where) == (packages / "cardcp/conf").resolve()
-    own = ["-cd", ROOT / "examples/own", "score=scaled"] * (way == "wheel")
-    shell(environment / "bin/cardcp-train", *own, *tiny, "run=run", cwd=tmp_path)
+    train = environment / "bin/cardcp-train"
+    own = "-cd", ROOT / "examples/own", "score=scaled"
+    assert "scaled.Scaled" in shell(train, *own, "--cfg", "job", cwd=tmp_path)
+    if way == "git":  # the same files as the wheel's
+        return
+    shell(train, *tiny, "run=run", cwd=tmp_path)
     assert (tmp_path / "run/report.html").exists()
     code = (
         "import cardcp, importlib.util as u;"
         "print(cardcp.load('run').predict_interval([[1.0] * 10]).shape, u.find_spec('lightgbm'))"
     )
-    assert own or shell(python, "-c", code, cwd=tmp_path) == "(1, 2) None"
+    assert shell(python, "-c", code, cwd=tmp_path) == "(1, 2) None"

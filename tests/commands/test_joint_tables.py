@@ -12,6 +12,7 @@ from hydra.utils import instantiate
 from cardcp import CardcpError
 
 QUICK = ["model.prior.epochs=2", "model.diffusion.epochs=3", "model.diffusion.components=2"]
+QUICK += ["model.diffusion.members=1", "model.prior.tiles=false"]
 
 
 def write(root, name, targets):

@@ -1,5 +1,6 @@
 """The manual's commands and Python examples, as they are printed."""
 
+import functools
 import pkgutil
 import re
 import shlex
@@ -7,15 +8,17 @@ import shutil
 import sys
 from pathlib import Path
 
+import lightning.pytorch as pl
 import numpy as np
 import pytest
+from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from sklearn.datasets import load_diabetes
 
 import cardcp
 from cardcp.cli import help, report
-from cardcp.runs.registry import CONF
 
 ROOT = Path(__file__).resolve().parents[2]
+CONF = ROOT / "conf"
 PAGES = {path.name: path for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
 COMMAND = re.compile(
     r"(?:python (\w+)\.py|cardcp-(\w+)|(?:torchrun .*|sbatch .*) \S*(train)\.\w+) (.*)"
@@ -60,9 +63,21 @@ def files(tmp_path, houses, draw_images, monkeypatch):
     monkeypatch.setattr(sys, "path", [*sys.path])
 
 
+def covering(sweeper, get_job_batch=BasicSweeper.get_job_batch):
+    """Of a sweep's jobs, keep each that has a new value of a key other than the split or seed."""
+    seen, jobs = set(), []
+    for job in get_job_batch(sweeper):
+        own = {each for each in job if not each.startswith(("data.split=", "seed="))}
+        if not jobs or own - seen:
+            seen |= own
+            jobs.append(job)
+    return jobs
+
+
 def plan(call, monkeypatch, command, arguments):
-    """Compose every job, which checks each choice and key, and run none."""
+    """Compose enough jobs to check each choice and key, and run none."""
     with monkeypatch.context() as patch:
+        patch.setattr(BasicSweeper, "get_job_batch", covering)
         patch.setattr("cardcp.cli.task.Task._execute", lambda *_: None)
         patch.setattr("cardcp.cli.launch.show_tables", lambda *_: None)
         patch.setattr("cardcp.cli.slurm.which", lambda program: program)
@@ -96,13 +111,21 @@ def test_the_examples_in_the_help_are_valid(call, monkeypatch):
         plan(call, monkeypatch, command, arguments)
 
 
+@pytest.fixture
+def few_steps(monkeypatch):
+    """The examples train for the default number of steps, which the smallest do not need."""
+    made = pl.Trainer.__init__
+    capped = functools.wraps(made)(lambda self, **keys: made(self, **keys | {"max_steps": 60}))
+    monkeypatch.setattr(pl.Trainer, "__init__", capped)
+
+
 def python_example(page, **names):
     for block in blocks(page, "python"):
         exec(block, names)
     return names
 
 
-def test_the_readmes_python():
+def test_the_readmes_python(few_steps):
     x, y = load_diabetes(return_X_y=True)
     logits = np.random.default_rng(0).normal(size=(300, 4))
     given = {"X": x[:100], "y": y[:100], "X_held_out": x[100:300], "y_held_out": y[100:300]}
@@ -119,7 +142,7 @@ def test_the_python_for_other_peoples_models(tmp_path, monkeypatch):
     assert noisy > 5 * quiet
 
 
-def test_the_python_for_tables(tmp_path, monkeypatch):
+def test_the_python_for_tables(few_steps, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = python_example("tables.md")
     assert names["y"][400:].between(*names["intervals"].T).mean() > 0.75
@@ -136,7 +159,7 @@ def test_the_python_for_several_targets():
     assert model.covers(x, names["Y"]).mean() > 0.7 and (model.region_size(x) < boxes / 2).all()
 
 
-def test_the_python_for_the_api():
+def test_the_python_for_the_api(few_steps):
     names = python_example("api.md")
     assert (
         names["sets"].shape == (44, 3) and names["sets"][range(44), names["y"][3::4]].mean() > 0.8

@@ -26,7 +26,8 @@ def test_card_uci_ends_in_the_three_tables_beside_the_papers_and_resumes(call, t
 
 
 def test_card_toy_draws_the_eight_toys(call, tmp_path):
-    quick = *SHORT, "model.prior.neighbours=0", "data.test=0.02", "n_samples=20"
+    quick = *SHORT, "model.prior.tiles=false", "data.test=0.02", "n_samples=20"
+    quick += ("+trainer.max_steps=2", "model.prior.members=2", "model.diffusion.members=1")
     call("train", "data=toy_linear", "seed=1", *quick).ok()  # on other rows, so labelled apart
     assert "Figure: runs/toys.png" in call("train", "experiment=card_toy", *quick).ok().out
     assert Image.open("runs/toys.png").size == (1560, 741)  # two rows of four

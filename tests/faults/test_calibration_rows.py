@@ -15,7 +15,8 @@ from cardcp import (
     load,
 )
 
-QUICK = {"model": "prior", "prior_epochs": 2}
+PLAIN = {"model.prior.tiles": False, "model.prior.trees": False}
+QUICK = {"model": "prior", "prior_epochs": 1, "settings": PLAIN}
 
 
 def smooth(n, seed):

@@ -17,7 +17,8 @@ Y = X.sum(1) + RANDOM.normal(size=120)
 
 
 def intervals(form):
-    model = CARDRegressor(model="prior", prior_epochs=2).fit(form(X[:60]), Y[:60])
+    model = CARDRegressor(model="prior", prior_epochs=2, settings={"model.prior.tiles": False})
+    model.fit(form(X[:60]), Y[:60])
     return model.calibrate(form(X[60:]), Y[60:]).predict_interval(form(X))
 
 

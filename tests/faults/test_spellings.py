@@ -26,7 +26,8 @@ RESPELL = [
 
 
 def fit(x, y=Y, epochs=2):
-    return CARDRegressor(model="prior", prior_epochs=epochs).fit(x, y)
+    settings = {"model.prior.tiles": False}
+    return CARDRegressor(model="prior", prior_epochs=epochs, settings=settings).fit(x, y)
 
 
 def mixed(column, respell=str.title):
@@ -97,5 +98,6 @@ def test_another_models_labels_and_segments_are_found():
 def test_codes_from_python_stay_as_they_are_written(codes):
     y = np.array(codes)[PLACES]
     x = pd.DataFrame({"code": y})
-    model = CARDClassifier(model="prior", prior_epochs=40, categorical=["code"]).fit(x, y)
+    keys = {"categorical": ["code"], "settings": {"model.prior.trees": False}}
+    model = CARDClassifier(model="prior", prior_epochs=40, **keys).fit(x, y)
     assert model.classes_.tolist() == codes and (model.predict(x) == y).all()

@@ -1,6 +1,8 @@
 """Atoms, bounds, far values and tallies, through the estimators."""
 
+from copy import deepcopy
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 import pandas as pd
@@ -165,11 +167,24 @@ def prices():
     return x, np.exp(0.5 * x.a + random.normal(size=900)).to_numpy()
 
 
+@pytest.fixture(scope="module")
+def priced(prices):
+    """Returns a fresh copy of a model of the first 500 prices, each kind of which trains once."""
+
+    @cache
+    def trained(whole, bounds):
+        x, y = prices[0][["a"]], prices[1].round() if whole else prices[1]
+        settings = bounds and {"data.bounds": [*bounds]}
+        return CARDRegressor(**QUICK, settings=settings).fit(x[:500], y[:500])
+
+    return lambda whole=False, bounds=None: deepcopy(trained(whole, bounds))
+
+
 @pytest.mark.parametrize("whole", [False, True])
 @pytest.mark.parametrize("context", [{"by": "shop"}, {"weights": "ratio"}], ids=str)
-def test_a_guessed_bound_cuts_no_infinite_region(prices, whole, context):
+def test_a_guessed_bound_cuts_no_infinite_region(prices, priced, whole, context):
     x, y = prices[0], prices[1].round() if whole else prices[1]
-    model = CARDRegressor(**QUICK).fit(x[["a"]][:500], y[:500])
+    model = priced(whole)
     given = x[["a", *context.values()]]
     model.calibrate(given[500:], y[500:], **context)
     assert model.predict_interval(given[:200]).min() >= 0
@@ -179,9 +194,9 @@ def test_a_guessed_bound_cuts_no_infinite_region(prices, whole, context):
 
 
 @pytest.mark.parametrize("score", ["quantile", "residual", "density"])
-def test_a_declared_bound_always_cuts(prices, score, tmp_path):
+def test_a_declared_bound_always_cuts(prices, priced, score, tmp_path):
     x, y = prices[0][["a", "shop"]], prices[1]
-    model = CARDRegressor(**QUICK, settings={"data.bounds": [-1, 90]}).fit(x[["a"]][:500], y[:500])
+    model = priced(bounds=(-1, 90))
     model.calibrate(x[500:], y[500:], score=score, by="shop").save(tmp_path / "saved")
     ends = load(tmp_path / "saved").predict_interval(x[:20].assign(shop="new"))
     assert (ends == [-1, 90]).all()
@@ -189,9 +204,9 @@ def test_a_declared_bound_always_cuts(prices, score, tmp_path):
 
 
 @pytest.mark.parametrize("score", ["residual", "density"])
-def test_no_score_gives_a_price_a_negative_end(prices, score):
+def test_no_score_gives_a_price_a_negative_end(prices, priced, score):
     x, y = prices[0][["a"]], prices[1]
-    model = CARDRegressor(**QUICK).fit(x[:500], y[:500]).calibrate(x[500:], y[500:], score=score)
+    model = priced().calibrate(x[500:], y[500:], score=score)
     assert model.predict_interval(x).min() >= 0
 
 
@@ -211,9 +226,9 @@ class Excess(NumberScore):
         return Below(prediction.mean[:, 0] + threshold)
 
 
-def test_a_region_of_ones_own_class_is_not_cut(prices):
+def test_a_region_of_ones_own_class_is_not_cut(prices, priced):
     x, y = prices[0][["a"]], prices[1]
-    model = CARDRegressor(**QUICK).fit(x[:500], y[:500]).calibrate(x[500:], y[500:], score=Excess)
+    model = priced().calibrate(x[500:], y[500:], score=Excess)
     assert model.covers(x[500:], y[500:]).mean() == pytest.approx(0.9, abs=0.01)
 
 
@@ -245,9 +260,9 @@ def test_counts_as_weights_are_repeated_rows(cases, scale):
     assert np.abs(model.predict_proba(cells)[:, 1] - yes / cases).mean() < 0.03
 
 
-def test_a_failed_call_changes_nothing(prices):
+def test_a_failed_call_changes_nothing(prices, priced):
     x, y = prices[0][["a"]], prices[1]
-    model = CARDRegressor(**QUICK).fit(x[:500], y[:500]).calibrate(x[500:], y[500:])
+    model = priced().calibrate(x[500:], y[500:])
     before, other = model.predict_interval(x[:9]), x.assign(b=x.a**2)
     for call in (
         lambda: model.fit_calibrate(other, y, score="density"),
