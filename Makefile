@@ -11,15 +11,16 @@ demo: install  ## Sets of classes, regions in several pieces, and six targets. D
 	@$(BIN)/python train.py data=toy_8gaussians score=density "runs=$(RUNS)"
 	@$(BIN)/python train.py data=corners n_samples=50 "runs=$(RUNS)"
 
+# Files start in their own order, which ends with quick ones. By count, the slowest would come last.
 test: install  ## Threads wait passively, or their spinning takes the cores from the other tests.
 	$(BIN)/python -m compileall -q src  # or PYTHONDONTWRITEBYTECODE has each command compile it
-	OMP_WAIT_POLICY=passive $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
 test-oldest:  ## The tests, with the oldest release of each dependency that pyproject.toml allows.
 	$(PYTHON) -m venv .venv-oldest
 	sed -n '/^dependencies/,/^]/s/ *"\(.*\)>=\([0-9.]*\).*/\1==\2/p' pyproject.toml >.venv-oldest/pins.txt
 	.venv-oldest/bin/pip install --quiet -r .venv-oldest/pins.txt --editable ".[dev]"
-	.venv-oldest/bin/pytest -n auto --maxprocesses 4 --dist loadfile
+	.venv-oldest/bin/pytest -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
 uci: install  ## The CARD paper's UCI table. It resumes. Narrow it with ARGS='model=card data=yacht'.
 	$(BIN)/python train.py experiment=card_uci hydra/launcher=local "runs=$(RUNS)/card_uci" $(ARGS)
