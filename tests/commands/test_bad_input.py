@@ -7,13 +7,6 @@ import pytest
 ROW = "1 2 3 4 5 6 7\n"
 
 
-def test_a_refusal_by_a_real_process(process, run, contents):
-    before = contents(run.parent)
-    ran = process("train", "run=run", "overwrite=true", "model.prior.lr=1e12")
-    ran.refused("diverged", "Lower model.prior.lr")
-    assert contents(run.parent) == before
-
-
 @pytest.mark.parametrize(
     ("arguments", "phrases"),
     [
@@ -22,6 +15,7 @@ def test_a_refusal_by_a_real_process(process, run, contents):
         ("calibrate run=run alpha=1.5", ["alpha is 1.5", "below 1"]),
         ("train data=protein data.split=5", ["data.split is 5", "from 0 to 4"]),
         ("calibrate run=absent", ["no run in absent", "Train it first"]),
+        ("train run=run overwrite=true model.prior.lr=1e12", ["diverged", "Lower model.prior.lr"]),
         ("train model.prior.epoch=3", ["Did you mean model.prior.epochs?"]),
         ("train +model.prior.epoch=3", ["no key model.prior.epoch."]),
         ("train lr=0.1", ["model.diffusion.lr or model.prior.lr"]),

@@ -193,15 +193,14 @@ def test_two_sweeps_at_once_train_once_and_keep_their_own_records(start, tiny, t
     assert len(list(tmp_path.glob("runs/diabetes/*/calibration/*"))) == 2
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
-def test_a_stopped_command_says_so_and_can_be_run_again(start, call, tiny, tmp_path, number):
+def test_a_stopped_command_says_so_and_can_be_run_again(start, call, tiny, tmp_path):
     arguments = [*tiny[:2], "model.diffusion.epochs=60", "run=run"]
     child = start("train", *arguments, cwd=tmp_path)
     while child.poll() is None and not (tmp_path / "run/checkpoints/prior/last.ckpt").exists():
         time.sleep(0.01)
-    child.send_signal(number)
+    child.send_signal(signal.SIGTERM)  # test_sweeps.py sends SIGINT
     err = child.communicate(timeout=300)[1]
-    assert child.returncode == 128 + number and "Traceback" not in err
+    assert child.returncode == 143 and "Traceback" not in err
     assert "Prior" not in call("train", *arguments).ok().err
 
 

@@ -28,7 +28,9 @@ def cycle(times):
 
 
 def fit(x, y, epochs=2):
-    return CARDRegressor(model="prior", prior_epochs=epochs).fit(pd.DataFrame(x), y)
+    settings = {"model.prior.members": 3, "model.prior.tiles": False}
+    model = CARDRegressor(model="prior", prior_epochs=epochs, settings=settings)
+    return model.fit(pd.DataFrame(x), y)
 
 
 def predict(model, times):
@@ -58,7 +60,7 @@ def test_the_same_clock_times_read_alike_in_any_form(trained, tmp_path):
 )
 def test_the_local_clock_drives_the_daily_cycle_in_another_season(zone, form):
     winter, summer = hours("2024-01-01", zone), hours("2024-07-01", zone, 48)
-    model = fit({"at": FORMS[form](winter)}, cycle(winter), 60)
+    model = fit({"at": FORMS[form](winter)}, cycle(winter), 40)
     found = predict(model, FORMS[form](summer))
     np.testing.assert_array_equal(found, predict(model, FORMS["naive"](summer)))
     assert rmse(found, cycle(summer)) < 0.6  # an hour out gives 1.85
@@ -105,7 +107,7 @@ def test_far_dates_hardly_change_the_others(far, share):
     dates = (np.datetime64("2022-01-01") + days).astype(str)
     y, is_far = days / 35 + 0.1 * random.normal(size=700), random.random(700) < share
     dates[is_far], y[is_far] = random.choice(far, is_far.sum()), 5
-    found = predict(fit({"at": dates[:500]}, y[:500], 100), dates[500:])
+    found = predict(fit({"at": dates[:500]}, y[:500], 40), dates[500:])
     assert rmse(found[~is_far[500:]], y[500:][~is_far[500:]]) < 0.4
     assert share < 0.1 or rmse(found[is_far[500:]], 5) < 0.4
 

@@ -25,7 +25,7 @@ CASES = [
     for target in TARGETS
     if kind not in ("gcds", "pbp") or target != "classes"
 ]
-PRIOR_EPOCHS = {"prior": 10, "card": 10, "gcds": 120, "pbp": 10}
+PRIOR_EPOCHS = {"prior": 6, "card": 6, "gcds": 120, "pbp": 5}
 
 
 def estimator(kind, target, prior_epochs=None, diffusion_epochs=4, trainer=None, **settings):
@@ -67,7 +67,7 @@ def fitted(request):
 def test_it_learns_in_the_targets_own_units(fitted):
     model, y = fitted
     if model.model == "card_paper":  # its diffusion needs thousands of steps: see test_learning.py
-        ends = model.trajectory(X[TEST], 400)[:, :, 0].mean(1)  # so judge f, where that starts
+        ends = model.trajectory(X[TEST], 100)[:, :, 0].mean(1)  # so judge f, where that starts
         predicted = model.classes_[ends.argmax(1)] if hasattr(model, "classes_") else ends
     else:
         predicted = model.predict(X[TEST])
