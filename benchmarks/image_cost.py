@@ -39,7 +39,7 @@ def sampling(targets: Targets) -> None:
         start = time.process_time()
         rows = model.read(data.test_rows.x[:count], Fitter(Hardware(accelerator="cpu")))
         prediction = model.predict(rows[:], sampling_of(settings, registry))
-        assert prediction.draw().y0.shape == (count, 100, 10)  # type: ignore[misc, union-attr]
+        assert prediction.draw().y0.shape == (count, 100, 10)  # type: ignore[attr-defined]
         seconds[kind] = (time.process_time() - start) / count
         print(f"model={kind}: {seconds[kind]:.3g} CPU-s an image, over {count:,}")
     targets.check("card_paper over card", seconds["card_paper"] / seconds["card"], 500)

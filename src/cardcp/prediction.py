@@ -4,23 +4,21 @@ Shapes: n rows, d targets, C classes, N draws. Numbers are float64, in the targe
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields, replace
-from typing import Any, Literal, Protocol, Self
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol, Self
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from cardcp.rowwise import Rowwise
+
 Task = Literal["regression", "classification", "multilabel"]
 
 
 class Distribution(Protocol):
     """p(y | x) for each of n rows."""
-
-    @classmethod
-    def joined(cls, parts: Sequence[Self]) -> Self:
-        """Return the distributions of all the parts' rows, in order."""
 
     @property
     def mean(self) -> Tensor:
@@ -34,11 +32,14 @@ class Distribution(Protocol):
     def histogram(self) -> tuple[Tensor, Tensor]:
         """For one target: cells' edges, shape (n, G + 1), and their densities, shape (n, G)."""
 
-    def __getitem__(self, rows: Tensor | slice) -> "Distribution":
+    def __getitem__(self, rows: Tensor | slice) -> Self:
         """Return the distributions of some rows."""
 
     def quantiles(self, levels: Tensor) -> Tensor:
         """Return each target's quantiles at q levels, shape (n, q, d)."""
+
+    def cdf(self, y: Tensor) -> Tensor:
+        """Return each target's P(Y ≤ y), in the shape of `y`, (n, d)."""
 
     def log_prob(self, y: Tensor) -> Tensor:
         """Return the log of the joint density at `y`, shape (n, d), as shape (n,)."""
@@ -79,17 +80,42 @@ class RowContext:
     inputs: Tensor | None = None
 
 
+@dataclass(frozen=True, kw_only=True)
+class Prediction(RowContext, Rowwise):
+    """A model's output for n rows. Each kind of target has a subclass.
+
+    Every subclass has `keys`, shape (n,): the seed of each row's random numbers.
+
+    Attributes:
+        features: Φ(x), shape (n, any).
+        dropped: The fields that calibration never reads, and that indexing sets to None.
+    """
+
+    features: Tensor | None = None
+    dropped: ClassVar[tuple[str, ...]] = ()
+
+    if TYPE_CHECKING:  # it is a field of the subclasses, where it comes second
+
+        @property
+        def keys(self) -> Tensor: ...
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    def __getitem__(self, rows: Tensor | slice) -> Self:
+        kept: Any = replace(self, **dict.fromkeys(self.dropped))
+        return Rowwise.__getitem__(kept, rows)
+
+
 @dataclass(frozen=True)
-class NumberPrediction(RowContext):
+class NumberPrediction(Prediction):
     """A prediction of one or several numbers.
 
     Attributes:
         mean: The point prediction, shape (n, d).
-        keys: The source of each row's random numbers, shape (n,).
         error_scale: Each target's root mean square error on held-out training rows, shape (d,).
         distribution: None for a point predictor.
         prior_mean: f_φ(x), shape (n, d).
-        features: Φ(x), shape (n, any).
         bounds: The lower and upper quantiles of a model with no distribution, shape (n, 2, d).
     """
 
@@ -98,14 +124,8 @@ class NumberPrediction(RowContext):
     error_scale: Tensor | None = None
     distribution: Distribution | None = None
     prior_mean: Tensor | None = None
-    features: Tensor | None = None
     bounds: Tensor | None = None
-
-    def __len__(self) -> int:
-        return len(self.keys)
-
-    def __getitem__(self, rows: Tensor | slice) -> "NumberPrediction":
-        return replace(self, **_taken(self, rows))
+    shared = ("error_scale",)
 
 
 @dataclass(frozen=True)
@@ -139,16 +159,14 @@ class ClassDraws:
 
 
 @dataclass(frozen=True)
-class ClassPrediction(RowContext):
+class ClassPrediction(Prediction):
     """A prediction of a class.
 
     Attributes:
         logits: Shape (n, C).
-        keys: The source of each row's random numbers, shape (n,).
         vote: The predicted class, shape (n,), if it is not simply the largest logit.
         draw: Makes the draws, which few callers need. None if the model has none.
         prior_logits: f_φ's logits, shape (n, C).
-        features: Φ(x), shape (n, any).
     """
 
     logits: Tensor
@@ -156,14 +174,7 @@ class ClassPrediction(RowContext):
     vote: Tensor | None = None
     draw: Callable[[], ClassDraws] | None = None
     prior_logits: Tensor | None = None
-    features: Tensor | None = None
-
-    def __len__(self) -> int:
-        return len(self.keys)
-
-    def __getitem__(self, rows: Tensor | slice) -> "ClassPrediction":
-        """Return what calibration reads of some rows."""
-        return ClassPrediction(**_taken(self, rows))
+    dropped = ("vote", "draw", "prior_logits")
 
     @property
     def probabilities(self) -> Tensor:
@@ -177,16 +188,14 @@ class ClassPrediction(RowContext):
 
 
 @dataclass(frozen=True)
-class LabelPrediction(RowContext):
+class LabelPrediction(Prediction):
     """A prediction of any number of L labels.
 
     Attributes:
         logits: Of each label's chance, shape (n, L).
-        keys: The source of each row's random numbers, shape (n,).
         label: The likeliest whole set, as a mask of shape (n, L).
         distribution: The `SetMixture` of whole sets, if it is known without counting draws.
         draw: Makes masks of shape (n, N, L). None if the model has none.
-        features: Φ(x), shape (n, any).
     """
 
     logits: Tensor
@@ -194,13 +203,7 @@ class LabelPrediction(RowContext):
     label: Tensor
     distribution: Any = None
     draw: Callable[[], Tensor] | None = None
-    features: Tensor | None = None
-
-    def __len__(self) -> int:
-        return len(self.keys)
-
-    def __getitem__(self, rows: Tensor | slice) -> "LabelPrediction":
-        return LabelPrediction(**_taken(self, rows))
+    dropped = ("draw",)
 
     @property
     def probabilities(self) -> Tensor:
@@ -208,27 +211,6 @@ class LabelPrediction(RowContext):
         return 1 / (1 + (-self.logits.double()).exp())
 
 
-Prediction = NumberPrediction | ClassPrediction | LabelPrediction
-
-
-def joined(parts: Sequence[Any]) -> Prediction:
-    """Undo slicing: return what calibration reads of all the parts' rows, in order."""
-
-    def column(name: str) -> Any:
-        values = [getattr(part, name) for part in parts]
-        return torch.cat(values) if isinstance(values[0], Tensor) else values[0].joined(values)
-
-    columns = {name: column(name) for name in _columns(parts[0])}
-    first: Prediction = parts[0]
-    return replace(first[:], **columns)
-
-
-def _columns(prediction: Prediction) -> list[str]:
-    """Return the names of the fields that calibration reads, and that have a value for each row."""
-    others = ("error_scale", "vote", "draw", "prior_logits")
-    names = (each.name for each in fields(prediction) if each.name not in others)
-    return [name for name in names if getattr(prediction, name) is not None]
-
-
-def _taken(prediction: Prediction, rows: Tensor | slice) -> dict[str, Any]:
-    return {name: getattr(prediction, name)[rows] for name in _columns(prediction)}
+def joined(parts: Sequence[Prediction]) -> Prediction:
+    """Concatenate what calibration reads of the parts' rows."""
+    return Prediction.joined([part[:] for part in parts])

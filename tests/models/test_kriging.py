@@ -11,8 +11,7 @@ from sklearn.gaussian_process.kernels import Matern
 
 from cardcp import CARDRegressor, load
 from cardcp.folds import Folds
-from cardcp.networks.kriging import LEAST_NUGGET, Kernel, Kriging
-from cardcp.networks.neighbours import Index, nearest
+from cardcp.networks.kriging import LEAST_NUGGET, Kernel, Kriging, nearest
 from cardcp.training.kriging import Sample, fit_kriging
 
 
@@ -41,30 +40,6 @@ def test_tied_neighbours_are_the_earliest_rows_in_any_batch(seed, k):
     points = 0.1 * grid.double() + 0.7
     assert torch.equal(nearest(points, points, k), expected)
     assert torch.equal(nearest(points[5:6], points, k), expected[5:6])
-
-
-def test_the_tree_finds_the_same_neighbours_among_ties():
-    rows = torch.randint(4, (600, 3), generator=torch.Generator().manual_seed(0)).double()
-    for k in (1, 32):
-        found = Index(rows[50:]).nearest(rows[:50].numpy(), k)
-        assert np.array_equal(found, nearest(rows[:50], rows[50:], k))
-
-
-@pytest.mark.parametrize(("inputs", "targets", "rows"), [(3, 1, 200), (20, 3, 200), (2, 2, 5)])
-def test_the_kriging_in_numpy_is_the_kernel_that_was_trained(inputs, targets, rows):
-    torch.manual_seed(0)
-    kernel, kriging = Kernel(inputs, targets).double(), Kriging(inputs, targets, 8).double()
-    for parameter in kernel.requires_grad_(False).parameters():
-        parameter += torch.randn_like(parameter) / 2
-    known, y, g = (
-        torch.randn(rows, inputs + 2 * targets).double().split([inputs, targets, targets], 1)
-    )
-    x, own = torch.cat([known[:3], torch.randn(67, inputs)]), torch.randn(70, targets).double()
-    kriging.keep(kernel, known, y, g)
-    near = nearest(kernel.scaled(x), kernel.scaled(known), min(8, rows))
-    w, log_variance = kernel.weights(x, known, near)
-    expected = kernel(own, g[near], y[near], w), log_variance
-    torch.testing.assert_close(kriging(x, own), expected, rtol=0, atol=1e-6)
 
 
 @pytest.mark.parametrize("grouped", [False, True])

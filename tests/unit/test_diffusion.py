@@ -7,15 +7,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import optimize, stats
 
+from cardcp.denoisers.categorical import class_posterior
 from cardcp.denoisers.paper import Softplus
 from cardcp.diffusion.denoiser import Denoiser, Encoding
-from cardcp.diffusion.posterior import Mixture, class_posterior
 from cardcp.diffusion.samplers import Ancestral, ProbabilityFlow
 from cardcp.diffusion.sampling import Sampling
 from cardcp.diffusion.schedule import Schedule
 from cardcp.distributions.draws import Draws
-from cardcp.distributions.quantiles import QuantileFunction, lengthen
-from cardcp.distributions.spline import MonotoneSpline
+from cardcp.distributions.factors import FactorMixture
+from cardcp.distributions.quantiles import QuantileFunction
+from cardcp.distributions.spline import MonotoneSpline, lengthen
 from cardcp.targets import Regression
 
 # Weights, means and standard deviations of the residual.
@@ -38,7 +39,7 @@ class Exact(Denoiser):
 
     def forward(self, r_t, t, context):
         weights, means, sds = context.unbind(1)
-        mixture = Mixture(weights.log(), means[..., None], sds[..., None] ** 2)
+        mixture = FactorMixture.diagonal(weights.log(), means[..., None], sds[..., None] ** 2)
         return mixture.denoise(r_t, *self.schedule.scales(t))
 
 
@@ -147,7 +148,9 @@ def test_one_hot_draws_follow_the_class_probabilities(sampler):
 
 def test_several_targets_keep_their_joint_modes():
     means = torch.tensor([[[-1.0, -1.0], [1.0, 1.0]]])
-    mixture = Mixture(torch.tensor([[0.25, 0.75]]).log(), means, torch.full((1, 2, 2), 0.04))
+    mixture = FactorMixture.diagonal(
+        torch.tensor([[0.25, 0.75]]).log(), means, torch.full((1, 2, 2), 0.04)
+    )
     schedule, generator = Schedule.cosine(1000), torch.Generator().manual_seed(0)
     draws = ODE(
         lambda r, t: mixture.denoise(r, *schedule.scales(t)),

@@ -10,6 +10,7 @@ from cardcp.denoisers.mixture import MixtureDenoiser
 from cardcp.diffusion.samplers import ClosedForm, ProbabilityFlow
 from cardcp.diffusion.sampling import Sampling
 from cardcp.diffusion.schedule import Schedule
+from cardcp.distributions.factors import FactorMixture
 from cardcp.distributions.mixture_quantiles import MixtureQuantiles
 from cardcp.distributions.units import Decoded, Units
 from cardcp.targets import Regression
@@ -21,7 +22,8 @@ def mixtures(seed, n=30, components=6, n_samples=10):
     """Rows with light, narrow and distant components."""
     a, b, c = torch.randn(3, n, components, generator=torch.Generator().manual_seed(seed)).double()
     weights, means, sds = (3 * a).softmax(1), 2 * b, (1.5 * c - 1.5).exp().clamp(min=0.01)
-    ones, parts = torch.ones(n, 1).double(), torch.stack([weights, means, sds], 1)
+    ones = torch.ones(n, 1).double()
+    parts = FactorMixture.diagonal(weights.log(), means[..., None], sds[..., None] ** 2)
     exact = MixtureSameFamily(Categorical(weights), Normal(3 + 2 * means, 2 * sds))
     return MixtureQuantiles(parts, 3 * ones, 2 * ones, torch.arange(n), n_samples), exact
 

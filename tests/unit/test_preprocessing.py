@@ -18,7 +18,8 @@ from cardcp.data.preprocessing import Preprocessing
 from cardcp.data.splits import Shares
 from cardcp.data.target_columns import TargetColumn
 from cardcp.data.targets import find_classes
-from cardcp.distributions.quantiles import QuantileFunction, spline_through, trace
+from cardcp.distributions.quantiles import QuantileFunction, trace
+from cardcp.distributions.spline import MonotoneSpline
 from cardcp.distributions.units import Decoded
 from cardcp.errors import CardcpError, CardcpWarning
 from cardcp.folds import Folds
@@ -124,7 +125,7 @@ def test_a_normal_in_drawn_in_units_decodes_to_johnsons_distribution():
     units = Preprocessing([], [TargetColumn("y", centre=5, knee=2, mean=0.3, scale=0.8)]).units
     one = torch.ones(1, 1).double()
     normal = QuantileFunction(
-        spline_through([trace(lambda _, z: z, 1)]), 0 * one, one, one[0].long(), 9
+        MonotoneSpline(*trace(lambda _, z: z, 1)), 0 * one, one, one[0].long(), 9
     )
     ours, truth = Decoded(normal, units), stats.johnsonsu(-0.3 / 0.8, 1 / 0.8, 5, 2)
     levels = torch.tensor([0.01, 0.5, 0.9]).double()

@@ -14,10 +14,10 @@ from cardcp.conformal.number_scores import Density, Quantile, Residual
 from cardcp.conformal.regions import Balls
 from cardcp.conformal.temperature import fit_temperature
 from cardcp.conformal.threshold import rank, threshold
-from cardcp.diffusion.posterior import Mixture
 from cardcp.diffusion.samplers import ProbabilityFlow
 from cardcp.diffusion.schedule import Schedule
 from cardcp.distributions.draws import Draws
+from cardcp.distributions.factors import FactorMixture
 from cardcp.distributions.quantiles import QuantileFunction, trace
 from cardcp.distributions.spline import MonotoneSpline
 from cardcp.prediction import ClassPrediction, NumberPrediction
@@ -39,7 +39,7 @@ def normal(*shape, seed=0):
 def two_modes(n):
     """n rows of N(-1, 0.1²) / 2 + N(1, 0.1²) / 2, by way of the ODE."""
     means, schedule = torch.tensor([[[-1.0], [1.0]]]).double(), Schedule.cosine(1000)
-    mixture = Mixture(torch.tensor([[0.5, 0.5]]).log(), means, 0 * means + 0.01)
+    mixture = FactorMixture.diagonal(torch.tensor([[0.5, 0.5]]).log(), means, 0 * means + 0.01)
 
     def transport(rows, z):
         def denoise(r, t):

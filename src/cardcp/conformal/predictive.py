@@ -5,7 +5,6 @@ P(Y ≤ y | x) is the rank of the model's own F(y | x) among the calibration row
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -17,13 +16,10 @@ from cardcp.prediction import NumberPrediction
 
 def own_cdf(prediction: NumberPrediction, y: Tensor) -> Tensor:
     """Return F(y | x) for one target, shape (n,). For a point, a rising function of the error."""
-    distribution: Any = prediction.distribution
-    if distribution is None:
+    if prediction.distribution is None:
         scale = 1.0 if prediction.error_scale is None else prediction.error_scale
         return (0.5 + ((y - prediction.mean) / scale).atan() / math.pi)[:, 0]
-    if hasattr(distribution, "cdf"):
-        return torch.as_tensor(distribution.cdf(y))[:, 0]
-    return torch.as_tensor(distribution.draws[..., 0] <= y).double().mean(1)
+    return prediction.distribution.cdf(y)[:, 0]
 
 
 def pit_values(parts: Sequence[Labelled], seed: int) -> dict[str, Tensor]:

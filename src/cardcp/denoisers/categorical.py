@@ -10,7 +10,6 @@ from torch.nn.functional import cross_entropy, one_hot
 
 from cardcp.conformal.temperature import fit_blend
 from cardcp.diffusion.denoiser import Denoiser, Encoding, HeldOut
-from cardcp.diffusion.posterior import class_posterior
 from cardcp.folds import Folds
 from cardcp.networks.mlp import MLP
 
@@ -92,3 +91,15 @@ class CategoricalDenoiser(Denoiser):
         logits = torch.stack([w * part for w, part in zip(self.blend, parts, strict=False)]).sum(0)
         prior = parts[0].softmax(-1)
         return Encoding(torch.cat([logits, prior], 1), prior, torch.ones_like(prior))
+
+
+def class_posterior(logits: Tensor, f: Tensor, r_t: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    """Return the logits of p(y_0 | y_t) for one-hot y_0. Their softmax is E[y_0 | y_t].
+
+    Args:
+        logits: log p(y | x), shape (n, C).
+        f: The prior's probabilities, shape (n, C).
+        r_t: y_t - f, shape (n, m, C).
+        a: From `Schedule.scales`, as is `b`.
+    """
+    return logits[:, None] + a * (r_t + a * f[:, None]) / (b * b)

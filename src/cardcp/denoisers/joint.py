@@ -3,6 +3,9 @@
 An encoder reads x and f once per row and proposes Gaussians with full or low-rank covariances. The
 network learns what they cannot say, starting from zero, by the denoising loss. Held-out rows then
 decide whether it earns its cost, since without it everything has a closed form.
+
+It shares `FactorMixture` with `MixtureDenoiser`, but not its class: the two differ in every layer
+and in how `finish` judges them, and one target would pay for covariances and for an ODE.
 """
 
 import math
@@ -12,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from cardcp.denoisers.mixture import SPREADS
 from cardcp.denoisers.mlp import MLPDenoiser
 from cardcp.diffusion.denoiser import LEAST_NOISE, Denoiser, Encoding, HeldOut
 from cardcp.diffusion.joint import Joint
@@ -28,7 +32,6 @@ LEAST_GAIN = 0.02  # of the regions' side, for which the ODE is worth its cost
 NOISINGS = 4  # of each training row in a step
 COMPARED = 300  # held-out rows
 MOST_NUMBERS = 2**17  # held-out rows × targets that choose the spread
-SPREADS = (1.0, 1.03, 1.06, 1.1, 1.15, 1.2, 1.3)
 
 
 class JointDenoiser(Denoiser):
@@ -92,22 +95,17 @@ class JointDenoiser(Denoiser):
         members = self._mixtures(inputs)
         if self.kept:
             return self._encoding(members[0], f, inputs)
-        pooled = members.map(lambda part: part.movedim(0, 1).flatten(1, 2))
-        return self._encoding(replace(pooled, log_weights=pooled.log_weights.log_softmax(1)), f)
+        return self._encoding(members.pooled(), f)
 
     def validation_rows(self, rows: HeldOut) -> HeldOut:
         """The network learned from the first member's mixture, and from all its training rows."""
         return rows.take(rows.folds.held_out[0].nonzero()[:, 0]) if self.kept else rows
 
     def encode_held_out(self, rows: HeldOut) -> Encoding:
-        inputs, holder = torch.cat([rows.x, rows.f], -1), rows.folds.held_out.byte().argmax(0)
-        own = self._mixtures(inputs)[holder, torch.arange(len(holder))]
+        own = self._mixtures(inputs := torch.cat([rows.x, rows.f], -1))[rows.places]
         return self._encoding(own, rows.f, inputs if self.kept else None)
 
     def forward(self, r_t: Tensor, t: int | Tensor, context: Tensor) -> Tensor:
-        if isinstance(t, Tensor) and t.ndim and (m := r_t.shape[1]) > 1:  # a time for each point
-            flat = r_t.flatten(0, 1)[:, None], t.reshape(-1, 1), context.repeat_interleave(m, 0)
-            return self(*flat).view_as(r_t)
         return self._estimates(r_t, t, context, bool(self.kept))[1]
 
     def loss(self, x: Tensor, f: Tensor, y: Tensor, generator: torch.Generator) -> Tensor:
@@ -150,10 +148,8 @@ class JointDenoiser(Denoiser):
         own, gain = held_out[0].nonzero()[: COMPARED // (3 if self.many else 1), 0], None
         if self.depth and len(own) > 1:
             self.kept.fill_(True)
-            encoding, each = (
-                self._encoding(members[0, own], f[own], inputs[own]),
-                fits[best][:, own],
-            )
+            encoding = self._encoding(members[0, own], f[own], inputs[own])
+            each = fits[best][:, own]
             learned = self.distribution(encoding, own, None).log_prob(y[own])
             pooling = each.logsumexp(0) - math.log(len(each)) - each.mean(0)
             gains = (learned + self.error_scale.log().sum() - each[0] - pooling).nan_to_num() / d
@@ -166,8 +162,7 @@ class JointDenoiser(Denoiser):
     def distribution(self, encoding: Encoding, keys: Tensor, sampling: Any) -> Joint:
         learned, quiet = bool(self.kept), sampling and replace(sampling, advance=ignore)
         columns = encoding.context.shape[1] - learned * self.width
-        encoding = Encoding(*(part.cpu() for part in vars(encoding).values()))
-        return Joint(self, encoding, keys, quiet, columns, self.rank, learned)
+        return Joint(self, encoding.map(Tensor.cpu), keys, quiet, columns, self.rank, learned)
 
     def _mixtures(self, inputs: Tensor) -> FactorMixture:
         """Return each member's mixture, in units of f_φ's error, with the leading axes (K, B)."""
@@ -194,11 +189,7 @@ class JointDenoiser(Denoiser):
         A few targets are standardised row by row. Many keep one scale, in which the network can
         learn their patterns.
         """
-        mean, sd = torch.zeros_like(f), torch.ones_like(f)
-        if not self.many:
-            mean = mixture.average(mixture.means)
-            apart = (mixture.means - mean[:, None]).square()
-            sd = mixture.average(mixture.marginal_sds.square() + apart).sqrt()
+        mean, sd = (torch.zeros_like(f), torch.ones_like(f)) if self.many else mixture.moments()
         context = mixture.affine(-mean / sd, 1 / sd).packed()
         if inputs is not None:
             context = torch.cat([context, self.network.condition(inputs)], 1)

@@ -68,6 +68,8 @@ class LabelSetDenoiser(Denoiser):
         self.kernel = KernelRidge()
         self.register_buffer("blend", torch.tensor([1.0, 0.0, 0.0]))
         self.register_buffer("kept", torch.tensor(True))
+        self.listed = 0
+        self.register_load_state_dict_post_hook(LabelSetDenoiser._count_listed)
 
     def prepare(self, y: Tensor, error_scale: Tensor) -> None:
         sets, counts = y.bool().unique(dim=0, return_counts=True)
@@ -75,6 +77,7 @@ class LabelSetDenoiser(Denoiser):
         order = order[: max(1, int((counts >= FEWEST_ROWS).sum()))]
         self.sets[: len(order)], self.counts[: len(order)] = sets[order], counts[order]
         self.base_rates.copy_(((y.sum(0) + 0.5) / (len(y) + 1)).logit())
+        self._count_listed()
         listed = counts[order].where(counts[order] > 1, 0).sum()
         nn.init.constant_(self.novelty, (1 - (listed + 0.5) / (len(y) + 1)).logit().item())
 
@@ -87,7 +90,7 @@ class LabelSetDenoiser(Denoiser):
 
     def finish(self, rows: HeldOut, generator: torch.Generator) -> tuple[bool, float]:
         """Fit the blend. The gain is in the NLL of the whole set, over independent labels."""
-        sets, start = self.sets[self.counts > 0], self.blend.clone()
+        sets, start = self.sets[: self.listed], self.blend.clone()
         self.kernel.fit(rows.x, matches(rows.y, sets), rows.folds)
         parts = self._held_out_parts(rows)
 
@@ -126,6 +129,10 @@ class LabelSetDenoiser(Denoiser):
         centre = mixture.logits.sigmoid()
         return (mixture.given(self._evidence(r_t, t, centre)).mean - centre) / SCALE
 
+    def _count_listed(self, *_: Any) -> None:
+        """Keep the count in Python, so that no training step waits to read it from the device."""
+        self.listed = int((self.counts > 0).sum())
+
     def _evidence(self, r_t: Tensor, t: int | Tensor, centre: Tensor) -> Tensor:
         """Return log p(r_t | y_l = 1) - log p(r_t | y_l = 0) for each label."""
         a, b = self.schedule.scales(t)
@@ -133,7 +140,7 @@ class LabelSetDenoiser(Denoiser):
 
     def _members(self, x: Tensor, f: Tensor, own: Tensor | None = None) -> SetMixture:
         """Return each member's, for rows (K, B). Training rows' `own` sets are not counted."""
-        sets, counts = self.sets[self.counts > 0], self.counts[self.counts > 0]
+        sets, counts = self.sets[: self.listed], self.counts[: self.listed]
         counts = counts if own is None else counts - matches(own, sets).to(counts)
         g = self.g(torch.cat([self.dropout(x), 2 * f.sigmoid() - 1], -1))
         logits = (self.kappa * (f - self.base_rates) + g[..., 1:]) @ sets.T + self.psi(sets).mT

@@ -7,15 +7,17 @@ It learns what the mixture cannot say, such as how several targets move together
 """
 
 import math
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import silu
 
 from cardcp.diffusion.denoiser import Denoiser, Encoding, HeldOut
-from cardcp.diffusion.posterior import Mixture
 from cardcp.diffusion.samplers import ClosedForm
 from cardcp.diffusion.sampling import Sampling
+from cardcp.distributions.factors import FactorMixture
 from cardcp.distributions.mixture_quantiles import MixtureQuantiles
 from cardcp.distributions.units import Units
 from cardcp.distributions.warp import BUMP
@@ -26,7 +28,8 @@ NARROWEST = 0.01  # in units of the whole mixture's sd; the samplers cannot reso
 FAR = 1e6  # the end of a gap that lies on a bound
 COMMON = 0.1  # the share of rows for which a whole number gets a component of its own
 NOISINGS = 2  # times that each training row is noised in a step
-SHIFTS, SPREADS = (1, 0.75, 0.5, 0.25, 0), (1, 1.03, 1.06, 1.1, 1.15, 1.2, 1.3)
+SHIFTS = (1.0, 0.75, 0.5, 0.25, 0.0)  # factors of the mixture's mean that `finish` tries
+SPREADS = (1.0, 1.03, 1.06, 1.1, 1.15, 1.2, 1.3)  # and of its sd
 
 
 class MixtureDenoiser(Denoiser):
@@ -47,7 +50,8 @@ class MixtureDenoiser(Denoiser):
         self.units = units if units and units.atoms.shape[1] == 1 else Units.identity(1)
         self.width, self.members = width, members
         self.components = components + len(self.units.atoms)
-        self._corrects = float(not len(self.units.atoms))
+        self._corrects = not len(self.units.atoms)  # a correction would blur the atoms' mass
+        self._pins_atom = False
 
     def setup(self, inputs: int, outputs: int) -> None:
         self.targets = targets = outputs
@@ -65,7 +69,10 @@ class MixtureDenoiser(Denoiser):
         self.entry = nn.Linear(2 * targets + 2, width)
         self.hidden = nn.Linear(width, width)
         self.exit = nn.Linear(width, targets)
+        for layer in (self.condition, self.entry, self.hidden, self.exit):
+            layer.requires_grad_(self._corrects)  # DDP would wait for an unused layer's gradients
         self._start_as_gaussian()
+        self.register_load_state_dict_post_hook(MixtureDenoiser._note_atom)
 
     def prepare(self, y: Tensor, error_scale: Tensor) -> None:
         """Where one value is still common, as a rating may be, a component is pinned to it too."""
@@ -80,6 +87,7 @@ class MixtureDenoiser(Denoiser):
         is_common = (y == value).sum() >= max(COMMON * len(y), 20)
         if is_common and self.targets == 1 and self.components > 1 + self.gaps.shape[1]:
             self.atom.copy_(value)
+        self._note_atom()
 
     def finish(self, rows: HeldOut, generator: torch.Generator) -> tuple[bool, float | None]:
         """Undo what training overfitted, as far as the rows that the members held out show it.
@@ -88,34 +96,35 @@ class MixtureDenoiser(Denoiser):
         may be drawn back to f, and their spread widened. It is never narrowed. And the correction
         is dropped unless it clearly helps.
         """
-        (x, f, y, _), held_out = rows, rows.folds.held_out
-        inputs = torch.cat([x, f], -1)
+        x, f, y, folds = rows
+        inputs, (members, own) = torch.cat([x, f], -1), folds.held_out.nonzero(as_tuple=True)
         mixtures = self._mixtures(inputs)
         choices = torch.cartesian_prod(torch.tensor(SHIFTS), torch.tensor(SPREADS))
-        fits = [self._fit(mixtures.adjusted(*each), f, y)[held_out].mean() for each in choices]
+        unseen = mixtures[members, own]
+        fits = [self._fit(_adjusted(unseen, each), f[own], y[own]).mean() for each in choices]
         self.adjustment.copy_(choices[torch.stack(fits).argmax()])
+        if not self._corrects:
+            return False, None
 
-        own = held_out[0]
-        first = self._encoding(mixtures.adjusted(*self.adjustment)[:1, own], inputs[own], f[own])
+        own = folds.held_out[0]
+        first = self._encoding(_adjusted(mixtures[0, own], self.adjustment), inputs[own], f[own])
         start, learned = self._losses(first, y[own], 32, generator)
         gains = start - learned
         kept = len(gains) > 1 and bool(gains.mean() > 2 * gains.std() / math.sqrt(len(gains)))
         if not kept:
             self.exit.weight.zero_()
             self.exit.bias.zero_()
-        return kept, (gains.mean() / start.mean()).item() if self._corrects else None
+        return kept, (gains.mean() / start.mean()).item()
 
     def encode(self, x: Tensor, f: Tensor) -> Encoding:
-        inputs = torch.cat([x, f], -1)
-        mixtures, corrects = self._mixtures(inputs), self.exit.weight.any()
-        if (adjustment := self.adjustment.tolist()) != [1, 1]:
-            mixtures = mixtures.adjusted(*adjustment)
-        return self._encoding(mixtures, inputs if corrects else None, f)
+        mixtures = self._mixtures(inputs := torch.cat([x, f], -1))
+        if self.adjustment.tolist() != [1, 1]:
+            mixtures = _adjusted(mixtures, self.adjustment)
+        return self._encoding(mixtures.pooled(), inputs if self.exit.weight.any() else None, f)
 
     def encode_held_out(self, rows: HeldOut) -> Encoding:
-        inputs, holder = torch.cat([rows.x, rows.f], -1), rows.folds.held_out.byte().argmax(0)
-        mixtures = self._mixtures(inputs).adjusted(*self.adjustment)
-        return self._encoding(mixtures[holder[None], torch.arange(len(holder))], inputs, rows.f)
+        own = self._mixtures(inputs := torch.cat([rows.x, rows.f], -1))[rows.places]
+        return self._encoding(_adjusted(own, self.adjustment), inputs, rows.f)
 
     def distribution(
         self, encoding: Encoding, keys: Tensor, sampling: Sampling
@@ -123,15 +132,14 @@ class MixtureDenoiser(Denoiser):
         """With one target and no correction, the reverse process would only return the mixture."""
         if self.targets > 1 or self.exit.weight.any() or type(sampling.sampler) is not ClosedForm:
             return None
-        parts = encoding.context[:, self.width :], encoding.centre, encoding.scale
-        flat, centre, scale = (part.detach().cpu().double() for part in parts)
-        logits, means, variances = flat.chunk(3, 1)
-        components = torch.stack([logits.softmax(1), means, variances.sqrt()], 1)
-        return MixtureQuantiles(components, centre, scale, keys, sampling.n_samples)
+        own = encoding.map(lambda part: part.detach().cpu().double())
+        mixture = self._mixture_in(own.context)
+        return MixtureQuantiles(mixture, own.centre, own.scale, keys, sampling.n_samples)
 
     def forward(self, r_t: Tensor, t: int | Tensor, context: Tensor) -> Tensor:
-        r0 = self._closed_form(r_t, t, context)
-        return self._corrected(r0, r_t, t, context) if self.exit.weight.any() else r0
+        a, b = self.schedule.scales(t)
+        r0 = self._mixture_in(context).denoise(r_t, a, b)
+        return self._corrected(r0, r_t, a, b, context) if self.exit.weight.any() else r0
 
     def loss(self, x: Tensor, f: Tensor, y: Tensor, generator: torch.Generator) -> Tensor:
         """Each member's negative log likelihood, and the squared error of the velocity.
@@ -142,33 +150,36 @@ class MixtureDenoiser(Denoiser):
         inputs = torch.cat([x, f], -1)
         mixtures = self._mixtures(inputs)
         likelihood = -self._fit(mixtures, f, y)
-        first = self._encoding(mixtures[:1], inputs[0], f[0])
+        if not self._corrects:
+            return likelihood
+        first = self._encoding(mixtures.map(lambda part: part.detach()[0]), inputs[0], f[0])
         start, learned = self._losses(first, y[0], NOISINGS, generator)
         # Counting from the bare mixture, whose units change as it learns, makes epochs comparable.
         return torch.cat([likelihood[:1] + len(x) * (learned - start), likelihood[1:]])
 
-    def _fit(self, mixtures: Mixture, f: Tensor, y: Tensor) -> Tensor:
-        """Return the log likelihood. Of an atom it is that of all its gap, as in a Tobit model."""
-        found = mixtures.log_prob((y - f) / self.error_scale)
+    def _note_atom(self, *_: Any) -> None:
+        """Keep this in Python, so that no training step waits to read it from the device."""
+        self._pins_atom = bool(self.atom.isfinite())
+
+    def _fit(self, mixtures: FactorMixture, f: Tensor, y: Tensor) -> Tensor:
+        """Return the log likelihood. An atom's is that of its whole gap, as in a Tobit model."""
+        found = mixtures.log_prob(((y - f) / self.error_scale)[..., None, :])
         for start, _, end in self.gaps.T:
             mass = mixtures.mass((start - f) / self.error_scale, (end - f) / self.error_scale)
-            found = (mass + 1e-30).log().where(((start <= y) & (y <= end))[..., 0], found)
-        return found
+            found = (mass + 1e-30).log().where((start <= y) & (y <= end), found)
+        return found[..., 0]
 
-    def _encoding(self, members: Mixture, inputs: Tensor | None, f: Tensor) -> Encoding:
-        """Pool the members' mixtures, and standardise the result. A correction needs `inputs`."""
-        with torch.no_grad():  # they learn by their likelihood alone
-            log_weights, means, variances = (
-                part.movedim(0, 1).flatten(1, 2)
-                for part in (members.log_weights, members.means, members.variances)
-            )
-            log_weights = log_weights - math.log(len(members.means))
-            mean, sd = Mixture(log_weights, means, variances).moments()
-            means = (means - mean[:, None]) / sd[:, None]
-            variances = (variances / sd[:, None].square()).clamp(min=NARROWEST**2)
+    def _encoding(self, mixture: FactorMixture, inputs: Tensor | None, f: Tensor) -> Encoding:
+        """Standardise each row's mixture. Without `inputs`, the correction's context is zero."""
+        mean, sd = mixture.moments()
+        mixture = mixture.affine(-mean / sd, 1 / sd)
+        mixture = replace(mixture, variances=mixture.variances.clamp(min=NARROWEST**2))
         condition = f.new_zeros(len(f), self.width) if inputs is None else self.condition(inputs)
-        parts = [condition, log_weights, means.flatten(1), variances.flatten(1)]
-        return Encoding(torch.cat(parts, 1), f + self.error_scale * mean, self.error_scale * sd)
+        context = torch.cat([condition, mixture.packed()], 1)
+        return Encoding(context, f + self.error_scale * mean, self.error_scale * sd)
+
+    def _mixture_in(self, context: Tensor) -> FactorMixture:
+        return FactorMixture.unpacked(context.detach()[:, self.width :], 0, self.targets)
 
     def _losses(
         self, encoding: Encoding, y: Tensor, times: int, generator: torch.Generator
@@ -176,39 +187,31 @@ class MixtureDenoiser(Denoiser):
         """Return each row's squared error of the velocity, without the correction and with it."""
         r0 = ((y - encoding.centre) / encoding.scale)[:, None].expand(-1, times, -1)
         r_t, t, _ = self.schedule.diffuse(r0, generator)
-        start = self._closed_form(r_t, t, encoding.context)
-        # A correction would blur the mass of the gaps, so with atoms it learns nothing.
-        learned = start.lerp(self._corrected(start, r_t, t, encoding.context), self._corrects)
-        return [
-            ((estimate - r0) / self.schedule.scales(t)[1]).square().sum(-1).mean(1)
-            for estimate in (start, learned)
-        ]
+        a, b = self.schedule.scales(t)
+        start = self._mixture_in(encoding.context).denoise(r_t, a, b)
+        learned = self._corrected(start, r_t, a, b, encoding.context)
+        return [((each - r0) / b).square().sum((1, 2)) / times for each in (start, learned)]
 
-    def _closed_form(self, r_t: Tensor, t: int | Tensor, context: Tensor) -> Tensor:
-        mixture = Mixture(*self._split(context[:, self.width :].detach()))
-        return mixture.denoise(r_t, *self.schedule.scales(t))
-
-    def _corrected(self, r0: Tensor, r_t: Tensor, t: int | Tensor, context: Tensor) -> Tensor:
-        (a, b), condition = self.schedule.scales(t), context[:, None, : self.width]
+    def _corrected(self, r0: Tensor, r_t: Tensor, a: Tensor, b: Tensor, context: Tensor) -> Tensor:
         time = torch.cat([a, b.log() / 2], -1).expand(*r_t.shape[:2], 2)
-        h = self.entry(torch.cat([r_t, (r_t - a * r0) / b, time], -1)) + condition
-        return r0 - a * b * self.exit(silu(self.hidden(silu(h))))
+        h = self.entry(torch.cat([r_t, (r_t - a * r0) / b, time], -1))
+        return r0 - a * b * self.exit(silu(self.hidden(silu(h + context[:, None, : self.width]))))
 
-    def _mixtures(self, inputs: Tensor) -> Mixture:
+    def _mixtures(self, inputs: Tensor) -> FactorMixture:
         """Return each member's mixture, with the leading axes (K, B)."""
         logits, means, log_sds = self._split(self.encoder(inputs).float())
-        pins = [(self.atom, -math.inf)] if self.atom.isfinite() else []
+        pins = [(self.atom, -math.inf)] if self._pins_atom else []
         for place, (value, log_sd) in enumerate(pins + [(v, math.log(BUMP)) for v in self.gaps[1]]):
             pinned = ((value - inputs[..., -1:]) / self.error_scale)[..., None]
             own = torch.arange(self.components, device=means.device)[:, None] == place
             means, log_sds = pinned.where(own, means), log_sds.masked_fill(own, log_sd)
-        return Mixture(logits.log_softmax(-1), means, (2 * log_sds.clamp(*LOG_SD_RANGE)).exp())
+        variances = (2 * log_sds.clamp(*LOG_SD_RANGE)).exp()
+        return FactorMixture.diagonal(logits.log_softmax(-1), means, variances)
 
-    def _split(self, flat: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Cut the last axis into one part of shape (M,) and two of shape (M, d)."""
-        components = flat.shape[-1] // (1 + 2 * self.targets)
-        rest = flat[..., components:].unflatten(-1, (2, components, self.targets))
-        return flat[..., :components], rest[..., 0, :, :], rest[..., 1, :, :]
+    def _split(self, outputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Split the encoder's outputs into logits, (M,), and means and log sds, (M, d) each."""
+        own = FactorMixture.unpacked(outputs, 0, self.targets)
+        return own.log_weights, own.means, own.variances
 
     @torch.no_grad()
     def _start_as_gaussian(self) -> None:
@@ -221,3 +224,9 @@ class MixtureDenoiser(Denoiser):
         log_sds.fill_(-0.15)
         self.exit.weight.zero_()
         self.exit.bias.zero_()
+
+
+def _adjusted(mixture: FactorMixture, factors: Tensor) -> FactorMixture:
+    """Multiply each row's mean by the first factor, and its sd by the second."""
+    shift, spread = factors[:, None]
+    return mixture.affine((shift - spread) * mixture.average(mixture.means), spread)

@@ -35,7 +35,7 @@ class MLPDenoiser(Denoiser):
         return Encoding(self.condition(plain.context), plain.centre, plain.scale)
 
     def velocity(self, r_t: Tensor, time: Tensor, context: Tensor) -> Tensor:
-        angles = math.pi / 2 * time.sqrt() * torch.arange(1, FREQUENCIES + 1).to(time)
+        angles = math.pi / 2 * time.sqrt() * torch.arange(1, FREQUENCIES + 1, device=time.device)
         h = self.entry(torch.cat([r_t, angles.sin(), angles.cos()], -1)) + context
         for block in self.blocks:
             h = h + block(h)

@@ -12,12 +12,13 @@ from torch import Tensor, nn
 
 from cardcp.diffusion.schedule import Schedule
 from cardcp.folds import Folds
+from cardcp.rowwise import Rowwise
 
 LEAST_NOISE = 0.02  # below this b_t, the default loss no longer weighs errors in r_0 by 1 / b_t²
 
 
 @dataclass(frozen=True)
-class Encoding:
+class Encoding(Rowwise):
     """All that a denoiser needs to know of x, worked out once per row and never per step.
 
     Attributes:
@@ -41,6 +42,11 @@ class HeldOut(NamedTuple):
 
     def take(self, rows: Tensor | slice) -> "HeldOut":
         return HeldOut(self.x[rows], self.f[rows], self.y[rows], self.folds[rows])
+
+    @property
+    def places(self) -> tuple[Tensor, Tensor]:
+        """An index into the axes (K, n), which takes each row from a member that held it out."""
+        return self.folds.held_out.byte().argmax(0), torch.arange(len(self.y))
 
 
 class Space(Protocol):
@@ -120,9 +126,25 @@ class Denoiser(nn.Module):
         return a * r_t - b * self.velocity(r_t, time, context[:, None].expand(n, m, -1))
 
     def loss(self, x: Tensor, f: Tensor, y: Tensor, generator: torch.Generator) -> Tensor:
-        """Return each member's loss on each of its rows, shape (K, B): by default, ‖v - v_θ‖² / d.
+        """Return the loss on each row, shape (K, B). By default it is ‖v - v_θ‖² / d.
 
-        The arguments have shape (K, B, ...).
+        K is `members`, which is 1 unless a subclass sets it. An override may use, for n rows:
+
+        - `self.encode(x, f)`: an `Encoding`, with `context`, and `centre` and `scale`, (n, d).
+        - `self.target.y0(y)`: the clean y_0, (n, d), which for classes is one-hot. The residual
+          that is diffused is r_0 = (y_0 - centre) / scale.
+        - `self.schedule.diffuse(r_0, generator)`: for r_0 of shape (n, m, d), the noised r_t, the
+          random timesteps t, (n, m), and the noise ε, with r_t = a_t r_0 + b_t ε.
+        - `self.schedule.scales(t)`: a_t and b_t, each (n, m, 1).
+        - `self(r_t, t, context)`: the estimate of r_0, (n, m, d).
+        - `self.error_scale`: the size of f_φ's error, (d,), which is the default `scale`.
+
+        Args:
+            x: What the denoiser reads of each row, shape (K, B, p).
+            f: f_φ's means or logits, shape (K, B, d).
+            y: Standardised numbers or 0/1 labels, (K, B, d); or class numbers, (K, B).
+            generator: On the device of x. Draw all noise from it, so that ranks get different
+                noise, validation gets the same noise in each epoch, and resuming is exact.
         """
         return self._errors(x[0], f[0], y[0], 4, generator)[1][None]
 

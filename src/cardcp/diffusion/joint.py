@@ -1,9 +1,9 @@
 """The distribution of several targets that has a density: a mixture's, or a diffusion's."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,17 +11,16 @@ from torch import Tensor
 from cardcp.diffusion.denoiser import Denoiser, Encoding
 from cardcp.diffusion.likelihood import flow
 from cardcp.diffusion.samplers import ClosedForm
-from cardcp.distributions.bisection import bisect
 from cardcp.distributions.draws import Draws
 from cardcp.distributions.factors import FactorMixture
 from cardcp.randomness import RowRandom
+from cardcp.rowwise import Rowwise
 
-NUMBERS = 2**18  # points × components × targets at once, so that work stays in cache
-FLOW_POINTS = 2048
+FLOW_POINTS = 2048  # carried through the ODE at once
 
 
 @dataclass(frozen=True)
-class Joint:
+class Joint(Rowwise):
     """The `Distribution` of centre + scale · r, in the network's units. Nothing is drawn unasked.
 
     Attributes:
@@ -40,16 +39,6 @@ class Joint:
     columns: int
     rank: int
     learned: bool
-
-    @classmethod
-    def joined(cls, parts: Sequence[Self]) -> Self:
-        columns = zip(*((part.keys, *vars(part.encoding).values()) for part in parts), strict=True)
-        keys, *encoding = map(torch.cat, columns)
-        return replace(parts[0], encoding=Encoding(*encoding), keys=keys)
-
-    def __getitem__(self, rows: Tensor | slice) -> "Joint":
-        encoding = Encoding(*(part[rows] for part in vars(self.encoding).values()))
-        return replace(self, encoding=encoding, keys=self.keys[rows])
 
     @cached_property
     def mixture(self) -> FactorMixture:
@@ -82,26 +71,19 @@ class Joint:
         return Draws(self.draws).histogram
 
     def quantiles(self, levels: Tensor) -> Tensor:
-        if not self.closed_form:
-            return Draws(self.draws).quantiles(levels)
-        return torch.cat(
-            [_quantiles(self.mixture[rows], levels) for rows in self.chunks(len(levels))]
-        )
+        return (self.mixture if self.closed_form else Draws(self.draws)).quantiles(levels)
 
     def cdf(self, y: Tensor) -> Tensor:
-        if not self.closed_form:
-            return (self.draws <= y[:, None]).double().mean(1)
-        return self.mixture.cdf(y)
+        return (self.mixture if self.closed_form else Draws(self.draws)).cdf(y)
 
     def log_prob(self, y: Tensor) -> Tensor:
         return self.log_density(y[:, None])[:, 0]
 
     def log_density(self, y: Tensor) -> Tensor:
         """Return it at several points a row, shape (n, m, d), as shape (n, m)."""
-        chunks = self.chunks(y.shape[1])
-        if not self.learned:
-            return torch.cat([self.mixture[rows].log_prob(y[rows]) for rows in chunks])
-        return self.to_noise(y)[1]
+        if self.learned:
+            return self.to_noise(y)[1]
+        return torch.cat([self.mixture[i].log_prob(y[i]) for i in self.chunks(y.shape[1])])
 
     def to_noise(self, y: Tensor) -> tuple[Tensor, Tensor]:
         """Return the noise that the ODE takes to `y`, shape (n, m, d), and the log density at y."""
@@ -114,10 +96,10 @@ class Joint:
         return self.encoding.centre[:, None] + self.encoding.scale[:, None] * r, log_density
 
     def chunks(self, points: int) -> list[slice]:
-        """Cut the rows into chunks that are small enough to work on, with so many points each."""
-        size = NUMBERS // ((points + self.rank) * self.columns // (2 + self.rank))
-        size = max(1, min(size, FLOW_POINTS // points) if self.learned else size)
-        return [slice(start, start + size) for start in range(0, max(1, len(self.keys)), size)]
+        """Split the rows into chunks that are small enough for so many points a row."""
+        return self.mixture.chunks(
+            points, FLOW_POINTS // points if self.learned else len(self.keys)
+        )
 
     def _flow(self, r: Tensor, to_noise: bool) -> tuple[Tensor, Tensor]:
         parts = (
@@ -126,9 +108,3 @@ class Joint:
         )
         ends, log_density = map(torch.cat, zip(*parts, strict=True))
         return ends, log_density - self.encoding.scale.log().sum(1, keepdim=True)
-
-
-def _quantiles(mixture: FactorMixture, levels: Tensor) -> Tensor:
-    each = mixture.means + mixture.marginal_sds * torch.special.ndtri(levels)[:, None, None, None]
-    found = bisect(lambda y: mixture.cdf(y) < levels[:, None, None], each.amin(2), each.amax(2))
-    return found.movedim(0, 1)

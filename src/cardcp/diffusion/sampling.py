@@ -10,7 +10,8 @@ from cardcp.diffusion.denoiser import Denoiser, Encoding
 from cardcp.diffusion.joint import Joint
 from cardcp.diffusion.samplers import Noise, Sampler
 from cardcp.distributions.draws import Draws
-from cardcp.distributions.quantiles import KNOTS, QuantileFunction, spline_through, trace
+from cardcp.distributions.quantiles import KNOTS, QuantileFunction, trace
+from cardcp.distributions.spline import MonotoneSpline
 from cardcp.distributions.units import Base
 from cardcp.errors import check_count
 from cardcp.progress import Advance, ignore
@@ -48,7 +49,7 @@ class Sampling:
             for rows in encoding.context.split(_points(encoding) // KNOTS)
         ]
         centre, scale = encoding.centre.cpu().double(), encoding.scale.cpu().double()
-        return QuantileFunction(spline_through(parts), centre, scale, keys, self.n_samples)
+        return QuantileFunction(MonotoneSpline.joined(parts), centre, scale, keys, self.n_samples)
 
     def draws(self, denoiser: Denoiser, encoding: Encoding, keys: Tensor) -> Tensor:
         """Return draws of y, shape (n, N, d), each by a run of the sampler."""
@@ -83,13 +84,13 @@ class Sampling:
             y[:, :, -1] = own.draws  # the same noise, without the solver's error
         return y
 
-    def _trace(self, denoiser: Denoiser, context: Tensor) -> tuple[Tensor, Tensor]:
+    def _trace(self, denoiser: Denoiser, context: Tensor) -> MonotoneSpline:
         def transport(rows: Tensor, z: Tensor) -> Tensor:
             return self._solve(denoiser, context[rows], lambda: z[..., None])[..., 0]
 
         knots = trace(transport, len(context))
         self.advance(len(context))
-        return knots
+        return MonotoneSpline(*knots)
 
     @torch.no_grad()
     def _solve(self, denoiser: Denoiser, context: Tensor, noise: Noise) -> Tensor:

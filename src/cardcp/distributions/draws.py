@@ -1,23 +1,20 @@
 """A distribution known only through its draws: several targets, or a stochastic sampler."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Self
 
 import torch
 from torch import Tensor
 
+from cardcp.rowwise import Rowwise
+
 
 @dataclass(frozen=True)
-class Draws:
+class Draws(Rowwise):
     """The `Distribution` of N draws per row, shape (n, N, d)."""
 
     draws: Tensor
-
-    @classmethod
-    def joined(cls, parts: Sequence[Self]) -> Self:
-        return cls(torch.cat([part.draws for part in parts]))
 
     @property
     def mean(self) -> Tensor:
@@ -35,11 +32,11 @@ class Draws:
         edges = self.draws[..., 0].sort(1).values[:, places]
         return edges, (places.diff() / (count + 1) / edges.diff()).nan_to_num(posinf=0.0)
 
-    def __getitem__(self, rows: Tensor | slice) -> "Draws":
-        return Draws(self.draws[rows])
-
     def quantiles(self, levels: Tensor) -> Tensor:
         return self.draws.quantile(levels.to(self.draws), dim=1).movedim(0, 1)
+
+    def cdf(self, y: Tensor) -> Tensor:
+        return (self.draws <= y[:, None]).double().mean(1)
 
     def log_prob(self, y: Tensor) -> Tensor:
         """A Gaussian kernel estimate, with the draws' covariance shrunk by Scott's rule."""

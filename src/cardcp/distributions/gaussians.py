@@ -1,30 +1,29 @@
-"""A distribution in closed form, for models that need no sampler."""
+"""The prediction of a model that gives Gaussians directly, with no sampler."""
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Self
 
-import numpy as np
 import torch
+from numpy.polynomial.hermite_e import hermegauss
 from torch import Tensor
-from torch.distributions import Normal
 
-from cardcp.distributions.bisection import bisect
+from cardcp.distributions.factors import FactorMixture
 from cardcp.randomness import RowRandom
+from cardcp.rowwise import Rowwise
 
-CELLS = 256
+CELLS = 256  # of the histogram
+NODES, WEIGHTS = (each.tolist() for each in hermegauss(16))
 
 
 @dataclass(frozen=True)
-class Gaussians:
+class Gaussians(Rowwise):
     """The `Distribution` of an even mixture of M Gaussians with independent targets.
 
     Attributes:
-        means: Shape (n, M, d).
-        variances: Likewise.
-        keys: The source of each row's draws, shape (n,).
+        means: Shape (n, M, d), as are the `variances`.
+        keys: The seed of each row's draws, shape (n,).
     """
 
     means: Tensor
@@ -32,11 +31,10 @@ class Gaussians:
     keys: Tensor
     n_samples: int
 
-    @classmethod
-    def joined(cls, parts: Sequence[Self]) -> Self:
-        columns = zip(*((part.means, part.variances, part.keys) for part in parts), strict=True)
-        means, variances, keys = map(torch.cat, columns)
-        return cls(means, variances, keys, parts[0].n_samples)
+    @cached_property
+    def mixture(self) -> FactorMixture:
+        even = torch.full_like(self.means[..., 0], -math.log(self.means.shape[1]))
+        return FactorMixture.diagonal(even, self.means, self.variances)
 
     @property
     def mean(self) -> Tensor:
@@ -44,48 +42,25 @@ class Gaussians:
 
     def expectation(self, function: Callable[[Tensor], Tensor]) -> Tensor:
         """By Gauss-Hermite quadrature in each component."""
-        nodes, weights = np.polynomial.hermite_e.hermegauss(16)
-        sds, shares = self.variances.sqrt(), (weights / weights.sum()).tolist()
-        values = (function(self.means + node * sds).mean(1) for node in nodes.tolist())
-        return torch.stack([a * b for a, b in zip(shares, values, strict=True)]).sum(0)
+        values = [function(self.means + node * self.mixture.marginal_sds).mean(1) for node in NODES]
+        return torch.stack(values, -1) @ self.means.new_tensor(WEIGHTS) / sum(WEIGHTS)
 
     @cached_property
     def draws(self) -> Tensor:
-        random, (_, components, d) = RowRandom(self.keys, "draws"), self.means.shape
-        chosen = (components * random.uniform(self.n_samples, 1)).long().expand(-1, -1, d)
-        sds = self.variances.gather(1, chosen).sqrt()
-        return self.means.gather(1, chosen) + sds * random.normal(self.n_samples, d)
+        return self.mixture.sample(RowRandom(self.keys, "draws"), self.n_samples)
 
     @cached_property
     def histogram(self) -> tuple[Tensor, Tensor]:
-        edges = torch.lerp(*self._span(5), torch.linspace(0, 1, CELLS + 1).double()[:, None])
-        return edges[..., 0], self._below(edges)[..., 0].diff() / edges[..., 0].diff()
-
-    def __getitem__(self, rows: Tensor | slice) -> "Gaussians":
-        means, variances = self.means[rows], self.variances[rows]
-        return replace(self, means=means, variances=variances, keys=self.keys[rows])
+        reach, steps = 5 * self.mixture.marginal_sds, torch.linspace(0, 1, CELLS + 1).double()
+        edges = (self.means - reach).amin(1).lerp((self.means + reach).amax(1), steps)
+        below = torch.cat([self.cdf(edge[:, None]) for edge in edges.T], 1)
+        return edges, below.diff() / edges.diff()
 
     def quantiles(self, levels: Tensor) -> Tensor:
-        low, high = (end.expand(-1, len(levels), -1) for end in self._span(9))
-        return bisect(lambda y: self._below(y) < levels[:, None], low, high)
+        return self.mixture.quantiles(levels)
 
     def cdf(self, y: Tensor) -> Tensor:
-        """Return each target's P(Y ≤ y), in the shape of `y`, (n, d)."""
-        return self._below(y[:, None])[:, 0]
+        return self.mixture.cdf(y)
 
     def log_prob(self, y: Tensor) -> Tensor:
-        each = Normal(self.means, self.variances.sqrt(), validate_args=False).log_prob(y[:, None])
-        return each.sum(-1).logsumexp(1) - math.log(self.means.shape[1])
-
-    def _span(self, sds: float) -> tuple[Tensor, Tensor]:
-        reach = sds * self.variances.sqrt()
-        return (self.means - reach).amin(1, True), (self.means + reach).amax(1, True)
-
-    def _below(self, y: Tensor) -> Tensor:
-        """Return each target's distribution function at `y`, shape (n, q, d)."""
-        total, components = torch.zeros_like(y), self.means.shape[1]
-        for m in range(components):
-            total += torch.special.ndtr(
-                (y - self.means[:, m, None]) / self.variances[:, m, None].sqrt()
-            )
-        return total / components
+        return self.mixture.log_prob(y[:, None])[:, 0]

@@ -1,6 +1,5 @@
 """A distribution over whole sets of labels. Shapes: n rows, L labels, M listed sets."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -8,9 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
+from cardcp.rowwise import Rowwise
+
 
 @dataclass(frozen=True)
-class SetMixture:
+class SetMixture(Rowwise):
     """p(y | x) = w_0 Π_l Bernoulli(y_l; sigmoid θ_l) + Σ_m w_m [y = s_m].
 
     The first term gives every set some probability, listed or not. The rows may have several axes.
@@ -24,19 +25,12 @@ class SetMixture:
     logits: Tensor
     log_weights: Tensor
     sets: Tensor
+    shared = ("sets",)
 
     @classmethod
     def independent(cls, logits: Tensor) -> Self:
         sets = logits.new_zeros(0, logits.shape[-1])
         return cls(logits, torch.zeros_like(logits[..., :1]), sets)
-
-    @classmethod
-    def joined(cls, parts: Sequence[Self]) -> Self:
-        logits, log_weights = zip(*((p.logits, p.log_weights) for p in parts), strict=True)
-        return cls(torch.cat(logits), torch.cat(log_weights), parts[0].sets)
-
-    def __getitem__(self, rows: Tensor | slice) -> Self:
-        return replace(self, logits=self.logits[rows], log_weights=self.log_weights[rows])
 
     @property
     def mean(self) -> Tensor:

@@ -1,57 +1,41 @@
-"""One target whose denoiser is that of a Gaussian mixture, so that the ODE need not be solved.
+"""The distribution of one target whose denoiser is a Gaussian mixture's, with no ODE to solve.
 
 The ODE's map from noise to y is then T(z) = F⁻¹(Φ(z)), with F the mixture's distribution function.
 Shapes: n rows, M components, m points per row.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cached_property
-from typing import Self
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
-from scipy.special import ndtr, ndtri
 from torch import Tensor
 
+from cardcp.distributions.factors import FactorMixture
 from cardcp.distributions.quantiles import REACH, QuantileFunction, trace
 from cardcp.distributions.spline import MonotoneSpline
 
-TOLERANCE = 1e-6  # of the last step. After one of Newton's, the error is about its square
+TOLERANCE = 1e-6  # of the last step. After a Newton step, the error is about its square
 MOST_STEPS = 100
-NODES = 32  # of the midpoint rule in each component, which a kink at a bound hardly disturbs
-
-Array = NDArray[np.float64]
+NODES = 32  # of the midpoint rule in each component, which stays accurate if y is clamped
 
 
 class MixtureQuantiles(QuantileFunction):
-    """Nothing is computed until it is asked for.
+    """A `QuantileFunction` whose `curve` is a standardised mixture. All is computed on demand.
 
-    Quantiles, the density and the CDF are exact within |z| ≤ `REACH`, and have the tails of a
-    `QuantileFunction` beyond. Draws and the histogram interpolate between exact quantiles.
+    Quantiles, the density and the CDF are exact within |z| ≤ `REACH`, and have the heavier tails of
+    a `QuantileFunction` beyond. Draws and the histogram interpolate between exact quantiles.
     """
 
-    def __init__(
-        self, components: Tensor, centre: Tensor, scale: Tensor, keys: Tensor, n_samples: int
-    ) -> None:
-        """Take the weights, means and sds of a standardised mixture, shape (n, 3, M)."""
-        self.components, self.centre, self.scale = components, centre, scale
-        self.keys, self.n_samples = keys, n_samples
-
-    @classmethod
-    def joined(cls, parts: Sequence[Self]) -> Self:
-        columns = zip(*((p.components, p.centre, p.scale, p.keys) for p in parts), strict=True)
-        components, centre, scale, keys = map(torch.cat, columns)
-        return cls(components, centre, scale, keys, parts[0].n_samples)
+    curve: FactorMixture
 
     @cached_property
-    def spline(self) -> MonotoneSpline:  # type: ignore[override]
-        knots = trace(lambda rows, z: transport(self.components[rows], z), len(self.keys))
+    def spline(self) -> MonotoneSpline:
+        knots = trace(lambda rows, z: _transport(self._components[rows], z), len(self.keys))
         return MonotoneSpline(*knots)
 
     def expectation(self, function: Callable[[Tensor], Tensor]) -> Tensor:
-        weights, means, sds = self.components[..., None].unbind(1)
+        weights, means, sds = self._components[..., None].unbind(1)
         nodes = torch.linspace(-5, 5, NODES, dtype=torch.float64)
         r = means.addcmul(sds, nodes).flatten(1).clamp(*self._ends.split(1, 1))
         values = function(self.centre.addcmul(self.scale, r)[..., None]).view(len(r), -1, NODES)
@@ -59,63 +43,75 @@ class MixtureQuantiles(QuantileFunction):
 
     def clamped_mean(self, low: Tensor, high: Tensor) -> Tensor:
         """Return the mean of y clamped to bounds that may be infinite, shape (n, 1)."""
-        weights, means, sds = self.components.unbind(1)
+        weights, means, sds = self._components.unbind(1)
         means, sds = self.centre + self.scale * means, self.scale * sds
         u = (torch.stack([means - low, means - high]) / sds).abs().clamp(max=25)
         excess = (-u * u / 2).exp() / math.sqrt(2 * math.pi) - u * (u / math.sqrt(2)).erfc() / 2
         return (weights * (means.clamp(low, high) + sds * (excess[0] - excess[1]))).sum(1, True)
 
-    def __getitem__(self, rows: Tensor | slice) -> "MixtureQuantiles":
-        parts = self.components[rows], self.centre[rows], self.scale[rows], self.keys[rows]
-        return MixtureQuantiles(*parts, self.n_samples)
+    @cached_property
+    def _components(self) -> Tensor:
+        """The weights, means and sds, shape (n, 3, M)."""
+        own = self.curve
+        parts = own.log_weights.softmax(1), own.means[..., 0], own.variances[..., 0].sqrt()
+        return torch.stack(parts, 1)
 
     @cached_property
     def _ends(self) -> Tensor:
         reach = torch.tensor([-REACH, REACH], dtype=torch.float64)
-        return transport(self.components, reach.expand(len(self.keys), 2))
+        return _transport(self._components, reach.expand(len(self.keys), 2))
 
     def _map(self, z: Tensor) -> Tensor:
         inside = z.clamp(-REACH, REACH)
-        r = transport(self.components, inside)
+        r = _transport(self._components, inside)
         return r if inside.equal(z) else r + (z - inside) * self._invert(r)[1]
 
     def _invert(self, r: Tensor) -> tuple[Tensor, Tensor]:
         inside = r.clamp(*self._ends.split(1, 1))
-        parts = (part.numpy() for part in (inside, *self.components[:, None].unbind(2)))
-        z, slope = map(torch.from_numpy, _noise(*parts))
-        return z + (r - inside) / slope, slope
+        z, rate = _noise(inside[..., None], _terms(self._components)[:, :, None])
+        return z[..., 0] + (r - inside) * rate[..., 0], 1 / rate[..., 0]
 
 
-def transport(components: Tensor, z: Tensor) -> Tensor:
+def _transport(components: Tensor, z: Tensor) -> Tensor:
     """Return T(z), shape (n, m), by Newton's method on Φ⁻¹(F(r)) = z, which is nearly linear.
 
     The components' own quantiles bracket the root. A step that would leave the bracket, or that
     fails to shrink, is replaced by bisection. Each point stops by itself, whatever its batch.
     """
-    weights, means, sds = components.numpy().repeat(z.shape[1], 0).swapaxes(0, 1)
-    wanted = z.numpy().ravel()  # NumPy's calls cost less than torch's, which counts for one row
-    own = means + sds * wanted[:, None]
-    low, high = own.min(1), own.max(1)
-    r, last = wanted.clip(low, high), high - low
-    found, active = np.empty_like(r), np.arange(len(r))
-    for _ in range(MOST_STEPS):
-        with np.errstate(all="ignore"):  # a step that is not finite is not safe
-            reached, slope = _noise(r, weights, means, sds)
-            short, newton = reached < wanted, r + (wanted - reached) * slope
-        low, high = np.where(short, r, low), np.where(short, high, r)
-        safe = (newton >= low) & (newton <= high) & (abs(newton - r) <= 0.9 * last)
-        new = np.where(safe, newton, (low + high) / 2)
-        found[active], r, last = new, new, abs(new - r)
-        if not (going := last > TOLERANCE).any():
-            break
-        if not going.all():
-            state = active, r, last, low, high, wanted, weights, means, sds
-            active, r, last, low, high, wanted, weights, means, sds = (v[going] for v in state)
-    return torch.from_numpy(found).view(z.shape)
+    found = z.new_empty(z.numel(), 1)
+    with torch.inference_mode():  # which makes each of the many small calls cheaper
+        each = components[:, None, 1].addcmul(components[:, None, 2], z[..., None])
+        low, high = each.flatten(0, 1).aminmax(dim=1, keepdim=True)
+        terms, wanted = _terms(components).repeat_interleave(z.shape[1], 1), z.reshape(-1, 1)
+        r, last, active = wanted.clamp(low, high), high - low, torch.arange(len(found))
+        for left in reversed(range(MOST_STEPS)):
+            reached, rate = _noise(r, terms)
+            short, step = reached < wanted, (wanted - reached) / rate
+            low, high, newton = r.where(short, low), high.where(short, r), r + step
+            safe = (newton.clamp(low, high) == newton) & (step.abs() <= 0.9 * last)
+            new = newton.where(safe, low.lerp(high, 0.5))
+            r, last = new, (new - r).abs()
+            if (going := last > TOLERANCE).all() and left:
+                continue
+            found[active], kept = r, going.nonzero()[:, 0]
+            if not len(kept):
+                break
+            state, terms = (active, r, last, low, high, wanted), terms.index_select(1, kept)
+            active, r, last, low, high, wanted = (v.index_select(0, kept) for v in state)
+    return found.view(z.shape)
 
 
-def _noise(r: Array, weights: Array, means: Array, sds: Array) -> tuple[Array, Array]:
-    """Return z = Φ⁻¹(F(r)), and dr/dz."""
-    u = (r[..., None] - means) / sds
-    z = ndtri(np.vecdot(ndtr(u), weights))
-    return z, np.exp(-z * z / 2) / np.vecdot(np.exp(-np.minimum(u * u / 2, 500)), weights / sds)
+def _terms(components: Tensor) -> Tensor:
+    """Return each component's μ / √2σ, 1 / √2σ, w / 2 and w / σ, shape (4, n, M)."""
+    weights, means, sds = components.unbind(1)
+    scales = math.sqrt(0.5) / sds
+    return torch.stack([means * scales, scales, weights / 2, weights / sds])
+
+
+def _noise(r: Tensor, terms: Tensor) -> tuple[Tensor, Tensor]:
+    """Return z = Φ⁻¹(F(r)) and dz/dr, in the shape of `r`, whose last axis has length one."""
+    offsets, scales, halves, peaks = terms.unbind()
+    u = offsets.addcmul(scales, r, value=-1)
+    z = torch.special.ndtri((u.erfc() * halves).sum(-1, True))
+    exponents = (z * z / 2).addcmul(u, u, value=-1).clamp(min=-500)
+    return z, (exponents.exp() * peaks).sum(-1, True)

@@ -7,26 +7,29 @@ smear mass over the gap, so knots are added wherever the slope changes fast.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Self
+from typing import Any
 
-import numpy as np
 import torch
+from numpy.polynomial.legendre import leggauss
 from torch import Tensor
 from torch.nn.functional import pad
 
-from cardcp.distributions.spline import MonotoneSpline
+from cardcp.distributions.spline import MonotoneSpline, lengthen
 from cardcp.randomness import RowRandom
+from cardcp.rowwise import Rowwise
 
 KNOTS = 25
 REACH = 4.5  # the knots span z from -REACH to REACH
-TAIL = 3.0  # beyond them T grows as sinh(TAIL z), so that no outlier is thought impossible
+TAIL = 3.0  # beyond them T grows as sinh(TAIL z), so that outliers have a positive density
 ROUNDS = 3
 PARTS = 4  # each round cuts every rough piece into this many
 ROUGH = 0.5  # a piece is rough if its log slope differs from a neighbour's by more than this
 LIGHT = 2e-3  # pieces with less mass are left alone
 CELLS = 8  # of the histogram, in each piece
+NODES, WEIGHTS = map(torch.from_numpy, leggauss(4))
 
 Transport = Callable[[Tensor, Tensor], Tensor]
 """Takes m row numbers and z of shape (m, k), and returns T(z) for those rows."""
@@ -54,20 +57,6 @@ def trace(transport: Transport, n: int) -> tuple[Tensor, Tensor]:
     return z, y
 
 
-def lengthen(z: Tensor, y: Tensor, knots: int) -> tuple[Tensor, Tensor]:
-    """Return the same curves with `knots` knots each, by adding some on the straight right tail."""
-    steps = torch.arange(1, knots - z.shape[1] + 1)
-    slope = y[:, -2:].diff() / z[:, -2:].diff()
-    return torch.cat([z, z[:, -1:] + steps], 1), torch.cat([y, y[:, -1:] + slope * steps], 1)
-
-
-def spline_through(parts: Sequence[tuple[Tensor, Tensor]]) -> MonotoneSpline:
-    """Join the knots z and T(z) of several chunks of rows."""
-    knots = max(z.shape[1] for z, _ in parts)
-    z, y = zip(*(lengthen(z, y, knots) for z, y in parts), strict=True)
-    return MonotoneSpline(torch.cat(z), torch.cat(y))
-
-
 def _rough_pieces(z: Tensor, y: Tensor) -> Tensor:
     kinks = (y.diff() / z.diff()).log().diff().abs() > ROUGH
     heavy = torch.special.ndtr(z).diff() > LIGHT
@@ -75,38 +64,40 @@ def _rough_pieces(z: Tensor, y: Tensor) -> Tensor:
 
 
 def _rising(y: Tensor) -> Tensor:
-    """Undo the solver's small errors of order, and part values that are equal."""
+    """Make each row strictly increasing, which the solver's error may have spoiled."""
     steps = y.sort(1).values.diff().clamp(min=1e-8)
     return y.amin(1, keepdim=True) + pad(steps.cumsum(1), (1, 0))
 
 
-class QuantileFunction:
-    """The `Distribution` of y = centre + scale · T(z), for standard normal z."""
+@dataclass(frozen=True)
+class QuantileFunction(Rowwise):
+    """The `Distribution` of y = centre + scale · T(z), for standard normal z.
 
-    def __init__(
-        self, spline: MonotoneSpline, centre: Tensor, scale: Tensor, keys: Tensor, n_samples: int
-    ) -> None:
-        """Take T, `centre` and `scale` of shape (n, 1), and the rows' keys for their draws."""
-        self.spline, self.centre, self.scale = spline, centre, scale
-        self.keys, self.n_samples = keys, n_samples
+    Attributes:
+        curve: T, as a `MonotoneSpline`.
+        centre: Shape (n, 1), as is `scale`.
+        keys: The seed of each row's draws, shape (n,).
+    """
 
-    @classmethod
-    def joined(cls, parts: Sequence[Self]) -> Self:
-        spline = spline_through([(part.spline.z, part.spline.y) for part in parts])
-        rest = zip(*((part.centre, part.scale, part.keys) for part in parts), strict=True)
-        centre, scale, keys = map(torch.cat, rest)
-        return cls(spline, centre, scale, keys, parts[0].n_samples)
+    curve: Any
+    centre: Tensor
+    scale: Tensor
+    keys: Tensor
+    n_samples: int
+
+    @property
+    def spline(self) -> MonotoneSpline:
+        return self.curve
 
     @cached_property
     def mean(self) -> Tensor:
         return self.expectation(lambda y: y)
 
     def expectation(self, function: Callable[[Tensor], Tensor]) -> Tensor:
-        """By Gauss-Legendre quadrature within each piece, which a jump between them cannot fool."""
-        nodes, weights = map(torch.from_numpy, np.polynomial.legendre.leggauss(4))
+        """By Gauss-Legendre quadrature within each piece of the spline, so jumps do no harm."""
         width = self.spline.z.diff()[..., None]
-        z = (self.spline.z[:, :-1, None] + width * (nodes + 1) / 2).flatten(1)
-        mass = (width * weights).flatten(1) * (-z * z / 2).exp() * (z < REACH)
+        z = (self.spline.z[:, :-1, None] + width * (NODES + 1) / 2).flatten(1)
+        mass = (width * WEIGHTS).flatten(1) * (-z * z / 2).exp() * (z < REACH)
         y = self._at(z.clamp(max=REACH))  # at spare knots it could overflow, and 0 · ∞ is NaN
         return (mass[..., None] * function(y[..., None])).sum(1) / mass.sum(1, True)
 
@@ -122,11 +113,6 @@ class QuantileFunction:
         z = torch.cat([inner.flatten(1), knots[:, -1:]], 1)
         edges = self._at(z).cummax(1).values
         return edges, (torch.special.ndtr(z).diff() / edges.diff()).nan_to_num(0.0, posinf=0.0)
-
-    def __getitem__(self, rows: Tensor | slice) -> "QuantileFunction":
-        spline = MonotoneSpline(self.spline.z[rows], self.spline.y[rows])
-        parts = self.centre[rows], self.scale[rows], self.keys[rows]
-        return QuantileFunction(spline, *parts, self.n_samples)
 
     def quantiles(self, levels: Tensor) -> Tensor:
         z = _stretched(torch.special.ndtri(levels.double())).expand(len(self.keys), -1)

@@ -3,6 +3,9 @@
 They rise strictly, have a continuous slope, and can be inverted in closed form.
 """
 
+from collections.abc import Sequence
+from typing import Self
+
 import torch
 from torch import Tensor
 
@@ -18,6 +21,16 @@ class MonotoneSpline:
         # A harmonic mean stays near the smaller secant, so a jump does not bend its neighbours.
         inner = (left + right) / (left / secant[:, :-1] + right / secant[:, 1:])
         self.slopes = torch.cat([secant[:, :1], inner, secant[:, -1:]], 1)
+
+    @classmethod
+    def joined(cls, parts: Sequence[Self]) -> Self:
+        """Concatenate the rows of splines, which may have different numbers of knots."""
+        knots = max(part.z.shape[1] for part in parts)
+        z, y = zip(*(lengthen(part.z, part.y, knots) for part in parts), strict=True)
+        return cls(torch.cat(z), torch.cat(y))
+
+    def __getitem__(self, rows: Tensor | slice) -> "MonotoneSpline":
+        return MonotoneSpline(self.z[rows], self.y[rows])
 
     def __call__(self, z: Tensor) -> Tensor:
         """Return y(z), for `z` of shape (n, m)."""
@@ -47,3 +60,10 @@ class MonotoneSpline:
         start = (torch.searchsorted(knots, values.contiguous()) - 1).clamp(0, knots.shape[1] - 2)
         columns = self.z, self.z.diff(), self.y, self.y.diff(), self.slopes, self.slopes[:, 1:]
         return tuple(column.gather(1, start) for column in columns)
+
+
+def lengthen(z: Tensor, y: Tensor, knots: int) -> tuple[Tensor, Tensor]:
+    """Return the same curves with `knots` knots each, by adding some on the straight right tail."""
+    steps = torch.arange(1, knots - z.shape[1] + 1)
+    slope = y[:, -2:].diff() / z[:, -2:].diff()
+    return torch.cat([z, z[:, -1:] + steps], 1), torch.cat([y, y[:, -1:] + slope * steps], 1)

@@ -1,18 +1,20 @@
 """Between a target's own units and the network's, in which it is roughly standard normal."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Protocol, Self
+from typing import Protocol, Self
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from cardcp.distributions.draws import Draws
 from cardcp.distributions.mixture_quantiles import MixtureQuantiles
 from cardcp.distributions.warp import BUMP, Warp
 from cardcp.prediction import Distribution
+from cardcp.rowwise import Rowwise
 
 FARTHEST = 50.0  # keeps sinh finite
 # When the tails beyond the training targets move the mean by these shares of the mean absolute
@@ -23,10 +25,7 @@ SLIVER = 1e-14
 
 
 class Base(Distribution, Protocol):
-    """A `Distribution` in the network's units. It may also have a `cdf`, like `Decoded`'s."""
-
-    def __getitem__(self, rows: Tensor | slice) -> "Base":
-        """Return the distributions of some rows."""
+    """A `Distribution` in the network's units."""
 
     def expectation(self, function: Callable[[Tensor], Tensor]) -> Tensor:
         """Return the mean of a function of each target, (n, any, d) to the same, shape (n, d)."""
@@ -164,7 +163,7 @@ class Units:
 
 
 @dataclass(frozen=True)
-class Decoded:
+class Decoded(Rowwise):
     """The `Distribution` of y, given that of z. Mass beyond a bound lies on it.
 
     Densities ignore the bounds, so that a y which breaks one is unlikely, but not impossible.
@@ -172,11 +171,6 @@ class Decoded:
 
     base: Base
     units: Units
-
-    @classmethod
-    def joined(cls, parts: Sequence[Self]) -> Self:
-        join: Callable[..., Base] = type(parts[0].base).joined
-        return cls(join([part.base for part in parts]), parts[0].units)
 
     @cached_property
     def unrounded(self) -> "Decoded":
@@ -234,18 +228,13 @@ class Decoded:
             density = density.where(edges[:, :-1] != atom, mass / width)
         return edges, density * (edges.diff() > 0)
 
-    def __getitem__(self, rows: Tensor | slice) -> "Decoded":
-        return Decoded(self.base[rows], self.units)
-
     def quantiles(self, levels: Tensor) -> Tensor:
         return self.units.rounded(self.units.bounded(self.base.quantiles(levels)))
 
     def cdf(self, y: Tensor) -> Tensor:
-        """Return each target's P(Y ≤ y), shape (n, d): failing a closed form, that of the draws."""
-        base: Any = self.base
+        """Return each target's P(Y ≤ y), shape (n, d)."""
         z = self.units.encode(y.floor() + 0.5 if self.units.whole else y, share=1.0)
-        below = base.cdf(z) if hasattr(base, "cdf") else (base.draws <= z[:, None]).double().mean(1)
-        return below.where(y >= self.units.low, 0.0).where(y < self.units.high, 1.0)
+        return self.base.cdf(z).where(y >= self.units.low, 0.0).where(y < self.units.high, 1.0)
 
     def log_prob(self, y: Tensor) -> Tensor:
         """Of a whole number or an atom, it is the log of its probability."""
@@ -256,10 +245,6 @@ class Decoded:
         y = units.rounded(y)
         below = y - 1 if units.whole else y.nextafter(y.new_tensor(-math.inf))
         mass = (self.cdf(y) - self.cdf(below))[:, 0]
-        own = mass.log().where(mass > LEAST_MASS, density.clamp(max=math.log(self._least_mass)))
+        least = 1 / self.base.draws.shape[1] if isinstance(self.base, Draws) else LEAST_MASS
+        own = mass.log().where(mass > LEAST_MASS, density.clamp(max=math.log(least)))
         return own if units.whole else own.where(units.is_atom(y)[:, 0], density)
-
-    @property
-    def _least_mass(self) -> float:
-        """What the cdf can tell from none."""
-        return LEAST_MASS if hasattr(self.base, "cdf") else 1 / self.base.draws.shape[1]

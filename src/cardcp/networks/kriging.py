@@ -14,18 +14,14 @@ Shapes: n rows, k neighbours, p inputs, d targets.
 
 import math
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from cardcp.networks.buffers import take_saved_shapes
-from cardcp.networks.neighbours import Index, nearest
 
 LEAST_NUGGET = 1e-3  # keeps the system solvable where rows repeat
-SYSTEMS = 32  # solved at once, so that their matrices stay in cache
-
-Array = NDArray[np.float64]
+SYSTEMS = 128  # solved at once, so that their matrices stay in cache
+DISTANCES = 2**20  # computed at once
 
 
 class Kernel(nn.Module):
@@ -69,52 +65,12 @@ class Kernel(nn.Module):
         return (1 + self.smoothness.sigmoid() * distance) * (-distance).exp()
 
 
-class Predictor:
-    """A fitted `Kernel` and its rows, as arrays. On a CPU that is over twice as fast."""
-
-    def __init__(self, kernel: Kernel, k: int, *rows: Tensor) -> None:
-        (x, y, g) = (each.detach().double() for each in rows)
-        known, beta = kernel.scaled(x), kernel.trust.sigmoid()
-        self.index, self.k = Index(known), min(k, len(x))
-        self.scales = kernel.scaled(x.new_ones(x.shape[1])).numpy()
-        self.known, self.y, self.beta = known.numpy(), y.numpy(), beta.numpy()
-        self.residuals, self.smoothness = (y - beta * g).numpy(), kernel.smoothness.sigmoid().item()
-        self.nugget = (kernel.nugget.exp().item() + LEAST_NUGGET) * np.eye(self.k)
-
-    def __call__(self, x: Array, g: Array) -> tuple[Array, Array]:
-        """Return f and the log variance."""
-        near, n = self.index.nearest(x := x * self.scales, self.k), len(x)
-        w, explained = np.empty((n, 1, self.k)), np.empty((n, 1))
-        for rows in (slice(start, start + SYSTEMS) for start in range(0, n, SYSTEMS)):
-            to_row, between = self._covariances(self.known[near[rows]] - x[rows, None])
-            w[rows] = np.linalg.solve(between, to_row).mT
-            explained[rows] = (w[rows] @ to_row)[:, 0]
-        rest = (1 - self.beta) * (1 - w.sum(2)) * self.y[near].mean(1)
-        f = self.beta * g + (w @ self.residuals[near])[:, 0] + rest
-        return f, np.log(np.maximum(1 - explained, 0) + LEAST_NUGGET)
-
-    def _covariances(self, offsets: Array) -> tuple[Array, Array]:
-        """Return k(x) and K + ν I. One product gives every ‖a‖² - 2 a·b + ‖b‖², with x at 0."""
-        n, k, p = offsets.shape
-        left, right = np.ones((n, k, p + 2)), np.zeros((n, p + 2, k + 1))
-        left[..., :p], left[..., p] = offsets, np.vecdot(offsets, offsets)
-        right[:, :p, :k], right[:, p], right[:, p + 1, :k] = -2 * offsets.mT, 1, left[..., p]
-        squared = left @ right
-        distance = np.sqrt(np.maximum(squared, 1e-8, out=squared), out=squared)
-        found = np.exp(-distance)
-        distance *= self.smoothness
-        distance += 1
-        found *= distance
-        return found[..., k:], found[..., :k] + self.nugget
-
-
 class Kriging(nn.Module):
     """The fitted kernel, with the training rows that it reads. With no rows it changes nothing."""
 
     x: Tensor
     y: Tensor
     g: Tensor
-    _ready: tuple[Tensor, Predictor] | None = None  # loading or moving replaces x, and so this
 
     def __init__(self, inputs: int, targets: int, k: int) -> None:
         super().__init__()
@@ -132,12 +88,28 @@ class Kriging(nn.Module):
         """Return f, shape (n, d), and the log variance, (n, 1), given the network's outputs."""
         if not len(self.x):
             return g, g.new_zeros(len(g), 1)
-        if x.is_cpu:
-            if self._ready is None or self._ready[0] is not self.x:
-                self._ready = self.x, Predictor(self.kernel, self.k, self.x, self.y, self.g)
-            found = self._ready[1](x.detach().double().numpy(), g.detach().numpy())
-            return torch.from_numpy(found[0]).to(g), torch.from_numpy(found[1]).to(g)
         x, known, scaled = x.double(), self.x.double(), self.kernel.scaled
         near = nearest(scaled(x), scaled(known), min(self.k, len(known)))
-        w, log_variance = self.kernel.weights(x, known, near)
+        chunks = zip(x.split(SYSTEMS), near.split(SYSTEMS), strict=True)
+        parts = [self.kernel.weights(rows, known, own) for rows, own in chunks]
+        w, log_variance = map(torch.cat, zip(*parts, strict=True))
         return self.kernel(g, self.g[near], self.y[near], w).to(g), log_variance.to(g)
+
+
+def nearest(
+    x: Tensor, known: Tensor, k: int, groups: tuple[Tensor, Tensor] | None = None
+) -> Tensor:
+    """Return the numbers of each row's k nearest `known` rows, shape (n, k).
+
+    With the `groups` of both, no row has a neighbour in its own group. Ties go to the earlier row,
+    by a margin far above double precision's rounding, so the batch cannot matter.
+    """
+    norms, found = known.square().sum(1), []
+    order = torch.linspace(0, 1e-7, len(known), dtype=known.dtype, device=known.device)
+    norms = norms + order * (1 + norms.mean())
+    for rows in torch.arange(len(x), device=x.device).split(max(1, DISTANCES // len(known))):
+        distances = torch.addmm(norms, x[rows], known.T, alpha=-2)
+        if groups is not None:
+            distances.masked_fill_(groups[0][rows, None] == groups[1], math.inf)
+        found.append(distances.topk(k, largest=False).indices)
+    return torch.cat(found)

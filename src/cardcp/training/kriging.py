@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 
 from cardcp.folds import Folds
-from cardcp.networks.kriging import Kernel
-from cardcp.networks.neighbours import nearest
+from cardcp.networks.kriging import Kernel, nearest
 from cardcp.randomness import derive_seed
 
 STEPS, BATCH, RATE = 40, 128, 0.15

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from cardcp.data.preprocessing import Preprocessing
-from cardcp.diffusion.posterior import Mixture
 from cardcp.diffusion.sampling import Sampling
+from cardcp.distributions.factors import FactorMixture
 from cardcp.errors import UnsuitableError, check_count
 from cardcp.folds import Folds
 from cardcp.models.base import MOST_VALIDATED, Backbone
@@ -81,7 +81,8 @@ class McDropout(Baseline):
         """Choose the share of the mean's squared error that is likeliest."""
         error, even = (passes.mean(1) - y).square().mean(0) + 1e-12, passes.new_zeros(1)
         choices = [error * 2 ** (-i / 4) for i in range(24)]
-        fits = torch.stack([Mixture(even, passes, v).log_prob(y).sum() for v in choices])
+        mixtures = (FactorMixture.diagonal(even, passes, v[None]) for v in choices)
+        fits = torch.stack([each.log_prob(y[:, None]).sum() for each in mixtures])
         self.variance = choices[fits.argmax()]
 
 
