@@ -88,9 +88,7 @@ def test_a_rows_region_is_the_same_in_any_batch(kind, task):
 @every_method
 def test_it_is_the_same_after_saving(kind, task, tmp_path):
     method, (prediction, y) = calibrated(kind, task), rows(task, 1)
-    description = describe(method)
-    description["method"]["kind"] = kind
-    save_calibrator(tmp_path, method, description)
+    save_calibrator(tmp_path, method, describe(method))
     loaded = load_calibrator(tmp_path, Registry())[0]
     ours, theirs = region(method, prediction), region(loaded, prediction)
     assert ours.size.equal(theirs.size) and ours.covers(y).equal(theirs.covers(y))

@@ -1,11 +1,18 @@
-"""The methods and scores by name, and building a method from names, classes or objects."""
+"""Building, describing and restoring a method with its score.
+
+`new_method` builds every method, from settings with the commands' keys. `build_method` gets those
+settings from the names, classes or objects of a Python call, and `restored` from a stored method.
+"""
 
 from collections.abc import Mapping
 from dataclasses import MISSING, asdict, fields
 from typing import Any
 
+from torch import Tensor
+
 from cardcp.conformal.base import Method, own_keys
 from cardcp.conformal.class_scores import APS, LAC, RAPS, SAPS
+from cardcp.conformal.cv_plus import CVPlus
 from cardcp.conformal.methods import Classwise, Naive, SplitCP
 from cardcp.conformal.ncp import NCP
 from cardcp.conformal.number_scores import Density, HighestDensity, Quantile, Residual
@@ -21,6 +28,7 @@ METHODS: dict[str, type[Method]] = {
     "naive": Naive,
     "online": Online,
     "risk": RiskControl,
+    "cv_plus": CVPlus,
 }
 SCORES: dict[str, type[Score]] = {
     "aps": APS,
@@ -36,6 +44,16 @@ SCORES: dict[str, type[Score]] = {
 _DEFAULTS = {"alpha": 0.1, "empty": "never", "seed": 0}
 
 
+def new_method(method: type[Method], score: type[Score], settings: Mapping[str, Any]) -> Method:
+    """Return an uncalibrated method, given `seed` and the keys under `method` and `score`.
+
+    `alpha` and `empty` may be beside those or under `score`.
+    """
+    keys = {g: {k: v for k, v in settings[g].items() if k != "kind"} for g in ("method", "score")}
+    keys["score"] |= {key: settings[key] for key in ("alpha", "empty") if key in settings}
+    return method(score(**keys["score"]), settings["seed"], **keys["method"])
+
+
 def build_method(
     method: str | Method | type[Method],
     score: str | Score | type[Score],
@@ -46,7 +64,7 @@ def build_method(
     options: Mapping[str, Any] | None = None,
     automatic: str,
 ) -> Method:
-    """Return a new method that has yet to see any rows. The objects given are left as they are.
+    """Return an uncalibrated method. The objects given are not changed.
 
     Where an object and an argument both give a value, the one that is not the default holds. If
     they differ and neither is the default, that is refused.
@@ -57,7 +75,7 @@ def build_method(
         alpha: The miscoverage level.
         empty: What becomes of sets that would be empty.
         seed: The method's.
-        options: Values for fields of the method or the score, such as `k`. None is no value.
+        options: Fields of the method or the score, such as `k` or `empty`. None is no value.
         automatic: The score that `auto` names, unless the method holds one.
     """
     if isinstance(method, Method) and method.score is not None:
@@ -67,8 +85,15 @@ def build_method(
     score = automatic if score == "auto" else score
     kinds = _class("method", method, Method, METHODS), _class("score", score, Score, SCORES)
     options = {key: value for key, value in (options or {}).items() if value is not None}
-    given = options | {"alpha": alpha, "empty": empty, "seed": seed}
-    built = _new(kinds[0], method, given, score=_new(kinds[1], score, given))
+    given = {"empty": empty} | options | {"alpha": alpha, "seed": seed}
+    own = {"method": _values(kinds[0], method, given), "score": _values(kinds[1], score, given)}
+    try:
+        built = new_method(*kinds, own | {"seed": own["method"].pop("seed")})
+    except TypeError as error:
+        raise CardcpError(
+            f"{kinds[0].__name__} with {kinds[1].__name__} cannot be made: {error}. Each must be a "
+            "dataclass, with a value for each field."
+        ) from error
 
     used = _keys(*kinds)
     if idle := [key for key in options if key not in used]:
@@ -83,7 +108,6 @@ def build_method(
             f"alpha is {alpha} and the score's is {score.alpha}, so {built.score.alpha} is used, "
             "as it is not the default. Give both the same."
         )
-    assert isinstance(built, Method)
     return built
 
 
@@ -94,12 +118,27 @@ def name_of(part: Method | Score) -> str:
     return next(names, f"own_{own}" if own in ours else own)
 
 
-def describe(method: Method) -> dict[str, dict[str, Any]]:
-    """Return the settings of the groups `method` and `score`. Call it before `calibrate`."""
+def describe(method: Method) -> dict[str, Any]:
+    """Return the settings that were asked for. Call it before `calibrate` tunes them."""
     return {
         "method": {"kind": name_of(method), **own_keys(method)},
         "score": {"kind": name_of(method.score), **asdict(method.score)},
+        "alpha": method.score.alpha,
+        "empty": method.score.empty,
     }
+
+
+def restored(
+    kind: type[Method], score: type[Score], fitted: Mapping[str, Any], tensors: dict[str, Tensor]
+) -> Method:
+    """Return the calibrated method whose `fitted()` and `tensors()` these are."""
+    keys = dict(fitted["method"])
+    learned = {f.name: keys.pop(f.name) for f in fields(kind) if not f.init and f.name in keys}
+    method = new_method(kind, score, {**fitted, "method": keys})
+    vars(method).update(learned, n_level=fitted["n_level"], fell_back=fitted["fell_back"])
+    method.segments = fitted.get("segments", {})
+    method.restore(tensors)
+    return method
 
 
 def _class(group: str, given: Any, base: type, named: Mapping[str, type]) -> type:
@@ -118,10 +157,11 @@ def _keys(*classes: type) -> set[str]:
     return {each.name for cls in classes for each in fields(cls) if each.init} - {"score"}
 
 
-def _new(cls: type, source: Any, given: Mapping[str, Any], **keys: Any) -> Any:
-    """Make a `cls` from the `given` values, and from those of `source` if it is an instance."""
+def _values(cls: type, source: Any, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a class's arguments: from the `given` values, and from `source` if it is an object."""
+    keys = {}
     for each in fields(cls):
-        if not each.init or (name := each.name) in keys:
+        if not each.init or (name := each.name) == "score":
             continue
         values = [getattr(source, name)] if isinstance(source, cls) else []
         values += [given[name]] if name in given else []
@@ -133,10 +173,4 @@ def _new(cls: type, source: Any, given: Mapping[str, Any], **keys: Any) -> Any:
             )
         if chosen:
             keys[name] = chosen[0]
-    try:
-        return cls(**keys)
-    except TypeError as error:
-        raise CardcpError(
-            f"{cls.__name__} cannot be made: {error}. It must be a dataclass, with a value for "
-            "each field."
-        ) from error
+    return keys

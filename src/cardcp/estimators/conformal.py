@@ -1,10 +1,10 @@
-"""Sets and intervals for anyone's model. These need neither Lightning nor Hydra."""
+"""Sets and intervals from the outputs of any model. These need neither Lightning nor Hydra."""
 
 import os
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, asdict, dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -28,16 +28,24 @@ from cardcp.randomness import row_keys
 from cardcp.runs.calibrators import DESCRIPTION, save_calibrator
 
 LARGEST_NUMBER = 1e300  # residuals are only added, never squared
-SHARED = ("method", "score", "alpha", "empty", "random_state", "classes")  # the rest are options
-_P = TypeVar("_P", ClassPrediction, NumberPrediction)
+SHARED = ("method", "score", "alpha", "random_state", "classes")  # the rest are options
 
 
+@dataclass(eq=False, kw_only=True)
 class _Conformal:
-    """What both classes share: building a method from their arguments, and keeping it."""
+    """A `Method` on arrays. A subclass turns a model's outputs into a `Prediction`."""
 
-    _calibrated: Method | None = None
-    _inputs: dict[str, Any]
-    _description: dict[str, Any]
+    k: int | None = None
+    bandwidth: float | None = None
+    radius: float | None = None
+    weighting: str | None = None
+    exact: bool = True
+    step: float | None = None
+    window: int | None = None
+    delay: int | None = None
+    _task: ClassVar[Task]
+    _calibrated: Method | None = field(default=None, init=False, repr=False)
+    _description: dict[str, Any] = field(default_factory=dict, init=False, repr=False)
 
     @property
     def fitted_(self) -> dict[str, Any]:
@@ -49,11 +57,11 @@ class _Conformal:
     @property
     def calibration_(self) -> str | None:
         """The name of the calibration that `load` opened, until another is made."""
-        return self._description.get("name") if self._calibrated else None
+        return self._description.get("name")
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
         """Return the constructor's arguments, as scikit-learn's estimators do."""
-        return {each.name: getattr(self, each.name) for each in fields(self)}  # type: ignore[arg-type]
+        return {each.name: getattr(self, each.name) for each in fields(self) if each.init}
 
     def set_params(self, **params: Any) -> Self:
         """Change arguments, for the next `calibrate`."""
@@ -66,31 +74,57 @@ class _Conformal:
         """Write the calibrator to a new folder, or over an earlier save. `load` opens it."""
         method, folder = self._method(), Path(folder).expanduser().resolve()
         with saved_folder(folder, DESCRIPTION) as scratch:
-            save_calibrator(scratch, method, self._description | {"inputs": self._inputs})
+            save_calibrator(scratch, method, self._description)
 
     @classmethod
     def _restored(cls, method: Method, description: dict[str, Any]) -> Self:
         """Return the calibrator that `save` or a run of `data=logits` stored."""
-        score = method.score
-        asked = {"alpha": score.alpha, "empty": score.empty, "random_state": method.seed}
-        asked["classes"] = description["inputs"].get("classes")
-        for group, part, ours in (("method", method, METHODS), ("score", score, SCORES)):
-            kind, keys = description[group]["kind"], description[group]
-            if kind in ours:
-                asked = keys | asked | {group: kind}
-            else:
-                known = keys | (
-                    {"alpha": score.alpha, "empty": score.empty} if part is score else {}
-                )
+        asked: dict[str, Any] = {"alpha": method.score.alpha, "empty": method.score.empty}
+        asked |= {"random_state": method.seed, "classes": description["inputs"].get("classes")}
+        for group, part, ours in (("method", method, METHODS), ("score", method.score, SCORES)):
+            if (keys := description[group])["kind"] in ours:
+                asked = keys | asked | {group: keys["kind"]}
+            else:  # a user's class takes its keys itself
+                known = keys | {"alpha": asked["alpha"], "empty": asked["empty"]}
                 own = {f.name: known[f.name] for f in fields(part) if f.init and f.name in known}
                 asked[group] = type(part)(**own)
-        names = {field.name for field in fields(cls)}  # type: ignore[arg-type]
-        self = cls(**{name: value for name, value in asked.items() if name in names})
-        self._calibrated, self._inputs = method, description["inputs"]
-        self._description = {key: description[key] for key in ("method", "score", "name")}
+        self = cls(**{name: asked[name] for name in cls().get_params() if name in asked})
+        self._calibrated = method
+        self._description = {key: description[key] for key in ("method", "score", "name", "inputs")}
         return self
 
-    def _new_method(self, task: Task) -> Method:
+    def _calibrate(
+        self,
+        method: Method,
+        rows: Prediction,
+        y: Tensor,
+        schema: dict[str, Any],
+        features: Any,
+        by: Any,
+        weights: Any,
+        shift: Any,
+    ) -> Self:
+        """`schema` is the layout that later rows must have. A failure changes nothing."""
+        features = named(features)
+        matrix = None if features is None else as_matrix("features", features, len(y))
+        rows, names = _with_context(method, rows, matrix, by, weights), labels_of(features)
+        width = 0 if matrix is None else matrix.shape[1]
+        schema |= {"task": self._task, "features": width, "feature_names": names}
+        description = describe(method) | {"inputs": schema}
+        if rows.weights is not None and not rows.weights.any():
+            raise CardcpError("weights are all 0. Give some rows a weight above 0.")
+        if shift is not None:
+            if rows.features is None:
+                raise CardcpError("shift is compared with features. Pass features= too.")
+            new = as_matrix("shift", by_name("shift", shift, names), width=width)
+            method.estimate_shift(rows.features, new)
+        method.calibrate(rows, y.to(rows.keys.device))
+        if method.fell_back:
+            warn(f"NCP fell back to plain CP, because {method.fell_back}.")
+        self._calibrated, self._description = method, description
+        return self
+
+    def _new_method(self) -> Method:
         given = {name: plain_number(value) for name, value in self.get_params().items()}
         defaults = type(self)().get_params()
         changed = [name for name in given if name not in SHARED and given[name] != defaults[name]]
@@ -98,62 +132,26 @@ class _Conformal:
             given["method"],
             given["score"],
             alpha=given["alpha"],
-            empty=given.get("empty", "never"),
             seed=check_count("random_state", given["random_state"], least=0),
             options={name: given[name] for name in changed},
-            automatic="raps" if task == "classification" else "residual",
+            automatic=defaults["score"],
         )
-        method.check_fits(task, has_distribution=isinstance(method.score, Quantile))
+        method.check_fits(self._task, has_distribution=isinstance(method.score, Quantile))
         return method
 
-    def _calibrate(
-        self,
-        method: Method,
-        prediction: Prediction,
-        y: Tensor,
-        features: Any,
-        schema: dict[str, Any],
-        shift: Any,
-    ) -> None:
-        """A failure leaves any earlier calibration as it was."""
-        description, features, width = describe(method), named(features), 0
-        if features is not None:
-            matrix = as_matrix("features", features, len(y)).to(y.device)
-            prediction, width = replace(prediction, features=matrix), matrix.shape[1]
-        if prediction.weights is not None and not prediction.weights.any():
-            raise CardcpError("weights are all 0. Give some rows a weight above 0.")
-        if shift is not None:
-            if prediction.features is None:
-                raise CardcpError("shift is compared with features. Pass features= too.")
-            new = as_matrix("shift", by_name("shift", shift, labels_of(features)), width=width)
-            method.estimate_shift(prediction.features, new)
-            prediction = replace(prediction, inputs=prediction.features)
-        method.calibrate(prediction, y)
-        if method.fell_back:
-            warn(f"NCP fell back to plain CP, because {method.fell_back}.")
-        schema |= {
-            "task": method.score.task,
-            "features": width,
-            "feature_names": labels_of(features),
-        }
-        self._calibrated, self._inputs, self._description = method, schema, description
+    def _new_rows(self, rows: Prediction, features: Any, by: Any, weights: Any) -> Any:
+        schema = self._schema
+        matrix = as_features(features, len(rows), schema["features"], schema["feature_names"])
+        return _with_context(self._method(), rows, matrix, by, weights)
 
-    def _with_features(self, prediction: _P, features: Any) -> _P:
-        width, names = self._inputs["features"], self._inputs["feature_names"]
-        if (matrix := as_features(features, len(prediction), width, names)) is None:
-            return prediction
-        matrix = matrix.to(prediction.keys.device)
-        return replace(prediction, features=matrix, inputs=matrix)
+    def _update(self, rows: Prediction, y: Tensor, batch: Any) -> Self:
+        self._method().update(rows, y.to(rows.keys.device), None if batch is None else str(batch))
+        return self
 
-    def _with_context(self, method: Method, prediction: _P, by: Any, weights: Any) -> _P:
-        n, device = len(prediction), prediction.keys.device
-        prediction = replace(
-            prediction,
-            segments=None if by is None else as_segments(by, n, method.segments),
-            weights=None if weights is None else as_weights(weights, n).to(device),
-        )
-        method._check_context(prediction)
-        return prediction
+    @property
+    def _schema(self) -> dict[str, Any]:
+        self._method()
+        return self._description["inputs"]
 
     def _method(self) -> Method:
         if self._calibrated is None:
@@ -201,15 +199,8 @@ class ConformalClassifier(_Conformal):
     temperature: float | None = None
     penalty: float | None = None
     k_reg: int | None = None
-    k: int | None = None
-    bandwidth: float | None = None
-    radius: float | None = None
-    weighting: str | None = None
-    exact: bool = True
     recalibration: str | None = None
-    step: float | None = None
-    window: int | None = None
-    delay: int | None = None
+    _task = "classification"
 
     def calibrate(
         self,
@@ -231,20 +222,16 @@ class ConformalClassifier(_Conformal):
             weights: Each row's density ratio, of new rows to these, shape (n,).
             shift: The `features` of unlabelled new rows, from which weights are estimated.
         """
-        method, logits = self._new_method("classification"), named(logits)
+        method, logits = self._new_method(), named(logits)
         layout = ClassOutputs.fit(logits, labels, self.classes)
-        logits = layout.logits(logits)
-        y = layout.encode(labels, len(logits)).to(logits.device)
-        prediction = ClassPrediction(logits, row_keys(logits, method.seed))
-        prediction = self._with_context(method, prediction, by, weights)
-        self._calibrate(method, prediction, y, features, asdict(layout), shift)
-        return self
+        rows = _classes(method, layout.logits(logits))
+        y = layout.encode(labels, len(rows))
+        return self._calibrate(method, rows, y, asdict(layout), features, by, weights, shift)
 
     @property
     def classes_(self) -> NDArray[Any]:
         """The label of each column of a set."""
-        self._method()
-        return np.array(self._inputs["classes"])
+        return np.array(self._schema["classes"])
 
     def predict_set(
         self, logits: Any, features: Any = None, *, by: Any = None, weights: Any = None
@@ -266,17 +253,12 @@ class ConformalClassifier(_Conformal):
         A batch whose name, `batch`, was given before is skipped. One without a name always counts.
         """
         rows = self._rows(logits, features)
-        y = ClassOutputs.restored(self._inputs).encode(labels, len(rows)).to(rows.keys.device)
-        self._method().update(rows, y, None if batch is None else str(batch))
-        return self
+        y = ClassOutputs.restored(self._schema).encode(labels, len(rows))
+        return self._update(rows, y, batch)
 
-    def _rows(
-        self, logits: Any, features: Any, by: Any = None, weights: Any = None
-    ) -> ClassPrediction:
-        method = self._method()
-        logits = ClassOutputs.restored(self._inputs).logits(logits)
-        rows = self._with_features(ClassPrediction(logits, row_keys(logits, method.seed)), features)
-        return self._with_context(method, rows, by, weights)
+    def _rows(self, logits: Any, features: Any, by: Any = None, weights: Any = None) -> Any:
+        rows = _classes(self._method(), ClassOutputs.restored(self._schema).logits(logits))
+        return self._new_rows(rows, features, by, weights)
 
 
 @dataclass(eq=False)
@@ -292,14 +274,7 @@ class ConformalRegressor(_Conformal):
     random_state: int = 0
     _: KW_ONLY
     score: str | Score | type[Score] = "residual"
-    k: int | None = None
-    bandwidth: float | None = None
-    radius: float | None = None
-    weighting: str | None = None
-    exact: bool = True
-    step: float | None = None
-    window: int | None = None
-    delay: int | None = None
+    _task = "regression"
 
     def calibrate(
         self,
@@ -319,17 +294,14 @@ class ConformalRegressor(_Conformal):
             features: Φ(x) for NCP, shape (n, D). Without them it uses the predictions.
             by: As for `ConformalClassifier`. Likewise `weights` and `shift`.
         """
-        method, predictions, y = self._new_method("regression"), named(predictions), named(y)
-        rows, names = _prediction(method, predictions), labels_of(predictions)
+        method, predictions, y = self._new_method(), named(predictions), named(y)
+        rows, names = _points(method, predictions), labels_of(predictions)
         if rows.bounds is None and set(names or ()) & set(labels_of(y) or ()):
             y = by_name("y", y, names)
         schema = {"columns": rows.mean.shape[1], "names": names, "y_names": labels_of(y)}
-        y = _numbers("y", y, *rows.mean.shape).to(rows.mean)
-        if not len(y):
+        if not len(y := _numbers("y", y, *rows.mean.shape)):
             raise CardcpError("There are no rows to calibrate on. Pass some labelled rows.")
-        rows = self._with_context(method, rows, by, weights)
-        self._calibrate(method, rows, y, features, schema, shift)
-        return self
+        return self._calibrate(method, rows, y, schema, features, by, weights, shift)
 
     def predict_interval(
         self, predictions: Any, features: Any = None, *, by: Any = None, weights: Any = None
@@ -342,24 +314,39 @@ class ConformalRegressor(_Conformal):
 
     def update(self, predictions: Any, y: Any, features: Any = None, *, batch: Any = None) -> Self:
         """Move `method="online"` forward, as `ConformalClassifier.update` does."""
-        rows, schema = self._rows(predictions, features), self._inputs
+        rows, schema = self._rows(predictions, features), self._schema
         aliases = schema["names"] if rows.bounds is None else None
         y = by_name("y", y, schema["y_names"] or aliases, aliases)
-        y = _numbers("y", y, *rows.mean.shape).to(rows.mean)
-        self._method().update(rows, y, None if batch is None else str(batch))
-        return self
+        return self._update(rows, _numbers("y", y, *rows.mean.shape), batch)
 
-    def _rows(
-        self, predictions: Any, features: Any, by: Any = None, weights: Any = None
-    ) -> NumberPrediction:
-        method, schema = self._method(), self._inputs
+    def _rows(self, predictions: Any, features: Any, by: Any = None, weights: Any = None) -> Any:
+        method, schema = self._method(), self._schema
         aliases = None if isinstance(method.score, Quantile) else schema["y_names"]
-        predictions = by_name("predictions", predictions, schema["names"], aliases)
-        rows = self._with_features(_prediction(method, predictions, schema["columns"]), features)
-        return self._with_context(method, rows, by, weights)
+        given = by_name("predictions", predictions, schema["names"], aliases)
+        return self._new_rows(_points(method, given, schema["columns"]), features, by, weights)
 
 
-def _prediction(method: Method, values: Any, targets: int | None = None) -> NumberPrediction:
+def _with_context(
+    method: Method, rows: Prediction, features: Tensor | None, by: Any, weights: Any
+) -> Prediction:
+    n, device = len(rows), rows.keys.device
+    features = None if features is None else features.to(device)
+    rows = replace(
+        rows,
+        features=features,
+        inputs=features,
+        segments=None if by is None else as_segments(by, n, method.segments),
+        weights=None if weights is None else as_weights(weights, n).to(device),
+    )
+    method._check_context(rows)
+    return rows
+
+
+def _classes(method: Method, logits: Tensor) -> ClassPrediction:
+    return ClassPrediction(logits, row_keys(logits, method.seed))
+
+
+def _points(method: Method, values: Any, targets: int | None = None) -> NumberPrediction:
     """Read points, or for `Quantile` pairs of quantiles, which are swapped where they cross."""
     if not isinstance(method.score, Quantile):
         mean = _numbers("predictions", values, width=targets)

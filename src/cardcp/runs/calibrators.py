@@ -8,6 +8,7 @@ from typing import Any
 
 from cardcp import files
 from cardcp.conformal.base import Method
+from cardcp.conformal.builtin import restored
 from cardcp.data.rows import same_rows
 from cardcp.errors import CardcpError, check_choice, warn
 from cardcp.prediction import Prediction
@@ -48,21 +49,11 @@ def load_calibrator(folder: Path, registry: Registry) -> tuple[Method, dict[str,
     description = read_calibration(folder)
     description["name"] = folder.name
     try:
-        fitted = description["fitted"]
         kind, score = (registry.cls(g, description[g]["kind"]) for g in ("method", "score"))
-        learned = {each.name for each in fields(kind) if not each.init}
-        keys = {key: value for key, value in fitted["method"].items() if key not in learned}
-        method = kind(score(**fitted["score"]), fitted["seed"], **keys)
-        vars(method).update(
-            {key: fitted["method"][key] for key in fitted["method"].keys() & learned}
-        )
-        method.n_level, method.fell_back = fitted["n_level"], fitted["fell_back"]
-        method.segments = fitted.get("segments", {})
-        tensors = read_tensors(path.with_name(TENSORS))
-        method.restore(migration.calibrator_tensors(tensors, description))
+        tensors = migration.calibrator_tensors(read_tensors(path.with_name(TENSORS)), description)
+        return restored(kind, score, description["fitted"], tensors), description
     except (KeyError, TypeError) as error:
         raise files.damaged(path, repr(error)) from error
-    return method, description
 
 
 def as_scored(prediction: Any, description: Mapping[str, Any]) -> Prediction:
@@ -77,7 +68,7 @@ def as_scored(prediction: Any, description: Mapping[str, Any]) -> Prediction:
 
 
 def is_calibration(folder: Path) -> bool:
-    """Whether a folder holds a calibrator. A run's `calibration/` may hold the user's too."""
+    """Whether a folder holds a calibrator. `calibration/` may also hold a user's own folders."""
     return any((files.standing(folder) / name).exists() for name in (DESCRIPTION, TENSORS))
 
 
@@ -97,8 +88,8 @@ def calibrations_of(run: Path, name: str | None) -> list[Path]:
 def default_calibration(run: Path) -> Path | None:
     """Return the first calibration that was made on the newest rows, or None if several tie.
 
-    The run's own rows are the oldest. Others are as new as their first calibration, and those of
-    an online calibration as its last update.
+    The run's own rows count as the oldest. Other rows date from the first calibration made on them,
+    and an online calibration's from its last update.
     """
     described = {path: read_calibration(path) for path in calibrations_of(run, None)}
     made = {path: sequence_of(path, "first_sequence") for path in described}
@@ -133,9 +124,9 @@ def chosen_calibration(run: Path, name: str | None) -> Path | None:
 
 
 def sequence_numbers(run: Path, folder: Path, new: Path | None = None) -> dict[str, int]:
-    """Return the place among the run's results of one for `folder`, and that of its first there.
+    """Number a new result in `folder`, and give the number of the first result made there.
 
-    A `new` calibration for that folder keeps the first place only if it is on the same rows.
+    If the `new` calibration is on other rows than the folder's old one, it counts as the first.
     """
     checks = run.glob("evaluation/[!.]*/calibration/[!.]*/rows.safetensors")
     others = [*calibrations_of(run, None), *(path.parent for path in checks)]
