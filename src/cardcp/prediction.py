@@ -1,4 +1,4 @@
-"""What every model hands over, and all that calibration, metrics and plots ever see.
+"""What a model returns, and the only input of calibration, metrics and plots.
 
 Shapes: n rows, d targets, C classes, N draws. Numbers are float64, in the target's own units.
 """
@@ -207,7 +207,7 @@ class LabelPrediction(Prediction):
 
     @property
     def probabilities(self) -> Tensor:
-        """Shape (n, L). The last bit of torch's own sigmoid depends on a row's place."""
+        """Shape (n, L). The last bit of torch's sigmoid would depend on the row's batch."""
         return 1 / (1 + (-self.logits.double()).exp())
 
 

@@ -47,7 +47,7 @@ class Method(ABC):
         grouped: Whether the calibration rows come in groups, and new rows from other groups.
         segments: The size of each segment in the calibration split, if there are segments.
         shift_state: What `estimate_shift` learned.
-        input_marginals: The tensors of the `Marginals` of the rows that it is to cover, if known.
+        input_marginals: The `Marginals` of the inputs that it was calibrated for, if known.
         pit: The calibration rows' F(y | x), by segment, if they calibrate the model's cdf.
     """
 
@@ -61,7 +61,7 @@ class Method(ABC):
     shift_state: dict[str, Tensor] = field(default_factory=dict, init=False)
     input_marginals: dict[str, Tensor] = field(default_factory=dict, init=False)
     pit: dict[str, Tensor] = field(default_factory=dict, init=False)
-    _takes_context: ClassVar[bool] = False  # whether it heeds segments and weights
+    _takes_context: ClassVar[bool] = False  # whether it supports segments and weights
     _recalibration_share: ClassVar[float] = 2 / 3
 
     @property
@@ -156,13 +156,13 @@ class Method(ABC):
         n, needed = len(y), rows_needed(self.score.alpha)
         generator = torch.Generator().manual_seed(derive_seed(self.seed, "calibration"))
         order, spare = torch.randperm(n, generator=generator), max(0, n - needed)
-        if prediction.segments is not None:  # each segment keeps enough too
+        if prediction.segments is not None:  # leave enough rows in each segment too
             kept = torch.zeros(n, dtype=torch.bool)
             for rows in prediction.segments[order].members().values():
                 kept[rows[-needed:]] = True
             order, spare = torch.cat([order[~kept], order[kept]]), int((~kept).sum())
         order, own = order.to(y.device), 0
-        if self._recalibrates(prediction):  # its rows score too well to serve as NCP's reference
+        if self._recalibrates(prediction):  # NCP cannot reuse these rows: their scores are too low
             most = min(MOST_REFERENCE_ROWS, max(n // 2, n - max(1000, 10 * needed)), spare)
             own = min(int(self._recalibration_share * n), most)
         aside = min(own + wanted * (n - own) // max(n, 1), spare)

@@ -1,4 +1,4 @@
-"""How far coverage on test rows strays by chance, if they are exchangeable with calibration rows.
+"""How much coverage on test rows varies by chance, if they are exchangeable with calibration rows.
 
 A threshold at rank k among n scores covers a share Beta(k, n + 1 - k) of new rows, so the number
 of covered test rows is beta-binomial. Other thresholds count as one from an effective n.
@@ -18,7 +18,7 @@ ONLINE_ROWS = 5  # times 1 / alpha: an updated threshold follows the latest few 
 
 
 def effective_size(method: Method, segments: Segments | None) -> float | None:
-    """Return the n of a split CP whose coverage of these rows varies as much, unless it is one."""
+    """Return the n at which split CP's coverage would vary as much, or None for split CP."""
     fitted, alpha = method.fitted(), method.score.alpha
     if fitted.get("n_updated"):
         return ONLINE_ROWS / alpha

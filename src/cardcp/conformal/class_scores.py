@@ -28,7 +28,7 @@ TUNED_RANKS = 200  # tuning looks no further down a row than this
 class ClassScore(Score):
     """Turns a formula into scores and sets. A set is always a row's first few classes.
 
-    The temperature is tuned for likelihood, so that the probabilities mean what they say. Other
+    The temperature is tuned for likelihood, so that the probabilities are calibrated. Other
     fields are tuned for the smallest sets, over the values in `grid`, whose first is the default.
     With `recalibration="neighbours"`, the probabilities are first improved from the tuning rows.
     Where that gains nothing, the tuned score has `recalibration="temperature"`.
@@ -38,7 +38,7 @@ class ClassScore(Score):
     recalibration: str | None = None
     task: ClassVar[Task] = "classification"
     grid: ClassVar[Mapping[str, Sequence[float]]] = {}
-    _learned: ClassVar[dict[str, Tensor]] = {}  # an instance's own, once it has any
+    _learned: ClassVar[dict[str, Tensor]] = {}  # `_holding` sets it on an instance
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -82,9 +82,8 @@ class ClassScore(Score):
 
     def wants_tuning(self, prediction: ClassPrediction) -> bool:
         is_open = any(getattr(self, name) is None for name in ("temperature", *self.grid))
-        return (is_open or self.recalibration == "neighbours") and len(
-            prediction
-        ) >= FEWEST_ROWS_TO_TUNE
+        enough = len(prediction) >= FEWEST_ROWS_TO_TUNE
+        return enough and (is_open or self.recalibration == "neighbours")
 
     def tuned(self, prediction: ClassPrediction, y: Tensor) -> Self:
         temperature = self.temperature

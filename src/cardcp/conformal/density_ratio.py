@@ -42,7 +42,7 @@ def fit_ratio(known: Tensor, new: Tensor, seed: int) -> dict[str, Tensor]:
     alone = axes[: MOST_HINGES // len(KNOTS)]
     directions = torch.cat([alone.repeat_interleave(len(KNOTS), 0), pairs])
     knots = torch.cat([x.new_tensor(KNOTS).repeat(len(alone)), x.new_zeros(PAIRS)])
-    # The very extremes would be some row's own values.
+    # Average the most extreme values, so that no row's own value is stored.
     low, high = (blended(x.T.topk(BLOCK, largest=top).values) for top in (False, True))
     state = {"low": low, "high": high, "centre": centre, "spread": spread}
     terms = _terms(state | {"directions": directions, "knots": knots}, x).numpy()

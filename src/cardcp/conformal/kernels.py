@@ -20,7 +20,7 @@ SHARES = (0.2, 0.02, 0.05, 0.1, 0.4, 0.7)  # radii, as the share of all pairs th
 
 @dataclass(frozen=True)
 class Kernel:
-    """A `ball` of some radius, or `exponential` weights on the k nearest. None is yet to choose."""
+    """A `ball` of some radius, or `exponential` weights on the k nearest. A None is tuned."""
 
     weighting: str | None
     k: int | None = None

@@ -42,7 +42,7 @@ class JointDensity:
         return (self.joint.log_density(z) - self.log_slope(z)).nan_to_num(-1e300)
 
     def at(self, y: Tensor) -> Tensor:
-        """Return it at one y a row, shape (n,)."""
+        """Return log p(y | x) at one y a row, shape (n,)."""
         return self(self.units.encode(y)[:, None])[:, 0]
 
     def log_slope(self, z: Tensor) -> Tensor:
@@ -185,10 +185,9 @@ def _mixture_probes(density: JointDensity, level: Tensor, random: RowRandom) -> 
     heights = (peaks + overlap).minimum(bumps.log_prob(bumps.means)) - level[:, None]
     squared_radii = (2 * heights).maximum(heights.amax(1, True).clamp(1e-3, 1))
     volumes = bumps.log_weights - peaks + d / 2 * squared_radii.log()
-    chances = (volumes + heights.clamp(max=0) + (peaks - level[:, None]).clamp(max=0)).log_softmax(
-        1
-    )
-    proposal = replace(bumps.widened((squared_radii / (d + 1)).sqrt()), log_weights=chances)
+    logits = volumes + heights.clamp(max=0) + (peaks - level[:, None]).clamp(max=0)
+    widened = bumps.widened((squared_radii / (d + 1)).sqrt())
+    proposal = replace(widened, log_weights=logits.log_softmax(1))
     z = proposal.sample(random, PROBES)
     return z, density(z), proposal.log_prob(z)
 

@@ -1,9 +1,9 @@
-"""Noticing that a batch's inputs are unlike the calibration rows', one column at a time.
+"""Detecting that a batch's inputs are unlike the calibration rows', one column at a time.
 
 Each column gets a two-sample Kolmogorov-Smirnov test, at a few cuts. Each cut is a mean of
-several calibration rows, so that none gives a row's value back.
+several calibration rows, so that no row's value is stored.
 For samples of n and m rows, P(D > d) is at most about 2 exp(-2 d² nm / (n + m)), also with ties.
-The level is shared out over the columns.
+The level is Bonferroni-corrected for the number of columns.
 """
 
 import math
@@ -16,7 +16,7 @@ from torch import Tensor
 LEVEL = 0.005
 CUTS = 41  # at most
 BLOCK = 5  # the fewest rows behind a cut
-LEAST_DISTANCE = 0.1  # a huge batch would otherwise be flagged for a trifle
+LEAST_DISTANCE = 0.1  # a huge batch would otherwise be flagged for a negligible difference
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Marginals:
     def of(cls, x: Tensor) -> Self:
         """Take raw rows, shape (n, p)."""
         blocks = _sorted(x).tensor_split(max(1, min(len(x) // BLOCK, CUTS + 2)), 1)
-        # The outer blocks have no cut, since a far value would show through their mean.
+        # The outer blocks have no cut, since their mean would reveal an outlier.
         cuts = torch.stack([*map(blended, blocks)], 1)[:, 1:-1].contiguous()
         return cls(cuts, torch.tensor(0), torch.tensor(0)).plus(x)
 
@@ -60,12 +60,12 @@ class Marginals:
 def blended(values: Tensor) -> Tensor:
     """Return a mean over the last axis, with uneven weights.
 
-    The plain mean of evenly spaced values is one of them.
+    With even weights, the mean of evenly spaced values could equal one of them, and reveal it.
     """
     weights = torch.arange(2, values.shape[-1] + 2, device=values.device).double().sqrt()
     return (values.double() @ (weights / weights.sum())).to(values.dtype)
 
 
 def _sorted(x: Tensor) -> Tensor:
-    """In single precision, which a re-saved file keeps."""
+    """Sort each column, in single precision so that saving a file again changes no count."""
     return x.T.float().nan_to_num(math.inf).contiguous().sort(1).values

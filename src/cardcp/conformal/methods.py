@@ -46,7 +46,7 @@ class SplitCP(Method):
         return self.score._all_scores(prediction)
 
     def _ranked(self, name: str, values: Tensor, split: Prediction) -> dict[str, Tensor]:
-        """Return the state that `_cutoffs` needs, given the calibration split's values."""
+        """Return the state that `_cutoffs` reads, given the calibration split's values."""
         weights, alpha = self._weights(split), self.score.alpha
         table = WeightedScores.of(
             values, torch.ones_like(values) if weights is None else weights, split.segments

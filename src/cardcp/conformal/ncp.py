@@ -32,7 +32,7 @@ FEWEST_ROWS = 1000  # below this, splitting the rows costs more than neighbourho
 
 @dataclass
 class NCP(SplitCP):
-    """Half the rows are the reference, on which all is tuned, and half the calibration split.
+    """Half the rows are the reference, on which all tuning is done, and half the calibration split.
 
     Attributes:
         k: How many neighbours get weight, with `exponential` weighting.

@@ -80,7 +80,7 @@ class Residual(BoxScore):
 
 @dataclass(frozen=True, kw_only=True)
 class Quantile(BoxScore):
-    """max(q_lo(x) - y, y - q_hi(x)), with alpha shared out over both tails of every target.
+    """max(q_lo(x) - y, y - q_hi(x)), with alpha split over both tails of every target.
 
     Attributes:
         one_sided: Where a lone target often lies on a bound, as counts do on 0, a row's interval
@@ -200,13 +200,13 @@ class HighestDensity(NumberScore):
 
 
 def _grown(box: Boxes, margin: Tensor) -> Boxes:
-    """A y whose score equals the threshold must stay inside, however the sums round."""
+    """Widen a box, a little extra so that rounding excludes no y that scores the threshold."""
     margin = margin + 1e-15 * (margin.abs() + box.lower.abs() + box.upper.abs())
     return Boxes(box.lower - margin, box.upper + margin)
 
 
 def _unrounded(prediction: NumberPrediction) -> Distribution:
-    """Rounded ends would tie the scores, and ties cover too much."""
+    """Rounded quantiles would give tied scores, which over-cover."""
     own = _distribution(prediction)
     return own.unrounded if isinstance(own, Decoded) and own.units.whole else own
 

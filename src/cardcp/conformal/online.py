@@ -36,14 +36,14 @@ MOST_ISSUED, MOST_UPDATES = 50_000, 10_000  # that are remembered
 class Online(Method):
     """Split CP at first, which each `update` then moves.
 
-    A label is judged against the region that its row was given. For that, `predict` notes which
-    update it followed, under the batch's key and each row's. The latest note of a key holds.
+    A label is judged against the region that its row was given. So `predict` records how many
+    labels had been seen, under each row's key and the batch's. A key's latest record is used.
 
     Attributes:
         step: How far a miss pushes the threshold: 1 / horizon.
         window: How many of the latest scores the threshold is a quantile of.
         delay: How many rows before each batch still lacked labels when it was predicted. It
-            replaces the notes of `predict`, for predictions that another process makes.
+            replaces the records of `predict`, for predictions that another process makes.
     """
 
     step: float = 0.005
@@ -106,7 +106,7 @@ class Online(Method):
             warn(f"The batch {batch} was given before, so it is skipped.")
             return
         state, alpha, seen = self.state, self.score.alpha, int(self.state["seen"][-1])
-        whole = self._issued.get(int(prediction.keys.sum()))  # rows may be equal, batches seldom
+        whole = self._issued.get(int(prediction.keys.sum()))  # unlike rows, batches seldom repeat
         each_row = [self._issued.get(key, -1) for key in prediction.keys.tolist()]
         noted = torch.tensor(each_row if whole is None else [whole] * len(y))
         then = noted.where(noted >= 0, seen - (self.delay or 0))

@@ -42,7 +42,7 @@ def pit_values(parts: Sequence[Labelled], seed: int) -> dict[str, Tensor]:
 def calibrated_cdf(own: Tensor, pit: Tensor) -> Tensor:
     """Above i of the n values, the system allows from i / (n + 1) to (i + 1) / (n + 1).
 
-    In place of a random point of that band, this goes straight across it.
+    This interpolates linearly across that band, in place of drawing a random point in it.
     """
     knots = np.concatenate([[0.0], pit.numpy(), [1.0]])
     return torch.from_numpy(np.interp(own.numpy(), knots, np.linspace(0, 1, len(knots))))

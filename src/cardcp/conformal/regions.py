@@ -112,11 +112,10 @@ class Balls:
         offsets = normalize(random.normal(PROBES, d), dim=2) * random.uniform(PROBES, 1) ** (1 / d)
         centres = (self.centres - self.centres[:, :1]) / self.units
         probes = centres[:, torch.arange(PROBES) % count] + radius[:, None, None] * offsets
+        chunks = zip(probes.split(8), centres.split(8), radius.split(8), strict=True)
         shares = [
             (1 / (torch.cdist(some, among) <= reach[:, None, None]).sum(2).clamp(min=1)).mean(1)
-            for some, among, reach in zip(
-                *(v.split(8) for v in (probes, centres, radius)), strict=True
-            )
+            for some, among, reach in chunks
         ]
         ball = math.pi ** (d / 2) / math.gamma(d / 2 + 1) * self.radius**d * self.units.prod()
         return count * ball * torch.cat(shares)

@@ -17,7 +17,7 @@ class KeptLabels:
     """Which labels are in each row's set: a mask of shape (n, L).
 
     Attributes:
-        by_share: Whether the promise is about the share of true labels held, and not all of them.
+        by_share: Whether the guarantee is for the share of true labels held, not for all of them.
     """
 
     members: Tensor

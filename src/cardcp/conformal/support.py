@@ -1,8 +1,8 @@
-"""Cutting from a region what y cannot be: values beyond a bound, or between whole numbers.
+"""Removing impossible values from a region: those beyond a bound, or between whole numbers.
 
-A bound that the user declared always cuts. One that training only suggests cuts if every
-calibration row keeps to it, and only regions that are finite. That is the same as scoring any other
-y as infinite, which changes no threshold, so the guarantee holds though the guess be wrong.
+A bound that the user declared always cuts. One inferred from the training rows cuts only finite
+regions, and only if every calibration row obeys it. That equals scoring any other y as infinite,
+which changes no threshold, so the guarantee holds even if the bound is wrong.
 """
 
 import math
@@ -24,12 +24,12 @@ def is_possible(y: Tensor, units: Units) -> bool:
 
 
 def restricted(region: Region, units: Units, inferred: bool) -> Region:
-    """Return the possible part of a region. Failing any, a box keeps the nearest value.
+    """Return the possible part of a region. If there is none, a box keeps the nearest value.
 
     A region of the user's own class is left as it is.
 
     Args:
-        inferred: Whether what training suggests may cut too.
+        inferred: Whether bounds and whole numbers inferred from training may cut too.
     """
     is_ours = isinstance(region, Boxes | Intervals | Balls | LevelSets)
     if not is_ours or not (inferred or units.declared.any()):

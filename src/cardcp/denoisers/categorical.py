@@ -18,8 +18,8 @@ class CategoricalDenoiser(Denoiser):
     """g is the mean of K members.
 
     Attributes:
-        corrects: Whether g learns to correct f. That needs an f which errs on the training rows as
-            it will on new ones. Otherwise g learns the label by itself, as a second classifier.
+        corrects: Whether g learns to correct f, which must then be out of fold. Otherwise g learns
+            the label by itself, as a second classifier.
         blend: The weights of f, of g, and of f_φ's logits for an image's mirror image. Those may
             follow the `inputs` columns of the x that is encoded.
     """
@@ -52,7 +52,7 @@ class CategoricalDenoiser(Denoiser):
         return weights[1] > 0, gain.item()
 
     def logits(self, encoding: Encoding) -> Tensor:
-        """Those at the noisiest step, where y_t says nothing."""
+        """Return the logits at the noisiest step, where y_t holds no information."""
         return encoding.context.chunk(2, 1)[0]
 
     def encode(self, x: Tensor, f: Tensor) -> Encoding:

@@ -1,8 +1,8 @@
 """The denoiser for several targets: a mixture's ideal denoiser, and a residual network on top.
 
 An encoder reads x and f once per row and proposes Gaussians with full or low-rank covariances. The
-network learns what they cannot say, starting from zero, by the denoising loss. Held-out rows then
-decide whether it earns its cost, since without it everything has a closed form.
+network starts at zero, and learns what they miss by the denoising loss. It is kept only if it gains
+on held-out rows, since without it the density and the draws have a cheap closed form.
 
 It shares `FactorMixture` with `MixtureDenoiser`, but not its class: the two differ in every layer
 and in how `finish` judges them, and one target would pay for covariances and for an ODE.
@@ -27,7 +27,7 @@ from cardcp.progress import ignore
 
 RANK = 8
 FEW = 3  # targets, for which many components are cheap, and the network seldom wins
-PACE = 10.0  # what all rows share is learned this much faster than what depends on x
+PACE = 10.0  # the parameters shared by all rows learn this much faster than the encoder
 LEAST_GAIN = 0.02  # of the regions' side, for which the ODE is worth its cost
 NOISINGS = 4  # of each training row in a step
 COMPARED = 300  # held-out rows
@@ -98,7 +98,7 @@ class JointDenoiser(Denoiser):
         return self._encoding(members.pooled(), f)
 
     def validation_rows(self, rows: HeldOut) -> HeldOut:
-        """The network learned from the first member's mixture, and from all its training rows."""
+        """If the network is kept, only the first member's held-out rows are unseen."""
         return rows.take(rows.folds.held_out[0].nonzero()[:, 0]) if self.kept else rows
 
     def encode_held_out(self, rows: HeldOut) -> Encoding:
@@ -128,15 +128,16 @@ class JointDenoiser(Denoiser):
             )
         errors = ((estimates - r0) / b.clamp(min=LEAST_NOISE)).square().mean((2, 3))
         start, learned = errors.unflatten(1, (times, -1)).mean(1)
-        # A network that will probably be dropped has no say in the choice of epoch.
+        # If the network will probably be dropped, keep its gradient but add 0 to the loss, so that
+        # it does not affect the choice of epoch.
         change = learned - (start if self.always or self.many else learned.detach())
         return torch.cat([nll[:1] + len(x) * change, nll[1:]])
 
     def finish(self, rows: HeldOut, generator: torch.Generator) -> tuple[bool, float | None]:
-        """Widen the mixture if it is too sure, and keep the network if it clearly lowers the NLL.
+        """Widen the mixture if it is too narrow, and keep the network if it clearly lowers the NLL.
 
         The gain is 1 - exp(-ΔNLL / d), the share by which a region's side shrinks. The network
-        must also make up for what pooling the members gains.
+        corrects one member, so it must also beat the gain from pooling all the members.
         """
         d = rows.y.shape[1]
         x, f, y, folds = rows.take(slice(MOST_NUMBERS // d))
@@ -173,7 +174,7 @@ class JointDenoiser(Denoiser):
         sds = self.spread * (size + own_size + log_sds + shared[..., 1, :]).clamp(-9, 5).exp()
         loadings, usual = loadings.unflatten(-1, (self.rank, -1)), shared[..., 3:, :]
         loadings = usual * (1 + loadings) if self.many else usual + loadings
-        narrowest = 0.05 if self.many else 0.003  # or a value that many rows share takes over
+        narrowest = 0.05 if self.many else 0.003  # else a component collapses on a common value
         return FactorMixture(
             logits[..., 0].log_softmax(-1),
             size.exp() * (means + shared[..., 0, :]),
@@ -184,7 +185,7 @@ class JointDenoiser(Denoiser):
     def _encoding(
         self, mixture: FactorMixture, f: Tensor, inputs: Tensor | None = None
     ) -> Encoding:
-        """With `inputs`, the network's own encoding of them follows the mixture.
+        """Pack the mixture as the context, followed by the network's encoding of any `inputs`.
 
         A few targets are standardised row by row. Many keep one scale, in which the network can
         learn their patterns.

@@ -10,7 +10,7 @@ labels that are independent evidence. A training row is left out of n_s, so a se
 counts as new, and w_0 learns how often new sets occur.
 
 After training, held-out rows blend these log weights with a kernel ridge regression of each set's
-indicator on x, which sees what similar rows had, and keeps none.
+indicator on x, which uses the labels of similar rows but stores no training row.
 """
 
 from typing import Any
@@ -25,7 +25,7 @@ from cardcp.networks.kernel_ridge import KernelRidge
 from cardcp.networks.mlp import MLP
 
 MOST_SETS = 512
-FEWEST_ROWS = 2  # of a listed set. With one, it would be that row's own labels
+FEWEST_ROWS = 2  # of a listed set. A set of one row would reveal that row's labels
 SCALE = 0.5  # of the residuals, so that the labels lie at ±1
 ABSENT = -1e4  # the log weight of a set that no other row has. -∞ would have no gradient
 VOTE = 5.0  # brings the kernel's weight in the blend to about 1
@@ -139,7 +139,7 @@ class LabelSetDenoiser(Denoiser):
         return a / (SCALE * b * b) * (r_t - a * (0.5 - centre) / SCALE)
 
     def _members(self, x: Tensor, f: Tensor, own: Tensor | None = None) -> SetMixture:
-        """Return each member's, for rows (K, B). Training rows' `own` sets are not counted."""
+        """Return each member's mixture. Training rows' `own` sets are left out of the counts."""
         sets, counts = self.sets[: self.listed], self.counts[: self.listed]
         counts = counts if own is None else counts - matches(own, sets).to(counts)
         g = self.g(torch.cat([self.dropout(x), 2 * f.sigmoid() - 1], -1))

@@ -3,7 +3,7 @@
 An encoder reads x and f once per row and proposes a Gaussian mixture for the residual. That
 mixture's ideal denoiser is known, so modes and uneven noise cost no diffusion training at all. A
 small network of r_t and t then corrects its velocity, starting from zero, by the denoising loss.
-It learns what the mixture cannot say, such as how several targets move together.
+It learns what the mixture cannot represent, such as how several targets move together.
 """
 
 import math
@@ -33,7 +33,7 @@ SPREADS = (1.0, 1.03, 1.06, 1.1, 1.15, 1.2, 1.3)  # and of its sd
 
 
 class MixtureDenoiser(Denoiser):
-    """The mixture pools those of K members, each of which holds out its own rows.
+    """K members each propose a mixture and hold out their own rows. Predictions pool them.
 
     Each atom of the target's `units` gets a further component, pinned to the middle of its gap. A
     learned mean would have to cancel f exactly, and would miss.
@@ -75,7 +75,7 @@ class MixtureDenoiser(Denoiser):
         self.register_load_state_dict_post_hook(MixtureDenoiser._note_atom)
 
     def prepare(self, y: Tensor, error_scale: Tensor) -> None:
-        """Where one value is still common, as a rating may be, a component is pinned to it too."""
+        """Find the atoms' gaps. Also pin a component to another common value, such as a rating."""
         super().prepare(y, error_scale)
         if (units := self.units.warped(error_scale)).has_atoms:
             start, middle, end = (units.encode(units.atoms, share) for share in (0.0, 0.5, 1.0))
@@ -90,11 +90,11 @@ class MixtureDenoiser(Denoiser):
         self._note_atom()
 
     def finish(self, rows: HeldOut, generator: torch.Generator) -> tuple[bool, float | None]:
-        """Undo what training overfitted, as far as the rows that the members held out show it.
+        """Correct overfitting, by the likelihood of the rows that the members held out.
 
-        On few rows the members move the mean by chance, and are a little too sure. So their mean
-        may be drawn back to f, and their spread widened. It is never narrowed. And the correction
-        is dropped unless it clearly helps.
+        On few rows the members' means are noisy and their variances too small. So the mean may be
+        shrunk towards f, and the sd increased. The correction network is dropped unless its gain
+        exceeds two standard errors.
         """
         x, f, y, folds = rows
         inputs, (members, own) = torch.cat([x, f], -1), folds.held_out.nonzero(as_tuple=True)
@@ -154,7 +154,7 @@ class MixtureDenoiser(Denoiser):
             return likelihood
         first = self._encoding(mixtures.map(lambda part: part.detach()[0]), inputs[0], f[0])
         start, learned = self._losses(first, y[0], NOISINGS, generator)
-        # Counting from the bare mixture, whose units change as it learns, makes epochs comparable.
+        # The units change as the mixture learns. Subtracting its loss makes epochs comparable.
         return torch.cat([likelihood[:1] + len(x) * (learned - start), likelihood[1:]])
 
     def _note_atom(self, *_: Any) -> None:

@@ -95,7 +95,7 @@ class PaperDenoiser(Denoiser):
         return (noise - self.noise(r_t, t, encoding.context)).square().mean(-1).T
 
     def finish(self, rows: HeldOut, generator: torch.Generator) -> tuple[bool, None]:
-        """It starts from no closed form."""
+        """The network is always kept, and has no closed form to be compared with."""
         return True, None
 
     def _encoder(self, inputs: int) -> nn.Module:

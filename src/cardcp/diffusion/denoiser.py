@@ -19,7 +19,7 @@ LEAST_NOISE = 0.02  # below this b_t, the default loss no longer weighs errors i
 
 @dataclass(frozen=True)
 class Encoding(Rowwise):
-    """All that a denoiser needs to know of x, worked out once per row and never per step.
+    """What a denoiser computes from x, once per row and not at every sampler step.
 
     Attributes:
         context: Shape (n, any), for the denoiser's own use.
@@ -33,7 +33,7 @@ class Encoding(Rowwise):
 
 
 class HeldOut(NamedTuple):
-    """Training rows that f_φ held out, and which of the denoiser's members held each out too."""
+    """Training rows with f_φ's out-of-fold outputs, and the folds of the denoiser's members."""
 
     x: Tensor
     f: Tensor
@@ -50,7 +50,7 @@ class HeldOut(NamedTuple):
 
 
 class Space(Protocol):
-    """Where a target's values are diffused. Every `Target` is one."""
+    """What a denoiser needs of a `Target`, which this layer may not import."""
 
     outputs: int
     continuous: ClassVar[bool]
@@ -75,7 +75,7 @@ class Denoiser(nn.Module):
         default_schedule: What `schedule=auto` means for it.
         image_input: What its x is for images: a backbone's `features`, `intermediate` features,
             or for small images their `pixels`.
-        arguments: Those that it was made with, which are saved beside its weights.
+        arguments: Those of its constructor, which are saved beside its weights.
     """
 
     members: int = 1
@@ -92,7 +92,7 @@ class Denoiser(nn.Module):
         return self
 
     def attach(self, target: Space, schedule: Schedule, inputs: int) -> Self:
-        """Become the denoiser of this process. `Card` calls it."""
+        """Set the target and the schedule, and make the layers. `Card` calls it."""
         self.target, self.schedule = target, schedule
         self.register_buffer("error_scale", torch.ones(target.outputs))
         self.setup(inputs, target.outputs)
@@ -149,21 +149,21 @@ class Denoiser(nn.Module):
         return self._errors(x[0], f[0], y[0], 4, generator)[1][None]
 
     def prepare(self, y: Tensor, error_scale: Tensor) -> None:
-        """Before training, see the encoded targets, and the size of f_φ's error, shape (d,)."""
+        """Before training, take the encoded targets, and the size of f_φ's error, shape (d,)."""
         self.error_scale.copy_(error_scale)
 
     def finish(self, rows: HeldOut, generator: torch.Generator) -> tuple[bool, float | None]:
         """After training, make any choice that needs held-out rows.
 
         Returns:
-            Whether what was learned is kept, and the share of the held-out loss that it removes
-            from that of its closed-form start: by default, of Gaussian residuals.
+            Whether the learned part is kept, and the share by which it lowers the held-out loss of
+            the untrained denoiser. By default that is the ideal denoiser of Gaussian residuals.
         """
         start, learned = self._errors(*rows[:3], 8, generator)
         return True, 1 - (learned.mean() / start.mean()).item()
 
     def validation_rows(self, rows: HeldOut) -> HeldOut:
-        """Return those of the rows on which what `finish` kept can be evaluated."""
+        """Return the rows that the model chosen by `finish` did not train on."""
         return rows
 
     def encode_held_out(self, rows: HeldOut) -> Encoding:
@@ -171,7 +171,7 @@ class Denoiser(nn.Module):
         return self.encode(rows.x, rows.f)
 
     def distribution(self, encoding: Encoding, keys: Tensor, sampling: Any) -> Any:
-        """Return p(y | x) in the network's units, if it has a better form than a sampler gives."""
+        """Return p(y | x) in the network's units, or None to get it from the sampler."""
         return None
 
     def logits(self, encoding: Encoding) -> Tensor | None:
@@ -181,7 +181,7 @@ class Denoiser(nn.Module):
     def _errors(
         self, x: Tensor, f: Tensor, y: Tensor, times: int, generator: torch.Generator
     ) -> Tensor:
-        """Return each row's squared error of the velocity: of zero, and of ours. Shape (2, n)."""
+        """Return each row's squared error of a zero velocity and of the learned one, (2, n)."""
         encoding = self.encode(x, f)
         r0 = ((self.target.y0(y) - encoding.centre) / encoding.scale)[:, None].expand(-1, times, -1)
         r_t, t, _ = self.schedule.diffuse(r0, generator)

@@ -1,4 +1,4 @@
-"""The distribution of several targets that has a density: a mixture's, or a diffusion's."""
+"""The joint distribution of several targets, with the density of a mixture or of the ODE."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -21,13 +21,13 @@ FLOW_POINTS = 2048  # carried through the ODE at once
 
 @dataclass(frozen=True)
 class Joint(Rowwise):
-    """The `Distribution` of centre + scale · r, in the network's units. Nothing is drawn unasked.
+    """The `Distribution` of centre + scale · r, in the network's units. Draws are made on demand.
 
     Attributes:
         encoding: On the CPU. Its context starts with the `packed` mixture of r.
-        columns: How many columns that takes.
-        rank: Of its loadings.
-        learned: Whether the denoiser is more than that mixture's own. If so the density is the
+        columns: The width of that packed mixture.
+        rank: The rank of its loadings.
+        learned: Whether a network corrects that mixture's denoiser. If so the density is the
             ODE's, and the mixture gives only the point prediction and the scale of a score.
         sampling: The `Sampling` that was asked for.
     """
@@ -80,7 +80,7 @@ class Joint(Rowwise):
         return self.log_density(y[:, None])[:, 0]
 
     def log_density(self, y: Tensor) -> Tensor:
-        """Return it at several points a row, shape (n, m, d), as shape (n, m)."""
+        """Return the log density at `y`, shape (n, m, d), as shape (n, m)."""
         if self.learned:
             return self.to_noise(y)[1]
         return torch.cat([self.mixture[i].log_prob(y[i]) for i in self.chunks(y.shape[1])])

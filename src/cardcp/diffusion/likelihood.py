@@ -19,10 +19,10 @@ PROBES = 8
 def flow(
     denoiser: Denoiser, context: Tensor, keys: Tensor, r: Tensor, *, to_noise: bool
 ) -> tuple[Tensor, Tensor]:
-    """Carry residuals `r`, shape (n, m, d), to their noise, or noise to its residuals, by Heun.
+    """Solve the ODE by Heun's method from `r`, shape (n, m, d): residuals to noise, or back.
 
     Returns:
-        The other ends, and the log density of the residuals, shape (n, m). A row's probes are
+        The end points, and the log density of the residuals, shape (n, m). A row's probes are
         fixed by its key, so even an estimated density is a function of the row and the point.
     """
     schedule, (n, _, d) = denoiser.schedule, r.shape

@@ -13,7 +13,7 @@ from cardcp.diffusion.schedule import Schedule
 from cardcp.errors import check_count
 
 # Extrapolating over a step much longer than the last magnifies the denoiser's errors, so such a
-# step forgets the earlier ones. On the paper's schedule, the first few steps are like that.
+# step ignores the earlier velocities. The first steps of the paper's schedule are such.
 GROWTH = 1.5
 
 Denoise = Callable[[Tensor, int], Tensor]

@@ -23,10 +23,10 @@ GPU_POINTS = 32_768
 
 @dataclass(frozen=True)
 class Sampling:
-    """How to draw: by which sampler, how many draws a row, and whom to tell of finished rows.
+    """The sampler, the number of draws a row, and a callback that counts finished rows.
 
     Attributes:
-        wants_mean: If not, a prediction of one target may keep f_φ's mean, since none will read it.
+        wants_mean: False if the caller ignores the mean, which then need not be computed.
     """
 
     sampler: Sampler

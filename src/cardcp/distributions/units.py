@@ -1,4 +1,4 @@
-"""Between a target's own units and the network's, in which it is roughly standard normal."""
+"""Converting between a target's own units and the network's, where it is roughly normal."""
 
 import math
 from collections.abc import Callable
@@ -17,8 +17,8 @@ from cardcp.prediction import Distribution
 from cardcp.rowwise import Rowwise
 
 FARTHEST = 50.0  # keeps sinh finite
-# When the tails beyond the training targets move the mean by these shares of the mean absolute
-# deviation, it starts to be distrusted, and is distrusted wholly.
+# `robust_mean` starts to fall back when the tails beyond the training targets move the mean by the
+# first of these shares of the mean absolute deviation, and falls back fully at the second.
 TAIL_SHARES = 0.1, 0.25
 LEAST_MASS = 1e-7  # of a single value; below it a difference of two cdfs is noise
 SLIVER = 1e-14
@@ -91,11 +91,11 @@ class Units:
 
     @property
     def has_atoms(self) -> bool:
-        """Whether they have gaps, and so probabilities."""
+        """Whether the warp gives the atoms gaps, so that each has a probability."""
         return bool(self.warp and len(self.atoms))
 
     def warped(self, error_scale: Tensor) -> "Units":
-        """Return those of a diffusion around an f_φ that errs by so much."""
+        """Return the diffusion's units, whose gaps are as wide as f_φ's error."""
         if not len(self.atoms) and not self.soft.any():
             return self
         # A whole number is rounded afterwards, which must not take it to the bound.
@@ -109,11 +109,11 @@ class Units:
         return replace(self, warp=Warp(ends, self.encode(self.atoms), lowered, width))
 
     def usual(self, y: Tensor) -> Tensor:
-        """Draw in any wild values."""
+        """Clamp outliers to the usual range of the training targets."""
         return y.clamp(self.lowest, self.highest)
 
     def encode(self, y: Tensor, share: Tensor | float = 0.5) -> Tensor:
-        """An atom goes that `share` of the way through its gap."""
+        """Return z. An atom is placed at this `share` of the width of its gap."""
         v = y - self.centre
         w = (v / self.knee).asinh().where(self.knee > 0, v) if self.compressed else v
         z = (w - self.mean) / self.scale
@@ -138,7 +138,7 @@ class Units:
             return z
         given, plain = z.cpu(), self.plain
         y = plain.decode(self.warp.learnable(given.double()))
-        for atom in self.atoms:  # which single precision has moved
+        for atom in self.atoms:  # restore the exact values, which single precision rounded
             y = atom.where(given == plain.encode(atom).to(given), y)
         noise = torch.randn(y.shape, generator=generator).clamp(-3.9, 3.9)
         return self.encode(y, 0.5 + BUMP * noise).to(z)
@@ -151,7 +151,7 @@ class Units:
         return y.round() + 0.0 if self.whole else y  # the sum turns -0 into 0
 
     def slope(self, y: Tensor) -> Tensor:
-        """Return dy/dz. At an atom, what divides the height of its bump to give its probability."""
+        """Return dy/dz. At an atom, return its bump's peak density divided by its probability."""
         slope = self.scale * self.knee.hypot(y - self.centre).where(self.knee > 0, 1.0)
         if not self.warp:
             return slope
@@ -212,7 +212,7 @@ class Decoded(Rowwise):
 
     @cached_property
     def histogram(self) -> tuple[Tensor, Tensor]:
-        """An atom has a sliver of a cell, with the density that it would have over its gap."""
+        """An atom gets a cell of almost no width, whose density is its mass / its gap's width."""
         (z, density), units = self.base.histogram, self.units
         if not units.warp or not units.has_atoms:
             middles = units.decode(torch.lerp(z[:, :-1], z[:, 1:], 0.5))
@@ -237,7 +237,7 @@ class Decoded(Rowwise):
         return self.base.cdf(z).where(y >= self.units.low, 0.0).where(y < self.units.high, 1.0)
 
     def log_prob(self, y: Tensor) -> Tensor:
-        """Of a whole number or an atom, it is the log of its probability."""
+        """Return the log density, or for a whole number or an atom, the log probability."""
         units = self.units
         density = self.base.log_prob(units.encode(y)) - units.slope(y).log().sum(1)
         if not units.whole and not (units.has_atoms and y.shape[1] == 1):

@@ -1,4 +1,4 @@
-"""From the networks' units z to the diffusion's, t, in which a smooth density can say two things.
+"""The map from the networks' units z to the diffusion's, t, which models atoms and bounds.
 
 An atom, a value that many rows share, becomes a gap: all of the gap decodes to that value. A bound
 that no row lies on recedes to infinity, by an inverse softplus, so that no draw reaches it. Both
@@ -45,7 +45,7 @@ class Warp:
         return start + self.width * torch.stack([below, below + 1])
 
     def forward(self, z: Tensor, passed: Tensor) -> Tensor:
-        """Return t, given how many gaps z has `passed`. At an atom, part of its own counts."""
+        """Return t, given the number of gaps below z, which at an atom is a fraction."""
         return self._opened(z)[0] + self.width * (passed - self.lowered)
 
     def inverse(self, t: Tensor) -> Tensor:
@@ -69,7 +69,7 @@ class Warp:
 
     @cached_property
     def _steps(self) -> list[tuple[int, Tensor]]:
-        """The lower bound is opened first, which moves the upper a little."""
+        """Each finite bound with its side. Removing the lower one moves the upper a little."""
         low, high = self.ends
         high = self._opening(high, 1, low)[0].where(high.isfinite(), high)
         return [step for step in zip(SIDES, (low, high), strict=True) if step[1].isfinite().any()]

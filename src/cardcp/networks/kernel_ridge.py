@@ -52,7 +52,7 @@ class KernelRidge(nn.Module):
 
 
 def _landmarks(x: Tensor) -> Tensor:
-    """Return the means of disjoint sets of rows that are near each other, as spread as rows are."""
+    """Return the means of disjoint sets of nearby rows, rescaled to the rows' variance."""
     distances, free = torch.cdist(x, x), torch.ones(len(x), dtype=torch.bool)
     means: list[Tensor] = []
     for row in range(len(x)):

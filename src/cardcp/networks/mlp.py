@@ -35,9 +35,9 @@ class MemberLinear(nn.Module):
 
 
 class PeriodicFeatures(nn.Module):
-    """Each standardised column, with its outliers drawn in, beside learned waves of that column.
+    """Each standardised column, with its outliers shrunk, beside learned sine waves of it.
 
-    The waves let an MLP follow sharp changes in a single column. They start faint, so that a
+    The waves let an MLP follow sharp changes in a single column. They start small, so that a
     smooth target is fitted smoothly first.
     """
 

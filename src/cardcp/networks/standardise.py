@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 
 class Standardise(nn.Module):
-    """Features that hardly vary are not blown up."""
+    """Subtracts the mean and divides by the sd, plus a floor for nearly constant features."""
 
     mean: Tensor
     scale: Tensor

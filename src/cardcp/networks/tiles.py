@@ -4,7 +4,7 @@
 
 where g is the networks' mean. At β = 1 this restores local detail that they smoothed over. A lower
 β suits a small and noisy table, which they overfit. No edge of a cell is a training row's value,
-and a cell of under five rows holds 0, so the tilings give no row away.
+and a cell of under five rows holds 0, so the tilings reveal no training row.
 
 Shapes: n rows, T tilings, D columns of each, d targets.
 """

@@ -56,7 +56,7 @@ class Trees(nn.Module):
         return self.weights[0] * other + self.weights[1] * own
 
     def fit(self, x: Tensor, y: Tensor, held_out: Tensor, generator: torch.Generator) -> None:
-        """Boost all members at once, for as long as the rows that they hold out, (K, n), gain."""
+        """Boost all members at once, stopping early by the loss on `held_out`, a mask (K, n)."""
         (members, n), classes = held_out.shape, self.leaves.shape[-1]
         edges = x.sort(0).values[torch.linspace(0, n - 1, BINS + 1).long()[1:-1]].T.contiguous()
         bins, hot = torch.searchsorted(edges, x.T.contiguous()), one_hot(y, classes).float()

@@ -1,7 +1,7 @@
 """SOAP (Vyas et al. 2024): Adam, run in the eigenbasis of each weight matrix's gradients.
 
 With L and R the moving averages of G Gᵀ and Gᵀ G, and U and V their eigenvectors, Adam sees
-Uᵀ G V, and its step is turned back. That undoes the correlations between a layer's inputs, so a
+Uᵀ G V, and its step is rotated back. That undoes the correlations between a layer's inputs, so a
 small network needs far fewer steps, and fits a nearly noiseless target far more closely.
 """
 
@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-WIDEST = 256  # a longer side of a matrix is not turned, since the cost grows as its cube
+WIDEST = 256  # a longer side of a matrix is not rotated, since the cost grows as its cube
 REFRESH = 32  # steps between updates of the bases, which are more frequent at first
-SHORT = 400  # a stage of fewer steps needs them bounded
+SHORT = 400  # a stage with fewer steps than this sets `bounded`
 
 
 class Soap(torch.optim.AdamW):

@@ -1,8 +1,8 @@
 """Boosting the tilings that correct f_φ's networks.
 
 Every member fills the same cells from its own training rows. The cells are drawn at random, not
-fitted, so the rows that a member holds out err much as new rows will, and the same cells serve all
-members. Only the chance of dividing each input is learned, from how well the tilings so far did.
+fitted, so a member's errors on its held-out rows are like those on new rows. Only the chance of
+dividing each input is learned, from how well the tilings so far did.
 
 Boosting is linear in its targets. So y - g and g are boosted side by side, and β is chosen after.
 Shapes: n rows, K members, d targets.
@@ -22,7 +22,7 @@ from cardcp.randomness import derive_seed
 FEWEST_ROWS = 5  # of a cell that holds a value
 MOST_HALVINGS, COARSER = 12, 4  # a tiling has about twice as many cells as rows, or 2⁴ times fewer
 ROUGH = 4  # one tiling in so many has at most eight cells
-URNS = (1, 4, 100)  # how many halvings the inputs' chances count for, in turn
+URNS = (1, 4, 100)  # the initial weights of Pólya's urn, used in turn
 RATE, PENALTY = 0.15, 3.0  # the learning rate, and the L2 penalty on a cell
 MOST_TILINGS, CHECKED, PATIENCE = 500, 10, 100
 MOST_VALUES = 2**22  # that are stored
@@ -57,7 +57,7 @@ def fit_tiles(x: Tensor, y: Tensor, g: Tensor, folds: Folds, seed: int) -> tuple
         run.left -= change
         grids.reward(gain)
         values.append(own)
-        if not len(values) % CHECKED:  # each target keeps as many tilings as did it most good
+        if not len(values) % CHECKED:  # each target keeps its own best number of tilings
             error = run.judge(LEAST_TRUST)
             better, lowest = error < lowest, lowest.minimum(error)
             lengths[better], tiles.trust[better] = len(values), run.trust[better]
@@ -75,9 +75,8 @@ class _Boosting:
 
     def __init__(self, x: Tensor, y: Tensor, g: Tensor, folds: Folds) -> None:
         self.u, self.left = squashed(x), torch.stack([y - g, g], 2).movedim(0, -1).contiguous()
-        self.weights = (torch.ones(len(y)) if folds.weights is None else folds.weights)[:, None].to(
-            y
-        )
+        weights = torch.ones(len(y)) if folds.weights is None else folds.weights
+        self.weights = weights[:, None].to(y)
         self.trains = ~folds.held_out.T * self.weights
         self.held_out = (folds.held_out / folds.held_out.sum(0)).T[:, None].to(y)
         self.judge(1.0)
@@ -125,10 +124,8 @@ class _Grids:
         return [self._tiling(times * own) for own in torch.eye(len(self.logits))]
 
     def draw(self) -> Tiling:
-        fewer, count = (
-            int(torch.randint(COARSER + 1, (), generator=self.generator)),
-            len(self.drawn),
-        )
+        fewer = int(torch.randint(COARSER + 1, (), generator=self.generator))
+        count = len(self.drawn)
         # Only a rough tiling has a cell for a rare group.
         times = max(1, self.halvings - fewer) if count % ROUGH else 1 + fewer // 2
         # Pólya's urn, so that some tilings divide one or two inputs finely, however many there are.
@@ -142,14 +139,14 @@ class _Grids:
         return self.drawn[-1]
 
     def reward(self, gain: float) -> None:
-        """Take the last tiling's gain, which counts by how it compares with those before it."""
+        """Update the inputs' chances by the last tiling's gain, standardised by recent gains."""
         self.gains.append(gain)
         spread, usual = torch.std_mean(torch.tensor(self.gains[-20:]), correction=0)
         advantage = ((gain - usual) / spread).nan_to_num(0, 0, 0)
         self.logits = MEMORY * self.logits + EXPLORATION * advantage * self._direction
 
     def first(self, count: int) -> tuple[Tensor, Tensor, Tensor]:
-        """Return so many tilings, as `Tiles` holds them."""
+        """Return the first `count` tilings, in the form of `Tiles`."""
         columns, grids, sizes = zip(*self.drawn[:count], strict=True)
         width, starts = max(map(len, columns)), torch.tensor([0, *sizes[:-1]]).cumsum(0)
         wide = ([pad(v, (0, width - v.shape[-1])) for v in each] for each in (columns, grids))
@@ -163,5 +160,5 @@ class _Grids:
 
 
 def _combined(pair: Tensor, trust: Tensor) -> Tensor:
-    """Combine what belongs to y - g and to g, shape (..., 2, d), into what belongs to y - β g."""
+    """Turn values for y - g and for g, shape (..., 2, d), into values for y - β g."""
     return pair[..., 0, :] + (1 - trust) * pair[..., 1, :]
