@@ -53,9 +53,9 @@ class Soap(torch.optim.AdamW):
 
         def turned(matrix: Tensor, back: bool = False) -> Tensor:
             if "left" in state:
-                matrix = (state["left"] if back else state["left"].mT) @ matrix
+                matrix = (state["left"] if back else state["left"].mT).bmm(matrix)
             if "right" in state:
-                matrix = matrix @ (state["right"].mT if back else state["right"])
+                matrix = matrix.bmm(state["right"].mT if back else state["right"])
             return matrix
 
         mean = state["mean"].lerp_(gradient, 1 - beta1)

@@ -49,19 +49,20 @@ def fit_tiles(x: Tensor, y: Tensor, g: Tensor, folds: Folds, seed: int) -> tuple
         grids.logits = (HEAD_START * gains / gains.max()).nan_to_num()
     lowest, lengths = run.judge(1.0) - LEAST_GAIN, torch.zeros(d, dtype=torch.long)
     tiles, kept, values = Tiles(d), run.left.clone(), list[Tensor]()
-    while (
-        len(values) < min(MOST_TILINGS, int(lengths.max()) + PATIENCE)
-        and grids.size * d < MOST_VALUES
-    ):
-        own, change, gain = run.step(grids.draw())
-        run.left -= change
-        grids.reward(gain)
-        values.append(own)
-        if not len(values) % CHECKED:  # each target keeps its own best number of tilings
-            error = run.judge(LEAST_TRUST)
-            better, lowest = error < lowest, lowest.minimum(error)
-            lengths[better], tiles.trust[better] = len(values), run.trust[better]
-            kept[:, :, better] = run.left[:, :, better]
+    with torch.inference_mode():  # which makes each of the many small calls cheaper
+        while (
+            len(values) < min(MOST_TILINGS, int(lengths.max()) + PATIENCE)
+            and grids.size * d < MOST_VALUES
+        ):
+            own, change, gain = run.step(grids.draw())
+            run.left -= change
+            grids.reward(gain)
+            values.append(own)
+            if not len(values) % CHECKED:  # each target keeps its own best number of tilings
+                error = run.judge(LEAST_TRUST)
+                better, lowest = error < lowest, lowest.minimum(error)
+                lengths[better], tiles.trust[better] = len(values), run.trust[better]
+                kept[:, :, better] = run.left[:, :, better]
     if not (count := int(lengths.max())):
         return tiles, g
     tiles.columns, tiles.grids, tiles.starts = grids.first(count)
@@ -130,9 +131,10 @@ class _Grids:
         times = max(1, self.halvings - fewer) if count % ROUGH else 1 + fewer // 2
         # Pólya's urn, so that some tilings divide one or two inputs finely, however many there are.
         chances, halved = self.logits.softmax(0), torch.zeros_like(self.logits)
-        for _ in range(times):
-            urn = URNS[count % len(URNS)] * chances + halved
-            halved[urn.multinomial(1, generator=self.generator)] += 1
+        start, one, race = URNS[count % len(URNS)] * chances, torch.ones(1), chances.clone()
+        for _ in range(times):  # this is `multinomial`, without its slow checks
+            race.exponential_(generator=self.generator)
+            halved.index_add_(0, ((start + halved) / race).argmax(0, True), one)
         self._direction = (halved - times * chances) / times**0.5
         self.drawn.append(self._tiling(halved))
         self.size += self.drawn[-1].size
