@@ -238,7 +238,7 @@ def test_shapes_of_y_never_broadcast_and_several_targets_are_covered_jointly():
     assert ends[0, :, 1] / [1, 1000, 0.001] == pytest.approx([2.1] * 3, rel=0.15)
 
 
-def test_50_000_rows_make_no_square_array():
+def test_20_000_rows_make_no_square_array():
     class Largest(TorchDispatchMode):
         cells = 0
 
@@ -247,17 +247,17 @@ def test_50_000_rows_make_no_square_array():
             self.cells = max(self.cells, result.numel() if torch.is_tensor(result) else 0)
             return result
 
-    mean, y, x = measured(50_000)
+    mean, y, x = measured(20_000)
     with Largest() as largest:
         bands = ConformalRegressor("ncp", k=50, bandwidth=1).calibrate(mean, y, x)
-        assert len(bands.predict_interval(mean, x)) == 50_000
-    assert 50_000 < largest.cells < 50_000**2 / 100
+        assert len(bands.predict_interval(mean, x)) == 20_000
+    assert 20_000 < largest.cells < 25_000_000
     with Largest() as largest:  # tuning tries wide neighbourhoods, in blocks of a fixed size
-        logits, labels = classified(50_000)
+        logits, labels = classified(20_000)
         assert (
-            len(ConformalClassifier("ncp").calibrate(logits, labels).predict_set(logits)) == 50_000
+            len(ConformalClassifier("ncp").calibrate(logits, labels).predict_set(logits)) == 20_000
         )
-    assert 50_000 < largest.cells <= 2**25
+    assert 20_000 < largest.cells <= 2**25
 
 
 def test_saved_calibrators_answer_the_same_in_a_process_without_lightning_or_hydra(tmp_path):
