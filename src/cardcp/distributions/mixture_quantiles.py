@@ -8,7 +8,10 @@ import math
 from collections.abc import Callable
 from functools import cached_property
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
+from scipy.special import ndtr, ndtri
 from torch import Tensor
 
 from cardcp.distributions.factors import FactorMixture
@@ -18,6 +21,8 @@ from cardcp.distributions.spline import MonotoneSpline
 TOLERANCE = 1e-6  # of the last step. After a Newton step, the error is about its square
 MOST_STEPS = 100
 NODES = 32  # of the midpoint rule in each component, which stays accurate if y is clamped
+
+Array = NDArray[np.float64]
 
 
 class MixtureQuantiles(QuantileFunction):
@@ -68,8 +73,9 @@ class MixtureQuantiles(QuantileFunction):
 
     def _invert(self, r: Tensor) -> tuple[Tensor, Tensor]:
         inside = r.clamp(*self._ends.split(1, 1))
-        z, rate = _noise(inside[..., None], _terms(self._components)[:, :, None])
-        return z[..., 0] + (r - inside) * rate[..., 0], 1 / rate[..., 0]
+        parts = (part.numpy() for part in (inside, *self._components[:, None].unbind(2)))
+        z, slope = map(torch.from_numpy, _noise(*parts))
+        return z + (r - inside) / slope, slope
 
 
 def _transport(components: Tensor, z: Tensor) -> Tensor:
@@ -77,41 +83,34 @@ def _transport(components: Tensor, z: Tensor) -> Tensor:
 
     The components' own quantiles bracket the root. A step that would leave the bracket, or that
     fails to shrink, is replaced by bisection. Each point stops by itself, whatever its batch.
+
+    It is in NumPy, because torch takes twice as long for a few rows. `FactorMixture.quantiles`
+    is the slower way in torch, with a fixed number of steps.
     """
-    found = z.new_empty(z.numel(), 1)
-    with torch.inference_mode():  # which makes each of the many small calls cheaper
-        each = components[:, None, 1].addcmul(components[:, None, 2], z[..., None])
-        low, high = each.flatten(0, 1).aminmax(dim=1, keepdim=True)
-        terms, wanted = _terms(components).repeat_interleave(z.shape[1], 1), z.reshape(-1, 1)
-        r, last, active = wanted.clamp(low, high), high - low, torch.arange(len(found))
-        for left in reversed(range(MOST_STEPS)):
-            reached, rate = _noise(r, terms)
-            short, step = reached < wanted, (wanted - reached) / rate
-            low, high, newton = r.where(short, low), high.where(short, r), r + step
-            safe = (newton.clamp(low, high) == newton) & (step.abs() <= 0.9 * last)
-            new = newton.where(safe, low.lerp(high, 0.5))
-            r, last = new, (new - r).abs()
-            if (going := last > TOLERANCE).all() and left:
-                continue
-            found[active], kept = r, going.nonzero()[:, 0]
-            if not len(kept):
-                break
-            state, terms = (active, r, last, low, high, wanted), terms.index_select(1, kept)
-            active, r, last, low, high, wanted = (v.index_select(0, kept) for v in state)
-    return found.view(z.shape)
+    weights, means, sds = components.numpy().repeat(z.shape[1], 0).swapaxes(0, 1)
+    wanted = z.numpy().ravel()
+    own = means + sds * wanted[:, None]
+    low, high = own.min(1), own.max(1)
+    r, last = wanted.clip(low, high), high - low
+    found, active = np.empty_like(r), np.arange(len(r))
+    for _ in range(MOST_STEPS):
+        with np.errstate(all="ignore"):  # a step that is not finite is not safe
+            reached, slope = _noise(r, weights, means, sds)
+            short, newton = reached < wanted, r + (wanted - reached) * slope
+        low, high = np.where(short, r, low), np.where(short, high, r)
+        safe = (newton >= low) & (newton <= high) & (abs(newton - r) <= 0.9 * last)
+        new = np.where(safe, newton, (low + high) / 2)
+        found[active], r, last = new, new, abs(new - r)
+        if not (going := last > TOLERANCE).any():
+            break
+        if not going.all():
+            state = active, r, last, low, high, wanted, weights, means, sds
+            active, r, last, low, high, wanted, weights, means, sds = (v[going] for v in state)
+    return torch.from_numpy(found).view(z.shape)
 
 
-def _terms(components: Tensor) -> Tensor:
-    """Return each component's μ / √2σ, 1 / √2σ, w / 2 and w / σ, shape (4, n, M)."""
-    weights, means, sds = components.unbind(1)
-    scales = math.sqrt(0.5) / sds
-    return torch.stack([means * scales, scales, weights / 2, weights / sds])
-
-
-def _noise(r: Tensor, terms: Tensor) -> tuple[Tensor, Tensor]:
-    """Return z = Φ⁻¹(F(r)) and dz/dr, in the shape of `r`, whose last axis has length one."""
-    offsets, scales, halves, peaks = terms.unbind()
-    u = offsets.addcmul(scales, r, value=-1)
-    z = torch.special.ndtri((u.erfc() * halves).sum(-1, True))
-    exponents = (z * z / 2).addcmul(u, u, value=-1).clamp(min=-500)
-    return z, (exponents.exp() * peaks).sum(-1, True)
+def _noise(r: Array, weights: Array, means: Array, sds: Array) -> tuple[Array, Array]:
+    """Return z = Φ⁻¹(F(r)), and dr/dz."""
+    u = (r[..., None] - means) / sds
+    z = ndtri(np.vecdot(ndtr(u), weights))
+    return z, np.exp(-z * z / 2) / np.vecdot(np.exp(-np.minimum(u * u / 2, 500)), weights / sds)
