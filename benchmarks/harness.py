@@ -19,7 +19,9 @@ from cardcp.runs.folder import RunFolder
 from cardcp.runs.registry import Registry
 from cardcp.runs.resolution import load_data
 from cardcp.runs.storage import load_model
+from cardcp.training.hardware import Hardware
 
+CPU = Hardware(accelerator="cpu")
 ROOT = Path(__file__).resolve().parents[1]
 
 
@@ -52,7 +54,7 @@ class Finished:
     def load(self) -> tuple[Model, Any]:
         run, registry = RunFolder(self.folder), Registry()
         model = load_model(run.model, registry)
-        return model, load_data(run.read_config(), [], registry, silent)[1]
+        return model, load_data(run.read_config(), [], registry, silent, CPU)[1]
 
 
 def command(name: str, *arguments: object) -> Cost:

@@ -15,13 +15,10 @@ import numpy as np
 import torch
 from PIL import Image
 
-from benchmarks.harness import Targets, trained
+from benchmarks.harness import CPU, Targets, trained
 from cardcp.progress import silent
-from cardcp.runs import resolution, storage
-from cardcp.runs.pipeline import sampling_of
+from cardcp.runs import fitting, resolution
 from cardcp.runs.registry import Registry
-from cardcp.training.fitter import Fitter
-from cardcp.training.hardware import Hardware
 
 CLASSES = 1000
 
@@ -33,12 +30,11 @@ def sampling(targets: Targets) -> None:
     for kind, count in (("card", 1000), ("card_paper", 1)):
         registry = Registry()
         asked = registry.compose({"data": "fashion_mnist", "model": kind})
-        asked, data = resolution.load_data(asked, [], registry, silent)
+        asked, data = resolution.load_data(asked, [], registry, silent, CPU)
         settings = resolution.for_training(asked, data, registry)
-        model = storage.new_model(settings, data.preprocessing, registry).eval()
+        predictor = fitting.untrained(settings, data, registry).place()
         start = time.process_time()
-        rows = model.read(data.test_rows.x[:count], Fitter(Hardware(accelerator="cpu")))
-        prediction = model.predict(rows[:], sampling_of(settings, registry))
+        prediction = predictor.model.predict(data.test_rows.x[:count], predictor.sampling)
         assert prediction.draw().y0.shape == (count, 100, 10)  # type: ignore[attr-defined]
         seconds[kind] = (time.process_time() - start) / count
         print(f"model={kind}: {seconds[kind]:.3g} CPU-s an image, over {count:,}")

@@ -15,14 +15,10 @@ import numpy as np
 import torch
 
 from benchmarks.harness import Finished, Targets, kept
-from cardcp import CardcpWarning, ConformalClassifier
+from cardcp import CardcpWarning, ConformalClassifier, Predictor
 from cardcp.report import confidence
 from cardcp.report.run_results import RunResults
 from cardcp.runs import storage
-from cardcp.runs.pipeline import Pipeline
-from cardcp.runs.registry import Registry
-from cardcp.training.fitter import Fitter
-from cardcp.training.hardware import Hardware
 
 PROTOCOLS = {  # further keys, the accuracy to reach, and the minutes allowed
     "fashion_mnist": ([], 0.925, 15),
@@ -66,11 +62,10 @@ def _print_confidence(run: Finished) -> None:
 def _set_sizes(run: Finished) -> dict[tuple[str, str, str], float]:
     """Part the calibration and test images anew several times, in the run's proportions."""
     model, data = run.load()
-    fitter = Fitter(Hardware(accelerator="cpu"), caches=(run.folder / "cache",))
+    data.cache_folders, predictor = (run.folder / "cache",), Predictor(model)
     parts: list[Any] = []
-    for rows in (data.calibration_rows, data.test_rows):
-        pipeline = Pipeline(model, storage.read_description(run.folder / "model"), Registry())
-        parts += [prediction for _, prediction in pipeline.predictions(rows.x, fitter)]
+    for part in ("calibration", "test"):
+        parts += [each for _, each in predictor.predictions(model.batches(data, part, 256))]
     y = torch.cat([data.calibration_rows.y, data.test_rows.y]).numpy()
     features, sizes = torch.cat([part.features for part in parts]), {}
     for label, field in (("f_φ", "prior_logits"), ("CARD", "logits")):

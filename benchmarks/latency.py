@@ -84,7 +84,7 @@ def intervals(folder: Path, targets: Targets) -> None:
             works = partial(model.predict_interval, rows), partial(both, pair, rows)
             a, b = (1e6 * seconds(work, 2 if len(rows) > 1 else 20) / len(rows) for work in works)
             targets.check(f"{name}, {label}: {a:.0f} µs a row over {b:.0f}", a / b, high=1)
-        layers = [p for p in model._pipeline.model.parameters() if p.ndim == 3 and p.shape[1] > 1]
+        layers = [p for p in model.predictor_.model.parameters() if p.ndim == 3 and p.shape[1] > 1]
         pairs = [(w.new_ones(len(w), 256, w.shape[1]), w.detach()) for w in layers]
         bare = sum(seconds(partial(torch.bmm, *each), 5) for each in pairs) / 256
         print(f"       {name}: the networks' bare matrix products take {1e6 * bare:.0f} µs a row")

@@ -82,6 +82,7 @@ method: {k: null, bandwidth: null, radius: null, weighting: null, exact: null,
          by: null, weights: null, shift: null}
 score: {_target_: null, temperature: null, penalty: null, k_reg: null, recalibration: null}
 callbacks: {}
+metrics: {}       # +metrics.<name>._target_ adds any torchmetrics Metric
 logger: {_target_: null}
 
 hydra:

@@ -36,11 +36,8 @@ fit(cardcp.DiffusionModule(card.denoiser, prior, lr=0.003, ema=0.98), "diffusion
 spread = card.sample(torch.tensor([[-1.5], [1.5]]), 1000).std(1)[:, 0]
 print(f"Noise at x = -1.5 and 1.5: {spread[0]:.2f} and {spread[1]:.2f} (truly 0.15 and 0.45)")
 
-
-def ends(rows: torch.Tensor) -> torch.Tensor:
-    return card.sample(x[rows], 50)[..., 0].quantile(torch.tensor([0.05, 0.95]).double(), 1).T
-
-
-bands = cardcp.ConformalRegressor(score="quantile").calibrate(ends(calibration), y[calibration])
-lower, upper = torch.from_numpy(bands.predict_interval(ends(test))).T
-print(f"Coverage: {((lower <= y[test, 0]) & (y[test, 0] <= upper)).double().mean():.1%}")
+predictor = cardcp.Predictor(card).calibrate(x[calibration], y[calibration], alpha=0.1)
+found = predictor(x[test])
+print(
+    f"Coverage: {((found['lower'] <= y[test]) & (y[test] <= found['upper'])).double().mean():.1%}"
+)

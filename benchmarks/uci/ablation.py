@@ -7,7 +7,7 @@ from unittest import mock
 import pandas as pd
 import torch
 
-from benchmarks.harness import Targets
+from benchmarks.harness import CPU, Targets
 from benchmarks.uci.protocol import show
 from cardcp.data.tabular import DataModule
 from cardcp.diffusion.samplers import Ancestral, ProbabilityFlow, Sampler
@@ -16,11 +16,10 @@ from cardcp.metrics import regression
 from cardcp.models.prior import OutOfFold
 from cardcp.models.table_prior import TablePrior
 from cardcp.progress import silent
-from cardcp.runs import resolution, storage
+from cardcp.runs import building, resolution
 from cardcp.runs.registry import Registry
 from cardcp.runs.settings import updated
-from cardcp.training.fitter import Fitter
-from cardcp.training.hardware import Hardware
+from cardcp.training.trainer import trainer_maker
 
 ODE = ProbabilityFlow(16)
 METRICS = ["rmse", "crps", "nll", "picp"]
@@ -35,10 +34,10 @@ PRIORS: dict[str, dict[str, Any]] = {
 def fitted(split: int, changes: dict[str, Any]) -> tuple[Any, Any]:
     registry, keys = Registry(), {"data.split": split, "data.calibration": 0} | changes
     asked = updated(registry.compose({"data": "concrete"}), keys)
-    asked, data = resolution.load_data(asked, [], registry, silent)
+    asked, data = resolution.load_data(asked, [], registry, silent, CPU)
     settings = resolution.for_training(asked, data, registry)
-    model = storage.new_model(settings, data.preprocessing, registry)
-    model.fit(data, Fitter(Hardware(accelerator="cpu")))
+    model = building.new_model(settings, data.preprocessing, registry)
+    model.fit(data, trainer_maker(CPU))
     return model, data
 
 
@@ -50,10 +49,12 @@ def judged(model: Any, data: Any, sampler: Sampler = ODE) -> dict[str, Any]:
     return regression.summary(regression.by_row(prediction, y)) | {"draw_seconds": seconds}
 
 
-def in_sample(prior: TablePrior, data: DataModule, fitter: Fitter) -> OutOfFold:
+def in_sample(prior: TablePrior, data: DataModule) -> OutOfFold:
     with torch.no_grad():
         f, x, _ = prior(prior.encode(data.train_rows.x))
-    return OutOfFold(torch.cat([f, x], 1), data.encoded.y, prior.folds(data))
+    rows = data.feature_cache.rows(data.ordered_dataloader())
+    rows = rows._replace(x=torch.cat([f, x], 1), y=prior.target.encode(rows.y))
+    return OutOfFold(rows, prior.folds(data))
 
 
 def one_split(split: int) -> pd.DataFrame:

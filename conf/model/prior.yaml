@@ -17,4 +17,5 @@ prior:
   noise_weighting: null
   neighbours: null  # 0. With 32, the nearest training rows correct each number, and all are saved
   tiles: null       # whether boosted tilings correct the networks, for a table of numbers
+  loss: {_target_: null}  # of (outputs, y), in place of the squared error or the cross-entropy
   trees: null       # whether boosted trees join the networks, for a table of classes

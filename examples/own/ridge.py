@@ -18,8 +18,8 @@ class Ridge(cardcp.Model):
         self.register_buffer("weights", torch.zeros(inputs, targets))
         self.register_buffer("variance", torch.ones(targets))
 
-    def fit(self, data: cardcp.DataModule, fitter: Any) -> None:
-        x, y = data.encoded
+    def fit(self, data: cardcp.DataModule, make_trainer: Any) -> None:
+        x, y, *_ = self.training_rows(data)
         self.weights = torch.linalg.solve(x.T @ x + self.penalty * torch.eye(x.shape[1]), x.T @ y)
         self.variance = (y - x @ self.weights).var(0)
 

@@ -7,6 +7,7 @@ from cardcp.errors import CardcpError, CardcpWarning
 from cardcp.imports import without_collection
 
 if TYPE_CHECKING:
+    from cardcp.batch import Batch
     from cardcp.conformal.base import Method
     from cardcp.conformal.class_scores import ClassScore
     from cardcp.conformal.number_scores import NumberScore
@@ -25,12 +26,14 @@ if TYPE_CHECKING:
     from cardcp.models.card import Card
     from cardcp.models.prior import Prior
     from cardcp.prediction import Prediction
+    from cardcp.runs.predictor import Predictor
     from cardcp.targets import Classification, Regression
     from cardcp.training.diffusion import DiffusionModule
     from cardcp.training.prior import PriorModule
 
 __version__ = "0.2.0"
 __all__ = [
+    "Batch",
     "Boxes",
     "CARDClassifier",
     "CARDRegressor",
@@ -50,6 +53,7 @@ __all__ = [
     "Model",
     "NumberScore",
     "Prediction",
+    "Predictor",
     "Prior",
     "PriorModule",
     "Regression",
@@ -59,6 +63,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    "Batch": "batch",
     "Boxes": "conformal.regions",
     "CARDClassifier": "estimators.classifier",
     "CARDRegressor": "estimators.regressor",
@@ -76,6 +81,7 @@ _HOMES = {
     "Model": "models.base",
     "NumberScore": "conformal.number_scores",
     "Prediction": "prediction",
+    "Predictor": "runs.predictor",
     "Prior": "models.prior",
     "PriorModule": "training.prior",
     "Regression": "targets",

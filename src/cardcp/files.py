@@ -42,6 +42,7 @@ LAYOUT = {
         "model/model.json",
         "trained_on.safetensors",
     ),
+    "predictor.json": ("calibration/*/calibrator.json", "model/model.json"),
     "calibrator.json": ("rows.safetensors", "fold[0-9]*/model.json", "calibrator.safetensors"),
     "model.json": ("weights.safetensors",),
     "rows.safetensors": ("metrics.json",),

@@ -8,6 +8,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from cardcp.batch import Batch
 from cardcp.randomness import derive_seed
 
 
@@ -43,8 +44,12 @@ class Folds:
         return cls(places < min(math.ceil(n * share), n - 2))
 
     def __getitem__(self, rows: Tensor | slice) -> "Folds":
-        """Without the weights, which have had their say in the choice of rows."""
+        """Drop the weights: these rows were already resampled by weight."""
         return Folds(self.held_out[:, rows])
+
+    def of(self, rows: Batch) -> "Folds":
+        """Return the folds of these rows, by their ids, and with their weights."""
+        return Folds(self.held_out[:, rows.id], rows.weight)
 
     def unseen(self, most: int) -> Tensor:
         """Return the numbers of some rows that a member holds out."""

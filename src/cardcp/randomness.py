@@ -43,6 +43,11 @@ def row_keys(x: Tensor, seed: int) -> Tensor:
     return _mix(torch.cat(sums) + derive_seed(seed))
 
 
+def key_columns(keys: Tensor) -> Tensor:
+    """Return 48 bits of each key as two columns of single precision, which `row_keys` can hash."""
+    return torch.stack([keys % 2**24, (keys >> 24) % 2**24], 1).float()
+
+
 class Repeats:
     """Counts the keys that it has met, so that equal rows can be given independent draws."""
 

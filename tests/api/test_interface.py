@@ -16,14 +16,16 @@ ROOT = Path(__file__).resolve().parents[2]
 PINNED = Path(__file__).with_name("interface.txt")
 # The attributes that the docs show. Of the estimators and calibrators, that is all of them.
 SHOWN = {
+    "Batch": "x y id weight group",
     "Card": "predict prepare sample",
     "ClassScore": "formula",
     "DataModule": "read train_dataloader val_dataloader test_dataloader",
     "Denoiser": "setup velocity forward encode loss",
     "Method": "calibrate predict guaranteed threshold tune_score",
     "Model": "predict encode noise from_logits from_points from_gaussians from_draws tasks "
-    "gives_distribution",
+    "gives_distribution fit training_rows",
     "NumberScore": "__call__ region needs_distribution",
+    "Predictor": "forward calibrate save",
     "Prior": "forward",
     "Schedule": "cosine linear scales",
     "Score": "__call__ region",

@@ -117,16 +117,6 @@ def test_objects_of_ones_own_are_used_and_load_again(tmp_path, own):
     assert np.array_equal(loaded.trajectory(X[:2], 5), model.trajectory(X[:2], 5))  # its schedule
 
 
-def test_a_dataset_gives_the_model_that_its_arrays_do():
-    dataset = TensorDataset(X, Y)
-    model = cardcp.CARDRegressor(**SHORT).fit(dataset, None)
-    assert model.predict(dataset) == pytest.approx(
-        cardcp.CARDRegressor(**SHORT).fit(X, Y).predict(X)
-    )
-    new = TensorDataset(X + 0.01, Y)
-    assert model.calibrate(new, None).covers(new, None).mean() == pytest.approx(0.9, abs=0.01)
-
-
 def test_a_dataset_of_images(tmp_path):
     labels = 5 + torch.arange(80) % 2
     pixels = torch.rand(80, 1, 8, 8, generator=torch.Generator().manual_seed(0))

@@ -63,7 +63,7 @@ def test_a_point_predictor(call, own, tmp_path):
 import cardcp, torch
 class Average(cardcp.Model):
     gives_distribution = False
-    def fit(self, data, fitter): pass
+    def fit(self, data, make_trainer): pass
     def predict(self, x, sampling): return self.from_points(x, torch.zeros(len(x), 1))
 """)
     assert "no better than a constant" in call("train", *CHOICES, "model=average", "run=a").ok().out

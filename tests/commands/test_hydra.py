@@ -222,7 +222,7 @@ def test_card_paper_follows_the_authors_on_the_toys(call, toy, scaling, timestep
     call("train", f"data=toy_{toy}", "model=card_paper", *short, "sampler.steps=2", "run=a").ok()
     config, model = (
         yaml.safe_load(Path("a/config.yaml").read_text()),
-        cardcp.load("a")._pipeline.model,
+        cardcp.load("a").predictor_.model,
     )
     assert (config["data"]["scaling"], config["backbone"]["dropout"]) == (scaling, 0)
     assert (model.recipe.batch_size, model.recipe.amsgrad) == (256, False)

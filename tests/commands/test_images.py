@@ -180,7 +180,7 @@ def test_the_experiment_ends_in_the_confidence_table(call, draw_images, tmp_path
     draw_images(tmp_path / "pets")
     short = "model.prior.epochs=1", "model.diffusion.epochs=1", "backbone=cnn", "backbone.width=4"
     out = call("train", "experiment=card_images", *PETS[:3], *short).ok().out
-    assert all(words in out for words in ("Accuracy by PIW", "Worst class", "f_φ's draws"))
+    assert all(words in out for words in ("Accuracy by PIW", "Worst class", "f_φ  card cnn"))
 
 
 def test_a_backbone_for_other_data_is_refused(call, draw_images, tmp_path):

@@ -58,7 +58,7 @@ def estimators():
     for name, key in {"regressor": "tiles", "kriging": "neighbours"}.items():
         settings = CARD | {f"model.prior.{key}": True if key == "tiles" else 32}
         model = CARDRegressor(prior_epochs=30, diffusion_epochs=20, settings=settings)
-        prior = model.fit(X[:200], Y[:200])._pipeline.model.prior
+        prior = model.fit(X[:200], Y[:200]).predictor_.model.prior
         assert len(prior.tiles.starts if prior.tiles else prior.kriging.x), "it should be kept"
         keep(name, model.calibrate(X[200:], Y[200:]), *numbers)
     for kind, settings in TINY.items():

@@ -29,7 +29,8 @@ def read_job(config: DictConfig) -> tuple[Settings, list[str]]:
     """Return the settings of the job now running, and the keys that its command line named."""
     overrides, settings = list(HydraConfig.get().overrides.task), _plain(config)
     choices, named = HydraConfig.get().runtime.choices, list(map(key_of, overrides))
-    open_groups, known = ["prior", "trainer", "callbacks", "logger"], registry()
+    open_groups = ["prior", "trainer", "callbacks", "logger", "metrics", "model.prior.loss"]
+    known = registry()
     for group in PARTS:
         kind, target = choices[group], settings[group].get("_target_")
         if target != known.target(group, kind):
@@ -108,7 +109,7 @@ def _plain(config: DictConfig) -> Settings:
 def _check_same_keys(settings: Settings, overrides: list[str], open_groups: list[str]) -> None:
     """Hydra lets + and ~ add and remove keys. Outside the open groups, they would be ignored."""
     known, actual = (
-        {key for key in keys if key.partition(".")[0] not in open_groups}
+        {key for key in keys if not any(f"{key}.".startswith(f"{g}.") for g in open_groups)}
         for keys in (_keys_of_choices(overrides), flatten(settings))
     )
     for key in actual - known:
@@ -133,6 +134,6 @@ def _unknown_key(key: str, known: set[str]) -> CardcpError:
     same_end = sorted(other for other in known if other.endswith(f".{key.split('.')[-1]}"))
     near = same_end or difflib.get_close_matches(key, [*known, *GROUPS], n=1)
     hint = f"Did you mean {' or '.join(near)}? " if near else ""
-    if key.startswith(("trainer.", "callbacks.", "logger.")):
+    if key.startswith(("trainer.", "callbacks.", "logger.", "metrics.")):
         hint += f"To add it, write +{key}. "
     return CardcpError(f"There is no key {key}. {hint}Add --cfg job to see all keys.")

@@ -1,27 +1,53 @@
-"""What a run asks of any data: rows in three parts, and what a model must know to read them."""
+"""The base of our datamodules: rows in three parts, and the loaders by which models read them."""
 
+import math
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import torch
 from lightning.pytorch import LightningDataModule
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset
+from torch.utils.data import DataLoader, Subset
 
+from cardcp.batch import Batch
+from cardcp.data.cache import Cache, Mapped
+from cardcp.data.images.augment import read_pixels
 from cardcp.data.images.view import View
+from cardcp.data.loaders import (
+    ALONE,
+    Epochs,
+    InOrder,
+    Kept,
+    Loading,
+    RowEpochs,
+    held_out,
+    row_dataloaders,
+)
 from cardcp.data.preprocessing import Preprocessing
 from cardcp.data.rows import Rows
+from cardcp.data.trends import hide_trends
 from cardcp.errors import CardcpError, UnsuitableError, check_count, check_number
 from cardcp.folds import Folds, resampled
 from cardcp.progress import Progress, silent
+from cardcp.ranks import Ranks
 from cardcp.words import check_word
+
+Part = Literal["train", "validation", "calibration", "test"]
+VALIDATED_IMAGES = 2048  # their pixels stay in memory
+PIXELS = 64 * 128**2  # through a network at once, on a CPU. A GPU takes eight times as many
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class Data(LightningDataModule, ABC):
-    """The fields are the keys under `data`.
+    """The fields are the keys under `data`. A model reads the rows through three methods:
+
+    `fold_dataloaders` trains it, `ordered_dataloader` gives a frozen f_φ each row once, and
+    `predict_dataloader` calibrates and tests it. Lightning's own three loaders give plain pairs
+    (x, y), for a user's Trainer.
 
     Attributes:
         task: `regression`, `classification`, `multilabel`, or `auto` to tell from the target.
@@ -47,16 +73,25 @@ class Data(LightningDataModule, ABC):
     def __post_init__(self) -> None:
         super().__init__()
         self.progress: Progress = silent
+        self.job_ranks: Ranks = ALONE
+        self.job_device, self.batch_loading = torch.device("cpu"), Loading()
+        self.cache_folders: tuple[Path, ...] = ()  # folders for a frozen backbone's features
+        self.image_view: View | None = None  # how the backbone wants images cut, which f_φ sets
+        self.is_endless = False  # whether the training rows are a stream that never ends
         self.learns = True  # False if the model needs no training rows
         self.understood: list[tuple[str, str]] = []  # how a user's file was read, for them to check
-        self.groups: Tensor  # of the training rows, numbered from 0; by default each is its own
+        self.groups: Tensor  # of each training id, numbered from 0. Folds keep a group whole
         self.weights: Tensor | None = None  # of the training rows, if they differ; all above 0
         self.train_rows: Rows
         self.calibration_rows: Rows
         self.test_rows: Rows
         self.validation_rows: Rows | None = None  # those of `data.validation`
         self.preprocessing: Preprocessing
+        self.stored_preprocessing: Preprocessing | None = (
+            None  # a stored model's, to use in place of a new fit
+        )
         self.fingerprint: str
+        self._inputs_for: tuple[Any, Any, Tensor] | None = None
         self._check_keys()
 
     @abstractmethod
@@ -77,36 +112,121 @@ class Data(LightningDataModule, ABC):
         self.groups = self.groups[~aside].unique(return_inverse=True)[1]
         self.weights = None if self.weights is None else self.weights[~aside]
 
-    def dataset(self, rows: Rows) -> Dataset[Any]:
-        """Return rows as the pairs (x, y) that a network learns from."""
+    @property
+    def training_size(self) -> int:
+        """The number of training rows."""
+        return len(self.train_rows.y)
+
+    @property
+    def rows_in_memory(self) -> bool:
+        return isinstance(self.train_rows.x, Tensor)
+
+    @property
+    def training_numbers(self) -> float:
+        """How many the training rows hold, by which threads are chosen. Images count as endless."""
         known = self.preprocessing
-        if known.image:
-            return _Pixels(
-                rows, View(known.image[0], known.image[1], ranges=known.source.get("ranges"))
-            )
-        return TensorDataset(known.encode_x(rows.x), known.encode_y(rows.y))
-
-    def train_dataloader(self, batch_size: int = 128) -> DataLoader[Any]:
-        """For a Trainer of your own: the training rows, but for those of `val_dataloader`."""
-        return DataLoader(self._share(held_out=False), batch_size, shuffle=True)
-
-    def val_dataloader(self, batch_size: int = 1024) -> DataLoader[Any]:
-        """A tenth of the training rows. The calibration rows must choose nothing."""
-        return DataLoader(self._share(held_out=True), batch_size)
-
-    def test_dataloader(self, batch_size: int = 1024) -> DataLoader[Any]:
-        return DataLoader(self.dataset(self.test_rows), batch_size)
-
-    def _training_set(self) -> Dataset[Any]:
         return (
-            TensorDataset(*self.encoded)
-            if hasattr(self, "encoded")
-            else self.dataset(self.train_rows)
+            math.inf if known.image or known.tensors else self.training_size * len(known.features)
         )
 
-    def _share(self, held_out: bool) -> Dataset[Any]:
+    @property
+    def fixed_batch_size(self) -> int | None:
+        """That of the training batches, if the data decides it and the model cannot."""
+        return None
+
+    @property
+    def feature_cache(self) -> Cache:
+        return Cache(self.cache_folders, self.job_ranks, self.progress)
+
+    def part_rows(self, part: Part) -> Rows:
+        return getattr(self, f"{part}_rows")
+
+    def fold_dataloaders(
+        self, folds: Folds, batch_size: int, seed: int
+    ) -> tuple[Epochs, Iterable[Batch]]:
+        """Return the training and validation loaders of networks that hold out these folds.
+
+        x and y are as the networks read them. A batch that has ids may hold rows that some member
+        must not learn from: `folds.held_out[:, batch.id]` tells which.
+        """
+        rows = self._for_networks("train")
+        rows = rows._replace(y=self.preprocessing.encode_y(rows.y))
+        if not self.preprocessing.image:
+            return row_dataloaders(
+                rows, folds, batch_size, seed, self.job_ranks, self.batch_loading
+            )
+        train = RowEpochs(
+            rows, folds, batch_size, seed, self.job_ranks, self.batch_loading, self._pixels
+        )
+        return train, Kept(InOrder(held_out(rows, folds, VALIDATED_IMAGES), 64, read=self._pixels))
+
+    def ordered_dataloader(self, part: Part = "train") -> Iterable[Batch]:
+        """Return this rank's share of one pass: x as networks read it, and y in its own units."""
+        rows = self._for_networks(part)
+        if not self.preprocessing.image:
+            return InOrder(rows, max(1, len(rows.y)), self.job_ranks)
+        most = PIXELS * (8 if self.job_device.type == "cuda" else 1) // self._view.size**2
+        return InOrder(
+            rows, max(1, min(256, most)), self.job_ranks, self.batch_loading, self._pixels
+        )
+
+    def predict_dataloader(self, part: Part = "test", batch_size: int = 1024) -> Iterable[Batch]:
+        """Return this rank's share of one pass, with x as a `Predictor` takes it."""
+        x, y = self.part_rows(part)
+        return InOrder(Batch(x, y, torch.arange(len(y))), batch_size, self.job_ranks)
+
+    def train_dataloader(self, batch_size: int = 128) -> DataLoader[Any]:
+        """The training rows, but for those of `val_dataloader`."""
+        return DataLoader(self._tenth(held_out=False), batch_size, shuffle=True)
+
+    def val_dataloader(self, batch_size: int = 1024) -> DataLoader[Any]:
+        """A tenth of the training rows. The calibration rows must not choose the epoch."""
+        return DataLoader(self._tenth(held_out=True), batch_size)
+
+    def test_dataloader(self, batch_size: int = 1024) -> DataLoader[Any]:
+        return DataLoader(self._pairs("test"), batch_size)
+
+    def _for_networks(self, part: Part) -> Batch:
+        """Return a part's rows. A table's are encoded, and images are still to be decoded."""
+        (x, y), known = self.part_rows(part), self.preprocessing
+        ids = torch.arange(len(y))
+        if part != "train":
+            return Batch(x if known.image else known.encode_x(x), y, ids)
+        return Batch(
+            x if known.image else self._training_inputs(), y, ids, self.weights, self.groups
+        )
+
+    def _training_inputs(self) -> Tensor:
+        """A training row's category is encoded by the targets of other rows, never by its own."""
+        rows, known, last = self.train_rows, self.preprocessing, self._inputs_for
+        if last is None or last[0] is not rows or last[1] is not known:
+            x = known.encode_x(hide_trends(known, rows.x), rows.y, self.groups)
+            last = self._inputs_for = rows, known, x
+        return last[2]
+
+    @property
+    def _view(self) -> View:
+        known = self.preprocessing
+        assert known.image
+        return self.image_view or View(
+            known.image[0], known.image[1], ranges=known.source.get("ranges")
+        )
+
+    @property
+    def _pixels(self) -> Any:
+        return partial(read_pixels, self._view, tuple(getattr(self, "augment", ())))
+
+    def _pairs(self, part: Part) -> Any:
+        """Return a dataset of (x, y). Images are floats from 0 to 1."""
+        x, y, *_ = self._for_networks(part)
+        y = self.preprocessing.encode_y(y)
+        if not self.preprocessing.image:
+            return Mapped(_pair, x, y)
+        return Mapped(partial(_image_pair, x, self._view), torch.arange(len(y)), y)
+
+    def _tenth(self, held_out: bool) -> Subset[Any]:
         rows = Folds.single(self.groups, 0.1, self.split).held_out[0] == held_out
-        return Subset(self._training_set(), resampled(rows.nonzero()[:, 0], self.weights).tolist())
+        return Subset(self._pairs("train"), resampled(rows.nonzero()[:, 0], self.weights).tolist())
 
     def _check_keys(self) -> None:
         check_word("data.task", self.task)
@@ -127,15 +247,9 @@ class Data(LightningDataModule, ABC):
             )
 
 
-@dataclass
-class _Pixels(Dataset[Any]):
-    """Images as floats from 0 to 1, decoded when they are asked for."""
+def _pair(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+    return x, y
 
-    rows: Rows
-    view: View
 
-    def __len__(self) -> int:
-        return len(self.rows.y)
-
-    def __getitem__(self, row: int) -> tuple[Tensor, Tensor]:
-        return self.rows.x[row : row + 1].pixels(self.view)[0] / 255, self.rows.y[row]
+def _image_pair(images: Any, view: View, row: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+    return images[row[None]].pixels(view)[0] / 255, y

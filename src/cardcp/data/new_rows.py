@@ -16,7 +16,6 @@ from cardcp.data.class_outputs import ClassOutputs
 from cardcp.data.images import scan
 from cardcp.data.images.decoding import ENDINGS, UNREADABLE
 from cardcp.data.images.folder import check_unseen, labelled_images, list_classes
-from cardcp.data.images.imagenet import from_imagenet
 from cardcp.data.images.table import listed_images
 from cardcp.data.preprocessing import Preprocessing
 from cardcp.data.rows import Rows, fingerprint
@@ -26,6 +25,10 @@ from cardcp.errors import CardcpError, check_choice
 from cardcp.progress import Progress
 
 CHUNK = 8192  # images or rows of logits at once
+FROM_PYTHON = (
+    "This model's backbone reads tensors of its own form, which no file holds. Open the run in "
+    "Python with cardcp.load, and pass it a Dataset, a DataLoader or tensors."
+)
 
 Chunk = tuple[Any, pd.DataFrame, pd.DataFrame]
 """Raw inputs, the columns that go with them into the output, and all the columns that were read."""
@@ -44,6 +47,8 @@ class NewRows(Data):
 
     def setup(self, stage: str = "fit") -> None:
         path, preprocessing = Path(str(self.path)), self.preprocessing
+        if preprocessing.tensors:
+            raise CardcpError(FROM_PYTHON)
         column = preprocessing.source.get("column")  # of images, if a table listed them
         if column and not _is_table(path):
             raise CardcpError(
@@ -58,7 +63,7 @@ class NewRows(Data):
         if preprocessing.image and not column:
             classes = preprocessing.classes or ()
             rows = labelled_images(path, [list_classes(_folder(path))], classes, self.progress)
-            if preprocessing.source.get("pretrained_head", from_imagenet(classes)):
+            if preprocessing.source["pretrained_head"]:
                 check_unseen(rows.x)
         elif preprocessing.features or column:
             frame = self.table({column: "identifier"} if column else {})
@@ -95,6 +100,21 @@ class NewRows(Data):
                 return self.table({column: "category"})[column]
         except CardcpError:  # all else has been read before
             return None
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class HeldRows(Data):
+    """Rows that have been read already, as the test part."""
+
+    given: Rows
+    known: Preprocessing
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.setup()
+
+    def setup(self, stage: str = "fit") -> None:
+        self.test_rows, self.preprocessing = self.given, self.known
 
 
 def unlabelled(

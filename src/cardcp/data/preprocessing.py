@@ -36,6 +36,8 @@ class Preprocessing:
         kind: The task. Without one, it is classification if there are classes, else regression.
         discrete: Whether the target is a whole number.
         given: The form of the user's own X, if f_φ may read that.
+        tensors: If a user's backbone reads x as it is: the `shape` of a row, where x is one tensor,
+            and the width of the backbone's `features`.
     """
 
     features: list[Column]
@@ -47,6 +49,7 @@ class Preprocessing:
     kind: str | None = None
     discrete: bool = False
     given: Given | None = None
+    tensors: dict[str, Any] | None = None
 
     @classmethod
     def fit(
@@ -65,6 +68,22 @@ class Preprocessing:
         outcomes = known.outcomes(y)
         features = [fit_column(str(n), values, outcomes, robust) for n, values in inputs.items()]
         return replace(known, features=features)
+
+    @classmethod
+    def of(cls, target: Target) -> Self:
+        """Return that of a model made by hand, whose user scales x and y."""
+        names = ["y"] if target.classes else target.names or range(target.outputs)
+        return cls(
+            [], [TargetColumn(str(name)) for name in names], target.classes, kind=target.task
+        )
+
+    def with_numbers(self, x: Tensor, robust: bool, whole: bool) -> Self:
+        """Fit the columns x0, x1, … to training rows. One that is constant in a sample may vary."""
+        frame, nothing = pd.DataFrame(x.numpy()).add_prefix("x"), torch.empty(0)
+        fitted: list[Any] = [fit_column(str(n), v, nothing, robust) for n, v in frame.items()]
+        return replace(
+            self, features=fitted if whole else [replace(c, unused=None) for c in fitted]
+        )
 
     @classmethod
     def restored(cls, stored: Mapping[str, Any]) -> Self:

@@ -1,6 +1,7 @@
 """Raw rows, and the hashes by which they are known again."""
 
 import hashlib
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,10 +16,20 @@ HASH = 16  # characters of a fingerprint, before its checksum
 NOISE = 1e-12  # the relative change in each value that saving a file again may bring
 
 
+@dataclass(frozen=True)
+class Hashed:
+    """Stands in for inputs that stay in a user's loader: a hash of each row's x, shape (n,)."""
+
+    keys: Tensor
+
+    def __getitem__(self, rows: Any) -> "Hashed":
+        return Hashed(self.keys[rows])
+
+
 class Rows(NamedTuple):
     """Raw inputs with their targets, shape (n, d), or class numbers, shape (n,).
 
-    The inputs are numbers, shape (n, p), or `Images`.
+    The inputs are numbers, shape (n, p), or `Images`, or `Hashed`.
     """
 
     x: Any
@@ -45,7 +56,7 @@ def fingerprint(rows: Rows, names: Any = None) -> str:
 
 
 def same_rows(one: str | None, other: str | None) -> bool:
-    """Whether two fingerprints are of the same values. Formats 1 and 2 stored only the hash."""
+    """Whether two fingerprints are of the same values. A hash may have no checksum."""
     if one is None or other is None or str(one)[:HASH] != str(other)[:HASH]:
         return False
     sums = str(one)[HASH:], str(other)[HASH:]

@@ -3,7 +3,6 @@
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
-from functools import cached_property
 from typing import Any, cast
 
 import numpy as np
@@ -20,7 +19,7 @@ from cardcp.data.rows import Rows, table_fingerprint
 from cardcp.data.splits import FEWEST_TRAINING_ROWS, Shares
 from cardcp.data.tallies import copies
 from cardcp.data.targets import find_target
-from cardcp.data.trends import hide_trends, validate_trends
+from cardcp.data.trends import validate_trends
 from cardcp.errors import CardcpError, check_choice, check_number, warn
 from cardcp.targets import Target
 from cardcp.targets.classification import as_trained
@@ -51,8 +50,7 @@ class DataModule(Data):
     group: str | None = None
     time: str | None = None
     weight: str | None = None
-    _trained = cast(Preprocessing | None, None)  # no key, so no field: see `keep_schema`
-    _gives = cast(str | None, None)  # likewise: see `keep_given`
+    _gives = cast(str | None, None)  # no key, so no field: see `keep_given`
 
     @abstractmethod
     def read(self) -> pd.DataFrame:
@@ -64,7 +62,11 @@ class DataModule(Data):
 
     def reading(self) -> tables.Reading:
         """Return the table, with each column understood."""
-        zone = tables.fixed_zone(self._trained.source) if self._trained else None
+        zone = (
+            tables.fixed_zone(self.stored_preprocessing.source)
+            if self.stored_preprocessing
+            else None
+        )
         return tables.interpret(self.read(), self.kinds, zone=zone)
 
     def setup(self, stage: str = "fit") -> None:
@@ -80,10 +82,10 @@ class DataModule(Data):
             rows = _counted(parts[0], weights, y)
             times = copies(frame[inputs].iloc[rows], y[rows].numpy(), weights[rows])
             parts[0], weights = rows.repeat(times), (weights[rows] / times).repeat(times)
-        self.preprocessing = self._trained or self._fit(
+        self.preprocessing = self.stored_preprocessing or self._fit(
             frame[inputs].iloc[parts[0]], y[parts[0]], target, reading.dialect
         )
-        if self._gives and not self._trained:
+        if self._gives and not self.stored_preprocessing:
             self.preprocessing = replace(self.preprocessing, given=self._given(reading, inputs))
         splitting = names(self.group) + names(self.time) + names(self.weight)
         self.fingerprint = table_fingerprint(
@@ -101,12 +103,6 @@ class DataModule(Data):
     def describe(self, reading: tables.Reading) -> None:
         """Fill in `understood`, if the user should check it."""
 
-    @cached_property
-    def encoded(self) -> Rows:
-        """The training rows as a network reads them."""
-        x, y = hide_trends(self.preprocessing, self.train_rows.x), self.train_rows.y
-        return Rows(self.preprocessing.encode_x(x, y, self.groups), self.preprocessing.encode_y(y))
-
     @property
     def kinds(self) -> dict[str, tables.Kind]:
         """The columns whose kind is not left to be guessed."""
@@ -117,7 +113,7 @@ class DataModule(Data):
             "identifier": [name for name in names(self.ignore) if name not in self._needed],
         }
         declared = {name: kind for kind, each in listed.items() for name in names(each)}
-        return declared | (self._trained.kinds if self._trained else {})
+        return declared | (self.stored_preprocessing.kinds if self.stored_preprocessing else {})
 
     @property
     def _needed(self) -> list[str]:
@@ -149,7 +145,11 @@ class DataModule(Data):
         inputs = [
             n for n, kind in reading.kinds.items() if kind != "identifier" and n not in others
         ]
-        inputs = [c.name for c in self._trained.features] if self._trained else inputs
+        inputs = (
+            [c.name for c in self.stored_preprocessing.features]
+            if self.stored_preprocessing
+            else inputs
+        )
         self._check_targets(reading, targets, bool(inputs))
         if dropped := [
             n
@@ -233,12 +233,6 @@ class Frame(DataModule):
 
     def _raw(self, frame: pd.DataFrame, y: torch.Tensor) -> Rows:
         return Rows(self.preprocessing.beside(self.preprocessing.parse(frame), self.x), y)
-
-
-def keep_schema(data: Data, trained: Preprocessing) -> None:
-    """Have a table's `setup` use a stored model's preprocessing, and fit none."""
-    if isinstance(data, DataModule):
-        data._trained = trained
 
 
 def keep_given(data: Data, columns: str | None) -> None:

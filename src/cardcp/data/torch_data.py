@@ -1,142 +1,324 @@
-"""A torch `Dataset` or a `LightningDataModule` of (x, y), as the data. It is read once, whole."""
+"""A user's `Dataset`, `DataLoader` or `LightningDataModule` as the data, read lazily."""
 
-import random
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
 from lightning.pytorch import LightningDataModule
-from lightning.pytorch.utilities.model_helpers import is_overridden
-from lightning.pytorch.utilities.seed import isolate_rng
-from numpy.typing import NDArray
-from PIL import Image
 from torch import Tensor
-from torch.utils.data import DataLoader, default_collate
+from torch.utils.data import DataLoader
 
-from cardcp.data.base import Data
-from cardcp.data.images.base import Collection, ImageData
-from cardcp.data.images.collections import as_image_array, is_images
-from cardcp.data.rows import Rows
+from cardcp.batch import Batch
+from cardcp.data.base import Data, Part
+from cardcp.data.datamodules import has_loader, hooks_of, set_up
+from cardcp.data.images.base import Collection
+from cardcp.data.images.collections import is_images, pixel_scale, tensor_pixels
+from cardcp.data.items import as_columns, loader_of
+from cardcp.data.loaders import MOST_VALIDATED, Epochs
+from cardcp.data.preprocessing import Preprocessing
+from cardcp.data.rows import Hashed, Rows, fingerprint
+from cardcp.data.sources import Indexed, Source, Stream, Wanted, source_of
 from cardcp.data.splits import Shares
-from cardcp.data.tabular import DataModule
-from cardcp.errors import CardcpError, warn
-from cardcp.targets import TARGETS
+from cardcp.data.survey import Survey, survey
+from cardcp.data.tabular import MOST_INPUTS, checked_weights
+from cardcp.data.targets import find_target
+from cardcp.errors import CardcpError, check_number, warn
+from cardcp.folds import Folds
+from cardcp.randomness import RowRandom
+from cardcp.targets import Target
 
-PARTS = ("train", "val", "test")  # a datamodule's validation rows calibrate
-
-Numbers = NDArray[np.int64]
-
-
-def as_data(source: Any, **keys: Any) -> Data:
-    """Images of shape (1 or 3, S, S) with classes or labels are images. Other x is flattened."""
-    parts = read_parts(source)
-    x, y = (torch.cat(column) for column in zip(*parts.values(), strict=True))
-    places = np.split(np.arange(len(y)), np.cumsum([len(y) for _, y in parts.values()])[:-1])
-    own = dict(zip(parts, places, strict=True))
-    task, is_matrix = keys.get("task"), y.numel() > len(y)
-    if task == "classification" and is_matrix:
-        task = keys["task"] = "multilabel"
-    numbers = task in (None, "auto", "classification") and (y.is_floating_point() or is_matrix)
-    if not is_images(x) or numbers or task == "regression":
-        return TensorTable(x=x, y=y, own=own, target=None, **keys)
-    if task not in (None, "auto", "classification"):
-        y = TARGETS[str(task)].shaped(y)
-        names = [f"y{j}" for j in range(y.shape[1])]
-    else:
-        classes, y = y.flatten().unique(return_inverse=True)
-        names = classes.tolist()
-    scale = _pixel_scale(x[own["train"]])
-    rows = Rows(as_image_array(x, scale), y)
-    found = Collection(rows, names, [*x.shape[1:3]], own["train"], own.get("test"), own.get("val"))
-    if "test" not in own:  # the validation rows are all that the user holds out
-        found = replace(found, test=found.validation, validation=None)
-    return TensorImages(found=found, scale=scale, augment=(), **keys)
-
-
-def read_parts(source: Any) -> dict[str, tuple[Tensor, Tensor]]:
-    """Return x and y of each part that it has. Any shuffling is the same each time."""
-    with isolate_rng(include_cuda=False):
-        for seed in (random.seed, np.random.seed, torch.default_generator.manual_seed):
-            seed(0)
-        if not isinstance(source, LightningDataModule):
-            given = isinstance(source, DataLoader)
-            return {"train": _read(source if given else DataLoader(source, 256, collate_fn=_stack))}
-        source.prepare_data()
-        names = [name for name in PARTS if is_overridden(f"{name}_dataloader", source)]
-        for stage in ("fit", "test") if "test" in names else ("fit",):
-            source.setup(stage)
-        return {name: _read(getattr(source, f"{name}_dataloader")()) for name in names}
+PARTS: tuple[Part, ...] = ("train", "calibration", "test", "validation")
+LOADERS = {"train": "train", "calibration": "val", "test": "test"}  # a datamodule's, by part
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
-class TensorTable(DataModule):
-    """Inputs x0, x1, …. Targets that are floats are numbers, and integers are classes."""
+class TorchData(Data):
+    """Only each row's hash and target stay in memory. The shares make any part that it lacks.
 
-    x: Tensor
-    y: Tensor
-    own: dict[str, Numbers]
+    x reaches the networks in one of three forms: as `columns`, flattened and standardised like a
+    table's; as `pixels`, like any images; or as it is `given`, for a backbone of the user's own.
 
-    def read(self) -> pd.DataFrame:
-        x, y = (each.reshape(len(each), -1).double().numpy() for each in (self.x, self.y))
-        self.target = ["y"] if y.shape[1] == 1 else [f"y{j}" for j in range(y.shape[1])]
-        if self.task == "auto" and self.y.is_floating_point() and y.shape[1] == 1:
-            self.task = "regression"
-        if np.isnan(y).any():
-            raise CardcpError("Some of the data set's targets are NaN. Leave out those items.")
-        return pd.DataFrame(
-            np.c_[x, y], columns=[*(f"x{j}" for j in range(x.shape[1])), *self.target]
-        )
+    Attributes:
+        given: The user's object.
+        backbone: `auto`, one that reads `tables` alone, or the user's `own`.
+    """
 
-    def _parts(self, frame: pd.DataFrame) -> list[Numbers]:
-        """The shares under `data` make only the parts that it lacks."""
-        train, val, test = map(self.own.get, PARTS)
-        assert train is not None
-        shares = Shares(self.test * (test is None), self.calibration * (val is None), self.split)
-        made = shares.at_random(train[self.order(len(train))])
-        return [made[0], made[1] if val is None else val, made[2] if test is None else test]
+    given: Any
+    backbone: str = "auto"
+    augment = ()  # the user's data does its own
+    comes_trained = False
 
+    @property
+    def trainer(self) -> Any:
+        return self._trainer
 
-@dataclass(kw_only=True, eq=False, repr=False)
-class TensorImages(ImageData):
-    found: Collection
-    scale: list[list[float]]
+    @trainer.setter
+    def trainer(self, trainer: Any) -> None:
+        """A datamodule's hooks ask it for the rank, and whether it is training."""
+        self._trainer = trainer
+        if trainer is not None and isinstance(self.given, LightningDataModule):
+            self.given.trainer = trainer
 
-    def collect(self) -> Collection:
-        return self.found
+    @cached_property
+    def form(self) -> str:
+        found, target = self._surveys["train"], self._target
+        x, fixed = found.first, found.shapes is not None
+        images = fixed and isinstance(x, Tensor) and is_images(x)
+        if self.stored_preprocessing:
+            return "columns"
+        if self.backbone == "own" and not (images and not target.continuous):
+            flat = fixed and isinstance(x, Tensor) and x.ndim == 2 and x.is_floating_point()
+            return "columns" if flat else "given"
+        if not fixed:
+            raise CardcpError(
+                "Each x must be a tensor of one shape, or a dict of them, with a row for each row "
+                "of y. For any other x, give a backbone of your own that reads it."
+            )
+        return "pixels" if images and self.backbone != "tables" else "columns"
+
+    @property
+    def example(self) -> tuple[Any, int]:
+        """The x of one batch, and its number of rows."""
+        return self._surveys["train"].first, self._surveys["train"].batch_size
+
+    @property
+    def collection(self) -> Collection:
+        """What a backbone for images is chosen by."""
+        rows, shape, target = self._rows("train"), [*self.example[0].shape[1:3]], self._target
+        names = [*(target.classes or target.names)]
+        return Collection(rows, names, shape, np.arange(len(rows.y)), new_head=target.continuous)
+
+    @property
+    def fixed_batch_size(self) -> int | None:
+        chosen_here = isinstance(self._sources["train"], Indexed) and not self._has_loaders
+        return None if chosen_here else self._surveys["train"].batch_size
 
     def setup(self, stage: str = "fit") -> None:
-        if self.found.test is not None:
-            self.test = self.calibration = None
-        super().setup(stage)
-        self.preprocessing.source["tensor_scale"] = self.scale
+        found, source = self._surveys["train"], self._sources["train"]
+        self.is_endless, self.task = not found.ended, self._target.task
+        self._units = self._spread(found.ids).unique()
+        self._part = torch.zeros(len(self._units), dtype=torch.long)
+        test, calibration = (getattr(self, p) or 0 for p in ("test", "calibration"))
+        lacks = {part: part not in self._sources for part in LOADERS}
+        shares = Shares(test * lacks["test"], calibration * lacks["calibration"], self.split)
+        order = np.random.default_rng(self.split).permutation(len(self._units))
+        noun = "rows" if len(order) == len(found.y) else "groups or distinct rows"
+        for number, units in enumerate(replace(shares, learns=self.learns).at_random(order, noun)):
+            self._part[units] = number
+        if getattr(source, "known_by", None) == "nothing":
+            self._check_unsplit("is both shuffled and augmented", "an id, in a cardcp.Batch")
+            warn(
+                "This stream is both shuffled and augmented, so no row can be held out from f_φ, "
+                "and its probabilities may be too sure. Give each row an id, in a cardcp.Batch."
+            )
+        self._divide()
+        self.preprocessing = self.stored_preprocessing or self._fitted(found)
+        parts = [self._rows(part) for part in self._sources]
+        keys, y = torch.cat([rows.x.keys for rows in parts]), torch.cat([rows.y for rows in parts])
+        rows, known = Rows(Hashed(keys), y), self.preprocessing
+        if not all(isinstance(s, Indexed) and not s.sharded for s in self._sources.values()):
+            rows = rows.take(rows.keys().argsort())
+        self.fingerprint = fingerprint(rows, [[c.name for c in known.features], [], known.classes])
+
+    def set_aside(self, share: float) -> None:
+        check_number("data.validation", share, below=1)
+        training = (self._part == 0).nonzero()[:, 0]
+        self._part[training[Folds.single(self.groups, share, self.split).held_out[0]]] = 3
+        self._divide()
+        self.validation_rows = self._rows_of("validation")
+
+    def teardown(self, stage: str = "fit") -> None:
+        for each in self._stages:
+            self.given.teardown(each)
+
+    def fold_dataloaders(
+        self, folds: Folds, batch_size: int, seed: int
+    ) -> tuple[Epochs, Iterable[Batch]]:
+        source, trains, held = self._sources["train"], ~folds.held_out.all(0), folds.held_out.any(0)
+        size = None if self.fixed_batch_size else max(2, batch_size // self.job_ranks.size)
+        train = source.epochs(self._wanted("train", trains), size, seed)
+        train.convert = self._encoded
+        # A random choice of the held-out ids, since the first rows of a sorted dataset are alike.
+        most = MOST_VALIDATED * len(held) / self.training_size / max(1, int(held.sum()))
+        held &= RowRandom(torch.arange(len(held)), "validation").uniform(1)[:, 0] < most
+        read = source.held_out if isinstance(source, Stream) else source.share
+        return train, _Again(lambda: map(self._encoded, read(self._wanted("train", held))))
+
+    def ordered_dataloader(self, part: Part = "train") -> Iterable[Batch]:
+        return _Again(lambda: (b._replace(x=self._inputs(b.x)) for b in self._read(part)))
+
+    def predict_dataloader(self, part: Part = "test", batch_size: int = 1024) -> Iterable[Batch]:
+        if self.form != "columns":
+            return _Again(partial(self._read, part))
+        return _Again(lambda: (b._replace(x=self._columns(b.x)) for b in self._read(part)))
+
+    @property
+    def _has_loaders(self) -> bool:
+        return isinstance(self.given, LightningDataModule | DataLoader)
+
+    @property
+    def _stages(self) -> list[str]:
+        """Those for which a datamodule is set up."""
+        if not isinstance(self.given, LightningDataModule):
+            return []
+        return ["fit", "test"] if has_loader(self.given, "test") else ["fit"]
+
+    @cached_property
+    def _sources(self) -> dict[str, Source]:
+        given, ranks = self.given, self.job_ranks
+        if not isinstance(given, LightningDataModule):
+            new = partial(loader_of, given, shuffle=True)
+            return {"train": source_of(new, lambda batch: batch, ranks)}
+        set_up(given, self._stages, ranks)
+        return {
+            part: source_of(
+                getattr(given, f"{name}_dataloader"), hooks_of(given, self.job_device), ranks
+            )
+            for part, name in LOADERS.items()
+            if part == "train" or has_loader(given, name)
+        }
+
+    @cached_property
+    def _surveys(self) -> dict[str, Survey]:
+        steps = max(0, self.trainer.max_steps if self.trainer else 0) or None
+        with self.progress("Reading", None) as advance:
+            return {
+                part: survey(source, part, steps if part == "train" else None, advance)
+                for part, source in self._sources.items()
+            }
+
+    @cached_property
+    def _target(self) -> Target:
+        """Floats are numbers. Whole numbers are classes, but for flat x they may be counts."""
+        found = self._surveys["train"]
+        if len(shapes := {each.y.shape[1:].numel() for each in self._surveys.values()}) > 1:
+            raise CardcpError(f"The loaders' y differ in width: {shapes}. Give them one shape.")
+        y = torch.cat([each.y.reshape(len(each.y), -1).double() for each in self._surveys.values()])
+        task, flat = self.task, isinstance(found.first, Tensor) and found.first.ndim <= 2
+        if task == "auto" and y.shape[1] == 1 and (found.y.is_floating_point() or not flat):
+            task = "regression" if found.y.is_floating_point() else "classification"
+        names = ["y"] if y.shape[1] == 1 else [f"y{j}" for j in range(y.shape[1])]
+        return find_target(pd.DataFrame(y.numpy(), columns=names), task)
+
+    def _y(self, y: Tensor) -> Tensor:
+        """Return numbers of shape (n, d), or each class's place, shape (n,)."""
+        y, target = y.reshape(len(y), -1).double(), self._target
+        if not target.classes:
+            return y if target.continuous else target.shaped(y).double()
+        classes = y.new_tensor(target.classes)
+        places = torch.searchsorted(classes, y[:, 0].contiguous()).clamp(max=len(classes) - 1)
+        if (new := classes[places] != y[:, 0]).any():
+            raise CardcpError(
+                f"The class {y[new][0, 0]:g} first came after training had begun. Shuffle the "
+                "stream, so that every class comes early."
+            )
+        return places
+
+    def _rows(self, loader: str) -> Rows:
+        found = self._surveys[loader]
+        return Rows(Hashed(found.keys), self._y(found.y))
+
+    def _rows_of(self, part: Part) -> Rows:
+        if part != "train" and part in self._sources:
+            return self._rows(part)
+        return self._rows("train").take(self._wanted(part)(self._surveys["train"].ids))
+
+    def _divide(self) -> None:
+        if not self._sources["train"].can_take and isinstance(self._sources["train"], Stream):
+            self._check_unsplit("has batches that cannot be cut by row", "a dict of tensors as x")
+        self.train_rows, self.calibration_rows, self.test_rows = map(self._rows_of, PARTS[:3])
+        self._number = ((self._part == 0).cumsum(0) - 1).clamp(min=0)  # among the training units
+        self.groups, found = torch.arange(int((self._part == 0).sum())), self._surveys["train"]
+        if found.weights is not None:
+            weights = found.weights[self._wanted("train")(found.ids)].double()
+            self.weights = torch.from_numpy(checked_weights("A batch's weight", weights.numpy()))
+
+    def _check_unsplit(self, fault: str, remedy: str) -> None:
+        if self._part.any():
+            raise CardcpError(
+                f"This stream {fault}, so it cannot be split. Give each row {remedy}, or write a "
+                "LightningDataModule with a val_dataloader and a test_dataloader."
+            )
+
+    def _spread(self, ids: Tensor) -> Tensor:
+        """Hash an endless stream's ids, so that later ones fall evenly among those surveyed."""
+        return RowRandom(ids, "ids").uniform(1)[:, 0] if self.is_endless else ids
+
+    def _unit(self, ids: Tensor) -> Tensor:
+        """Return the place of each id among the training loader's distinct ids."""
+        return torch.searchsorted(self._units, self._spread(ids)).clamp(max=len(self._units) - 1)
+
+    def _wanted(self, part: Part, among: Tensor | None = None) -> Wanted:
+        """Choose a part's rows from the training loader's. `among` masks the training ids."""
+        chosen = self._part == PARTS.index(part)
+        chosen = chosen if among is None else chosen & among[self._number]
+        return lambda ids: chosen[self._unit(ids)]
+
+    def _read(self, part: Part) -> Iterator[Batch]:
+        if part != "train" and part in self._sources:
+            batches = self._sources[part].share(partial(torch.ones_like, dtype=torch.bool))
+            return (Batch(batch.x, self._y(batch.y)) for batch in batches)
+        return map(self._numbered, self._sources["train"].share(self._wanted(part)))
+
+    def _numbered(self, batch: Batch) -> Batch:
+        """Return a batch of the training loader with the ids that folds are made for."""
+        ids, weight = self._number[self._unit(batch.id)], batch.weight
+        if weight is not None and self.weights is not None:
+            weight = (weight / self.weights.mean()).float()
+        return Batch(batch.x, self._y(batch.y), ids, weight, ids)
+
+    def _encoded(self, batch: Batch) -> Batch:
+        batch = self._numbered(batch)
+        return batch._replace(x=self._inputs(batch.x), y=self.preprocessing.encode_y(batch.y))
+
+    def _inputs(self, x: Any) -> Any:
+        if self.form == "columns":
+            return self.preprocessing.encode_x(self._columns(x))
+        if self.form == "pixels":
+            return tensor_pixels(x, self.preprocessing.source["tensor_scale"], self._view)
+        return x
+
+    def _columns(self, x: Any) -> Tensor:
+        return as_columns(x, len(self.preprocessing.features)).double()
+
+    def _fitted(self, found: Survey) -> Preprocessing:
+        """Fit the targets' encoding to all the training rows, and that of x to a sample of them."""
+        target, robust = self._target, self.scaling == "robust"
+        names = ["y"] if target.classes else [*target.names]
+        known = Preprocessing.fit(pd.DataFrame(), self.train_rows.y, names, target, robust)
+        if self.form == "given":
+            shape = [*found.first.shape[1:]] if isinstance(found.first, Tensor) else None
+            return replace(known, tensors={"shape": shape})
+        for part, other in self._surveys.items():
+            if other.shapes != found.shapes:
+                raise CardcpError(
+                    f"x has shape {found.shapes} in train_dataloader, and {other.shapes} in "
+                    f"{LOADERS[part]}_dataloader. Give them one shape."
+                )
+        sample = found.sample[self._wanted("train")(found.ids[found.sampled])].double()
+        if self.form == "pixels":
+            shape = [*found.first.shape[1:]]
+            scale = pixel_scale(sample.view(-1, *shape) if len(sample) else found.first)
+            crop = "whole" if target.continuous else "published"
+            source = {"ranges": {"8-bit": [0, 255]}, "crop_mode": crop, "tensor_scale": scale}
+            return replace(known, image=shape[:2], source=source | {"pretrained_head": False})
+        if sample.shape[1] > MOST_INPUTS:
+            raise CardcpError(
+                f"Each x has {sample.shape[1]:,} numbers, and the default backbone reads at most "
+                f"{MOST_INPUTS:,}. Give a backbone of your own."
+            )
+        return known.with_numbers(sample, robust, whole=len(sample) == self.training_size)
 
 
-def _stack(items: list[Any]) -> Any:
-    def tensor(x: Any) -> Any:
-        return np.moveaxis(np.atleast_3d(np.array(x)), 2, 0) if isinstance(x, Image.Image) else x
+@dataclass(frozen=True)
+class _Again:
+    """An iterable that starts anew each time."""
 
-    return default_collate([(np.asarray(tensor(item[0])), np.asarray(item[1])) for item in items])
+    start: Callable[[], Iterator[Batch]]
 
-
-def _read(loader: Any) -> tuple[Tensor, Tensor]:
-    try:
-        x, y = zip(*((batch[0], batch[1]) for batch in loader), strict=True)
-        return torch.cat(x), torch.cat(y)
-    except (TypeError, KeyError, IndexError, ValueError, RuntimeError) as error:
-        raise CardcpError(
-            f"The data must give pairs (x, y) of numbers, each of one shape, but: {error!r}. "
-            "Correct its items. For words and dates, subclass cardcp.DataModule."
-        ) from error
-
-
-def _pixel_scale(x: Tensor) -> list[list[float]]:
-    low, high = x.amin((0, 2, 3)).double(), x.amax((0, 2, 3)).double()
-    if low.min() >= 0 and high.max() <= 255:
-        return [[0.0] * len(low), [1.0 if high.max() <= 1 else 255.0] * len(low)]
-    warn(
-        "These images seem normalised. Each channel's least value is taken as black, "
-        "and its greatest as white."
-    )
-    return [low.tolist(), high.maximum(low + 1e-9).tolist()]
+    def __iter__(self) -> Iterator[Batch]:
+        return self.start()

@@ -33,8 +33,14 @@ class UserTable(DataModule):
             raise CardcpError("data=table needs a file. Set data.path, and data.target.")
         keys = [each.name for each in fields(tables.Dialect) if each.name != "zones"]
         dialect = tables.Dialect(**{key: getattr(self, key) for key in keys})
-        zone = tables.fixed_zone(self._trained.source) if self._trained else None
-        as_category = self._trained and self._trained.targets[0].kind == "category"
+        zone = (
+            tables.fixed_zone(self.stored_preprocessing.source)
+            if self.stored_preprocessing
+            else None
+        )
+        as_category = (
+            self.stored_preprocessing and self.stored_preprocessing.targets[0].kind == "category"
+        )
         targets, kinds = names(self.target), self.kinds
         target = targets[0] if len(targets) == 1 and not as_category else None
         if target and self.task == "classification":

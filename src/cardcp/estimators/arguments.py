@@ -1,19 +1,19 @@
 """From an estimator's arguments to the settings that a command would have."""
 
-import json
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from cardcp.errors import check_choice, check_count
 from cardcp.estimators.conformal import plain_number
+from cardcp.runs.by_hand import storable
 from cardcp.runs.registry import Registry, is_object
 from cardcp.runs.settings import MODEL, SAMPLING, Settings, flatten, updated
 
-NOT_OURS = (".kind", ".from", ".sha256")  # keys that only a command can set
+NOT_OURS = (".kind", ".from", ".sha256", "._target_")  # keys that only a command can set
 DATA_KEYS = ("data.scaling", "data.validation", "data.discrete", "data.bounds")
+LOSS = "model.prior.loss"  # from Python it is the loss itself
 GROUPS = ("model", "prior", "backbone", "denoiser", "schedule")  # names, classes or objects
 
 
@@ -23,7 +23,7 @@ def plain_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
     plain |= {group: _kind(group, plain[group]) for group in GROUPS}
     if (listed := plain["categorical"]) is not None:
         plain["categorical"] = [listed] if isinstance(listed, str) else [*map(str, listed)]
-    return plain | {key: plain[key] and _storable(plain[key]) for key in ("settings", "trainer")}
+    return plain | {key: plain[key] and storable(plain[key]) for key in ("settings", "trainer")}
 
 
 def training_settings(arguments: Mapping[str, Any], data: Any) -> tuple[Settings, Registry]:
@@ -38,13 +38,14 @@ def training_settings(arguments: Mapping[str, Any], data: Any) -> tuple[Settings
     known = [key for key in known if not key.endswith(NOT_OURS)]
     for key in given:
         if key.partition(".")[0] not in (*supplied, "prior"):
-            check_choice("A key of settings", key, [*known, *DATA_KEYS])
+            check_choice("A key of settings", key, [*known, *DATA_KEYS, LOSS])
     for stage in ("prior", "diffusion"):
         if arguments[f"{stage}_epochs"] is not None:
             given[f"model.{stage}.epochs"] = plain_number(arguments[f"{stage}_epochs"])
-    own = _storable(getattr(parts["denoiser"], "arguments", {}))
+    own = storable(getattr(parts["denoiser"], "arguments", {}))
     given |= {f"denoiser.{key}": value for key, value in own.items()}
     given |= {"seed": seed_of(arguments["random_state"]), "data.test": 0, "data.calibration": 0}
+    given["training.trainer"] = {"max_steps": dict(arguments["trainer"] or {}).get("max_steps")}
     return updated(settings, given), registry
 
 
@@ -63,11 +64,3 @@ def _kind(group: str, part: Any) -> str:
         return part
     name = (type(part) if is_object(part) else part).__name__
     return f"own_{name}" if Registry().has_file(group, name) else name
-
-
-def _storable(values: Mapping[str, Any]) -> dict[str, Any]:
-    kept = {}
-    for key, value in values.items():
-        with suppress(TypeError):
-            kept[key] = json.loads(json.dumps(plain_number(value)))
-    return kept

@@ -13,7 +13,8 @@ from cardcp.data.names import is_default, plain
 from cardcp.errors import CardcpError
 from cardcp.estimators.base import Array, CardEstimator, joined
 from cardcp.estimators.conformal import plain_number
-from cardcp.estimators.inputs import as_labels, as_numbers, dense, is_torch_data
+from cardcp.estimators.given import takes_as_dataset
+from cardcp.estimators.inputs import as_labels, as_numbers, dense
 from cardcp.metrics.classification import piw, t_test
 from cardcp.prediction import ClassPrediction
 from cardcp.targets.classification import draws_of
@@ -24,7 +25,7 @@ class CARDClassifier(ClassifierMixin, CardEstimator):  # type: ignore[misc]
 
     _task = "classification"
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None, groups: Any = None) -> Self:
         """Train on all the rows. Classes, shape (n,), come back as they are given.
 
         A y of shape (n, C) holds 0 and 1, for several labels a row.
@@ -33,8 +34,8 @@ class CARDClassifier(ClassifierMixin, CardEstimator):  # type: ignore[misc]
             sample_weight: How much each row counts. Only ratios matter, and 0 leaves a row out.
             groups: A label for each row. Validation and the folds keep each group whole.
         """
-        if is_torch_data(X) and y is None:
-            return self._fit_torch(X, sample_weight, groups)
+        if takes_as_dataset(X, y):
+            return self._fit_torch(X, y, sample_weight, groups)
         if np.ndim(matrix := np.asarray(plain(y := dense(y)))) == 2 and matrix.shape[1] > 1:
             return self._fit(X, y, as_numbers(y), None, sample_weight, groups)
         labels = as_labels(y)
@@ -50,22 +51,22 @@ class CARDClassifier(ClassifierMixin, CardEstimator):  # type: ignore[misc]
 
         With several labels a row they are y's column names, or else 0, 1, ….
         """
-        known, names = self._pipeline.model.preprocessing, self._fitted.schema.y_labels
+        known, names = self.predictor_.model.preprocessing, self._fitted.schema.y_labels
         named = names and not is_default(names)
         return np.array(known.classes or (names if named else range(known.outputs)))
 
     def predict(self, X: Any) -> Array:
         """Return the classes, shape (n,), or the likeliest whole sets as 0 and 1, shape (n, C)."""
-        label = joined(each.label for _, each in self._predictions(self._x(X)))
+        label = joined(each.label for _, each in self._predictions(self._inputs(X)))
         return self.classes_[label] if label.ndim == 1 else label.astype(np.int64)
 
     def predict_proba(self, X: Any) -> Array:
         """Return shape (n, C)."""
-        return joined(each.probabilities for _, each in self._predictions(self._x(X)))
+        return joined(each.probabilities for _, each in self._predictions(self._inputs(X)))
 
     def predict_set(self, X: Any) -> Array:
         """Return which classes are in each row's calibrated set, shape (n, C)."""
-        return joined(sets.members for _, sets in self._regions(self._x(X)))
+        return joined(sets.members for _, sets in self._regions(self._inputs(X)))
 
     def sample(self, X: Any, n_samples: int = 100, random_state: Any = None) -> Array:
         """Return draws of the one-hot class, or of whole sets of labels, shape (n, N, C)."""
@@ -77,10 +78,12 @@ class CARDClassifier(ClassifierMixin, CardEstimator):  # type: ignore[misc]
         The columns are the `label`, its `probability` and its `piw`, then the `p_value` of the
         t-test between the two most voted classes, and whether it `rejected` their being equal.
         """
-        if not self._pipeline.target.classes:
+        if not self.predictor_.target.classes:
             raise CardcpError("confidence is for one class a row. Use predict_proba or sample.")
-        settings = self._pipeline.settings | {"n_samples": plain_number(n_samples)}
-        predictions = self._predictions(self._x(X), replace(self._pipeline, settings=settings))
+        sampling = replace(self.predictor_.sampling, n_samples=plain_number(n_samples))
+        predictions = self._predictions(
+            self._inputs(X), self.predictor_.replaced(sampling=sampling)
+        )
         label, probability, width, p_value = joined(_confidence(p) for _, p in predictions).T
         columns = {"label": self.classes_[label.astype(int)], "probability": probability}
         columns |= {"piw": width, "p_value": p_value, "rejected": p_value < significance}

@@ -16,8 +16,7 @@ from cardcp.data.columns import Number
 from cardcp.data.trained_on import TrainedOn
 from cardcp.estimators.inputs import Schema
 from cardcp.outputs import saved_folder
-from cardcp.runs import storage
-from cardcp.runs.pipeline import Pipeline
+from cardcp.runs.predictor import Predictor
 from cardcp.runs.sharing import TRAINED_ON, trained_on
 from cardcp.runs.tensors import write_tensors
 from cardcp.tables.source import column_names
@@ -33,22 +32,22 @@ class Fitted:
         trained_on: Enough to know a table of its training rows again.
     """
 
-    pipeline: Pipeline
+    predictor: Predictor
     trained_on: TrainedOn
     schema: Schema
 
     @classmethod
-    def open(cls, pipeline: Pipeline, folder: Path) -> tuple[Self, dict[str, Any]]:
+    def open(cls, predictor: Predictor, folder: Path) -> tuple[Self, dict[str, Any]]:
         """Return it with the estimator's arguments. A command's run has only the seed and model."""
-        path, seen, settings = folder / ESTIMATOR, trained_on(folder), pipeline.settings
-        known = pipeline.model.preprocessing
+        path, seen, settings = folder / ESTIMATOR, trained_on(folder), predictor.description
+        known = predictor.model.preprocessing
         if not path.exists():
             arguments = {"random_state": settings["seed"], "model": settings["model"]["kind"]}
-            return cls(pipeline, seen, Schema.restored(None, known)), arguments
+            return cls(predictor, seen, Schema.restored(None, known)), arguments
         stored = files.check_version(path, files.read_json(path))
         try:
             schema = Schema.restored(stored, known)
-            return cls(pipeline, seen, schema), stored["parameters"] | {"device": "auto"}
+            return cls(predictor, seen, schema), stored["parameters"] | {"device": "auto"}
         except (KeyError, TypeError) as error:
             raise files.damaged(path, repr(error)) from error
 
@@ -65,22 +64,18 @@ class Fitted:
 
     @cached_property
     def _takes_plain_rows(self) -> bool:
-        known = self.pipeline.model.preprocessing
+        known = self.predictor.model.preprocessing
         names = [c.name for c in known.features if isinstance(c, Number) and not c.unused]
         whole = names == column_names(self.schema.columns) and len(names) == len(known.features)
         return whole and not known.source.get("missing")
 
     def save(self, folder: Path, arguments: Mapping[str, Any]) -> None:
-        pipeline = self.pipeline
         content = {
             "format_version": files.FORMAT_VERSION,
-            "parameters": {**arguments, "random_state": pipeline.settings["seed"]},
+            "parameters": {**arguments, "random_state": self.predictor.model.seed},
             **asdict(self.schema),
         }
         with saved_folder(folder, ESTIMATOR) as scratch:
             files.write_json(scratch / ESTIMATOR, content)
             write_tensors(scratch / TRAINED_ON, vars(self.trained_on))
-            storage.save_model(scratch / "model", pipeline.model, pipeline.settings)
-            if pipeline.method and (asked := pipeline.calibration):
-                name = f"{asked['method']['kind']}-{asked['score']['kind']}-{asked['alpha']}"
-                pipeline.save_calibration(scratch / "calibration" / name)
+            self.predictor.write(scratch)

@@ -12,12 +12,11 @@ import torch
 from numpy.typing import NDArray
 from sklearn.utils import check_array, column_or_1d
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
 
 from cardcp import tables
 from cardcp.conformal.limits import check_size
 from cardcp.data.images import scan
-from cardcp.data.images.collections import Images, as_image_array, is_images
+from cardcp.data.images.collections import Images
 from cardcp.data.names import (
     as_row,
     find,
@@ -33,17 +32,6 @@ from cardcp.errors import CardcpError
 from cardcp.progress import silent
 from cardcp.runs import migration
 from cardcp.tables.source import column_names
-
-
-@dataclass(frozen=True)
-class Inputs:
-    """Raw rows `x`, and the X that they were read from, which may hold segments and weights too."""
-
-    x: Any
-    given: Any
-
-    def __len__(self) -> int:
-        return len(self.x)
 
 
 @dataclass(frozen=True)
@@ -209,25 +197,8 @@ def check_lengths(x: int, y: int) -> None:
         raise CardcpError(f"X has {x:,} rows, but y has {y:,}. Give one target for each row.")
 
 
-def is_torch_data(x: Any) -> bool:
-    return isinstance(x, Dataset | DataLoader) or hasattr(x, "train_dataloader")
-
-
-def as_tensors(data: Any, flat: bool) -> tuple[Tensor, Tensor]:
-    """Return all the x and y of a `Dataset` or a `DataLoader`."""
-    from cardcp.data.torch_data import read_parts
-
-    x, y = read_parts(data)["train"]
-    return x.reshape(len(x), -1) if flat else x, y
-
-
-def as_images(x: Any, scale: Any = None) -> Images:
-    """Take a folder, whose images come in the order of their paths, or a list of files.
-
-    A model that learned from tensors has their `scale`, and takes tensors too.
-    """
-    if scale and isinstance(x, Tensor | np.ndarray) and is_images(tensor := torch.as_tensor(x)):
-        return as_image_array(tensor, scale)
+def as_images(x: Any) -> Images:
+    """Take a folder, whose images come in the order of their paths, or a list of files."""
     if isinstance(x, str | os.PathLike):
         return scan.images_at(Path(x).expanduser(), silent)
     if not isinstance(x, Sequence) or not all(isinstance(each, str | os.PathLike) for each in x):

@@ -12,7 +12,8 @@ from sklearn.utils import Tags
 from cardcp.conformal.regions import Balls, Intervals
 from cardcp.errors import CardcpError
 from cardcp.estimators.base import Array, CardEstimator, joined
-from cardcp.estimators.inputs import as_numbers, is_torch_data
+from cardcp.estimators.given import takes_as_dataset
+from cardcp.estimators.inputs import as_numbers
 from cardcp.targets.regression import distribution_of
 
 
@@ -24,20 +25,20 @@ class CARDRegressor(RegressorMixin, CardEstimator):  # type: ignore[misc]
 
     _task = "regression"
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None, groups: Any = None) -> Self:
         """Train on all the rows. `y` has shape (n,) or (n, d).
 
         Args:
             sample_weight: How much each row counts. Only ratios matter, and 0 leaves a row out.
             groups: A label for each row. Validation and the folds keep each group whole.
         """
-        if is_torch_data(X) and y is None:
-            return self._fit_torch(X, sample_weight, groups)
+        if takes_as_dataset(X, y):
+            return self._fit_torch(X, y, sample_weight, groups)
         return self._fit(X, y, as_numbers(y), None, sample_weight, groups)
 
     def predict(self, X: Any) -> Array:
         """Return the mean, shape (n,) or (n, d)."""
-        return self._shaped(joined(each.mean for _, each in self._predictions(self._x(X))))
+        return self._shaped(joined(each.mean for _, each in self._predictions(self._inputs(X))))
 
     def sample(self, X: Any, n_samples: int = 1000, random_state: Any = None) -> Array:
         """Return draws, shape (n, N) or (n, N, d). They are independent, also between equal rows.
@@ -51,13 +52,13 @@ class CARDRegressor(RegressorMixin, CardEstimator):  # type: ignore[misc]
         levels = torch.from_numpy(np.array(quantiles, np.float64, ndmin=1))
         if levels.ndim > 1 or not len(levels) or not ((levels > 0) & (levels < 1)).all():
             raise CardcpError(f"quantiles is {quantiles}. Give numbers above 0 and below 1.")
-        predictions = self._predictions(self._x(X))
+        predictions = self._predictions(self._inputs(X))
         return self._shaped(joined(distribution_of(p).quantiles(levels) for _, p in predictions))
 
-    def log_prob(self, X: Any, y: Any) -> Array:
+    def log_prob(self, X: Any, y: Any = None) -> Array:
         """Return the log of the joint density at each row's y, or a count's probability: (n,)."""
-        x, truth = self._labelled(X, y)
-        return joined(distribution_of(p).log_prob(truth[rows]) for rows, p in self._predictions(x))
+        predictions = self._predictions(self._inputs(X, y, "test"))
+        return joined(distribution_of(p).log_prob(batch.y) for batch, p in predictions)
 
     def cdf(self, X: Any, y: Any) -> Array:
         """Return P(Y ≤ y) for one target, shape (n,). `y` is one number, or one for each row.
@@ -65,33 +66,34 @@ class CARDRegressor(RegressorMixin, CardEstimator):  # type: ignore[misc]
         After `calibrate` it is a conformal predictive system, in each segment of any `by`.
         Before, it is the model's own.
         """
-        (pipeline := self._pipeline).check_cdf("cdf")
-        if np.isscalar(y):
-            x = self._x(X)
-            truth = self._fitted.schema.y(np.full(len(x), y), pipeline.model.preprocessing)
-        else:
-            x, truth = self._labelled(X, y)
-        by = self._context(x, pipeline).segments if pipeline.cdf_is_by_segment else None
+        (predictor := self.predictor_).check_cdf("cdf")
+        one = self._fitted.schema.y([y], predictor.model.preprocessing) if np.isscalar(y) else None
+        inputs = self._inputs(X, y, "test") if one is None else self._inputs(X)
+        inputs = inputs.whole() if predictor.cdf_is_by_segment else inputs
+        by = self._context(inputs, predictor).segments if predictor.cdf_is_by_segment else None
         return joined(
-            pipeline.cdf(replace(each, segments=by and by[rows]), truth[rows])
-            for rows, each in self._predictions(x)
+            predictor.cdf(
+                replace(each, segments=by and by[batch.id]),
+                batch.y if one is None else one.expand(len(each), 1),
+            )
+            for batch, each in self._predictions(inputs)
         )
 
     def predict_interval(self, X: Any) -> Array:
         """Return the calibrated ends, shape (n, 2), or (n, d, 2) for a box that covers jointly."""
-        boxes = (region.hull for _, region in self._regions(self._x(X)))
+        boxes = (region.hull for _, region in self._regions(self._inputs(X)))
         ends = joined(torch.stack([box.lower, box.upper], -1) for box in boxes)
         return ends[:, 0] if ends.shape[1] == 1 else ends
 
     def predict_region(self, X: Any) -> list[Array]:
         """Return each row's disjoint intervals, shape (m, 2). Only `density` gives several."""
-        if self._pipeline.target.outputs > 1:
+        if self.predictor_.target.outputs > 1:
             raise CardcpError(
                 "A region of several targets is no list of intervals. Use covers, region_size or "
                 "region_outline."
             )
         found: list[Any] = []
-        for _, region in self._regions(self._x(X)):
+        for _, region in self._regions(self._inputs(X)):
             if isinstance(region, Intervals):
                 found += map(region.pieces, range(len(region.edges)))
             else:
@@ -103,14 +105,14 @@ class CARDRegressor(RegressorMixin, CardEstimator):  # type: ignore[misc]
 
         Unless it is a box, a volume is a Monte Carlo estimate, the same in every call.
         """
-        return joined(region.size for _, region in self._regions(self._x(X)))
+        return joined(region.size for _, region in self._regions(self._inputs(X)))
 
     def region_outline(self, X: Any) -> list[list[Array]]:
         """Return the closed curves round each row's region of two targets, each of shape (m, 2)."""
-        if (d := self._pipeline.target.outputs) != 2:
+        if (d := self.predictor_.target.outputs) != 2:
             raise CardcpError(f"An outline needs two targets, not {d}. Use predict_interval.")
         found = []
-        for _, region in self._regions(self._x(X)):
+        for _, region in self._regions(self._inputs(X)):
             if isinstance(region, Balls):
                 raise CardcpError(
                     "This model has no joint density, so its regions are balls around draws, and "

@@ -1,4 +1,4 @@
-"""The estimator for a model that `save` or a command stored."""
+"""The estimator or the predictor that `save` or a command stored."""
 
 from pathlib import Path
 
@@ -6,12 +6,15 @@ from cardcp.estimators.base import CardEstimator
 from cardcp.estimators.classifier import CARDClassifier
 from cardcp.estimators.fitted import Fitted
 from cardcp.estimators.regressor import CARDRegressor
-from cardcp.runs.pipeline import Pipeline
+from cardcp.runs.opening import open_predictor
+from cardcp.runs.predictor import PREDICTOR, Predictor
 from cardcp.runs.registry import Registry
 
 
-def restored(folder: Path, calibration: str | None, registry: Registry) -> CardEstimator:
-    pipeline = Pipeline.open(folder, calibration, registry)
-    cls = CARDRegressor if pipeline.target.continuous else CARDClassifier
-    fitted, arguments = Fitted.open(pipeline, folder)
+def restored(folder: Path, calibration: str | None, given: Registry) -> CardEstimator | Predictor:
+    predictor = open_predictor(folder, calibration, given)
+    if (folder / PREDICTOR).exists():
+        return predictor
+    cls = CARDRegressor if predictor.target.continuous else CARDClassifier
+    fitted, arguments = Fitted.open(predictor, folder)
     return cls(**arguments)._keep(fitted)

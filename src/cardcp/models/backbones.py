@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from cardcp.data.images.imagenet import from_imagenet
 from cardcp.data.images.view import SMALL, View
+from cardcp.data.label_order import label_misfit
 from cardcp.data.preprocessing import Preprocessing
 from cardcp.errors import CardcpError, check_count, warn
 from cardcp.models.weights import file_digest, saved_weights, starting_weights
@@ -63,7 +64,7 @@ class ImageBackbone(nn.Module):
         self.mirror = bool(mirror)
         outputs = IMAGENET if head == "imagenet" else preprocessing.outputs
         self.network = _network_class(cls)(channels, outputs, size, **keys)
-        source, config = preprocessing.source, self.network.input_config  # format 1 has no source
+        source, config = preprocessing.source, self.network.input_config
         columns = imagenet_columns(classes) if head == "imagenet" else range(outputs)
         if sha256 and head != "new" and len(order := source.get("head_order") or ()) == outputs:
             columns = [order.index(name) for name in classes]
@@ -81,12 +82,35 @@ class ImageBackbone(nn.Module):
         else:
             self.view = view(channels, size, config.crop, config.interpolation)
 
+    @property
+    def widths(self) -> list[int]:
+        """Those of the parts of `forward_features`."""
+        blank = torch.zeros(1, self.view.channels, self.view.size, self.view.size)
+        return [part.shape[1] for part in self.eval().forward_features(blank)]
+
+    @property
+    def has_frozen_head(self) -> bool:
+        """Whether the head of a user's file is used as it is."""
+        return self.head == "own" and self.mode == "frozen"
+
     def forward(self, pixels: Tensor) -> Tensor:
         return self.network(pixels)[..., self.columns]
 
     def forward_features(self, pixels: Tensor) -> BackboneOutput:
         output = self.network.forward_features(pixels)
         return output._replace(logits=output.logits[:, self.columns])
+
+    def check_order(self, logits: Tensor, y: Tensor, classes: Sequence[Any], given: bool) -> None:
+        """Refuse a head that fits far better in another order. Warn, if the order was `given`."""
+        columns = self.columns.cpu()
+        order = columns.argsort()  # the class of each of the head's outputs
+        if misfit := label_misfit(
+            logits[:, order], columns[y], [classes[i] for i in order.tolist()]
+        ):
+            message = f"{misfit} Set data.classes to the order that {self.weights} trained in."
+            if not given:
+                raise CardcpError(message)
+            warn(message)
 
     def load_start(self) -> None:
         """Put in the starting weights. A new head on them starts at zero, to disturb them least."""

@@ -2,12 +2,13 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
 
+from cardcp.batch import Batch
 from cardcp.data.images.imagenet import from_imagenet
 from cardcp.data.images.view import SMALL
 from cardcp.data.preprocessing import Preprocessing
@@ -18,10 +19,15 @@ from cardcp.distributions.units import Base, Decoded
 from cardcp.errors import UnsuitableError
 from cardcp.prediction import ClassPrediction, NumberPrediction, Prediction
 from cardcp.randomness import Repeats, RowRandom, row_keys
-from cardcp.training.fitter import Fitter
 
 if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
+
+    from cardcp.data.base import Data, Part
     from cardcp.data.images.base import Collection
+
+MakeTrainer = Callable[..., "Trainer"]
+"""Returns a new Trainer, given the stage's name and any defaults, such as `max_epochs`."""
 
 Backbone = Callable[..., Any]
 """Builds the chosen network. For a table it takes the numbers of inputs, outputs and members."""
@@ -36,21 +42,21 @@ class Model(nn.Module, ABC):
     """A model is built as `cls(preprocessing, backbone, seed, **the keys under model)`.
 
     Those arguments and its `state_dict` are all that is saved, so they must be enough to predict.
-    The `from_` methods take the raw rows x, and numbers in the units of `data.encoded`. Their
+    The `from_` methods take the raw rows x, and numbers in the units of `training_rows`. Their
     `features`, shape (n, any), are the Φ(x) in which NCP looks for neighbours.
     """
 
     tasks: ClassVar[tuple[str, ...]] = ("regression", "classification")
     gives_distribution: ClassVar[bool] = True  # for numbers; False for a point predictor
-    reads_images: ClassVar[bool] = False
+    reads_any_x: ClassVar[bool] = False  # if not, it reads tables alone
     sampler: ClassVar[str] = "ode"  # what `sampler=auto` means for it
     scaling: ClassVar[str] = "robust"  # what `data.scaling` is, unless it is set
     _repeats: Repeats | None = None
-    _placed: torch.device | None = None  # where a pipeline has made it ready to predict
+    _placed: torch.device | None = None  # where a `Predictor` has made it ready to predict
 
     def __init__(self, preprocessing: Preprocessing, backbone: Backbone | None, seed: int) -> None:
         super().__init__()
-        self.preprocessing, self.seed = preprocessing, seed
+        self.preprocessing, self.seed, self.target = preprocessing, seed, preprocessing.target
         self.validation_metrics: dict[str, Any] = {}  # `fit` may set them, from held-out rows
 
     @classmethod
@@ -72,16 +78,21 @@ class Model(nn.Module, ABC):
         return {}
 
     @abstractmethod
-    def fit(self, data: Any, fitter: Fitter) -> None:
-        """Train on the training rows alone. A table's `data.encoded` holds them, standardised."""
-
-    def read(self, x: Any, fitter: Fitter) -> Any:
-        """Return what `predict` takes of these rows, in a form that can be sliced."""
-        return x
+    def fit(self, data: "Data", make_trainer: MakeTrainer) -> None:
+        """Train on the datamodule's training rows alone."""
 
     @abstractmethod
     def predict(self, x: Tensor, sampling: Sampling) -> Prediction:
-        """Predict for a slice of what `read` gave, shape (n, p). The result is on the CPU."""
+        """Predict for the x of one batch: for a table, its raw rows. The result is on the CPU."""
+
+    def batches(self, data: "Data", part: "Part", batch_size: int) -> Iterable[Batch]:
+        """Return the loader of a part's rows, with each x in a form that `predict` takes."""
+        return data.predict_dataloader(part, batch_size)
+
+    def training_rows(self, data: "Data") -> Batch:
+        """Return all the training rows at once, with x and y standardised."""
+        rows = data.feature_cache.rows(data.ordered_dataloader())
+        return rows._replace(x=rows.x[:], y=self.target.encode(rows.y))
 
     def check_weights(self) -> None:
         """Refuse, unless `fit` heeds `data.weights`."""
@@ -101,7 +112,7 @@ class Model(nn.Module, ABC):
         return view
 
     def encode(self, x: Tensor) -> Tensor:
-        """Return a table's rows as in `data.encoded`, on the model's device and in its dtype."""
+        """Return a table's rows standardised, on the model's device and in its dtype."""
         own = (
             value for value in (*self.parameters(), *self.buffers()) if value.is_floating_point()
         )
@@ -150,7 +161,7 @@ class Model(nn.Module, ABC):
         return keys if self._repeats is None else self._repeats.told_apart(keys)
 
     def _validate(self, prediction: Prediction, y: Tensor) -> None:
-        self.validation_metrics = self.preprocessing.target.validation(prediction, y)
+        self.validation_metrics = self.target.validation(prediction, y)
 
 
 def _exact(values: Tensor) -> Tensor:

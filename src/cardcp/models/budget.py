@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from cardcp.data.cache import IN_MEMORY
 from cardcp.errors import check_count, check_number
 from cardcp.models.prior import MOST_HELD_OUT
 from cardcp.networks.mlp import usual_waves
@@ -36,18 +37,28 @@ ADVERSARIAL = Steps(4000, 0.25, 20_000)
 
 
 def prior(settings: Settings, data: "Data") -> dict[str, Any]:
-    return (_image_prior if data.preprocessing.image else _table_prior)(settings, data)
+    known = data.preprocessing
+    own = _image_prior if known.image else _own_prior if known.tensors else _table_prior
+    recipe = own(settings, data)
+    if has_own_loss(settings):  # the tilings would draw f back to the mean
+        recipe |= under("model.prior", {"noise_weighting": 0.0, "tiles": None})
+    return recipe
+
+
+def has_own_loss(settings: Settings) -> bool:
+    loss = settings["model"]["prior"].get("loss")
+    return bool(loss.get("_target_") if isinstance(loss, dict) else loss)
 
 
 def diffusion(settings: Settings, data: "Data") -> dict[str, Any]:
-    classifies_images = data.preprocessing.image and not data.preprocessing.target.continuous
-    return (_image_diffusion if classifies_images else _table_diffusion)(settings, data)
+    second_classifier = not data.preprocessing.features and not data.preprocessing.target.continuous
+    return (_image_diffusion if second_classifier else _table_diffusion)(settings, data)
 
 
 def diffusion_rows(settings: Settings, data: "Data") -> int:
-    """From images to numbers, the diffusion learns from the rows that f_φ held out."""
-    rows, known = len(data.train_rows.y), data.preprocessing
-    if not known.image or not known.target.continuous:
+    """Where f_φ is one network, a diffusion of numbers learns only from its held-out rows."""
+    rows, known = data.training_size, data.preprocessing
+    if known.features or not known.target.continuous:
         return rows
     share = settings["model"]["prior"]["validation"]
     share = HELD_OUT if share is None else check_number("model.prior.validation", share, below=1)
@@ -72,22 +83,22 @@ def _table_prior(settings: Settings, data: "Data") -> dict[str, Any]:
     else:
         recipe |= {"optimizer": "soap", "neighbours": 0}
         recipe |= {"tiles": True} if _affords_tiles(data) else {}
-        recipe |= {"lr": 0.04} if len(data.train_rows.y) < 2000 else {}
-    soap = SOAP if len(data.train_rows.y) < MANY_ROWS else WIDE_SOAP
+        recipe |= {"lr": 0.04} if data.training_size < 2000 else {}
+    soap = SOAP if data.training_size < MANY_ROWS else WIDE_SOAP
     steps = table_steps(settings, data, "prior", soap if recipe["optimizer"] == "soap" else ADAM)
     return under("model.prior", recipe) | steps | table_backbone(data)
 
 
 def table_backbone(data: "Data") -> dict[str, Any]:
     few = 10_000 if data.preprocessing.classes else MANY_ROWS
-    widths = [64 if len(data.train_rows.y) < few else 128] * 3
+    widths = [64 if data.training_size < few else 128] * 3
     waves = usual_waves(data.preprocessing.inputs)
     return under("backbone", {"kind": "mlp", "widths": widths, "dropout": 0.0, "waves": waves})
 
 
 def leaves(data: "Data") -> int:
     """Of LightGBM's trees. Large ones overfit a small table, and small ones underfit a large."""
-    return _within(len(data.train_rows.y) ** 0.5 / 3, 15, 127)
+    return _within(data.training_size**0.5 / 3, 15, 127)
 
 
 def _table_diffusion(settings: Settings, data: "Data") -> dict[str, Any]:
@@ -100,8 +111,8 @@ def _table_diffusion(settings: Settings, data: "Data") -> dict[str, Any]:
 
 def table_steps(settings: Settings, data: "Data", stage: str, budget: Steps) -> dict[str, Any]:
     """Return a stage's batch size, and the epochs that then make up its steps."""
-    rows = diffusion_rows(settings, data) if stage == "diffusion" else len(data.train_rows.y)
-    given = settings["model"][stage]["batch_size"]
+    rows = diffusion_rows(settings, data) if stage == "diffusion" else data.training_size
+    given = (stage == "prior" and data.fixed_batch_size) or settings["model"][stage]["batch_size"]
     usual = 128 if rows < 2000 else 256 if rows < 100_000 else 512
     batch_size = usual if given is None else check_count(f"model.{stage}.batch_size", given)
     steps = budget.base * max(1, rows / 1000) ** budget.power * min(1, rows / FEW_ROWS) ** 0.5
@@ -110,15 +121,26 @@ def table_steps(settings: Settings, data: "Data", stage: str, budget: Steps) -> 
     return under(f"model.{stage}", {"batch_size": batch_size, "epochs": epochs})
 
 
-def _image_prior(settings: Settings, data: "Data") -> dict[str, Any]:
-    rows, backbone = max(1, len(data.train_rows.y)), settings["backbone"]
+def _one_network(data: "Data") -> dict[str, Any]:
+    rows = max(1, data.training_size)
     held_out = min(0.1, max(3000, 10 * data.preprocessing.outputs) / rows)
     if data.preprocessing.target.continuous:
         held_out = min(HELD_OUT, MOST_HELD_OUT / rows)
     tolerance = max(0.03, round(1 / math.sqrt(held_out * rows), 2))  # the loss's own noise
     recipe: dict[str, Any] = {"ema": 0.0, "tolerance": tolerance, "optimizer": "adam"}
     recipe |= {"members": 1, "noise_weighting": 0.0, "neighbours": 0}
-    recipe |= {"validation": float(f"{held_out:.2g}"), "batch_size": _image_batch(rows)}
+    return recipe | {"validation": float(f"{held_out:.2g}")}
+
+
+def _own_prior(settings: Settings, data: "Data") -> dict[str, Any]:
+    """For a user's backbone that reads x as it is. Nothing is known of how soon it overfits."""
+    recipe = _one_network(data) | {"lr": 0.003, "ema": 0.98, "tolerance": 0.01}
+    return under("model.prior", recipe) | table_steps(settings, data, "prior", ADAM)
+
+
+def _image_prior(settings: Settings, data: "Data") -> dict[str, Any]:
+    rows, backbone = max(1, data.training_size), settings["backbone"]
+    recipe = _one_network(data) | {"batch_size": _image_batch(rows)}
     if backbone["mode"] == "frozen":
         recipe |= {"lr": 0.003, "epochs": _within(300_000 / rows, 2, 50)}
     elif backbone["mode"] == "finetune":
@@ -134,7 +156,7 @@ def _image_prior(settings: Settings, data: "Data") -> dict[str, Any]:
 
 
 def _image_diffusion(settings: Settings, data: "Data") -> dict[str, Any]:
-    rows = len(data.train_rows.y)
+    rows = data.training_size
     steps = {"batch_size": 2 * _image_batch(rows), "epochs": _within(400_000 / rows, 3, 30)}
     return under("model.diffusion", {"lr": 0.003, "width": 256, "members": 1, **steps})
 
@@ -145,14 +167,15 @@ def under(prefix: str, values: Settings) -> dict[str, Any]:
 
 def _affords_trees(data: "Data") -> bool:
     """Each tree costs a histogram for every input and class, over all the rows."""
-    known, rows = data.preprocessing, len(data.train_rows.y)
+    known, rows = data.preprocessing, data.training_size
     small = (histograms := known.inputs * known.outputs) <= 500 and rows * histograms <= 5_000_000
     return small and rows >= FEW_ROWS and known.task == "classification" and data.weights is None
 
 
 def _affords_tiles(data: "Data") -> bool:
     """Each tiling costs a pass over all targets. And a future row has no neighbours in time."""
-    small = len(data.train_rows.y) * data.preprocessing.outputs <= 200_000
+    small = data.training_size * data.preprocessing.outputs <= 200_000
+    small &= data.rows_in_memory or data.training_size * data.preprocessing.inputs <= IN_MEMORY
     return small and getattr(data, "time", None) is None
 
 

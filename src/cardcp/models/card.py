@@ -1,29 +1,32 @@
 """CARD: a diffusion of the residual around a frozen f_φ, composed of four parts."""
 
-from collections.abc import Mapping
-from typing import Any, ClassVar, Self
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import torch
 from torch import Tensor
 
-from cardcp.data.batches import Batches
+from cardcp.batch import Batch
+from cardcp.data.loaders import row_dataloaders
 from cardcp.data.preprocessing import Preprocessing
 from cardcp.diffusion.denoiser import Denoiser, Encoding, HeldOut
 from cardcp.diffusion.samplers import Ancestral, ClosedForm
 from cardcp.diffusion.sampling import Sampling
 from cardcp.diffusion.schedule import Schedule
 from cardcp.errors import CardcpError
-from cardcp.folds import resampled
+from cardcp.folds import Folds, resampled
 from cardcp.models import budget
-from cardcp.models.base import MOST_VALIDATED, Backbone, Model, Parts
+from cardcp.models.base import MOST_VALIDATED, Backbone, MakeTrainer, Model, Parts
 from cardcp.models.prior import OutOfFold, Prior
 from cardcp.models.prior_only import new_prior
 from cardcp.prediction import Prediction
 from cardcp.progress import silent
 from cardcp.randomness import derive_seed
 from cardcp.targets import TARGETS, Target
-from cardcp.training.fitter import Fitter
 from cardcp.training.recipe import DiffusionRecipe
+
+if TYPE_CHECKING:
+    from cardcp.data.base import Data, Part
 
 SAMPLER = ClosedForm(16)
 VALIDATION_DRAWS, MOST_DRAWN = 100, 10**7  # for each held-out row, and in numbers for them all
@@ -39,7 +42,7 @@ class Card(Model):
     """
 
     tasks: ClassVar[tuple[str, ...]] = tuple(TARGETS)
-    reads_images = True
+    reads_any_x = True
     sampler = "closed_form"
     default_denoiser: ClassVar[str] = "mixture"  # what `denoiser=auto` means
     recipe = DiffusionRecipe()
@@ -48,7 +51,7 @@ class Card(Model):
     def __init__(
         self, target: Target, prior: Prior, denoiser: Denoiser, schedule: Schedule, seed: int = 0
     ) -> None:
-        super().__init__(Preprocessing([], []), None, seed)
+        super().__init__(Preprocessing.of(target), None, seed)
         for part, kind in zip(
             (prior, denoiser, schedule), (Prior, Denoiser, Schedule), strict=True
         ):
@@ -72,9 +75,8 @@ class Card(Model):
     ) -> Self:
         target, recipe = preprocessing.target, DiffusionRecipe(**diffusion)
         sizes = {key: getattr(recipe, key) for key in ("width", "members", "components")}
-        denoiser = parts(
-            "denoiser", cls.default_denoiser, target=target, image=preprocessing.image, **sizes
-        )
+        offered = {"image": preprocessing.image, "one_network": not preprocessing.features}
+        denoiser = parts("denoiser", cls.default_denoiser, target=target, **offered, **sizes)
         prior = new_prior(preprocessing, backbone, seed, prior, denoiser.image_input)
         schedule = parts("schedule", denoiser.default_schedule, timesteps=recipe.timesteps)
         self = cls(target, prior, denoiser, schedule, seed, **keys)
@@ -86,80 +88,84 @@ class Card(Model):
         own = data.preprocessing.target.recipe(settings, budget.diffusion_rows(settings, data))
         return budget.prior(settings, data) | budget.diffusion(settings, data) | own
 
-    def fit(self, data: Any, fitter: Fitter) -> None:
+    def fit(self, data: "Data", make_trainer: MakeTrainer) -> None:
         """Train f_φ, then the denoiser on f_φ's out-of-fold residuals."""
         from cardcp.training.diffusion import DiffusionModule
+        from cardcp.training.trainer import fit_stage
 
-        self.prior.fit_once(data, fitter)
+        self.prior.fit_once(data, make_trainer)
         seed, recipe = derive_seed(self.seed, "diffusion"), self.recipe
-        rows, scale = self.prior.out_of_fold(data, fitter), self.prior.link.error_scale
-        rows = rows._replace(y=self.target.spread(rows.y, scale, seed))
-        batches = self._batches(rows, data, fitter, seed)
-        y = rows.y[resampled(torch.arange(len(rows.y)), data.weights)]
-        self.denoiser.prepare(y, scale)
+        given, scale = self.prior.out_of_fold(data), self.prior.link.error_scale
+        y = self.target.spread(given.rows.y, scale, seed)
+        given = given._replace(rows=given.rows._replace(y=y))
+        self.denoiser.prepare(y[resampled(torch.arange(len(y)), given.rows.weight)], scale)
+        loaders, folds = self._dataloaders(given, data, seed)
         module = DiffusionModule(self.denoiser, None, seed, **recipe.optimization)
-        fitter.fit("Diffusion", module, batches, recipe.epochs)
+        fit_stage(module, loaders, folds, recipe.epochs, data, make_trainer)
         self.validation_metrics = {"denoiser_kept": True}
-        if batches.folds.held_out.any():
-            self._finish(rows.held_out(batches.folds, self.target.outputs), fitter)
+        if folds.held_out.any():
+            self._finish(given.held_out(folds, self.target.outputs), data)
 
     def check_weights(self) -> None:
         self.prior.check_weights()
 
-    def prepare(self, x: Tensor, y: Tensor) -> None:
+    def prepare(self, x: Any, y: Tensor) -> None:
         """Between stages that you train yourself, measure f_φ's error on rows that it held out."""
         self.prior.fit_link(x, y := self.target.shaped(y))
         scale = self.prior.link.error_scale
-        self.denoiser.prepare(self.target.spread(y, scale), scale)
+        self.denoiser.prepare(self.target.spread(y.cpu(), scale), scale)
 
-    def read(self, x: Any, fitter: Fitter) -> Any:
-        return self.prior.read(x, fitter)
+    def batches(self, data: "Data", part: "Part", batch_size: int) -> Iterable[Batch]:
+        return self.prior.batches(data, part, batch_size)
 
     @torch.no_grad()
-    def predict(self, x: Tensor, sampling: Sampling | None = None) -> Prediction:
+    def predict(self, x: Any, sampling: Sampling | None = None) -> Prediction:
         prior, encoding = self._encode(x)
         sampling = sampling or Sampling(SAMPLER, self.target.n_samples)
         return self._diffusing.diffused(
             prior, self.denoiser, encoding, sampling, self.temperature.item()
         )
 
-    def sample(self, x: Tensor, n_samples: int) -> Tensor:
+    def sample(self, x: Any, n_samples: int) -> Tensor:
         """Return independent draws of y, shape (n, N, d)."""
         return self.target.draws(self.independent().predict(x, Sampling(SAMPLER, n_samples)))
 
     @torch.no_grad()
-    def trajectory(self, x: Tensor, sampling: Sampling) -> Tensor:
-        """Return y_t at every step of the reverse process, shape (n, N, steps + 1, d)."""
+    def trajectory(self, x: Any, sampling: Sampling, rows: Any = slice(None)) -> Tensor:
+        """Return y_t at each step of the reverse process of some `rows`: (n, N, steps + 1, d)."""
         prior, encoding = self._encode(x)
-        paths = sampling.trajectory(self.denoiser, encoding, prior.keys)
+        paths = sampling.trajectory(self.denoiser, encoding[rows], prior.keys[rows])
         return self._diffusing.decode_paths(paths)
 
     @property
     def _diffusing(self) -> Target:
         return self.target.diffusing(self.prior.link.error_scale)
 
-    def _encode(self, x: Tensor) -> tuple[Prediction, Encoding]:
+    def _encode(self, x: Any) -> tuple[Prediction, Encoding]:
         if self.prior.training or self.denoiser.training:
             self.eval()
         prior, given = self.prior.predict(x, self._keys)
         return prior, self.denoiser.encode(given.x, given.f)
 
-    def _batches(self, rows: OutOfFold, data: Any, fitter: Fitter, seed: int) -> Batches:
-        folds = self.prior.denoiser_folds(data, self.denoiser.members, seed)
-        return Batches(rows.rows, rows.y, folds, self.recipe.batch_size, seed, fitter.ranks)
+    def _dataloaders(self, given: OutOfFold, data: "Data", seed: int) -> tuple[Any, Folds]:
+        """Return the loaders of the diffusion stage, and the rows that its members hold out."""
+        folds = self.prior.denoiser_folds(given, self.denoiser.members, seed)
+        size = self.recipe.batch_size
+        return row_dataloaders(
+            given.rows, folds, size, seed, data.job_ranks, data.batch_loading
+        ), folds
 
     @torch.no_grad()
-    def _finish(self, rows: HeldOut, fitter: Fitter) -> None:
+    def _finish(self, rows: HeldOut, data: "Data") -> None:
         """Make the choices that need rows which both stages held out, and validate on them."""
         target, slow = self._diffusing, self.sampler == "ancestral"
         kept, gain = self.denoiser.finish(rows, torch.Generator().manual_seed(self.seed))
         most = min(MOST_VALIDATED, MOST_DRAWN // (VALIDATION_DRAWS * target.outputs))
-        rows, device = self.denoiser.validation_rows(rows).take(slice(most)), fitter.hardware.device
+        rows, device = self.denoiser.validation_rows(rows).take(slice(most)), data.job_device
         keys, y = self._keys(torch.cat([rows.f, rows.x], 1)), target.decode(rows.y)
         prior = self.prior.link.prediction(rows.f, keys, None)
-        parts = vars(self.denoiser.encode_held_out(rows))
-        encoding = Encoding(**{name: part.to(device) for name, part in parts.items()})
-        with (fitter.progress if slow else silent)("Validation", len(y)) as advance:
+        encoding = self.denoiser.encode_held_out(rows).map(lambda part: part.to(device))
+        with (data.progress if slow else silent)("Validation", len(y)) as advance:
             sampling = Sampling(Ancestral() if slow else SAMPLER, VALIDATION_DRAWS, advance)
             prediction = target.diffused(prior, self.denoiser.to(device), encoding, sampling, 1.0)
         self.denoiser.cpu()

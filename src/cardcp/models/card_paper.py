@@ -1,14 +1,15 @@
 """`model=card_paper`: the recipe of Han, Zheng and Zhou (2022)."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from cardcp.data.batches import Batches
+from cardcp.data.cache import Mapped
+from cardcp.data.loaders import Kept, row_dataloaders
 from cardcp.data.preprocessing import Preprocessing
 from cardcp.folds import Folds
 from cardcp.models import budget
@@ -16,9 +17,9 @@ from cardcp.models.budget import under
 from cardcp.models.card import Card
 from cardcp.models.prior import OutOfFold
 from cardcp.models.table_prior import TablePrior
-from cardcp.training.fitter import Fitter
 
 if TYPE_CHECKING:
+    from cardcp.data.base import Data
     from cardcp.data.images.base import Collection
 
 # Where the paper departs from its usual dropout of 0.1, batch of 32, and 5,000 epochs.
@@ -28,24 +29,17 @@ EPOCHS = {"yacht": 10_000, "year": 500}
 FEW_TIMESTEPS = ("toy_inverse_sinusoidal", "toy_loglog_cubic")
 
 
-@dataclass(frozen=True)
-class DroppedOut:
-    """The training rows, with f_φ's dropout left on, as the authors' code leaves it for regression.
+@torch.no_grad()
+def dropped_out(network: nn.Module, outputs: int, rows: Tensor) -> Tensor:
+    """Work out f again with f_φ's dropout on, as the authors' code does for regression.
 
-    The paper does not mention this, but it matters: without that noise in f, the denoiser learns
-    the training rows by heart, and its 95% intervals hold about 73% of Concrete's test rows.
+    The paper does not mention this, but it matters: without that noise in f, the denoiser overfits
+    the training rows, and its 95% intervals hold about 73% of Concrete's test rows.
     """
-
-    network: Any
-    x: Tensor
-    outputs: int
-
-    @torch.no_grad()
-    def __getitem__(self, rows: Tensor) -> Tensor:
-        x = self.x[rows]
-        f = self.network.train()(x).mean(0, keepdim=True)
-        self.network.eval()
-        return torch.cat([f[..., : self.outputs], x], -1)
+    x = rows[..., outputs:]
+    f = network.train()(x).mean(0).expand(*x.shape[:-1], -1)
+    network.eval()
+    return torch.cat([f[..., :outputs], x], -1)
 
 
 class CardPaper(Card):
@@ -81,19 +75,17 @@ class CardPaper(Card):
             return {"kind": "timm", "name": "resnet50.tv2_in1k"}
         return {"kind": "lenet5" if found.shape[0] == 1 else "resnet18"}
 
-    def _batches(self, rows: OutOfFold, data: Any, fitter: Fitter, seed: int) -> Batches:
-        prior, continuous = self.prior, self.target.continuous
+    def _dataloaders(self, given: OutOfFold, data: "Data", seed: int) -> tuple[Any, Folds]:
+        prior, rows, continuous = self.prior, given.rows, self.target.continuous
         drops = any(isinstance(module, nn.Dropout) for module in prior.modules())
         if isinstance(prior, TablePrior) and prior.refits and continuous and drops:
-            rows = rows._replace(
-                rows=DroppedOut(prior.network, data.encoded.x, self.target.outputs)
-            )
+            noisy = partial(dropped_out, prior.network, self.target.outputs)
+            rows = rows._replace(x=Mapped(noisy, rows.x))
         # Classes keep some of f_φ's held-out rows out of this stage too, to fit τ on.
-        held_out = rows.folds.held_out[:1].expand(self.denoiser.members, -1) & (not continuous)
-        size, folds = self.recipe.batch_size, Folds(held_out, data.weights)
-        batches = Batches(rows.rows, rows.y, folds, size, seed, fitter.ranks)
-        batches.validates = False
-        return batches
+        held_out = given.folds.held_out[:1].expand(self.denoiser.members, -1) & (not continuous)
+        folds, size = Folds(held_out, rows.weight), self.recipe.batch_size
+        train, _ = row_dataloaders(rows, folds, size, seed, data.job_ranks, data.batch_loading)
+        return (train, Kept([])), folds
 
 
 def for_data(name: str) -> dict[str, Any]:

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -16,17 +16,20 @@ from sklearn.base import is_classifier
 from sklearn.utils import get_tags
 from torch import Tensor
 
+from cardcp.batch import Batch
 from cardcp.data.columns import Category
 from cardcp.data.given import CATEGORY, GivenRows, take
 from cardcp.data.names import labels_of, listed
 from cardcp.data.preprocessing import Preprocessing
 from cardcp.errors import CardcpError, UnsuitableError, warn
+from cardcp.folds import Folds
 from cardcp.models import estimator_files
+from cardcp.models.base import MakeTrainer
 from cardcp.models.learner import Learner, package, weight_key
 from cardcp.models.portable import Portable, Step, outputs, portable
 from cardcp.models.prior import Conditions, OutOfFold, Prior
 from cardcp.prediction import Prediction
-from cardcp.training.fitter import Fitter
+from cardcp.progress import Progress
 from cardcp.training.recipe import PriorRecipe
 
 LEAST_PROBABILITY = 1e-4  # a tree may give none at all
@@ -35,7 +38,7 @@ MOST_CHECKED = 1000  # rows, on which a stored form must agree with the estimato
 
 @dataclass(frozen=True)
 class Form:
-    """What the fitted estimators read and give. The defaults are those of format 2.
+    """What the fitted estimators read and give.
 
     Attributes:
         encoded_x: Whether they read the encoded inputs, and not the user's X.
@@ -50,6 +53,14 @@ class Form:
     columns: list[str] = field(default_factory=list)
     means: dict[str, float] = field(default_factory=dict)
     places: list[list[int]] = field(default_factory=list)
+
+
+class Training(NamedTuple):
+    """All the training rows: their raw x, the rows with x encoded, and the clones' folds."""
+
+    raw: Tensor
+    rows: Batch
+    folds: Folds
 
 
 class EstimatorPrior(Prior):
@@ -81,19 +92,20 @@ class EstimatorPrior(Prior):
                 "Choose another prior, or leave out the weights."
             )
 
-    def fit(self, data: Any, fitter: Fitter) -> None:
+    def fit(self, data: Any, make_trainer: MakeTrainer) -> None:
         self._check_estimator()
-        learner, (rows, y) = self.learner, data.train_rows
+        learner, given = self.learner, self._training(data)
+        rows, y = given.raw, given.rows.y
         columns = self.preprocessing.given.names if self.preprocessing.given else []
         self.form = Form(self._needs_encoding(), learner.reads_encoded_y, columns)
         try:
-            self._fit_members(data, fitter)
+            self._fit_members(given, data.progress)
         except CardcpError as error:
             if self.form.encoded_x or learner.knows_columns or _only_numbers(rows):
                 raise
             self.form = replace(self.form, encoded_x=True)
             try:
-                self._fit_members(data, fitter)
+                self._fit_members(given, data.progress)
             except CardcpError:
                 raise error from error.__cause__
             if learner.has_own_code:
@@ -102,15 +114,26 @@ class EstimatorPrior(Prior):
         whole = {c.name: mean for c, mean in means if c.kind == "number" and np.isfinite(mean)}
         self.form = replace(self.form, means=whole)
         some = torch.linspace(0, len(y) - 1, min(len(y), MOST_CHECKED)).long()
-        self._make_storable(self._x(rows[some], data.encoded.x[some]))
-        self.link.prepare(self._encoded_y(data) if self.form.encoded_y else data.encoded.y)
+        self._make_storable(self._x(rows[some], given.rows.x[some]))
+        self.link.prepare(self._encoded_y(y) if self.form.encoded_y else self.target.encode(y))
         if self.target.continuous or not learner.frozen:  # whose probabilities stay as they are
-            unseen = self.folds(data).unseen(len(y))
-            self.link.fit(self._held_out_outputs(data)[unseen], y[unseen])
+            unseen = given.folds.unseen(len(y))
+            self.link.fit(self._held_out_outputs(given)[unseen], y[unseen])
 
-    def out_of_fold(self, data: Any, fitter: Fitter) -> OutOfFold:
-        (x, y), f = data.encoded, self.link(self._held_out_outputs(data))
-        return OutOfFold(torch.cat([f, x], 1), y, self.folds(data))
+    def out_of_fold(self, data: Any) -> OutOfFold:
+        given = self._training(data)
+        x = torch.cat([self.link(self._held_out_outputs(given)), given.rows.x], 1)
+        return OutOfFold(given.rows._replace(x=x, y=self.target.encode(given.rows.y)), given.folds)
+
+    def _training(self, data: Any) -> Training:
+        """An estimator needs the whole table, so even a lazy dataset is read into memory."""
+        rows = data.feature_cache.rows(data.predict_dataloader("train"))
+        if data.rows_in_memory:
+            raw, rows = rows.x, data.feature_cache.rows(data.ordered_dataloader())
+        else:
+            raw = rows.x[:].double()
+            rows = rows._replace(x=self.preprocessing.encode_x(raw))
+        return Training(raw, rows, self.folds(data).of(rows))
 
     def encode(self, rows: Tensor) -> Tensor:
         """The estimator may need the rows as they were given, so `forward` encodes them."""
@@ -162,10 +185,7 @@ class EstimatorPrior(Prior):
     def set_extra_state(self, state: Tensor) -> None:
         content = state.numpy().tobytes()
         with _explained("This model's f_φ is damaged", "Restore it from a copy, or train again"):
-            if content.startswith(b"PK\3\4"):
-                self._open_format_2(content)
-            else:
-                self._open(safetensors.numpy.load(content))
+            self._open(safetensors.numpy.load(content))
 
     def _open(self, arrays: dict[str, Any]) -> None:
         about = json.loads(arrays.pop("about").tobytes())
@@ -188,19 +208,6 @@ class EstimatorPrior(Prior):
             for k, own in enumerate(about["steps"])
         ]
 
-    def _open_format_2(self, content: bytes) -> None:
-        """It is skops' file alone. Under another scikit-learn it may still open and predict."""
-        x = np.random.default_rng(0).normal(size=(MOST_CHECKED, self.inputs))
-        try:
-            self.fitted = estimator_files.loads(content, self.learner.estimator)
-            with _quiet():
-                outputs(self.fitted[0][0], x[:1])
-        except Exception:
-            estimator_files.check_versions(estimator_files.recorded_versions(content))
-            raise
-        self.form = Form(places=[[*map(int, getattr(e, "classes_", ()))] for e, *_ in self.fitted])
-        self._make_portable(x)
-
     def _check_estimator(self) -> None:
         estimator, classes = self.learner.estimator, not self.target.continuous
         if not hasattr(estimator, "get_params") or is_classifier(estimator) != classes:
@@ -222,13 +229,13 @@ class EstimatorPrior(Prior):
             for c in self.preprocessing.features
         )
 
-    def _fit_members(self, data: Any, fitter: Fitter) -> None:
-        learner, folds, labels = self.learner, self.folds(data), self._labels()
-        x = self._x(data.train_rows.x, data.encoded.x)
-        ys = self._ys(data, x)
+    def _fit_members(self, given: Training, progress: Progress) -> None:
+        learner, folds, labels = self.learner, given.folds, self._labels()
+        x = self._x(given.raw, given.rows.x)
+        ys = self._ys(given.rows.y, x)
         self.fitted, self.form = [], replace(self.form, places=[])
         held_out = folds.held_out[:1] if learner.frozen else folds.held_out
-        with fitter.progress("Prior", len(held_out)) as advance:
+        with progress("Prior", len(held_out)) as advance:
             for k, kept in enumerate((~held_out).numpy()):
                 keys = {}
                 if folds.weights is not None and not learner.frozen:
@@ -243,10 +250,10 @@ class EstimatorPrior(Prior):
                     self._member(k, take(x, ~kept))
                 advance(1)
 
-    def _ys(self, data: Any, x: Any) -> list[Any]:
+    def _ys(self, targets: Tensor, x: Any) -> list[Any]:
         """Return the y of each of a member's estimators."""
         learner, known = self.learner, self.preprocessing
-        y = (self._encoded_y(data) if self.form.encoded_y else data.train_rows.y).numpy()
+        y = (self._encoded_y(targets) if self.form.encoded_y else targets).numpy()
         y = y if self.target.continuous else self._labels()[y][:, None]
         table = pd.DataFrame(y, getattr(x, "index", None), [each.name for each in known.targets])
         jointly = learner.frozen or (
@@ -256,9 +263,9 @@ class EstimatorPrior(Prior):
         indexed = known.given and known.given.indexed and not self.form.encoded_x
         return ys if indexed else [each.to_numpy() for each in ys]
 
-    def _encoded_y(self, data: Any) -> Tensor:
+    def _encoded_y(self, y: Tensor) -> Tensor:
         """A library's squared loss is not robust, so a wild value is drawn in."""
-        y, units = data.train_rows.y, self.preprocessing.units
+        units = self.preprocessing.units
         return self.target.encode(units.usual(y) if self.target.continuous else y)
 
     def _labels(self) -> Any:
@@ -318,9 +325,9 @@ class EstimatorPrior(Prior):
             outputs = units.encode(outputs.clamp(units.low, units.high))
         return self.link.bounded(outputs.to(self.link.error_scale))
 
-    def _held_out_outputs(self, data: Any) -> Tensor:
-        (x, y), folds = data.encoded, self.folds(data)
-        given = self._x(data.train_rows.x, x)
+    def _held_out_outputs(self, training: Training) -> Tensor:
+        x, y, folds = training.rows.x, self.target.encode(training.rows.y), training.folds
+        given = self._x(training.raw, x)
         found = x.new_zeros(*folds.held_out.shape, self.target.outputs)
         for k, rows in enumerate(folds.held_out | ~folds.held_out.any(0)):
             if rows.any():

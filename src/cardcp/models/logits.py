@@ -9,10 +9,9 @@ from cardcp.data.class_outputs import ClassOutputs
 from cardcp.data.logits import Logits
 from cardcp.diffusion.sampling import Sampling
 from cardcp.errors import UnsuitableError
-from cardcp.models.base import Model
+from cardcp.models.base import MakeTrainer, Model
 from cardcp.prediction import ClassPrediction
 from cardcp.randomness import row_keys
-from cardcp.training.fitter import Fitter
 
 
 class GivenLogits(Model):
@@ -24,7 +23,7 @@ class GivenLogits(Model):
             raise UnsuitableError("model=logits is for data=logits. Use model=card or model=prior.")
         return {}
 
-    def fit(self, data: Any, fitter: Fitter) -> None:
+    def fit(self, data: Any, make_trainer: MakeTrainer) -> None:
         """Someone else did."""
 
     def predict(self, x: Tensor, sampling: Sampling) -> ClassPrediction:

@@ -1,19 +1,25 @@
 """f_φ, the predictor that the diffusion is centred on."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from cardcp.batch import Batch, moved, x_keys
 from cardcp.diffusion.denoiser import HeldOut
-from cardcp.errors import UnsuitableError
+from cardcp.errors import CardcpError, UnsuitableError
 from cardcp.folds import Folds
+from cardcp.models.base import MakeTrainer
+from cardcp.networks.own import in_dtype, with_features
 from cardcp.prediction import Prediction
+from cardcp.randomness import key_columns
 from cardcp.targets import Target
-from cardcp.training.fitter import Fitter
 from cardcp.training.recipe import PriorRecipe
+
+if TYPE_CHECKING:
+    from cardcp.data.base import Data, Part
 
 MOST_HELD_OUT = 10_000  # rows that fit a temperature or a blend
 
@@ -30,35 +36,34 @@ class OutOfFold(NamedTuple):
     """The training set of the diffusion stage.
 
     Attributes:
-        rows: Indexed by row numbers, it gives f beside the denoiser's x.
-        y: Encoded.
-        folds: Which rows f_φ held out.
+        rows: Their x is f beside the denoiser's x, and may be on disk. Their y is encoded.
+        folds: Which of them f_φ held out.
         extra: Further columns of x, for the first `MOST_HELD_OUT` of those alone.
     """
 
-    rows: Any
-    y: Tensor
+    rows: Batch
     folds: Folds
     extra: Tensor | None = None
 
     def held_out(self, folds: Folds, outputs: int) -> HeldOut:
         """Return some of the rows that are held out by these `folds` too."""
         rows = self.folds.unseen(MOST_HELD_OUT)
-        joined = (
-            self.rows[rows] if self.extra is None else torch.cat([self.rows[rows], self.extra], 1)
+        x = self.rows.x[rows]
+        f, x = (x if self.extra is None else torch.cat([x, self.extra], 1)).tensor_split(
+            [outputs], 1
         )
-        f, x = joined.tensor_split([outputs], 1)
-        return HeldOut(x, f, self.y[rows], folds[rows]).take(folds[rows].unseen(len(rows)))
+        return HeldOut(x, f, self.rows.y[rows], folds[rows]).take(folds[rows].unseen(len(rows)))
 
 
 class Prior(nn.Module):
-    """A trained `network`, from x of `inputs` numbers to the target's means or logits.
+    """A trained `network`, from any x to the target's means or logits.
 
     A subclass that learns writes `fit`, `out_of_fold` and `forward`. All its state is in its
     `state_dict`, so another run can take it over, trained.
 
     Attributes:
-        inputs: The width of the x that it gives a denoiser.
+        inputs: The width of what a denoiser reads. That is x itself, if it is a tensor of so many
+            numbers a row, and otherwise the input of the network's last linear layer.
         link: Turns the network's outputs into f, and f into a prediction.
         seed: The one that it was trained with, which chose the rows that it held out.
         trained: Whether `fit` has nothing left to do.
@@ -74,73 +79,104 @@ class Prior(nn.Module):
         self.register_buffer("seed", torch.tensor(seed))
         self.register_buffer("trained", torch.tensor(False))
 
-    def fit(self, data: Any, fitter: Fitter) -> None:
+    def fit(self, data: "Data", make_trainer: MakeTrainer) -> None:
         """Train on the training rows alone, and fit the link to those that were held out."""
-        self.fit_link(data.encoded.x, data.train_rows.y)
+        rows = data.feature_cache.rows(data.ordered_dataloader())
+        self.fit_link(rows.x[:], rows.y)
 
     def check_weights(self) -> None:
-        """Refuse, unless `fit` heeds `data.weights`."""
+        """Refuse, unless `fit` heeds the rows' weights."""
         raise UnsuitableError(
             f"{type(self).__name__} cannot learn from weighted rows. Leave out the weights."
         )
 
-    def fit_once(self, data: Any, fitter: Fitter) -> None:
+    def fit_once(self, data: "Data", make_trainer: MakeTrainer) -> None:
         if not self.trained:
-            self.fit(data, fitter)
+            self.fit(data, make_trainer)
             self.trained.fill_(data.learns)
 
     @torch.no_grad()
-    def fit_link(self, x: Tensor, y: Tensor) -> None:
+    def fit_link(self, x: Any, y: Tensor) -> None:
         """Measure the network's error, or fit its temperature."""
-        self.link.fit(self.network.eval()(x).reshape(len(x), -1), y)
+        outputs = self.network.eval()(Prior.encode(self, x))
+        self.link.fit(outputs.reshape(len(y), -1).cpu(), y.cpu())
 
     @torch.no_grad()
-    def out_of_fold(self, data: Any, fitter: Fitter) -> OutOfFold:
+    def out_of_fold(self, data: "Data") -> OutOfFold:
         """Return f on the training rows, as far as can be with errors as large as on new rows."""
-        given = self(data.encoded.x)
-        return OutOfFold(torch.cat([given.f, given.x], 1), data.encoded.y, self.folds(data))
+        rows = data.feature_cache.rows(
+            data.ordered_dataloader(), lambda x: torch.cat(self(x)[:2], 1)
+        )
+        return OutOfFold(rows._replace(y=self.target.encode(rows.y)), self.folds(data).of(rows))
 
-    def forward(self, x: Tensor) -> Conditions:
-        """Take rows as `encode` gives them."""
-        f, flat = self.link(self.network(x).reshape(len(x), -1)), x.flatten(1)
-        return Conditions(f, flat, torch.cat([flat, f], 1))
+    def forward(self, x: Any) -> Conditions:
+        """Take x as `encode` gives it."""
+        if isinstance(x, Tensor) and x.shape[1:].numel() == self.inputs:
+            outputs, read = self.network(x), x.flatten(1)
+        else:
+            outputs, read = with_features(self.network, x)
+        if read.shape[1] != self.inputs:
+            raise CardcpError(
+                f"This Prior has inputs={self.inputs}. Set it to the numbers in a row of x, or to "
+                f"{read.shape[1]}, the width that the network's last linear layer reads."
+            )
+        f = self.link(outputs.reshape(len(read), -1))
+        return Conditions(f, read.to(f), torch.cat([read.to(f), f], 1))
 
-    def read(self, x: Any, fitter: Fitter) -> Any:
-        """See `Model.read`."""
-        return x
+    def batches(self, data: "Data", part: "Part", batch_size: int) -> Iterable[Batch]:
+        """See `Model.batches`."""
+        return data.predict_dataloader(part, batch_size)
 
-    def encode(self, rows: Tensor) -> Tensor:
-        """Take a slice of what `read` gave."""
-        return rows.to(self.link.error_scale)
+    def encode(self, x: Any) -> Any:
+        """Return the x that `predict` was given, as `forward` takes it."""
+        own = self.link.error_scale
+        return in_dtype(moved(x, own.device), own.dtype)
 
-    def identity(self, rows: Tensor) -> Tensor:
-        """Return the columns from which those rows' random numbers are derived."""
-        return rows.flatten(1).cpu()
+    def identity(self, x: Any, encoded: Any, rows: int) -> Tensor:
+        """Return the columns from which the rows' random numbers are derived."""
+        return x.flatten(1).cpu() if isinstance(x, Tensor) else key_columns(x_keys(x, rows))
 
     @torch.no_grad()
-    def predict(
-        self, rows: Tensor, keys: Callable[[Tensor], Tensor]
-    ) -> tuple[Prediction, Conditions]:
-        """Return f_φ's prediction for a slice of what `read` gave, and what a denoiser needs."""
-        given = self(self.encode(rows))
-        features = given.features.float().cpu().clone()
-        return self.link.prediction(given.f, keys(self.identity(rows)), features), given
+    def predict(self, x: Any, keys: Callable[[Tensor], Tensor]) -> tuple[Prediction, Conditions]:
+        """Return f_φ's prediction for one batch's x, and what a denoiser needs."""
+        given = self(encoded := self.encode(x))
+        own, features = self.identity(x, encoded, len(given.f)), given.features.float().cpu()
+        return self.link.prediction(given.f, keys(own), features.clone()), given
 
-    def folds(self, data: Any) -> Folds:
-        """Return the training rows that each member holds out. Groups stay whole."""
+    def folds(self, data: "Data") -> Folds:
+        """Return the training ids that each member holds out. Groups stay whole."""
         members, seed = self.recipe.members, int(self.seed)
         if members == 1:
-            folds = Folds.single(data.groups, self.recipe.validation, seed)
-        else:
-            folds = Folds.cross(data.groups, members, 2 if members >= 6 else 1, seed)
-        return replace(folds, weights=data.weights)
+            return Folds.single(data.groups, self.recipe.validation, seed)
+        return Folds.cross(data.groups, members, 2 if members >= 6 else 1, seed)
 
-    def denoiser_folds(self, data: Any, members: int, seed: int) -> Folds:
-        """Return those that a denoiser's members should hold out."""
+    def denoiser_folds(self, given: OutOfFold, members: int, seed: int) -> Folds:
+        """Return the rows of `out_of_fold` that a denoiser's members should hold out."""
         if members > 1:
-            folds = Folds.cross(data.groups, members, 1, seed)
+            folds = Folds.cross(given.rows.group, members, 1, seed)
         elif self.recipe.members == 1:
-            folds = self.folds(data)
+            folds = given.folds
         else:
-            folds = Folds.single(data.groups, 0.1, seed)
-        return replace(folds, weights=data.weights)
+            folds = Folds.single(given.rows.group, 0.1, seed)
+        return replace(folds, weights=given.rows.weight)
+
+    def _train(
+        self,
+        network: nn.Module,
+        loaders: Any,
+        folds: Folds,
+        data: "Data",
+        make_trainer: MakeTrainer,
+        recipe: PriorRecipe | None = None,
+        stage: str = "prior",
+    ) -> int:
+        """Train a network by this f_φ's recipe, and return the epoch that validated best."""
+        from cardcp.training.prior import PriorModule
+        from cardcp.training.trainer import fit_stage
+
+        recipe, target = recipe or self.recipe, self.target
+        settings = recipe.noise_weighting, int(self.seed), target.reach, recipe.loss
+        module = PriorModule(network, target.task, *settings, **recipe.optimization)
+        module.stage, images = stage, hasattr(network, "view")
+        fit_stage(module, loaders, folds, recipe.epochs, data, make_trainer, images)
+        return int(module.best_epoch)

@@ -1,23 +1,24 @@
 """`model=prior`: f_φ alone."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
 
-from torch import Tensor
-
+from cardcp.batch import Batch
 from cardcp.data.preprocessing import Preprocessing
 from cardcp.diffusion.sampling import Sampling
 from cardcp.models import budget
-from cardcp.models.base import MOST_VALIDATED, Backbone, Model
+from cardcp.models.base import MOST_VALIDATED, Backbone, MakeTrainer, Model
 from cardcp.models.estimator_prior import EstimatorPrior
-from cardcp.models.image_prior import ImagePrior
 from cardcp.models.learner import Learner
+from cardcp.models.network_prior import NetworkPrior
 from cardcp.models.prior import Prior
 from cardcp.models.table_prior import TablePrior
 from cardcp.prediction import Prediction
 from cardcp.targets import TARGETS
-from cardcp.training.fitter import Fitter
 from cardcp.training.recipe import PriorRecipe
+
+if TYPE_CHECKING:
+    from cardcp.data.base import Data, Part
 
 
 class PriorOnly(Model):
@@ -25,7 +26,7 @@ class PriorOnly(Model):
 
     tasks = tuple(TARGETS)
     gives_distribution = False
-    reads_images = True
+    reads_any_x = True
 
     def __init__(
         self, preprocessing: Preprocessing, backbone: Backbone, seed: int, prior: Mapping[str, Any]
@@ -35,14 +36,14 @@ class PriorOnly(Model):
 
     @classmethod
     def automatic(cls, settings: Mapping[str, Any], data: Any) -> dict[str, Any]:
-        own = data.preprocessing.target.recipe(settings, len(data.train_rows.y))
+        own = data.preprocessing.target.recipe(settings, data.training_size)
         return budget.prior(settings, data) | own
 
-    def fit(self, data: Any, fitter: Fitter) -> None:
+    def fit(self, data: "Data", make_trainer: MakeTrainer) -> None:
         prior, target = self.prior, self.prior.target
-        prior.fit_once(data, fitter)
+        prior.fit_once(data, make_trainer)
         if data.learns:
-            rows = prior.out_of_fold(data, fitter)
+            rows = prior.out_of_fold(data)
             x, f, y, _ = rows.held_out(rows.folds, target.outputs).take(slice(MOST_VALIDATED))
             prediction = prior.link.prediction(f, self._keys(x), None)
             self.validation_metrics = target.validation(prediction, target.decode(y))
@@ -50,10 +51,10 @@ class PriorOnly(Model):
     def check_weights(self) -> None:
         self.prior.check_weights()
 
-    def read(self, x: Any, fitter: Fitter) -> Any:
-        return self.prior.read(x, fitter)
+    def batches(self, data: "Data", part: "Part", batch_size: int) -> Iterable[Batch]:
+        return self.prior.batches(data, part, batch_size)
 
-    def predict(self, x: Tensor, sampling: Sampling) -> Prediction:
+    def predict(self, x: Any, sampling: Sampling) -> Prediction:
         return self.prior.predict(x, self._keys)[0]
 
 
@@ -63,6 +64,6 @@ def new_prior(
     """Return the f_φ for this kind of input. `shows` is a denoiser's `image_input`."""
     if isinstance(backbone, Learner):
         return EstimatorPrior(preprocessing, backbone, seed, PriorRecipe.of(keys))
-    if preprocessing.image:
-        return ImagePrior(preprocessing, backbone, seed, PriorRecipe.of(keys), shows)
+    if not preprocessing.features:
+        return NetworkPrior(preprocessing, backbone, seed, PriorRecipe.of(keys), shows)
     return TablePrior(preprocessing, backbone, seed, PriorRecipe.of(keys))

@@ -2,29 +2,29 @@
 
 import copy
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
+from cardcp.batch import Batch
 from cardcp.conformal.temperature import fit_blend, fit_temperature
-from cardcp.data.batches import Batches
+from cardcp.data.cache import beside
 from cardcp.data.preprocessing import Preprocessing
 from cardcp.errors import UnsuitableError
 from cardcp.folds import Folds
-from cardcp.models.base import Backbone
+from cardcp.models.base import Backbone, MakeTrainer
 from cardcp.models.prior import Conditions, OutOfFold, Prior
 from cardcp.networks.kriging import Kriging
 from cardcp.networks.tiles import Tiles
 from cardcp.networks.trees import Trees
 from cardcp.randomness import derive_seed
-from cardcp.training.fitter import Fitter
 from cardcp.training.kriging import Sample, fit_kriging
 from cardcp.training.recipe import PriorRecipe
 from cardcp.training.tiles import fit_tiles
 
 if TYPE_CHECKING:
-    from cardcp.data.tabular import DataModule
+    from cardcp.data.base import Data
 
 CHUNK = 1024  # rows through the network at once
 MOST_OUTPUTS = 2**24  # of all members, held at once
@@ -49,7 +49,7 @@ class TablePrior(Prior):
         self.tiles = Tiles(target.outputs) if tiled else None
         boosts = recipe.trees and target.task == "classification" and recipe.members > 1
         self.trees = Trees(TREE_FOLDS, target.outputs) if boosts else None
-        self._fitted: tuple[Tensor, Tensor] | None = None  # from `fit` to `out_of_fold`
+        self._fitted: tuple[Batch, Tensor] | None = None  # from `fit` to `out_of_fold`
 
     @property
     def refits(self) -> bool:
@@ -60,23 +60,31 @@ class TablePrior(Prior):
             part, key = ("Kriging", "neighbours") if self.kriging else ("Boosting", "trees")
             raise UnsuitableError(f"{part} takes no row weights. Leave out model.prior.{key}.")
 
-    def fit(self, data: "DataModule", fitter: Fitter) -> None:
+    def fit(self, data: "Data", make_trainer: MakeTrainer) -> None:
         folds, start = self.folds(data), copy.deepcopy(self.network.state_dict())
-        best_epoch = self._train("prior", "Prior", data, folds, self.recipe, fitter)
-        self.link.prepare(data.encoded.y)
-        self._fitted, rows = self._held_out_outputs(data), folds.unseen(len(data.groups))
-        self.link.fit(self._fitted[0][rows], data.train_rows.y[rows])
+        size, seed = self.recipe.batch_size, int(self.seed)
+        loaders = data.fold_dataloaders(folds, size, seed)
+        best_epoch = self._train(self.network, loaders, folds, data, make_trainer)
+        rows = data.feature_cache.rows(data.ordered_dataloader())
+        self.link.prepare(self.target.encode(rows.y))
+        self._fitted = self._held_out_outputs(rows, folds := folds.of(rows))
+        unseen = folds.unseen(len(rows.y))
+        self.link.fit(self._fitted[1][unseen], rows.y[unseen])
         if self.refits:
             self.network.load_state_dict(start)
             epochs = max(1, best_epoch) if self.recipe.patience else self.recipe.epochs
             recipe = replace(self.recipe, epochs=epochs, patience=None)
-            every_row = replace(Folds.single(data.groups, 0, 0), weights=data.weights)
-            self._train("refit", "Prior, refit", data, every_row, recipe, fitter)
-            self._fitted = None
+            none = Folds.single(data.groups, 0, 0)
+            loaders, self._fitted = data.fold_dataloaders(none, size, seed), None
+            self._train(self.network, loaders, none, data, make_trainer, recipe, "refit")
 
-    def out_of_fold(self, data: "DataModule", fitter: Fitter) -> OutOfFold:
-        (outputs, x), self._fitted = self._fitted or self._held_out_outputs(data), None
-        return OutOfFold(torch.cat([self.link(outputs), x], 1), data.encoded.y, self.folds(data))
+    def out_of_fold(self, data: "Data") -> OutOfFold:
+        if self._fitted is None:
+            rows = data.feature_cache.rows(data.ordered_dataloader())
+            self._fitted = self._held_out_outputs(rows, self.folds(data).of(rows))
+        (rows, outputs), self._fitted = self._fitted, None
+        rows = rows._replace(x=beside(self.link(outputs), rows.x))
+        return OutOfFold(rows, self.folds(data).of(rows))
 
     def encode(self, rows: Tensor) -> Tensor:
         return super().encode(self.preprocessing.encode_x(rows))
@@ -93,45 +101,23 @@ class TablePrior(Prior):
             outputs = self.trees.blended(outputs, self.trees(x).mean(0))
         return Conditions(self.link(outputs), x, hidden[0])
 
-    def _train(
-        self,
-        stage: str,
-        label: str,
-        data: "DataModule",
-        folds: Folds,
-        recipe: PriorRecipe,
-        on: Fitter,
-    ) -> int:
-        """Return the epoch that validated best."""
-        from cardcp.training.prior import PriorModule
+    def _held_out_outputs(self, rows: Batch, folds: Folds) -> tuple[Batch, Tensor]:
+        """Return the rows as a denoiser reads them, and f_φ's out-of-fold outputs.
 
-        seed, task = int(self.seed), self.target.task
-        module = PriorModule(
-            self.network,
-            task,
-            recipe.noise_weighting,
-            seed,
-            self.target.reach,
-            **recipe.optimization,
-        )
-        module.stage = stage
-        batches = Batches(*data.encoded, folds, recipe.batch_size, seed, on.ranks)
-        on.fit(label, module, batches, recipe.epochs)
-        return int(module.best_epoch)
-
-    def _held_out_outputs(self, data: "DataModule") -> tuple[Tensor, Tensor]:
-        """Return the out-of-fold outputs and a denoiser's x. The first call fits a correction."""
-        (x, y), folds, combined = data.encoded, self.folds(data), self.target.out_of_fold
+        Unless f_φ is trained already, this also fits the tilings, the kriging or the trees.
+        """
+        rows, combined = rows._replace(y=self.target.encode(rows.y)), self.target.out_of_fold
+        x, y = rows.x, rows.y
         if not self.kriging and not self.tiles:
             size = max(1, MOST_OUTPUTS // (self.recipe.members * self.target.outputs))
-            chunks = torch.arange(len(x)).split(size)
-            outputs = torch.cat([combined(self._members(x[i]), y[i], folds[i]) for i in chunks])
-            return self._with_trees(self.trees, outputs, data) if self.trees else outputs, x
-        members, reach = self._members(x), y.new_tensor(self.target.reach or torch.inf)
-        usual = folds.average(members)  # a wild error would spread to the rows near it
-        y = y.where((y - usual).abs() < reach, usual)
+            chunks = [slice(start, start + size) for start in range(0, len(y), size)]
+            outputs = torch.cat([combined(self._members(x, i), y[i], folds[i]) for i in chunks])
+            return rows, self._with_trees(self.trees, outputs, rows) if self.trees else outputs
+        x, members = x[:], self._members(x, slice(None))
+        usual, reach = folds.average(members), y.new_tensor(self.target.reach or torch.inf)
+        y = y.where((y - usual).abs() < reach, usual)  # a wild error would spread to nearby rows
         if self.kriging:
-            sample = Sample(x, y, members, folds, data.groups)
+            sample = Sample(x, y, members, folds, rows.group)
             members, log_variance, kernel = fit_kriging(sample, self.kriging.k, int(self.seed))
             if kernel and not self.trained:
                 self.kriging.keep(kernel, x, y, sample.g.mean(0))
@@ -139,15 +125,15 @@ class TablePrior(Prior):
         else:
             tiles, members = fit_tiles(x, y, members, folds, int(self.seed))
             self.tiles = self.tiles if self.trained else tiles
-        return combined(self.link.bounded(members), y, folds), x
+        return rows._replace(x=x), combined(self.link.bounded(members), y, folds)
 
-    def _with_trees(self, trees: Trees, outputs: Tensor, data: "DataModule") -> Tensor:
+    def _with_trees(self, trees: Trees, outputs: Tensor, rows: Batch) -> Tensor:
         """Blend both sets of out-of-fold logits. The first call fits the trees and the weights."""
-        (x, y), seed = data.encoded, derive_seed(int(self.seed), "trees")
-        folds = Folds.cross(data.groups, TREE_FOLDS, 1, seed)
+        x, y, seed = rows.x[:], rows.y, derive_seed(int(self.seed), "trees")
+        folds = Folds.cross(rows.group, TREE_FOLDS, 1, seed)
         if not self.trained:
             trees.fit(x, y, folds.held_out, torch.Generator().manual_seed(seed))
-        own = folds.average(torch.cat([trees(rows) for rows in x.split(CHUNK)], 1))
+        own = folds.average(torch.cat([trees(some) for some in x.split(CHUNK)], 1))
         if not self.trained:
             temperature = fit_temperature(lambda t: outputs / t, y)
             first, second = fit_blend(outputs / temperature, [own], y)
@@ -155,9 +141,13 @@ class TablePrior(Prior):
         return trees.blended(outputs, own)
 
     @torch.no_grad()
-    def _members(self, x: Tensor) -> Tensor:
-        """Return every member's outputs, shape (K, n, d)."""
-        return torch.cat([self._head(self.network.features(rows)) for rows in x.split(CHUNK)], 1)
+    def _members(self, x: Any, rows: slice) -> Tensor:
+        """Return every member's outputs on some rows, shape (K, n, d). x may be on disk."""
+        chunks = torch.arange(*rows.indices(len(x))).split(CHUNK)
+        outputs = torch.empty(self.recipe.members, sum(map(len, chunks)), self.target.outputs)
+        for chunk, place in zip(chunks, outputs.split(CHUNK, 1), strict=True):
+            place.copy_(self._head(self.network.features(x[chunk])))
+        return outputs
 
     def _head(self, hidden: Tensor) -> Tensor:
         return self.link.bounded(self.network.head(hidden)[..., : self.target.outputs])

@@ -1,5 +1,6 @@
 """Calibrating a trained model, and evaluating it and its regions in one pass over the test rows."""
 
+import warnings
 from collections.abc import Iterator, Sequence
 from copy import deepcopy
 from dataclasses import replace
@@ -9,29 +10,34 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from cardcp import files
+from cardcp.batch import Batch
 from cardcp.conformal import chance
 from cardcp.conformal.cv_plus import NEEDS_FOLDS, CVPlus
 from cardcp.conformal.online import Online
+from cardcp.data import cache
+from cardcp.data.base import Part
+from cardcp.data.images.collections import Images
 from cardcp.data.images.view import View
 from cardcp.data.rows import Rows, same_rows
 from cardcp.errors import CardcpError, UnsuitableError, warn
+from cardcp.metrics.own import checked_metrics, measured
 from cardcp.models.base import Model
 from cardcp.models.card import Card
 from cardcp.prediction import RowContext, Segments
-from cardcp.ranks import Ranks
 from cardcp.report.worst_rows import worst_level, worst_rows
 from cardcp.runs import migration, storage
 from cardcp.runs.calibrators import sequence_numbers, sequence_of
-from cardcp.runs.cross_fitting import outer_folds
+from cardcp.runs.cross_fitting import cross_calibrate
 from cardcp.runs.hidden_groups import hidden_groups
 from cardcp.runs.job import CALIBRATION_ROWS, TEST_ROWS, Job
 from cardcp.runs.naming import calibration_request, evaluation_folder, input_name
-from cardcp.runs.pipeline import NO_CONTEXT, Pipeline
+from cardcp.runs.opening import predictor_of, with_calibration
+from cardcp.runs.predictor import NO_CONTEXT, Predictor
 from cardcp.runs.settings import CALIBRATION, SAMPLING, digest
 from cardcp.targets.base import Columns
-from cardcp.training.fitter import Fitter
 
 UNCERTAIN, THUMBNAIL = 12, 128  # images kept for the report, and their largest side
 PATHS, STEPS = 100, 50  # of the reverse process that the report plots
@@ -54,26 +60,26 @@ def check_can_calibrate(job: Job) -> None:
 
 def assess(job: Job, model: Model, evaluation: Path | None, calibration: Path | None) -> None:
     """Write the model's metrics, or a new calibration with its own, or both."""
-    pipeline = Pipeline(model, job.settings, job.registry)
-    pipeline = _calibrated(job, pipeline) if calibration else pipeline
-    rows, context = job.data.test_rows, _test_context(job, pipeline)
-    own, covered = _test(job, pipeline, rows, context, evaluating=evaluation is not None)
+    predictor = _predictor(job, model)
+    predictor = _calibrated(job, predictor) if calibration else predictor
+    rows, context = job.data.test_rows, _test_context(job, predictor)
+    own, covered, extra = _test(job, predictor, "test", context, evaluating=evaluation is not None)
     if evaluation:
         groups = hidden_groups(job) if evaluation == job.run.path else {}
-        job.ranks.first(partial(_save_evaluation, job, evaluation, pipeline, own, groups))
+        job.ranks.first(partial(_save_evaluation, job, evaluation, predictor, own, extra, groups))
     if calibration:
-        metrics = _calibration_metrics(job, pipeline, rows, context, covered)
+        metrics = _calibration_metrics(job, predictor, rows, context, covered)
         job.ranks.first(partial(_forget_checks, job, calibration))
-        job.ranks.first(partial(_save_calibration, job, calibration, pipeline, metrics, covered))
+        job.ranks.first(partial(_save_calibration, job, calibration, predictor, metrics, covered))
 
 
 def check_calibrations(job: Job, model: Model, stored: Sequence[Path], evaluation: Path) -> None:
     """Evaluate stored calibrations on the job's rows, each with its own sampler."""
     for folder in sorted(stored, key=sequence_of):
-        pipeline = Pipeline(model, job.settings, job.registry).with_calibration(folder)
-        if same_rows((pipeline.calibration or {}).get("rows"), job.data.fingerprint):
+        predictor = with_calibration(_predictor(job, model), folder, job.registry)
+        if same_rows(predictor.calibration.get("rows"), job.data.fingerprint):
             warn(f"{folder.name} was calibrated on these very rows, so they are no test of it.")
-        _check(job, pipeline, folder, job.data.test_rows, evaluation)
+        _check(job, predictor, folder, "test", evaluation)
 
 
 def update(job: Job, model: Model, folder: Path) -> bool:
@@ -81,48 +87,66 @@ def update(job: Job, model: Model, folder: Path) -> bool:
 
     Returns whether it moved, which it does unless `batch=` names a batch that it has had.
     """
-    pipeline = Pipeline(model, job.settings, job.registry).with_calibration(folder)
+    predictor = with_calibration(_predictor(job, model), folder, job.registry)
     if len(job.data.test_rows.y):
         raise CardcpError("An update tests on all its rows, then learns them. Leave out data.test.")
-    method, rows, batch = pipeline.method, job.data.calibration_rows, _batch(job)
-    assert isinstance(method, Online) and pipeline.calibration
-    if batch is not None and (batch == pipeline.calibration.get("batch") or method.knows(batch)):
+    method, batch = predictor.method, _batch(job)
+    assert isinstance(method, Online) and predictor.calibration
+    if batch is not None and (batch == predictor.calibration.get("batch") or method.knows(batch)):
         warn(f"{folder.name} has had the batch {batch} already, so these rows are skipped.")
         return False
-    _check(job, pipeline, folder, rows, evaluation_folder(job))
-    pipeline.update(rows, job.fitter(), batch)
+    _check(job, predictor, folder, "calibration", evaluation_folder(job))
+    predictor.update(_batches(job, predictor, "calibration"), batch)
     tested = storage.load_result(folder, "")
-    metrics = {**tested.metrics, **_fitted_metrics(pipeline)}
+    metrics = {**tested.metrics, **_fitted_metrics(predictor)}
     columns = {key: torch.from_numpy(column) for key, column in tested.rows.items()}
-    job.ranks.first(partial(_save_calibration, job, folder, pipeline, metrics, columns))
+    job.ranks.first(partial(_save_calibration, job, folder, predictor, metrics, columns))
     return True
 
 
-def _calibrated(job: Job, pipeline: Pipeline) -> Pipeline:
+def _predictor(job: Job, model: Model) -> Predictor:
+    predictor = predictor_of(model, job.settings, job.registry)
+    return predictor.replaced(ranks=job.ranks, progress=job.request.progress)
+
+
+def _batches(job: Job, predictor: Predictor, part: Part) -> Any:
+    size = predictor.batch_size(len(job.data.part_rows(part).y))
+    return predictor.place(job.hardware.device).model.batches(job.data, part, size)
+
+
+def _table(job: Job, part: Part) -> Rows:
+    """Return all of a part's raw rows at once, for the methods that need a whole table."""
+    rows = job.data.feature_cache.rows(job.data.predict_dataloader(part))
+    return Rows(rows.x[:].double() if not job.data.rows_in_memory else rows.x, rows.y)
+
+
+def _calibrated(job: Job, predictor: Predictor) -> Predictor:
     method, data = job.calibrator(), job.data
-    rows, groups = data.calibration_rows, data.groups
-    pipeline = pipeline.calibrated(method, _description(job, pipeline.model))
+    predictor = predictor.replaced(method=method, calibration=_description(job, predictor.model))
     if not isinstance(method, CVPlus):
+        wanted = data.preprocessing.features and (data.rows_in_memory or job.shift is not None)
+        table = _table(job, "calibration").x if wanted else None
         context = job.context(CALIBRATION_ROWS, job.columns)
-        return pipeline.calibrate(rows, job.fitter(), context, job.shift)
-    if method.grouped:  # only the training rows' groups are known
-        rows = data.train_rows
-    else:
-        rows = Rows(*map(torch.cat, zip(data.train_rows, rows, strict=True)))
+        predictor.fit_method(_batches(job, predictor, "calibration"), context, table, job.shift)
+        return predictor
+    rows, groups = _table(job, "train"), data.groups
+    if not method.grouped:  # if it is, only the training rows' groups are known
+        more = [_table(job, "calibration")] if len(data.calibration_rows.y) else []
+        rows = Rows(*map(torch.cat, zip(rows, *more, strict=True)))
         groups = torch.arange(len(rows.y))
-    folds = outer_folds(rows, groups, method.folds, data.preprocessing, job.settings)
-    pipeline = pipeline.cross_calibrate(folds, job.fitter())
-    return replace(pipeline, calibration={**(pipeline.calibration or {}), "count": len(rows.y)})
+    predictor.place(job.hardware.device).calibration["count"] = len(rows.y)
+    cross_calibrate(predictor, rows, groups, job.registry, job.trainer_maker(resumable=False))
+    return predictor
 
 
 def _batch(job: Job) -> str | None:
     return None if (name := job.settings.get("batch")) is None else str(name)
 
 
-def _check(job: Job, pipeline: Pipeline, folder: Path, rows: Rows, evaluation: Path) -> None:
-    context = _test_context(job, pipeline)
-    _, covered = _test(job, pipeline, rows, context, evaluating=False)
-    metrics = _calibration_metrics(job, pipeline, rows, context, covered)
+def _check(job: Job, predictor: Predictor, folder: Path, part: Part, evaluation: Path) -> None:
+    context = _test_context(job, predictor)
+    _, covered, _ = _test(job, predictor, part, context, evaluating=False)
+    metrics = _calibration_metrics(job, predictor, job.data.part_rows(part), context, covered)
     metrics["n_calibration"] = files.read_json(folder / "metrics.json")["n_calibration"]
     place = evaluation / "calibration" / folder.name
     job.ranks.first(
@@ -136,51 +160,73 @@ def _forget_checks(job: Job, calibration: Path) -> None:
         files.remove_written(evaluation / "calibration" / calibration.name / "rows.safetensors")
 
 
-def _test_context(job: Job, pipeline: Pipeline) -> RowContext:
-    method = pipeline.method
-    return job.context(TEST_ROWS, pipeline.columns, [*method.segments]) if method else NO_CONTEXT
+def _test_context(job: Job, predictor: Predictor) -> RowContext:
+    method = predictor.method
+    return job.context(TEST_ROWS, predictor.columns, [*method.segments]) if method else NO_CONTEXT
 
 
 def _test(
-    job: Job, pipeline: Pipeline, tested: Rows, context: RowContext, evaluating: bool
-) -> tuple[Columns, Columns]:
-    """Return the columns of the model's metrics on some rows, and those of its regions'."""
-    (x, y), target, significance = tested, pipeline.target, job.data.significance
-    if isinstance(pipeline.method, Online):  # it notes what it predicts
-        pipeline = replace(pipeline, method=deepcopy(pipeline.method))
-    found: tuple[Columns, Columns] = {}, {}
-
-    def chunks() -> Iterator[tuple[slice, Columns, Columns]]:
-        for rows, prediction, region in pipeline.regions(x, job.fitter(), context, "Evaluation"):
-            own = target.by_row(prediction, y[rows], significance) if evaluating else {}
-            covered = {} if region is None else target.covered_by_row(prediction, region, y[rows])
-            yield rows, own, covered
-
+    job: Job, predictor: Predictor, part: Part, context: RowContext, evaluating: bool
+) -> tuple[Columns, Columns, Columns]:
+    """Return the columns of the model's metrics and of its regions', and what only plots need."""
+    (x, y), target, significance = job.data.part_rows(part), predictor.target, job.data.significance
     if not len(y):
-        return found
-    # Chunks are copied into place. Kept apart, they would pin the heap that their draws had used.
-    for rows, *parts in job.ranks.gathered(chunks()):
-        for whole, part in zip(found, parts, strict=True):
-            for key, values in part.items():
-                if key not in whole:
-                    whole[key] = values.new_empty(len(y), *values.shape[1:])
-                whole[key][rows] = values
-    features = job.data.preprocessing.features
+        return {}, {}, {}
+    if isinstance(predictor.method, Online):  # it notes what it predicts
+        predictor = predictor.replaced(method=deepcopy(predictor.method))
+    found, extra = (cache.Columns(), cache.Columns()), dict[str, Tensor]()
+
+    def chunks() -> Iterator[tuple[Columns, Columns]]:
+        batches = _batches(job, predictor, part)
+        for batch, prediction, region in predictor.regions(batches, context, "Evaluation"):
+            own = target.by_row(prediction, batch.y, significance) if evaluating else {}
+            if own and job.settings.get("metrics"):
+                own["point"] = prediction.mean if target.continuous else prediction.probabilities
+            if own and not extra and not job.ranks.rank:
+                extra.update(_reverse_process(predictor, batch, own))
+            yield own, {} if region is None else target.covered_by_row(prediction, region, batch.y)
+
+    for parts in job.ranks.gathered(chunks()):
+        for whole, columns in zip(found, parts, strict=True):
+            whole.append(columns)
+    own, covered = (each.whole() for each in found)
+    features = job.data.preprocessing.features if isinstance(x, Tensor) else []
     plotted = {"x": x[:, 0]} if [column.kind for column in features] == ["number"] else {}
     names, time = [column.name for column in features], job.settings["data"].get("time")
     times = {"time": x[:, names.index(time)].clone()} if time in names else {}
-    return found[0] | plotted, found[1] | times
+    return own | plotted, covered | times, extra
+
+
+def own_metrics(job: Job) -> dict[str, Any]:
+    """Make the user's metrics, and try them on made-up rows, so that a fault shows at once."""
+    if not (asked := job.settings.get("metrics")):
+        return {}
+    target = job.data.preprocessing.target
+    metrics = checked_metrics(job.registry.instantiate(asked))
+    y = _some_targets(job)
+    point = y.double() if target.continuous else torch.full((len(y), target.outputs), 0.5).double()
+    with warnings.catch_warnings(action="ignore"):
+        measured(metrics, point[:100], y[:100] if target.continuous else y[:100].long())
+    return metrics
 
 
 def _save_evaluation(
-    job: Job, folder: Path, pipeline: Pipeline, rows: Columns, groups: dict[str, Any]
+    job: Job,
+    folder: Path,
+    predictor: Predictor,
+    rows: Columns,
+    extra: Columns,
+    groups: dict[str, Any],
 ) -> None:
-    data, target, seen = job.data, pipeline.target, _seen(job)
+    data, target, seen = job.data, predictor.target, _seen(job)
     metrics: dict[str, Any] = dict.fromkeys(target.main_metrics) | {"n_test": 0} | groups
     if rows:
         metrics |= target.summary(rows, seen)
-        rows = rows | _reverse_process(job, pipeline, rows)
-    if "confidence" in rows and data.preprocessing.image:
+        if "point" in rows:
+            y = rows["y"] if target.continuous else rows["y"].long()
+            metrics |= measured(own_metrics(job), rows.pop("point"), y)
+        rows = rows | extra
+    if "confidence" in rows and data.preprocessing.image and isinstance(data.test_rows.x, Images):
         uncertain = rows["confidence"].argsort(stable=True)[:UNCERTAIN]
         view = View(
             3,
@@ -192,17 +238,20 @@ def _save_evaluation(
             "thumbnails": data.test_rows.x[uncertain].pixels(view).clamp(0, 255).byte(),
         }
     rows = rows | {"seen": _stand_in(seen, target.continuous)}
-    storage.save_result(folder, metrics | pipeline.model.validation_metrics | _origin(job), rows)
+    storage.save_result(folder, metrics | predictor.model.validation_metrics | _origin(job), rows)
 
 
 def _seen(job: Job) -> torch.Tensor:
     """Return the targets that a constant guess may learn from: the training rows', if any."""
-    data = job.data
     if job.settings["input"] is not None and (job.run.path / "metrics.json").exists():
         rows = migration.evaluation_rows(storage.load_result(job.run.path, "").rows)
         if "seen" in rows:
             return torch.from_numpy(rows["seen"])
-    parts = (data.train_rows, data.calibration_rows, data.test_rows)
+    return _some_targets(job)
+
+
+def _some_targets(job: Job) -> Tensor:
+    parts = (job.data.train_rows, job.data.calibration_rows, job.data.test_rows)
     return next(rows.y for rows in parts if len(rows.y))
 
 
@@ -215,17 +264,16 @@ def _stand_in(y: torch.Tensor, continuous: bool) -> torch.Tensor:
     return answers[counts.argmax(), None]
 
 
-def _reverse_process(job: Job, pipeline: Pipeline, rows: Columns) -> Columns:
-    """Return paths, (draws, steps), of one output of an uncertain row."""
-    if not isinstance(pipeline.model, Card):
+def _reverse_process(predictor: Predictor, batch: Batch, rows: Columns) -> Columns:
+    """Return paths, (draws, steps), of one output of an uncertain row of the first batch."""
+    if not isinstance(predictor.model, Card):
         return {}
     spread = -rows["confidence"] if "confidence" in rows else (rows["upper"] - rows["lower"])[:, 0]
     row = spread.argsort(stable=True)[[len(spread) * 19 // 20]]
-    alone = Fitter(replace(job.hardware, ranks=Ranks(local=job.ranks.local)))
-    (_, x), sampling = next(pipeline.chunks(job.data.test_rows.x[row], alone)), pipeline.sampling
-    paths = pipeline.model.trajectory(x, replace(sampling, n_samples=PATHS))[0]
+    sampling = replace(predictor.sampling, n_samples=PATHS)
+    paths = predictor.model.trajectory(batch.x, sampling, row)[0]
     steps = torch.linspace(0, paths.shape[1] - 1, STEPS + 1).round().long().unique()
-    output = pipeline.target.plotted_output(rows, int(row))
+    output = predictor.target.plotted_output(rows, int(row))
     where = {"path_steps": steps, "path_row": row, "path_output": torch.tensor([output])}
     return {"paths": paths[:, steps, output], **where}
 
@@ -243,20 +291,20 @@ def _description(job: Job, model: Model) -> dict[str, Any]:
 
 
 def _save_calibration(
-    job: Job, folder: Path, pipeline: Pipeline, metrics: dict[str, Any], rows: Columns
+    job: Job, folder: Path, predictor: Predictor, metrics: dict[str, Any], rows: Columns
 ) -> None:
     with files.atomic(folder) as scratch:
-        pipeline.save_calibration(scratch)
+        predictor.write_calibration(scratch)
         storage.save_result(
             scratch, metrics | sequence_numbers(job.run.path, folder, scratch), rows
         )
 
 
 def _calibration_metrics(
-    job: Job, pipeline: Pipeline, tested: Rows, context: RowContext, rows: Columns
+    job: Job, predictor: Predictor, tested: Rows, context: RowContext, rows: Columns
 ) -> dict[str, Any]:
     """Takes from `rows` the projections, which are large and of no more use."""
-    method, asked, known = pipeline.method, pipeline.calibration, job.data.preprocessing
+    method, asked, known = predictor.method, predictor.calibration, job.data.preprocessing
     assert method and asked
     metrics = {
         "method": asked["method"]["kind"],
@@ -266,28 +314,28 @@ def _calibration_metrics(
         "size": None,
         "n_calibration": asked.get("count"),
         "n_level": method.n_level,
-        "n_test": len(tested.y),
+        "n_test": len(rows.get("covered", ())),
         "fell_back": method.fell_back is not None,
         "chance_low": None,
         "chance_high": None,
     }
     shift = asked["method"].get("shift") if method.shift_state else None
-    further = vars(pipeline.columns) | {
+    further = vars(predictor.columns) | {
         "shift": shift and Path(shift).name,
         "named": asked.get("named"),
         "calibrated_on": asked.get("input"),
         "n_effective": chance.effective_size(method, context.segments),
     }
-    metrics |= {key: value for key, value in further.items() if value} | _fitted_metrics(pipeline)
+    metrics |= {key: value for key, value in further.items() if value} | _fitted_metrics(predictor)
     if not rows:
         return metrics | _origin(job)
     if method.guaranteed and not metrics.get("n_updated"):
-        ends = chance.covered_count(metrics).ppf([0.025, 0.975]) / len(tested.y)
+        ends = chance.covered_count(metrics).ppf([0.025, 0.975]) / metrics["n_test"]
         metrics["chance_low"], metrics["chance_high"] = ends.tolist()
     columns = {name: column.numpy() for name, column in rows.items()}
     metrics |= known.target.coverage_summary(columns, method.score.alpha)
     del rows["projections"]
-    if known.features:
+    if known.features and isinstance(tested.x, Tensor):
         metrics |= worst_rows(known.features, tested.x.numpy(), columns["covered"])
         metrics |= worst_level(
             known.features, tested.x.numpy(), columns["covered"], method.score.alpha
@@ -297,8 +345,8 @@ def _calibration_metrics(
     return metrics | _origin(job)
 
 
-def _fitted_metrics(pipeline: Pipeline) -> dict[str, Any]:
-    fitted = pipeline.method.fitted() if pipeline.method else {}
+def _fitted_metrics(predictor: Predictor) -> dict[str, Any]:
+    fitted = predictor.method.fitted() if predictor.method else {}
     return {
         k: fitted[k] for k in ("effective_rows", "n_updated", "running_coverage") if k in fitted
     }

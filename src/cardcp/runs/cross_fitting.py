@@ -1,11 +1,13 @@
-"""The outer folds of CV+. f_φ's own folds will not do, since their held-out rows steer training."""
+"""CV+, on folds of its own. f_φ's will not do, since their held-out rows choose its epoch."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 
 import pandas as pd
-from torch import Tensor
+from torch import Tensor, nn
 
+from cardcp.conformal.cv_plus import CVPlus
+from cardcp.conformal.marginals import Marginals
 from cardcp.data.columns import Category
 from cardcp.data.preprocessing import Preprocessing
 from cardcp.data.rows import Rows
@@ -13,15 +15,36 @@ from cardcp.data.splits import FEWEST_TRAINING_ROWS
 from cardcp.data.tabular import Frame
 from cardcp.errors import CardcpError
 from cardcp.folds import Folds
+from cardcp.models.base import MakeTrainer
 from cardcp.randomness import derive_seed
-from cardcp.runs.settings import Settings
+from cardcp.runs.fitting import untrained
+from cardcp.runs.predictor import Predictor
+from cardcp.runs.registry import Registry
 
 
-def outer_folds(
-    rows: Rows, groups: Tensor, count: int, known: Preprocessing, settings: Settings
+def cross_calibrate(
+    predictor: Predictor, rows: Rows, groups: Tensor, registry: Registry, make_trainer: MakeTrainer
+) -> None:
+    """Train a model without each fold, and fit the predictor's CV+ to the rows held out."""
+    method, model, held_out = predictor.method, predictor.model, []
+    assert isinstance(method, CVPlus)
+    for data, own in _outer_folds(rows, groups, method.folds, model.preprocessing, model.seed):
+        data.job_ranks, data.progress = predictor.ranks, predictor.progress
+        data.job_device = model._placed or data.job_device
+        fold = untrained(predictor.description, data, registry)
+        fold.model.fit(data, make_trainer)
+        held_out.append(fold.place(data.job_device).joined(fold.loader(*own), "Calibration"))
+        predictor.folds = nn.ModuleList([*predictor.folds, fold.model])
+    method.calibrate_folds(held_out)
+    method.input_marginals = vars(Marginals.of(rows.x))
+    predictor.finish_calibration(held_out, alike=True)
+
+
+def _outer_folds(
+    rows: Rows, groups: Tensor, count: int, known: Preprocessing, seed: int
 ) -> Iterator[tuple[Frame, Rows]]:
     """Yield the data that each fold's model trains on, and the rows that it holds out."""
-    folds = Folds.cross(groups, count, 1, derive_seed(settings["seed"], "outer")).held_out
+    folds = Folds.cross(groups, count, 1, derive_seed(seed, "outer")).held_out
     if not folds.any(1).all() or (~folds).sum(1).min() < FEWEST_TRAINING_ROWS:
         raise CardcpError(
             f"{len(groups):,} rows are too few for {count} folds, each of which must hold some out "

@@ -26,8 +26,8 @@ from cardcp.data.tabular import DataModule, Frame, labelled, names
 from cardcp.data.trained_on import recurrence
 from cardcp.data.user_table import UserTable
 from cardcp.errors import CardcpError
+from cardcp.runs.fitting import untrained
 from cardcp.runs.job import Job
-from cardcp.runs.pipeline import Pipeline
 
 NAMED_AS_GROUP = re.compile(
     r"(?i:(.*[ _.-])?(id|uuid|guid)|id[ _.-].*)|.*[a-z]I[Dd]"
@@ -150,15 +150,17 @@ def _on_new_groups(
     rest.setup()
     rest.preprocessing = replace(rest.preprocessing, discrete=data.preprocessing.discrete)
 
-    fitter = replace(job.fitter(), checkpoints=None, caches=())
-    fitter = replace(fitter, progress=lambda _, total: job.request.progress("Group check", total))
-    pipeline = Pipeline.new(job.settings, rest, job.registry)
-    pipeline.model.fit(rest, fitter)
-    pipeline = pipeline.calibrated(SplitCP(score, job.settings["seed"]), job.settings)
-    pipeline, (x, y) = pipeline.calibrate(rest.calibration_rows, fitter), rest.test_rows
+    def progress(label: str, total: int | None) -> Any:
+        return job.request.progress("Group check", total)
+
+    rest.job_ranks, rest.job_device, rest.progress = data.job_ranks, data.job_device, progress
+    predictor = untrained(job.settings, rest, job.registry)
+    predictor.model.fit(rest, job.trainer_maker(resumable=False, progress=progress))
+    predictor.place(data.job_device).method = SplitCP(score, job.settings["seed"])
+    predictor.fit_method(predictor.loader(*rest.calibration_rows))
     chunks = (
-        pipeline.target.covered_by_row(prediction, region, y[rows])["covered"]
-        for rows, prediction, region in pipeline.regions(x, fitter)
+        predictor.target.covered_by_row(prediction, region, batch.y)["covered"]
+        for batch, prediction, region in predictor.regions(predictor.loader(*rest.test_rows))
     )
     covered = torch.cat([*job.ranks.gathered(chunks)]).double().numpy()
 

@@ -19,6 +19,7 @@ from cardcp.data.new_rows import NewRows, unlabelled
 from cardcp.data.rows import same_rows
 from cardcp.data.tabular import DataModule, labelled, names
 from cardcp.errors import CardcpError, UnsuitableError, check_choice
+from cardcp.models.base import MakeTrainer
 from cardcp.prediction import RowContext
 from cardcp.progress import Progress
 from cardcp.ranks import Ranks
@@ -26,8 +27,8 @@ from cardcp.runs import migration
 from cardcp.runs.folder import RunFolder
 from cardcp.runs.registry import Registry
 from cardcp.runs.settings import CONTEXT, DIALECT, TRAINING, Settings, differences
-from cardcp.training.fitter import Fitter
 from cardcp.training.hardware import Hardware
+from cardcp.training.trainer import trainer_maker
 
 CALIBRATION_ROWS, TEST_ROWS = 1, 2  # their places among the three parts
 CHANGED_ROWS = "the data's rows have changed"
@@ -76,6 +77,10 @@ class Job:
     run: RunFolder
     hardware: Hardware
 
+    def __post_init__(self) -> None:
+        runs = [self.run, self.source] if self.source else [self.run]
+        self.data.cache_folders = tuple(run.path / "cache" for run in runs)
+
     @property
     def ranks(self) -> Ranks:
         return self.hardware.ranks
@@ -90,12 +95,16 @@ class Job:
         path = self.settings["model"].get("prior", {}).get("from")
         return None if path is None else RunFolder.at(path)
 
-    def fitter(self, loggers: Sequence[Logger] = ()) -> Fitter:
-        path = self.run.path
-        caches = [path / "cache", *([self.source.path / "cache"] if self.source else [])]
-        trainer = partial(self._trainer_arguments, [*loggers] or [DummyLogger()])
-        return Fitter(
-            self.hardware, path / "checkpoints", trainer, self.request.progress, (*caches,)
+    def trainer_maker(
+        self,
+        loggers: Sequence[Logger] = (),
+        resumable: bool = True,
+        progress: Progress | None = None,
+    ) -> MakeTrainer:
+        arguments = partial(self._trainer_arguments, [*loggers] or [DummyLogger()])
+        checkpoints = self.run.path / "checkpoints" if resumable else None
+        return trainer_maker(
+            self.hardware, arguments, checkpoints, progress or self.request.progress
         )
 
     def loggers(self) -> list[Logger]:

@@ -17,16 +17,16 @@ from cardcp import tables
 from cardcp.conformal.marginals import Marginals
 from cardcp.conformal.number_scores import Density, HighestDensity
 from cardcp.conformal.risk import RiskControl
-from cardcp.data.new_rows import Chunk, unlabelled
+from cardcp.data.new_rows import FROM_PYTHON, Chunk, HeldRows, unlabelled
+from cardcp.data.rows import Rows
 from cardcp.data.tabular import names
 from cardcp.errors import CardcpError, check_number, warn
 from cardcp.prediction import RowContext, Segments
-from cardcp.ranks import Ranks
 from cardcp.runs.job import Request
-from cardcp.runs.pipeline import Pipeline
+from cardcp.runs.opening import open_predictor
+from cardcp.runs.predictor import Predictor
 from cardcp.runs.preparation import locate
 from cardcp.runs.settings import CALIBRATION, DIALECT, SAMPLING
-from cardcp.training.fitter import Fitter
 from cardcp.training.hardware import Hardware
 
 MOST_NAMED = 8  # columns, in a warning
@@ -52,29 +52,31 @@ def predict(request: Request, hardware: Hardware) -> Written | None:
     trained_on = run.read_config()["data"]["path"] if run.started else None
     if trained_on and not settings["overwrite"] and _same_file(output, Path(trained_on)):
         raise CardcpError(f"{output} is this run's training data. Set output= to another file.")
-    pipeline = Pipeline.open(run.path, settings["calibration"], request.registry)
-    method, levels = pipeline.method, _levels(settings["quantiles"], pipeline)
-    above = _thresholds(settings["above"], pipeline)
+    predictor = open_predictor(run.path, settings["calibration"], request.registry)
+    predictor.place(hardware.device)
+    method, levels = predictor.method, _levels(settings["quantiles"], predictor)
+    above = _thresholds(settings["above"], predictor)
     if method is None:
         warn(f"{run.path} has no calibration, so nothing is guaranteed. Use cardcp-calibrate.")
-    if not pipeline.model.preprocessing.image:
+    if predictor.model.preprocessing.tensors:
+        raise CardcpError(FROM_PYTHON)
+    if not predictor.model.preprocessing.image:
         torch.set_num_threads(hardware.threads_for(0))
 
     dialect = {key: settings["data"][key] for key in DIALECT}
-    preprocessing, keep = pipeline.model.preprocessing, names(settings["keep"])
-    more = pipeline.columns.kinds(preprocessing)
+    preprocessing, keep = predictor.model.preprocessing, names(settings["keep"])
+    more = predictor.columns.kinds(preprocessing)
     chunks = unlabelled(source, preprocessing, dialect, keep, request.progress, more)
-    chunks = _watched(_warning_once(chunks), pipeline)
-    alone = Fitter(replace(hardware, ranks=Ranks(local=ranks.local)))
+    chunks = _watched(_warning_once(chunks), predictor)
     coverage = 1 - method.score.alpha if method and method.guaranteed else None
     enclosing = method is not None and isinstance(method.score, Density | HighestDensity)
-    name = (pipeline.calibration or {}).get("name")
+    name = predictor.calibration.get("name")
     written = Written(output, 0, [], coverage, isinstance(method, RiskControl), enclosing, name)
 
     def frames() -> Iterator[pd.DataFrame]:
         nonlocal written
         with request.progress("Prediction", None):
-            for frame in ranks.map(partial(_frame, pipeline, levels, above, alone), chunks):
+            for frame in ranks.map(partial(_frame, predictor, levels, above, hardware), chunks):
                 written = replace(written, rows=written.rows + len(frame), columns=[*frame.columns])
                 yield frame
 
@@ -119,30 +121,30 @@ def _same_file(*paths: Path) -> bool:
     return one.exists() and other.exists() and one.samefile(other)
 
 
-def _levels(quantiles: Any, pipeline: Pipeline) -> list[float]:
+def _levels(quantiles: Any, predictor: Predictor) -> list[float]:
     levels = quantiles if isinstance(quantiles, list) else [] if quantiles is None else [quantiles]
-    if levels and (pipeline.model.preprocessing.classes or not pipeline.model.gives_distribution):
+    if levels and (predictor.model.preprocessing.classes or not predictor.model.gives_distribution):
         raise CardcpError("This model has no quantiles to give. Leave out quantiles=.")
     return [check_number("Each of quantiles", level, below=1) for level in levels]
 
 
-def _thresholds(above: Any, pipeline: Pipeline) -> dict[str, float]:
+def _thresholds(above: Any, predictor: Predictor) -> dict[str, float]:
     """Return each threshold under the name of its column."""
     listed = above if isinstance(above, list) else [] if above is None else [above]
     if listed:
-        pipeline.check_cdf("above=")
+        predictor.check_cdf("above=")
     if not all(type(t) in (int, float) and math.isfinite(t) for t in listed):
         raise CardcpError(f"above is {above}. Give a number, or a list such as [0,100].")
     return {f"p_above_{str(t).removesuffix('.0')}": float(t) for t in listed}
 
 
-def _watched(chunks: Iterable[Chunk], pipeline: Pipeline) -> Iterator[Chunk]:
+def _watched(chunks: Iterable[Chunk], predictor: Predictor) -> Iterator[Chunk]:
     """Pass the rows on, and at their end warn if they are unlike the calibration rows."""
-    if not pipeline.method or not pipeline.method.input_marginals:
+    if not predictor.method or not predictor.method.input_marginals:
         yield from chunks
         return
-    known = Marginals(**pipeline.method.input_marginals)
-    batch, columns = known.emptied(), pipeline.model.preprocessing.features
+    known = Marginals(**predictor.method.input_marginals)
+    batch, columns = known.emptied(), predictor.model.preprocessing.features
     for chunk in chunks:
         batch = batch.plus(chunk[0])
         yield chunk
@@ -158,15 +160,22 @@ def _watched(chunks: Iterable[Chunk], pipeline: Pipeline) -> Iterator[Chunk]:
 
 
 def _frame(
-    pipeline: Pipeline, levels: list[float], above: dict[str, float], fitter: Fitter, chunk: Chunk
+    predictor: Predictor,
+    levels: list[float],
+    above: dict[str, float],
+    hardware: Hardware,
+    chunk: Chunk,
 ) -> pd.DataFrame:
     (x, kept, read), parts = chunk, []
     # A file with no rows still gets its header, from one row that is then dropped.
-    rows, context = (x, pipeline.context(read)) if len(x) else _stand_in(pipeline, x)
-    for _, prediction, region in pipeline.regions(rows, fitter, context):
-        columns = pipeline.target.table(prediction, region, levels)
+    rows, context = (x, predictor.context(read)) if len(x) else _stand_in(predictor, x)
+    data = HeldRows(given=Rows(rows, torch.zeros(len(rows))), known=predictor.model.preprocessing)
+    data.job_device, data.batch_loading = hardware.device, hardware.loading
+    batches = predictor.model.batches(data, "test", predictor.batch_size(len(rows)))
+    for _, prediction, region in predictor.regions(batches, context):
+        columns = predictor.target.table(prediction, region, levels)
         for name, t in above.items():
-            below = pipeline.cdf(prediction, torch.full_like(prediction.mean, t))
+            below = predictor.cdf(prediction, torch.full_like(prediction.mean, t))
             columns[name] = 1 - below.numpy()
         parts.append(pd.DataFrame(columns))
     frame = pd.concat(parts, ignore_index=True)[: len(x)]
@@ -174,9 +183,9 @@ def _frame(
     return pd.concat([kept, frame], axis=1)
 
 
-def _stand_in(pipeline: Pipeline, x: torch.Tensor) -> tuple[torch.Tensor, RowContext]:
-    segments = [*pipeline.method.segments][:1] if pipeline.method else []
+def _stand_in(predictor: Predictor, x: torch.Tensor) -> tuple[torch.Tensor, RowContext]:
+    segments = [*predictor.method.segments][:1] if predictor.method else []
     return x.new_zeros(1, x.shape[1]), RowContext(
         segments=Segments(np.array(segments)) if segments else None,
-        weights=x.new_zeros(1) if pipeline.columns.weights else None,
+        weights=x.new_zeros(1) if predictor.columns.weights else None,
     )

@@ -18,7 +18,7 @@ from cardcp.runs import settings as keys
 from cardcp.runs.calibrators import LATEST, calibrations_of, read_calibration
 from cardcp.runs.folder import RunFolder
 from cardcp.runs.job import Job, Request
-from cardcp.runs.pipeline import sampling_of
+from cardcp.runs.opening import sampling_of
 from cardcp.runs.settings import CALIBRATION, DIALECT, SAMPLING, Settings, differences
 from cardcp.training.hardware import Hardware
 
@@ -70,7 +70,8 @@ def prepare_with_input(request: Request, hardware: Hardware, *, calibrating: boo
         ordered=issubclass(request.registry.cls("method", asked["method"]["kind"]), Online),
     )
     data.preprocessing, data.progress = preprocessing, request.progress
-    data.setup()
+    resolution.place(data, hardware)
+    hardware.ranks.first_then_rest(data.setup)
     sharing.mind_known_rows(data, run.whole)
     settings = resolution.for_use(asked, preprocessing.target, request.registry)
     return _checked(Job(request, settings, [], data, run, hardware))
@@ -119,7 +120,7 @@ def _job(request: Request, hardware: Hardware, asked: Settings, *, training: boo
     shared = sharing.with_source_settings(asked, request.named)
     own = request.named if shared is asked else []  # the source's backbone is resolved already
     trained = (None if training else _own_encoding(shared)) or _source_encoding(shared)
-    loaded, data = resolution.load_data(shared, own, registry, request.progress, trained)
+    loaded, data = resolution.load_data(shared, own, registry, request.progress, hardware, trained)
     settings = resolution.for_training(loaded, data, registry)
     automatic = keys.filled_in(asked, settings)
     job = Job(request, settings, automatic, data, RunFolder.of(settings), hardware)
@@ -165,7 +166,8 @@ def _as_trained(job: Job) -> Job:
     stored = _own_encoding(settings) or _source_encoding(settings)
     if stored is None or stored == job.data.preprocessing or job.mismatches(job.run):
         return job
-    _, data = resolution.load_data(settings, [], job.registry, job.request.progress, stored)
+    progress = job.request.progress
+    _, data = resolution.load_data(settings, [], job.registry, progress, job.hardware, stored)
     return replace(job, data=data)
 
 
@@ -184,6 +186,6 @@ def _checked(job: Job) -> Job:
         warn(f"This data, model, sampler, method and score do not use {', '.join(idle)}.")
     model = job.registry.cls("model", job.settings["model"]["kind"])
     job.calibrator().check_fits(data.preprocessing.task, model.gives_distribution)
-    if isinstance(x := data.train_rows.x, torch.Tensor):
-        torch.set_num_threads(job.hardware.threads_for(x.numel()))
+    if not data.preprocessing.image and not data.preprocessing.tensors:
+        torch.set_num_threads(job.hardware.threads_for(data.training_numbers))
     return job

@@ -4,14 +4,17 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from cardcp.data.base import Data
 from cardcp.data.images.base import ImageData
 from cardcp.data.images.table import ImageTable
-from cardcp.data.logits import Logits
 from cardcp.data.preprocessing import Preprocessing
-from cardcp.data.tabular import keep_given, keep_schema
+from cardcp.data.sources import seeded
+from cardcp.data.survey import EPOCHS
+from cardcp.data.tabular import keep_given
 from cardcp.data.target_keys import is_discrete, with_bounds
-from cardcp.data.torch_data import as_data
+from cardcp.data.torch_data import TorchData
 from cardcp.data.user_table import UserTable
 from cardcp.errors import UnsuitableError
 from cardcp.models import budget, card_paper
@@ -23,11 +26,20 @@ from cardcp.models.card_paper import CardPaper
 from cardcp.models.prior_only import PriorOnly
 from cardcp.networks.images.base import ImageNetwork
 from cardcp.networks.mlp import MLP
+from cardcp.networks.own import feature_width
 from cardcp.progress import Progress
+from cardcp.runs.building import (
+    columns_for_prior,
+    image_network,
+    model_class,
+    own_module,
+    size_arguments,
+)
 from cardcp.runs.registry import Registry, is_object
 from cardcp.runs.settings import DIALECT, Settings, updated
-from cardcp.runs.storage import columns_for_prior, image_network, model_class, size_arguments
 from cardcp.targets import Target
+from cardcp.training.hardware import Hardware
+from cardcp.training.trainer import trainer_maker
 
 # Keys under `data` that apply to any class, after its setup.
 APPLIED = ("validation", "discrete", "bounds")
@@ -38,6 +50,7 @@ def load_data(
     named: list[str],
     registry: Registry,
     progress: Progress,
+    hardware: Hardware,
     trained: Preprocessing | None = None,
 ) -> tuple[Settings, Data]:
     """Read and split the data, and return it with the settings that had to be resolved for that.
@@ -51,19 +64,13 @@ def load_data(
         asked = updated(asked, {"method.shift": str(Path(shift).absolute())})
     asked = with_scaling(asked, registry)
     asked, data = _new_data(asked, registry)
-    data.progress = progress
-    if isinstance(data, ImageData):
-        asked = _with_image_backbone(asked, named, registry, data)
-        backbone = asked["backbone"]
-        bare = model_class(asked, registry) is PriorOnly
-        data.comes_trained = backbone["head"] != "new"
-        data.learns = not (bare and backbone["mode"] == "frozen" and data.comes_trained)
-        if backbone["mirror"] is None:
-            asked = updated(asked, {"backbone.mirror": data.learns and "flip" in data.augment})
-    if trained:
-        keep_schema(data, trained)
+    data.progress, data.stored_preprocessing = progress, trained
+    place(data, hardware)
     keep_given(data, columns_for_prior(asked, registry))
-    data.setup()
+    if isinstance(data, TorchData):
+        asked = _set_up_torch_data(asked, named, registry, data, hardware)
+    else:  # the first rank downloads and checks any files
+        asked = hardware.ranks.first_then_rest(lambda: _set_up(asked, named, registry, data))
     if not trained and (bounds := asked["data"].get("bounds")) is not None:
         data.preprocessing = with_bounds(data, bounds)
     if asked["data"]["scaling"] == "none":
@@ -74,6 +81,47 @@ def load_data(
         data.set_aside(share)
     shares = {"data.task": data.task, "data.test": data.test, "data.calibration": data.calibration}
     return updated(asked, shares), data
+
+
+def place(data: Data, hardware: Hardware) -> None:
+    data.job_ranks, data.job_device, data.batch_loading = (
+        hardware.ranks,
+        hardware.device,
+        hardware.loading,
+    )
+
+
+def _set_up(asked: Settings, named: list[str], registry: Registry, data: Any) -> Settings:
+    """A backbone for images is resolved first, as it decides if training rows are needed."""
+    if isinstance(data, ImageData) or getattr(data, "form", None) == "pixels":
+        asked = _with_image_backbone(asked, named, registry, data)
+        backbone = asked["backbone"]
+        bare = model_class(asked, registry) is PriorOnly
+        data.comes_trained = backbone["head"] != "new"
+        data.learns = not (bare and backbone["mode"] == "frozen" and data.comes_trained)
+        if backbone["mirror"] is None:
+            asked = updated(asked, {"backbone.mirror": data.learns and "flip" in data.augment})
+    data.setup()
+    return asked
+
+
+def _set_up_torch_data(
+    asked: Settings, named: list[str], registry: Registry, data: TorchData, hardware: Hardware
+) -> Settings:
+    """Tell it what will read its x, and try a user's backbone on one batch."""
+    steps = asked["training"].get("trainer", {}).get("max_steps") or -1
+    data.trainer = trainer_maker(hardware)(max_steps=steps)
+    kind = asked["backbone"]["kind"]
+    if not model_class(asked, registry).reads_any_x or asked["prior"]["kind"] != "auto":
+        data.backbone = "tables"
+    elif kind != "auto" and not _reads_images(registry, kind):
+        data.backbone = "tables" if registry.cls("backbone", kind) is MLP else "own"
+    asked = _set_up(asked, named, registry, data)
+    if (known := data.preprocessing).tensors:
+        with torch.random.fork_rng([]):
+            module = own_module(registry.resolve(asked, {}), registry, known)
+            known.tensors["features"] = feature_width(module, *data.example, known.outputs)
+    return asked
 
 
 def _new_data(asked: Settings, registry: Registry) -> tuple[Settings, Data]:
@@ -96,14 +144,11 @@ def _new_data(asked: Settings, registry: Registry) -> tuple[Settings, Data]:
     if isinstance(cls, type) and issubclass(cls, Data):
         return asked | {"data": keys}, cls(**passed)
     if not is_object(cls):
-        cls = cls(
-            **{
-                k: v
-                for k, v in passed.items()
-                if k not in shared or (k in ("root", "path") and k in own)
-            }
-        )
-    return asked | {"data": keys}, as_data(cls, **{k: v for k, v in passed.items() if k in shared})
+        own_keys = {*passed} - shared | {"root", "path"} & {*own}
+        with seeded(0):  # so that random rows are the same on every rank, and in every command
+            cls = cls(**{key: value for key, value in passed.items() if key in own_keys})
+    ours = {key: value for key, value in passed.items() if key in shared}
+    return asked | {"data": keys}, TorchData(given=cls, **ours)
 
 
 def with_scaling(asked: Settings, registry: Registry) -> Settings:
@@ -135,14 +180,15 @@ def for_training(asked: Settings, data: Data, registry: Registry) -> Settings:
         }
     if asked["prior"]["kind"] == "lightgbm":
         automatic["prior.num_leaves"] = budget.leaves(data)
-    settings = registry.resolve(asked, automatic)
+    endless = {"model.prior.epochs": EPOCHS} if data.is_endless else {}
+    settings = registry.resolve(asked, automatic | endless)
     kind = settings["backbone"]["kind"]
-    if kind == "auto" or isinstance(data, ImageData | Logits):
+    if kind == "auto" or not data.preprocessing.features:
         return settings
     if _reads_images(registry, kind):
         raise UnsuitableError(f"backbone={kind} is for images. Use backbone=auto.")
     if "model.prior.members" in automatic and size_arguments(settings, registry) < 3:
-        return registry.resolve(asked, automatic | budget.plain_module(asked, data))
+        return registry.resolve(asked, automatic | budget.plain_module(asked, data) | endless)
     return settings
 
 
@@ -157,10 +203,10 @@ def _for_use(asked: Settings, model: type[Model], target: Target) -> dict[str, A
 
 
 def _with_image_backbone(
-    asked: Settings, named: list[str], registry: Registry, data: ImageData
+    asked: Settings, named: list[str], registry: Registry, data: Any
 ) -> Settings:
     model, given = model_class(asked, registry), asked["backbone"]
-    if not model.reads_images:
+    if not model.reads_any_x:
         raise UnsuitableError(f"model={asked['model']['kind']} is for tables. Use model=card.")
     is_named = any(key.startswith("backbone.") for key in named)
     if given.get("head") and not is_named:  # a run has resolved it already

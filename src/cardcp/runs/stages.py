@@ -18,7 +18,13 @@ from cardcp.models.base import Model
 from cardcp.report.page import render
 from cardcp.report.run_results import Result, RunResults
 from cardcp.runs import migration, sharing, storage
-from cardcp.runs.assessment import assess, check_calibrations, check_can_calibrate, update
+from cardcp.runs.assessment import (
+    assess,
+    check_calibrations,
+    check_can_calibrate,
+    own_metrics,
+    update,
+)
 from cardcp.runs.calibrators import (
     calibrations_of,
     chosen_calibration,
@@ -26,6 +32,7 @@ from cardcp.runs.calibrators import (
     is_calibration,
     read_calibration,
 )
+from cardcp.runs.fitting import fit, untrained
 from cardcp.runs.folder import RunFolder
 from cardcp.runs.job import Job, Request
 from cardcp.runs.naming import (
@@ -35,7 +42,7 @@ from cardcp.runs.naming import (
     input_name,
     without_hash,
 )
-from cardcp.runs.pipeline import Pipeline
+from cardcp.runs.predictor import Predictor
 from cardcp.runs.preparation import prepare, prepare_training, prepare_with_input
 from cardcp.runs.settings import CALIBRATION, SAMPLING, digest, select
 from cardcp.tracking.loggers import JobInfo, Loggers
@@ -59,8 +66,8 @@ def train(request: Request, hardware: Hardware) -> Outcome | None:
     """Train the prior and the diffusion, then calibrate and evaluate."""
     if request.settings["input"] is not None:
         raise CardcpError("input= is for a trained run. To train on a file, use data.path=.")
-    job = hardware.ranks.first_then_rest(partial(prepare_training, request, hardware))
-    pipeline = Pipeline.new(job.settings, job.data, job.registry)
+    job = prepare_training(request, hardware)
+    predictor = untrained(job.settings, job.data, job.registry)
     if _has_rows(job):
         check_can_calibrate(job)
     with _at_work(job, "train") as loggers:
@@ -69,8 +76,8 @@ def train(request: Request, hardware: Hardware) -> Outcome | None:
         with _replacing(job) if replaces else nullcontext(job) as working:
             if not reuses:
                 request.explain(job.data.understood)
-                _train(working, pipeline, loggers)
-            del pipeline  # the saved model is what gets evaluated
+                _train(working, predictor, loggers)
+            del predictor  # the saved model is what gets evaluated
             calibration = calibration_folder(working) if _has_rows(job) else None
             outcome = _on_own_rows(working, loggers, calibration, again=False)
     reused = reuses and job.data.learns
@@ -130,9 +137,8 @@ def _has_rows(job: Job) -> bool:
 
 def _prepare_trained(request: Request, hardware: Hardware, calibrating: bool) -> Job:
     if request.settings["input"] is not None:
-        work = partial(prepare_with_input, request, hardware, calibrating=calibrating)
-        return hardware.ranks.first_then_rest(work)
-    return hardware.ranks.first_then_rest(partial(prepare, request, hardware))
+        return prepare_with_input(request, hardware, calibrating=calibrating)
+    return prepare(request, hardware)
 
 
 @contextmanager
@@ -151,7 +157,9 @@ def _at_work(job: Job, command: str) -> Iterator[Loggers | None]:
         info = JobInfo(job.run.path, job.settings, job.request.launch, command, name)
         return stack.enter_context(Loggers(info, job.loggers()).running())
 
+    own_metrics(job)
     with ExitStack() as stack:
+        stack.callback(job.data.teardown, "fit")
         yield job.ranks.only_first(enter)
 
 
@@ -172,18 +180,18 @@ def _must_replace(job: Job) -> bool:
     return False
 
 
-def _train(job: Job, pipeline: Pipeline, loggers: Loggers | None) -> None:
+def _train(job: Job, predictor: Predictor, loggers: Loggers | None) -> None:
     """Fit the model, from its last checkpoints if it has any, and save it."""
     run, first = job.run, job.ranks.first
     if job.source:
-        sharing.take_prior(job.source, pipeline.model, job.settings["model"]["prior"]["sha256"])
+        sharing.take_prior(job.source, predictor.model, job.settings["model"]["prior"]["sha256"])
     if is_new := first(lambda: not run.started):
         first(partial(_write_config, job))
     training_loggers = loggers.for_training(run.path / "logs") if loggers else ()
     if first(lambda: run.trained):  # a replacement that was stopped during its evaluation
         return
     try:
-        pipeline.fit(job.data, job.fitter(training_loggers))
+        fit(predictor, job.data, job.trainer_maker(training_loggers))
     except CardcpError as error:
         # Remove a new run that cannot be resumed, or its config would refuse corrected settings.
         hopeless = isinstance(error, DivergenceError) or not (run.path / "checkpoints").exists()
@@ -191,7 +199,7 @@ def _train(job: Job, pipeline: Pipeline, loggers: Loggers | None) -> None:
             run.clear()
         raise
     first(partial(sharing.record_rows, run, job.data))
-    first(lambda: storage.save_model(run.model, pipeline.model, run.read_config()))
+    first(lambda: storage.save_model(run.model, predictor.model, run.read_config()))
 
 
 def _write_config(job: Job) -> None:
@@ -225,7 +233,7 @@ def _replacing(job: Job) -> Iterator[Job]:
 
 
 def _model(job: Job) -> Model:
-    return storage.load_model(job.run.model, job.registry).to(job.hardware.device)
+    return storage.load_model(job.run.model, job.registry)
 
 
 def _on_own_rows(
@@ -233,7 +241,7 @@ def _on_own_rows(
 ) -> Outcome | None:
     """Evaluate and calibrate on the run's held-out rows, unless that is done already."""
     evaluation, first = evaluation_folder(job), job.ranks.first
-    evaluates = not first((evaluation / "metrics.json").exists)
+    evaluates = bool(job.settings["metrics"]) or not first((evaluation / "metrics.json").exists)
     calibrates = calibration is not None and (again or first(partial(_is_due, job, calibration)))
     if evaluates or calibrates:
         due = evaluation if evaluates else None, calibration if calibrates else None

@@ -17,7 +17,7 @@ TARGETS: dict[str, type[Target]] = {
 
 def mixture_denoiser(
     target: Target,
-    image: object,
+    one_network: bool,
     width: int,
     members: int,
     components: int,
@@ -27,11 +27,12 @@ def mixture_denoiser(
 ) -> Denoiser:
     """`denoiser=mixture`: of Gaussians for regression, and of one-hot points for classes.
 
+    If f_φ is `one_network`, its outputs on its training rows are too good to be corrected.
     With `diagonal`, several targets are independent within each Gaussian, and get no joint regions.
     """
     if _is_joint(target) and not diagonal:
         return JointDenoiser(width, members, components, 3 if depth is None else depth, rank)
-    return target.mixture_denoiser(width, members, components, bool(image))
+    return target.mixture_denoiser(width, members, components, one_network)
 
 
 def mlp_denoiser(

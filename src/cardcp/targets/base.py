@@ -131,9 +131,21 @@ class Target(ABC):
     @staticmethod
     @abstractmethod
     def loss(
-        outputs: Tensor, y: Tensor, noise_weighting: float = 0.0, reach: Reach = None
+        outputs: Tensor,
+        y: Tensor,
+        noise_weighting: float = 0.0,
+        reach: Reach = None,
+        weights: Tensor | None = None,
     ) -> Tensor:
-        """Return f_φ's training loss, from outputs and encoded targets with the axes (K, B)."""
+        """Return f_φ's training loss, from outputs and encoded targets with the axes (K, B).
+
+        Any `weights` multiply each row's loss, and broadcast to (K, B).
+        """
+
+    @staticmethod
+    def point(outputs: Tensor) -> Tensor:
+        """Return a network's outputs as means or as probabilities."""
+        return outputs
 
     @staticmethod
     @abstractmethod
@@ -161,14 +173,16 @@ class Target(ABC):
 
     def centre(self, f: Tensor) -> Tensor:
         """Return the point that the forward process drifts to."""
-        return f
+        return self.point(f)
 
     def y0(self, y: Tensor) -> Tensor:
         """Return the point that it starts from, shape (n, d), given encoded targets."""
         return y
 
     @abstractmethod
-    def mixture_denoiser(self, width: int, members: int, components: int, images: bool) -> Denoiser:
+    def mixture_denoiser(
+        self, width: int, members: int, components: int, one_network: bool
+    ) -> Denoiser:
         """Return the denoiser that starts from a closed form."""
 
     @abstractmethod

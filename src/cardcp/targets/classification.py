@@ -69,9 +69,15 @@ class Classification(Target):
 
     @staticmethod
     def loss(
-        outputs: Tensor, y: Tensor, noise_weighting: float = 0.0, reach: Reach = None
+        outputs: Tensor,
+        y: Tensor,
+        noise_weighting: float = 0.0,
+        reach: Reach = None,
+        weights: Tensor | None = None,
     ) -> Tensor:
-        return cross_entropy(outputs.flatten(0, 1), y.flatten())
+        if weights is None:
+            return cross_entropy(outputs.flatten(0, 1), y.flatten())
+        return (weights * cross_entropy(outputs.movedim(-1, 1), y, reduction="none")).mean()
 
     @staticmethod
     def validation_loss(outputs: Tensor, y: Tensor, folds: Folds) -> Tensor:
@@ -82,14 +88,17 @@ class Classification(Target):
     def link(self) -> Link:
         return TemperatureLink(self.outputs)
 
-    def centre(self, f: Tensor) -> Tensor:
-        return f.softmax(-1)
+    @staticmethod
+    def point(outputs: Tensor) -> Tensor:
+        return outputs.softmax(-1)
 
     def y0(self, y: Tensor) -> Tensor:
         return one_hot(y, self.outputs)
 
-    def mixture_denoiser(self, width: int, members: int, components: int, images: bool) -> Denoiser:
-        return CategoricalDenoiser(width, members, corrects=not images)
+    def mixture_denoiser(
+        self, width: int, members: int, components: int, one_network: bool
+    ) -> Denoiser:
+        return CategoricalDenoiser(width, members, corrects=not one_network)
 
     def diffused(
         self, prior: Any, denoiser: Denoiser, encoding: Encoding, sampling: Sampling, tau: float

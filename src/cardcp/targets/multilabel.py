@@ -69,9 +69,14 @@ class Multilabel(Target):
 
     @staticmethod
     def loss(
-        outputs: Tensor, y: Tensor, noise_weighting: float = 0.0, reach: Reach = None
+        outputs: Tensor,
+        y: Tensor,
+        noise_weighting: float = 0.0,
+        reach: Reach = None,
+        weights: Tensor | None = None,
     ) -> Tensor:
-        return binary_cross_entropy_with_logits(outputs, y.to(outputs)) * y.shape[-1]
+        each = None if weights is None else weights[..., None].expand_as(outputs)
+        return binary_cross_entropy_with_logits(outputs, y.to(outputs), each) * y.shape[-1]
 
     @staticmethod
     def validation_loss(outputs: Tensor, y: Tensor, folds: Folds) -> Tensor:
@@ -82,10 +87,13 @@ class Multilabel(Target):
     def link(self) -> Link:
         return ChanceLink(self.outputs)
 
-    def centre(self, f: Tensor) -> Tensor:
-        return f.sigmoid()
+    @staticmethod
+    def point(outputs: Tensor) -> Tensor:
+        return outputs.sigmoid()
 
-    def mixture_denoiser(self, width: int, members: int, components: int, images: bool) -> Denoiser:
+    def mixture_denoiser(
+        self, width: int, members: int, components: int, one_network: bool
+    ) -> Denoiser:
         return LabelSetDenoiser(width, members)
 
     def diffused(

@@ -108,7 +108,11 @@ class Regression(Target):
 
     @staticmethod
     def loss(
-        outputs: Tensor, y: Tensor, noise_weighting: float = 0.0, reach: Reach = None
+        outputs: Tensor,
+        y: Tensor,
+        noise_weighting: float = 0.0,
+        reach: Reach = None,
+        weights: Tensor | None = None,
     ) -> Tensor:
         """Squared error, which with a `noise_weighting` w is divided by σ(x)^w.
 
@@ -116,15 +120,16 @@ class Regression(Target):
         E[y | x], but it becomes precise where the noise is small, as the diffusion needs it to be.
         An error beyond the `reach` pulls the less, the larger it is.
         """
+        counts = 1.0 if weights is None else weights[..., None]
         if not noise_weighting:
-            return _tamed(outputs - y, reach).square().mean()
+            return (counts * _tamed(outputs - y, reach).square()).mean()
         mean, log_sigma = outputs.float().chunk(2, -1)
         error, log_sigma = _tamed(mean - y, reach), log_sigma.clamp(-9, 3)
         # An error above the target's own sd is of a row that has yet to be learned, not noise.
-        weights = (-noise_weighting * log_sigma.detach().clamp(max=0)).exp()
-        fit = (weights / weights.mean((0, 1)) * error.square()).mean()
+        precision = (-noise_weighting * log_sigma.detach().clamp(max=0)).exp()
+        fit = (counts * precision / precision.mean((0, 1)) * error.square()).mean()
         # Laplace's likelihood for σ, scaled to stay a tenth as strong as the fit, and to add 0.
-        spread = (log_sigma + error.detach().abs() / log_sigma.exp()).mean()
+        spread = (counts * (log_sigma + error.detach().abs() / log_sigma.exp())).mean()
         return fit + 0.1 * fit.detach() * (spread - spread.detach())
 
     @staticmethod
@@ -145,7 +150,9 @@ class Regression(Target):
     def link(self) -> Link:
         return MeanLink(self.units)
 
-    def mixture_denoiser(self, width: int, members: int, components: int, images: bool) -> Denoiser:
+    def mixture_denoiser(
+        self, width: int, members: int, components: int, one_network: bool
+    ) -> Denoiser:
         return MixtureDenoiser(width, members, components, self.units)
 
     def diffusing(self, error_scale: Tensor) -> Self:

@@ -6,11 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from cardcp.data.batches import Batch
+from cardcp.batch import Batch
+from cardcp.folds import Folds
 from cardcp.metrics.regression import crps
 from cardcp.networks.adversaries import Adversaries
 from cardcp.training.recipe import Optimization
-from cardcp.training.stage import Stage
+from cardcp.training.stage import Stage, weighted_mean
 
 Loss = Callable[[Tensor, Tensor], Tensor]
 """Takes outputs and y, and returns each member's loss on each row, shape (K, B)."""
@@ -25,13 +26,13 @@ class LikelihoodModule(Stage[nn.Module]):
         super().__init__(network, seed, Optimization(**optimization))
         self.loss = loss
 
-    def training_loss(self, batch: Batch) -> Tensor:
-        return self.loss(self.network(batch.x), batch.y).mean()
+    def training_loss(self, batch: Batch, weights: Tensor | None) -> Tensor:
+        return weighted_mean(self.loss(self.network(batch.x), batch.y), weights)
 
-    def validation_loss(
+    def validation_outputs(
         self, network: nn.Module, batch: Batch, generator: torch.Generator
-    ) -> Tensor:
-        return self.loss(network(batch.x), batch.y)[batch.held_out].mean()
+    ) -> tuple[Tensor, Tensor]:
+        return self.loss(network(batch.x), batch.y), batch.y
 
 
 class AdversarialModule(Stage[Adversaries]):
@@ -42,16 +43,18 @@ class AdversarialModule(Stage[Adversaries]):
 
     stage = "prior"
 
-    def training_loss(self, batch: Batch) -> Tensor:
-        drawn = _draws(self.network, batch.x[0], 1, self.generator)[:, 0]
+    def training_loss(self, batch: Batch, weights: Tensor | None) -> Tensor:
+        drawn = _draws(self.network, batch.x, 1, self.generator)[:, 0]
         reversed_ = 2 * drawn.detach() - drawn  # the same, with the opposite gradient
-        return -self.network.value(batch.x[0], batch.y[0], reversed_)
+        return weighted_mean(-self.network.value(batch.x, batch.y, reversed_), weights)
 
-    def validation_loss(
+    def validation_outputs(
         self, network: Adversaries, batch: Batch, generator: torch.Generator
-    ) -> Tensor:
-        draws = _draws(network, batch.x[0], 16, generator)
-        return (crps(draws.float(), batch.y[0]).mean() + 1e-30).log()
+    ) -> tuple[Tensor, Tensor]:
+        return crps(_draws(network, batch.x, 16, generator).float(), batch.y)[None], batch.y
+
+    def validation_loss(self, outputs: Tensor, y: Tensor, folds: Folds) -> Tensor:
+        return (super().validation_loss(outputs, y, folds) + 1e-30).log()
 
 
 def _draws(network: Adversaries, x: Tensor, n: int, generator: torch.Generator) -> Tensor:

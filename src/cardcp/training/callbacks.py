@@ -1,6 +1,7 @@
 """The callbacks that every stage of a run gets."""
 
 import time
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -8,8 +9,7 @@ import torch
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
-from cardcp.data.batches import Batches
-from cardcp.progress import Advance
+from cardcp.progress import Progress, ignore
 
 SECONDS_BETWEEN_CHECKPOINTS = 10.0
 
@@ -17,24 +17,29 @@ SECONDS_BETWEEN_CHECKPOINTS = 10.0
 class ReportProgress(Callback):
     """Advances a bar by one for each step."""
 
-    def __init__(self, advance: Advance) -> None:
-        self.advance = advance
+    def __init__(self, progress: Progress, label: str) -> None:
+        self.progress, self.label, self.advance, self.bar = progress, label, ignore, ExitStack()
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+        steps = trainer.estimated_stepping_batches
+        total = int(steps) if 0 < steps < float("inf") else None
+        self.advance = self.bar.enter_context(self.progress(self.label, total))  # type: ignore[assignment]
         self.advance(trainer.global_step)
 
     def on_train_batch_end(self, *_: Any) -> None:
         self.advance(1)
 
+    def on_train_end(self, *_: Any) -> None:
+        self.bar.close()
+
+    def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
+        self.bar.__exit__(type(exception), exception, exception.__traceback__)
+
 
 class StartEpoch(Callback):
-    """Reseeds the batches and dropout, so that resuming is exact. The last epoch validates."""
-
-    def __init__(self, batches: Batches) -> None:
-        self.batches = batches
+    """Reseeds dropout, so that resuming is exact, and has the last epoch validate."""
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: Any) -> None:
-        self.batches.epoch = trainer.current_epoch
         seed, device = pl_module.epoch_seed() + 1, pl_module.device
         torch.default_generator.manual_seed(seed)
         if device.type == "cuda":
@@ -44,14 +49,17 @@ class StartEpoch(Callback):
 
 
 class SaveLast(Checkpoint):
-    """Saves at the end of an epoch, now and then, and once more when the stage is finished."""
+    """Saves at the end of an epoch, now and then, and once more when the stage is finished.
+
+    `ModelCheckpoint` saves by time only within an epoch, from where resuming is not exact.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path, self.saved_at, self.finished = path, time.monotonic(), False
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
         due = time.monotonic() - self.saved_at >= SECONDS_BETWEEN_CHECKPOINTS
-        if trainer.strategy.broadcast(due) and not pl_module.ending:
+        if trainer.strategy.broadcast(due) and not getattr(pl_module, "ending", False):
             self._save(trainer)
 
     def on_fit_end(self, trainer: Trainer, pl_module: Any) -> None:

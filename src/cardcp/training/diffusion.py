@@ -1,28 +1,39 @@
 """Stage 2: train the denoiser around a frozen f_φ."""
 
-from collections.abc import Callable
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torchmetrics import Metric
 
-from cardcp.data.batches import Batch
-from cardcp.diffusion.denoiser import Denoiser
+from cardcp.batch import Batch
+from cardcp.diffusion.denoiser import Denoiser, HeldOut
+from cardcp.diffusion.samplers import ClosedForm
+from cardcp.diffusion.sampling import Sampling
 from cardcp.errors import CardcpError
+from cardcp.folds import Folds
+from cardcp.metrics import CRPS, PICP, QICE, EnergyScore
+from cardcp.metrics.regression import crps
+from cardcp.randomness import row_keys
 from cardcp.training.recipe import Optimization
-from cardcp.training.stage import Stage
+from cardcp.training.stage import Stage, weighted_mean
+from cardcp.training.testing import Accuracy, TestMetrics
 
 VALIDATED = 2**19  # rows × outputs at once
+CURVE_NUMBERS, CURVE_DRAWS = 128, 8  # rows × outputs, and draws a row, of the curve of the CRPS
 
 
 class DiffusionModule(Stage[Denoiser]):
-    """Fits a denoiser by its own loss.
+    """Fits a denoiser by its own loss. `Trainer.predict` gives draws of y, shape (B, N, d).
 
     Args:
         denoiser: That of a `Card`, which has given it a target and a schedule.
         prior: The `Prior` that gives f for each batch (x, y). It is no part of this module, so it
-            is neither trained nor saved. A `Batch` needs none: its x starts with f's columns.
+            is neither trained nor saved. `Card.fit` gives none: its cached x starts with f.
         seed: Of the timesteps and the noise. By default, torch's own.
+        n_samples: N, the draws a row in `Trainer.test` and `Trainer.predict`.
+        metrics: For `Trainer.test`, by name. Each takes the means or the probabilities, and y.
         optimization: The fields of `Optimization`, such as `lr`.
     """
 
@@ -31,51 +42,95 @@ class DiffusionModule(Stage[Denoiser]):
     def __init__(
         self,
         denoiser: Denoiser,
-        prior: Callable[[Tensor], Any] | None = None,
+        prior: Any = None,
         seed: int | None = None,
+        n_samples: int = 100,
+        metrics: Mapping[str, Metric] | None = None,
         **optimization: Any,
     ) -> None:
         if not hasattr(denoiser, "schedule"):
             raise CardcpError("This denoiser is in no model. Pass that of a Card: card.denoiser.")
         super().__init__(denoiser, seed, Optimization(**optimization))
-        self.save_hyperparameters(ignore=["denoiser", "prior"])
+        self.save_hyperparameters(ignore=["denoiser", "prior", "metrics"])
         self.__dict__["prior"] = prior
+        self.target: Any = denoiser.target
+        self.sampling = Sampling(ClosedForm(16), n_samples)
+        ours: dict[str, Metric] = {"accuracy": Accuracy()}
+        if self.target.continuous:
+            ours = {"crps": CRPS(), "picp": PICP(), "qice": QICE()}
+            ours |= {"energy": EnergyScore()} if self.target.outputs > 1 else {}
+        self.tested = TestMetrics(ours, metrics)
 
     def on_validation_start(self) -> None:
         if isinstance(self.prior, nn.Module):
             self.prior.to(self.device).eval()
 
-    on_train_start = on_validation_start
+    on_train_start = on_test_start = on_predict_start = on_validation_start
 
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        """In format 1, only the mixture had an `error_scale`."""
-        own = {k: v for k, v in self.state_dict().items() if k.endswith(".error_scale")}
-        checkpoint["state_dict"] = own | checkpoint["state_dict"]
+    def training_loss(self, batch: Batch, weights: Tensor | None) -> Tensor:
+        return weighted_mean(self.network.loss(*self._rows(batch), self.generator), weights)
 
-    def training_loss(self, batch: Any) -> Tensor:
-        return self._row_losses(self.network, *self._stacked(batch)[:2], self.generator).mean()
+    def validation_outputs(
+        self, network: Denoiser, batch: Batch, generator: torch.Generator
+    ) -> tuple[Tensor, Tensor]:
+        rows, size = self._rows(batch), max(64, VALIDATED // self.target.outputs)
+        chunks = zip(*(part.split(size, 1) for part in rows), strict=True)
+        losses = torch.cat([network.loss(x, f, y, generator) for x, f, y in chunks], 1)
+        if self.target.continuous and self.loggers and not self._parts:
+            folds = Folds(self.held_out(batch, *losses.shape))
+            self._log_crps(network, HeldOut(rows[0][0], rows[1][0], rows[2][0], folds))
+        return losses, rows[2][0]
 
-    def validation_loss(self, network: Denoiser, batch: Any, generator: torch.Generator) -> Tensor:
-        batch, size = self._stacked(batch), max(64, VALIDATED // network.target.outputs)
-        chunks = zip(batch.x.split(size, 1), batch.y.split(size, 1), strict=True)
-        losses = [self._row_losses(network, x, y, generator) for x, y in chunks]
-        return torch.cat(losses, 1)[batch.held_out].mean()
+    def on_test_epoch_start(self) -> None:
+        self.tested.start()
 
-    def _row_losses(
-        self, denoiser: Denoiser, rows: Tensor, y: Tensor, generator: torch.Generator
-    ) -> Tensor:
-        f, x = rows.tensor_split([denoiser.target.outputs], -1)
-        return denoiser.loss(x, f, y, generator)
+    def test_step(self, batch: Any) -> None:
+        batch = Batch.of(batch)
+        prediction, y = self._prediction(batch.x), self.target.shaped(batch.y)
+        if self.target.continuous:
+            draws, point = self.target.draws(prediction), prediction.mean
+            self.tested.step(self, draws.to(self.device), point.to(self.device), y)
+        else:
+            point = prediction.probabilities.to(self.device)
+            self.tested.step(self, point, point, y.long())
+
+    def on_test_epoch_end(self) -> None:
+        self.tested.end(self, self.stage)
+
+    def predict_step(self, batch: Any) -> Tensor:
+        return self.target.draws(self._prediction(Batch.of(batch).x))
+
+    def _prediction(self, x: Any) -> Any:
+        prior, given = self._prior.predict(x, lambda rows: row_keys(rows, self.seed))
+        target = self.target.diffusing(self.network.error_scale)
+        encoding = self.network.encode(given.x, given.f)
+        return target.diffused(prior, self.network, encoding, self.sampling, 1.0)
+
+    def _log_crps(self, denoiser: Denoiser, rows: HeldOut) -> None:
+        """Log it in the targets' own units, from a few rows and draws that stay the same."""
+        rows = rows.take(slice(max(16, CURVE_NUMBERS // self.target.outputs)))
+        sampling, keys = Sampling(ClosedForm(8), CURVE_DRAWS), torch.arange(len(rows.y))
+        with torch.autocast(self.device.type, enabled=False):
+            draws = sampling.draws(denoiser, denoiser.encode_held_out(rows), keys)
+        target = self.target.diffusing(denoiser.error_scale.cpu())
+        score = crps(target.decode(draws), target.decode(rows.y.cpu().double()))
+        self.log(f"{self.stage}/validation_crps", score.mean().float(), batch_size=1)
+
+    @property
+    def _prior(self) -> Any:
+        if not callable(self.prior):
+            raise CardcpError("Batches of (x, y) need f_φ. Pass prior=card.prior.")
+        return self.prior
 
     @torch.no_grad()
-    def _stacked(self, batch: Any) -> Batch:
-        """Give every member the same rows of a plain (x, y)."""
-        if isinstance(batch, Batch):
-            return batch
-        if not callable(prior := self.prior):
-            raise CardcpError("Batches of (x, y) need f_φ. Pass prior=card.prior.")
-        given, target = prior(batch[0]), self.network.target
-        y = target.spread(target.shaped(batch[1]), self.network.error_scale, self.global_step)
-        parts = torch.cat([given.f, given.x], 1), y, y.new_ones(len(y), dtype=torch.bool)
-        x, y, held_out = (part.expand(self.network.members, *part.shape) for part in parts)
-        return Batch(x, y, held_out)
+    def _rows(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
+        """Return x, f and y, each with the leading axes (K, B)."""
+        if self.folds is None:
+            given, scale = self._prior(batch.x), self.network.error_scale
+            x, f = given.x, given.f
+            y = self.target.spread(self.target.shaped(batch.y), scale, self.global_step)
+        else:
+            (f, x), y = batch.x.tensor_split([self.target.outputs], -1), batch.y
+        if x.ndim == 2:
+            x, f, y = (part.expand(self.network.members, *part.shape) for part in (x, f, y))
+        return x, f, y

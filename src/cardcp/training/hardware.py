@@ -10,7 +10,7 @@ from typing import Any
 import joblib
 import torch
 
-from cardcp.data.images.loading import Loading
+from cardcp.data.loaders import Loading
 from cardcp.errors import CardcpError, check_choice, check_count
 from cardcp.ranks import Ranks
 from cardcp.words import check_word

@@ -1,29 +1,32 @@
 """Stage 1: pretrain f_φ."""
 
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torchmetrics import MeanSquaredError, Metric
 
-from cardcp.data.batches import Batch
+from cardcp.batch import Batch
 from cardcp.errors import CardcpError, check_choice
 from cardcp.folds import Folds
 from cardcp.targets import TARGETS
 from cardcp.training.recipe import Optimization
 from cardcp.training.stage import Stage
-
-IMAGES = 64  # that are validated at once
+from cardcp.training.testing import Accuracy, TestMetrics, hits
 
 
 class PriorModule(Stage[nn.Module]):
     """Fits a network by the loss of its task: squared error, or cross-entropy.
 
     Args:
-        network: From a batch x to means or logits, shape (B, d), or (K, B, d) for an ensemble.
-        task: `regression` or `classification`.
+        network: From a batch's x to means or logits, shape (B, d), or (K, B, d) for an ensemble.
+        task: `regression`, `classification` or `multilabel`.
         noise_weighting: See `Regression.loss`. Above 0, the network has 2d outputs.
         seed: By default, torch's own.
         reach: See `Regression.loss`.
+        loss: In place of the task's. It takes outputs of shape (B, d) and y, and gives their mean.
+        metrics: For `Trainer.test`, by name. Each takes the means or the probabilities, and y.
         optimization: The fields of `Optimization`, such as `lr`.
     """
 
@@ -36,48 +39,82 @@ class PriorModule(Stage[nn.Module]):
         noise_weighting: float = 0.0,
         seed: int | None = None,
         reach: list[float] | None = None,
+        loss: Callable[[Tensor, Tensor], Tensor] | None = None,
+        metrics: Mapping[str, Metric] | None = None,
         **optimization: Any,
     ) -> None:
         super().__init__(network, seed, Optimization(**optimization))
-        self.save_hyperparameters(ignore="network")
+        self.save_hyperparameters(ignore=["network", "loss", "metrics"])
         self.target = TARGETS[check_choice("task", task, TARGETS)]
-        self.noise_weighting, self.reach = noise_weighting, reach
+        if loss is not None and noise_weighting:
+            raise CardcpError("noise_weighting is for the usual loss. Set it to 0 with yours.")
+        self.noise_weighting, self.reach, self.loss = noise_weighting, reach, loss
+        ours = {"rmse": MeanSquaredError(squared=False)} if self.target.continuous else {}
+        self.tested = TestMetrics(ours or {"accuracy": Accuracy()}, metrics)
         self._norms = [
             m for m in network.modules() if isinstance(m, nn.BatchNorm1d | nn.BatchNorm2d)
         ]
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Any) -> Tensor:
         return self.network(x)
-
-    def predict_step(self, batch: Any) -> Tensor:
-        return self(batch if isinstance(batch, Tensor) else batch[0])
 
     def on_train_batch_start(self, *_: object) -> None:
         """Batch norm forgets its start quickly, or a short stage would end with wrong scales."""
         for layer in self._norms:
             layer.momentum = max(0.1, 3 / (3 + self.global_step))
 
-    def training_loss(self, batch: Any) -> Tensor:
-        own = isinstance(batch, Batch)
-        outputs, y = (self.network(batch.x), batch.y) if own else self._stacked(self.network, batch)
-        return self.target.loss(outputs, y, self.noise_weighting, self.reach)
+    def training_loss(self, batch: Batch, weights: Tensor | None) -> Tensor:
+        outputs, y = self._outputs(self.network, batch)
+        y = y.expand(*outputs.shape[:2], *[-1] * (self.target.task != "classification"))
+        if self.loss is None:
+            return self.target.loss(outputs, y, self.noise_weighting, self.reach, weights)
+        if weights is None:
+            return self.loss(outputs.flatten(0, 1), y.flatten(0, 1))
+        # A user's loss takes no weights, so rows are repeated by theirs, rounded at random.
+        weights = weights.expand(outputs.shape[:2]).flatten()
+        chances = torch.rand(len(weights), generator=self.generator, device=self.device)
+        if not len(rows := torch.repeat_interleave((weights + chances).long())):
+            return 0 * outputs.sum()
+        return self.loss(outputs.flatten(0, 1)[rows], y.flatten(0, 1)[rows])
 
-    def validation_loss(self, network: nn.Module, batch: Any, generator: torch.Generator) -> Tensor:
-        if not isinstance(batch, Batch):
-            outputs, y = self._stacked(network, batch)
-            every = Folds(outputs.new_ones(outputs.shape[:2], dtype=torch.bool))
-            return self.target.validation_loss(outputs.float(), y[0], every)
-        chunks = batch.x.split(IMAGES if batch.x.ndim > 3 else batch.x.shape[1], 1)
-        outputs = torch.cat([network(chunk) for chunk in chunks], 1).float()
-        return self.target.validation_loss(outputs, batch.y[0], Folds(batch.held_out))
+    def validation_outputs(
+        self, network: nn.Module, batch: Batch, generator: torch.Generator
+    ) -> tuple[Tensor, Tensor]:
+        return self._outputs(network, batch)
 
-    def _stacked(self, network: nn.Module, pair: Any) -> tuple[Tensor, Tensor]:
-        """Return the outputs and the targets of a plain (x, y), with the leading axes (K, B)."""
-        outputs, y = network(pair[0]), self.target.shaped(pair[1])
+    def validation_loss(self, outputs: Tensor, y: Tensor, folds: Folds) -> Tensor:
+        if not self.target.continuous:
+            right = hits(self.target.point(folds.average(outputs)), y)
+            self.log(f"{self.stage}/validation_accuracy", right.float().mean())
+        if self.loss is None:
+            return self.target.validation_loss(outputs, y, folds)
+        return self.loss(folds.average(outputs).to(self.device), y.to(self.device))
+
+    def on_test_epoch_start(self) -> None:
+        self.tested.start()
+
+    def test_step(self, batch: Any) -> None:
+        outputs, y = self._outputs(self.network, Batch.of(batch))
+        point = self.target.point(outputs.float().mean(0))
+        point = point.chunk(2, -1)[0] if self.noise_weighting else point
+        self.tested.step(self, point, point, y if self.target.continuous else y.long())
+
+    def on_test_epoch_end(self) -> None:
+        self.tested.end(self, self.stage)
+
+    def predict_step(self, batch: Any) -> Tensor:
+        return self(Batch.of(batch).x)
+
+    def _outputs(self, network: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Return each member's outputs, shape (K, B, any), and y."""
+        outputs = network(batch.x)
+        if self.folds is not None:  # our loaders and networks have been checked already
+            return outputs if outputs.ndim == 3 else outputs[None], batch.y
+        y = self.target.shaped(batch.y)
         outputs = outputs if outputs.ndim == 3 else outputs.reshape(1, len(y), -1)
         if y.ndim > 1 and outputs.shape[-1] != y.shape[1] * (1 + bool(self.noise_weighting)):
             raise CardcpError(
                 f"The network has {outputs.shape[-1]} outputs, but y has {y.shape[1]} columns. "
                 "Give it one for each, or two with noise_weighting."
             )
-        return outputs, y.expand(len(outputs), *y.shape)
+        return outputs, y

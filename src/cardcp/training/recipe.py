@@ -97,6 +97,7 @@ class PriorRecipe(Recipe):
         neighbours: How many training rows correct a prediction of numbers. See `Kriging`.
         tiles: Whether boosted tilings correct it otherwise, with no row. See `Tiles`.
         trees: Whether boosted trees join an ensemble for classes. See `Trees`.
+        loss: A user's, in place of the target's own. See `PriorModule`.
     """
 
     members: int = 1
@@ -106,11 +107,14 @@ class PriorRecipe(Recipe):
     neighbours: int = 0
     tiles: bool | None = None
     trees: bool | None = None
+    loss: Any = None
 
     @classmethod
     def of(cls, keys: Mapping[str, Any]) -> Self:
         """`from` and its `sha256` say where the weights come from, which is the run's business."""
-        return cls(**{key: value for key, value in keys.items() if key not in ("from", "sha256")})
+        own = {key: value for key, value in keys.items() if key not in ("from", "sha256")}
+        own["loss"] = own["loss"] if callable(own.get("loss")) else None
+        return cls(**own)
 
     def __post_init__(self) -> None:
         self.check("model.prior")

@@ -1,4 +1,7 @@
-"""What the two LightningModules share: the optimiser, weight averaging and choice of epoch."""
+"""What the LightningModules share: the optimiser, weight averaging and the choice of epoch.
+
+Shapes: K members of an ensemble, B rows of a batch, n rows in all.
+"""
 
 import copy
 import math
@@ -10,8 +13,9 @@ from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
 
-from cardcp.data.batches import Batch
+from cardcp.batch import Batch
 from cardcp.errors import DivergenceError
+from cardcp.folds import Folds
 from cardcp.randomness import derive_seed
 from cardcp.training.recipe import Optimization
 from cardcp.training.soap import SHORT, Soap
@@ -22,17 +26,21 @@ Network = TypeVar("Network", bound=nn.Module)
 class Stage(LightningModule, ABC, Generic[Network]):
     """Trains `network`, and at the end leaves in it the averaged weights that validated best.
 
-    A batch is a pair (x, y), or a `Batch` with rows for each member of an ensemble. It logs
-    `<stage>/loss` and `<stage>/validation_loss`, and for callbacks also `validation_loss`. All its
-    state is in parameters and buffers, so a resumed stage ends exactly as an unbroken one does.
+    It logs `<stage>/loss` and `<stage>/validation_loss`, and for callbacks also `validation_loss`.
+    All its state is in parameters and buffers, so a resumed stage ends exactly as an unbroken one.
+    It averages the weights itself, since Lightning's `EMAWeightAveraging` has no warm-up, and a
+    short stage would be averaged with its random start.
 
     Attributes:
         stage: The prefix of its metrics.
+        folds: The ids that each member holds out. None under a user's Trainer, whose loaders
+            already separate the training rows from the validation rows.
         average: The moving average of the weights, which is what validates.
     """
 
     stage: str
     key: ClassVar[str] = "model.prior"  # where its settings are, for messages
+    folds: Folds | None = None
     best_loss: Tensor
     best_epoch: Tensor
 
@@ -47,15 +55,26 @@ class Stage(LightningModule, ABC, Generic[Network]):
         self.register_buffer("best_epoch", torch.tensor(0))
 
     @abstractmethod
-    def training_loss(self, batch: Any) -> Tensor:
-        """Return the loss of `self.network`, drawing any noise from `self.generator`."""
+    def training_loss(self, batch: Batch, weights: Tensor | None) -> Tensor:
+        """Return the loss of `self.network`, drawing any noise from `self.generator`.
+
+        Args:
+            weights: Multiply each member's loss on each row. They broadcast to (K, B).
+        """
 
     @abstractmethod
-    def validation_loss(self, network: Network, batch: Any, generator: torch.Generator) -> Tensor:
-        """Return the loss of a network on the rows that its members held out."""
+    def validation_outputs(
+        self, network: Network, batch: Batch, generator: torch.Generator
+    ) -> tuple[Tensor, Tensor]:
+        """Return what `validation_loss` needs of a batch, shape (K, B, ...), and its y."""
+
+    def validation_loss(self, outputs: Tensor, y: Tensor, folds: Folds) -> Tensor:
+        """Return the loss on all the held-out rows. By default the outputs are losses."""
+        return outputs[folds.held_out].mean()
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
-        settings, named = self.optimization, list(self.network.named_parameters())
+        settings = self.optimization
+        named = [pair for pair in self.network.named_parameters() if pair[1].requires_grad]
         decayed = {name for name, value in named if name.endswith("weight") and value.ndim > 1}
         groups: list[dict[str, Any]] = [
             {"params": [value for name, value in named if name in decayed]},
@@ -83,9 +102,13 @@ class Stage(LightningModule, ABC, Generic[Network]):
         if self.trainer.ckpt_path is None:
             self.average.load_state_dict(self.network.state_dict())
             self.best_loss.fill_(math.inf)
-        self._weights, self._averages = [*self.network.parameters()], [*self.average.parameters()]
+        pairs = zip(self.network.parameters(), self.average.parameters(), strict=True)
+        learned = [pair for pair in pairs if pair[0].requires_grad]
+        self._weights, self._averages = [w for w, _ in learned], [a for _, a in learned]
         self._buffer_pairs = list(zip(self.average.buffers(), self.network.buffers(), strict=True))
         self._validated = False
+        if self.folds is not None:
+            self.folds = Folds(self.folds.held_out.to(self.device))
 
     def epoch_seed(self) -> int:
         return derive_seed(self.seed, self.key, self.current_epoch, self.global_rank)
@@ -95,7 +118,13 @@ class Stage(LightningModule, ABC, Generic[Network]):
         self._losses: list[Tensor] = []
 
     def training_step(self, batch: Any) -> Tensor:
-        loss = self.training_loss(batch) * (batch.weight if isinstance(batch, Batch) else 1.0)
+        batch = Batch.of(batch)
+        weights = batch.weight
+        if self.folds is not None and batch.id is not None:
+            trains = (~self.folds.held_out[:, batch.id]).float()
+            trains = trains / trains.mean().clamp(min=1e-6)
+            weights = trains if weights is None else trains * weights
+        loss = self.training_loss(batch, weights)
         self._losses.append(loss.detach())
         return loss
 
@@ -105,7 +134,6 @@ class Stage(LightningModule, ABC, Generic[Network]):
 
     @torch.no_grad()
     def on_train_batch_end(self, *_: Any) -> None:
-        # The warm-up keeps a short run from being averaged with its random start.
         decay = min(self.optimization.ema, self.global_step / (self.global_step + 9))
         torch._foreach_lerp_(self._averages, self._weights, 1 - decay)  # type: ignore[arg-type]
         for average, current in self._buffer_pairs:
@@ -123,21 +151,30 @@ class Stage(LightningModule, ABC, Generic[Network]):
     def on_validation_epoch_start(self) -> None:
         # The same noise each time, so that epochs differ by their weights alone.
         self._noise = torch.Generator(self.device).manual_seed(derive_seed(self.seed, "validation"))
-        self._totals = torch.zeros(2, dtype=torch.float64)
+        self._parts: list[tuple[Tensor, Tensor, Tensor, Tensor | None]] = []
 
     def validation_step(self, batch: Any) -> None:
         """The sanity check enters the untrained network as epoch 0, if it sees all the rows."""
-        trainer, rows = self.trainer, batch[1].numel()
-        if trainer.sanity_checking and (self.global_step or not isinstance(batch, Batch)):
+        if self.trainer.sanity_checking and (self.global_step or self.folds is None):
             return
-        network = self.average if trainer.state.fn == "fit" else self.network
-        loss = self.validation_loss(network, batch, self._noise).item()
-        self._totals += self._totals.new_tensor([loss * rows, rows])
+        batch = Batch.of(batch)
+        outputs, y = self.validation_outputs(self.validated, batch, self._noise)
+        held_out = self.held_out(batch, *outputs.shape[:2])
+        self._parts.append((outputs.float().cpu(), y.cpu(), held_out.cpu(), batch.weight))
 
     def on_validation_epoch_end(self) -> None:
-        if not self._totals[1]:
+        totals = torch.zeros(2, dtype=torch.float64)
+        if self._parts:
+            outputs, y, held_out, weights = zip(*self._parts, strict=True)
+            weight = None if weights[0] is None else torch.cat(weights).cpu()
+            folds = Folds(torch.cat(held_out, 1), weight)
+            if len(rows := folds.unseen(folds.held_out.shape[1])):
+                taken = torch.cat(outputs, 1)[:, rows], torch.cat(y)[rows], folds[rows]
+                totals += len(rows) * totals.new_tensor([self.validation_loss(*taken), 1])
+        total, rows = self.trainer.strategy.reduce(totals.to(self.device), reduce_op="sum")
+        if not rows:
             return
-        loss, patience = self._agreed(self._totals[0] / self._totals[1]), self.optimization.patience
+        loss, patience = self._finite(total / rows), self.optimization.patience
         self.log(f"{self.stage}/validation_loss", loss, prog_bar=True)
         self.log("validation_loss", loss, logger=False)
         if self.trainer.state.fn != "fit":
@@ -151,11 +188,22 @@ class Stage(LightningModule, ABC, Generic[Network]):
             self.trainer.should_stop = True
 
     def on_train_end(self) -> None:
-        """Steps that were never validated have nothing against them."""
+        """Keep the last weights if no validation ran after them."""
         if not self._validated:
             self._agreed(torch.stack([weight.sum() for weight in self._averages]).sum())
             self.best.load_state_dict(self.average.state_dict())
         self.network.load_state_dict(self.best.state_dict())
+
+    @property
+    def validated(self) -> Network:
+        """The network that validates: in training its average, and afterwards itself."""
+        return self.average if self.trainer.state.fn == "fit" else self.network
+
+    def held_out(self, batch: Batch, members: int, rows: int) -> Tensor:
+        """Return which members hold out each row of a validation batch, shape (K, B)."""
+        if self.folds is None:
+            return torch.ones(members, rows, dtype=torch.bool, device=self.device)
+        return self.folds.held_out[:, batch.id]
 
     @property
     def ending(self) -> bool:
@@ -166,10 +214,16 @@ class Stage(LightningModule, ABC, Generic[Network]):
 
     def _agreed(self, loss: Tensor) -> float:
         """Return the mean over the ranks, so that all decide alike."""
-        loss = self.trainer.strategy.reduce(loss.float().to(self.device))
+        return self._finite(self.trainer.strategy.reduce(loss.float().to(self.device)))
+
+    def _finite(self, loss: Tensor) -> float:
         if not loss.isfinite():
             raise DivergenceError(
                 f"Training diverged: the loss turned NaN or infinite in epoch "
                 f"{self.current_epoch + 1}. Lower {self.key}.lr, which is {self.optimization.lr:g}."
             )
-        return loss.item()
+        return loss.float().item()
+
+
+def weighted_mean(losses: Tensor, weights: Tensor | None) -> Tensor:
+    return (losses if weights is None else weights * losses).mean()

@@ -1,29 +1,36 @@
-"""Running a stage to its end: a new Trainer each time, from the stage's last checkpoint."""
+"""Making a Trainer for each stage, and running the stage to its end from its last checkpoint."""
 
 import logging
 import math
 import pickle
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from inspect import signature
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
+from lightning.fabric.utilities.data import sized_len
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import Checkpoint, EarlyStopping, ModelSummary, ProgressBar
+from lightning.pytorch.utilities.seed import isolate_rng
 
-from cardcp.data.batches import Batches
-from cardcp.data.images.loading import ImageBatches
+from cardcp.batch import Batch
+from cardcp.data.loaders import Epochs
 from cardcp.errors import CardcpError, check_choice
 from cardcp.files import damaged
+from cardcp.folds import Folds
+from cardcp.progress import Progress, silent
 from cardcp.training.callbacks import ReportProgress, SaveLast, StartEpoch
-from cardcp.training.fitter import Fitter
+from cardcp.training.hardware import Hardware
 from cardcp.training.plugins import placement
 from cardcp.training.stage import Stage
 from cardcp.words import STAGES
+
+if TYPE_CHECKING:
+    from cardcp.data.base import Data
 
 CHECKS = 25  # times that a stage validates and logs, unless early stopping needs every epoch
 BANNERS = (  # Lightning's loggers that announce devices and give tips
@@ -34,73 +41,93 @@ BANNERS = (  # Lightning's loggers that announce devices and give tips
 )
 
 
-def fit(fitter: Fitter, label: str, module: Stage[Any], batches: Batches, epochs: int) -> None:
-    """See `Fitter.fit`."""
-    path = fitter.checkpoints / module.stage / "last.ckpt" if fitter.checkpoints else None
-    saved = _read_checkpoint(path) if path and fitter.ranks.first(path.exists) else None
+def trainer_maker(
+    hardware: Hardware,
+    arguments: Callable[[], Mapping[str, Any]] = dict,
+    checkpoints: Path | None = None,
+    progress: Progress = silent,
+) -> Callable[..., Trainer]:
+    """Return `make_trainer(stage, **defaults)`. A used Trainer trains nothing, so each is new.
+
+    Args:
+        arguments: Returns the user's arguments of `Trainer`, which override the stage's defaults.
+            Under `cls` it may give a subclass.
+        checkpoints: The folder in which each stage keeps its last one.
+    """
+
+    def make_trainer(stage: str = "prior", images: bool = False, **defaults: Any) -> Trainer:
+        given, placed = dict(arguments()), placement(hardware)
+        cls = given.pop("cls", Trainer)
+        for key in given if cls is Trainer else ():
+            check_choice("An argument of trainer", key, list(signature(Trainer).parameters))
+        validates = defaults.get("limit_val_batches") != 0
+        epochs = given.get("max_epochs") or defaults.get("max_epochs") or 1
+        callbacks = [
+            *placed.pop("callbacks", ()),
+            ReportProgress(progress, stage.capitalize()),
+            *_listed(defaults.pop("callbacks", None)),
+            *_for_stage(_listed(given.pop("callbacks", None)), stage, validates),
+        ]
+        if checkpoints and given.get("enable_checkpointing", True):
+            callbacks.append(SaveLast(checkpoints / stage / "last.ckpt"))
+
+        def has(kind: type) -> bool:
+            return any(isinstance(callback, kind) for callback in callbacks)
+
+        ours = placed | {
+            "plugins": [*placed["plugins"], *_listed(given.pop("plugins", None))],
+            "callbacks": callbacks,
+            "use_distributed_sampler": False,
+            "precision": hardware.precision_for(images),
+            "check_val_every_n_epoch": 1 if has(EarlyStopping) else max(1, epochs // CHECKS),
+            "logger": False,
+            # Under SLURM, Lightning would resume from any hpc_ckpt_*.ckpt that it found here.
+            "default_root_dir": (checkpoints or Path("lightning_logs")) / stage,
+            "enable_autolog_hparams": False,  # the stages' would clash
+            "enable_checkpointing": has(Checkpoint),
+            "enable_progress_bar": has(ProgressBar),
+            "enable_model_summary": has(ModelSummary),
+        }
+        try:
+            with _quiet():
+                return cls(**ours | defaults | given)
+        except (MisconfigurationException, TypeError, ValueError) as error:
+            raise CardcpError(f"Lightning refused the trainer's arguments: {error}") from error
+
+    return make_trainer
+
+
+def fit_stage(
+    module: Stage[Any],
+    loaders: tuple[Epochs, Iterable[Batch]],
+    folds: Folds,
+    epochs: int,
+    data: "Data",
+    make_trainer: Callable[..., Trainer],
+    images: bool = False,
+) -> None:
+    """Leave the best weights in the module's network, in evaluation mode on the CPU."""
+    train, validation = loaders
+    module.folds, validates = folds, sized_len(validation) != 0 and bool(folds.held_out.any())
+    data.trainer = trainer = make_trainer(
+        module.stage,
+        images,
+        max_epochs=epochs,
+        callbacks=[StartEpoch()],
+        num_sanity_val_steps=-1,
+        limit_val_batches=1.0 if validates else 0,
+        **{"check_val_every_n_epoch": 1} if module.optimization.patience else {},
+    )
+    path = next((c.path for c in trainer.checkpoint_callbacks if isinstance(c, SaveLast)), None)
+    saved = _read_checkpoint(path) if path and data.job_ranks.first(path.exists) else None
     if saved and saved["finished"]:
-        module.on_load_checkpoint(saved)
         module.load_state_dict(saved["state_dict"])
     else:
-        device = fitter.hardware.device
-        with (
-            fitter.progress(label, epochs * len(batches)) as advance,
-            torch.random.fork_rng([device] if device.type == "cuda" else []),
-            _quiet(),
-        ):
-            own: list[Callback] = [ReportProgress(advance), StartEpoch(batches)]
-            _trainer(fitter, module, batches, epochs, own, path).fit(
-                module.train(),
-                batches.train_dataloader(),
-                batches.val_dataloader(),
-                ckpt_path=path if saved else None,
-                weights_only=True,
-            )
+        with isolate_rng(include_cuda=data.job_device.type == "cuda"), _quiet():
+            resumed = path if saved else None
+            trainer.fit(module.train(), train, validation, ckpt_path=resumed, weights_only=True)
     # Each rank has batch-norm statistics of its own. The first's are the model's.
-    module.network.cpu().eval().load_state_dict(fitter.ranks.first(module.best.cpu().state_dict))
-
-
-def _trainer(
-    fitter: Fitter,
-    module: Stage[Any],
-    batches: Batches,
-    epochs: int,
-    own: list[Any],
-    last: Path | None,
-) -> Trainer:
-    given, placed = dict(fitter.trainer()), placement(fitter.hardware)
-    cls, epochs = given.pop("cls", Trainer), given.get("max_epochs") or epochs
-    for key in given if cls is Trainer else ():
-        check_choice("An argument of trainer", key, list(signature(Trainer).parameters))
-    theirs = _for_stage(_listed(given.pop("callbacks", None)), module.stage, batches.validates)
-    saving = [SaveLast(last)] if last and given.get("enable_checkpointing", True) else []
-    callbacks = [*placed.pop("callbacks", ()), *own, *theirs, *saving]
-
-    def has(kind: type) -> bool:
-        return any(isinstance(callback, kind) for callback in callbacks)
-
-    stops_early = module.optimization.patience or has(EarlyStopping)
-    arguments = placed | {
-        "plugins": [*placed["plugins"], *_listed(given.pop("plugins", None))],
-        "callbacks": callbacks,
-        "use_distributed_sampler": False,
-        "precision": fitter.hardware.precision_for(isinstance(batches, ImageBatches)),
-        "max_epochs": epochs,
-        "check_val_every_n_epoch": 1 if stops_early else max(1, epochs // CHECKS),
-        "limit_val_batches": int(batches.validates),
-        "num_sanity_val_steps": 1,
-        "logger": False,
-        # Under SLURM, Lightning would resume from any hpc_ckpt_*.ckpt that it found here.
-        "default_root_dir": last.parent if last else Path("lightning_logs", module.stage),
-        "enable_autolog_hparams": False,  # the stages' would clash
-        "enable_checkpointing": has(Checkpoint),
-        "enable_progress_bar": has(ProgressBar),
-        "enable_model_summary": has(ModelSummary),
-    }
-    try:
-        return cls(**arguments | given)
-    except (MisconfigurationException, TypeError, ValueError) as error:
-        raise CardcpError(f"Lightning refused the trainer's arguments: {error}") from error
+    module.network.cpu().eval().load_state_dict(data.job_ranks.first(module.best.cpu().state_dict))
 
 
 def _listed(value: Any) -> list[Any]:

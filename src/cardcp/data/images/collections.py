@@ -15,7 +15,7 @@ from torch import Tensor
 from cardcp.data.images.decoding import FAULTS, Decoded, decode
 from cardcp.data.images.intensity import NOMINAL, Ranges, check_ranges, fit_ranges
 from cardcp.data.images.view import View
-from cardcp.errors import CardcpError
+from cardcp.errors import CardcpError, warn
 
 
 class Images(ABC):
@@ -121,7 +121,22 @@ def is_images(x: Tensor) -> bool:
     return x.ndim == 4 and x.shape[1] in (1, 3) and x.shape[2] == x.shape[3] >= 8
 
 
-def as_image_array(x: Tensor, scale: list[list[float]]) -> ImageArray:
-    """`scale` has each channel's black, and each one's white."""
-    black, white = torch.tensor(scale)[..., None, None]
-    return ImageArray.of((255 * (x - black) / (white - black)).round().clamp(0, 255).byte().numpy())
+def pixel_scale(x: Tensor) -> list[list[float]]:
+    """Return each channel's black, and each one's white, for a user's images (n, C, S, S)."""
+    low, high = x.amin((0, 2, 3)).double(), x.amax((0, 2, 3)).double()
+    if low.min() >= 0 and high.max() <= 255:
+        return [[0.0] * len(low), [1.0 if high.max() <= 1 else 255.0] * len(low)]
+    warn(
+        "These images seem normalised. Each channel's least value is taken as black, "
+        "and its greatest as white."
+    )
+    return [low.tolist(), high.maximum(low + 1e-9).tolist()]
+
+
+def tensor_pixels(x: Any, scale: list[list[float]] | None, view: View) -> Tensor:
+    """Return a user's images as a network reads them. Without a `scale`, white is 255."""
+    if not isinstance(x, Tensor) or not is_images(x):
+        raise CardcpError("This model reads images. Give x the shape (rows, 1 or 3, side, side).")
+    black, white = torch.tensor(scale or [[0.0], [255.0]])[..., None, None]
+    array = (255 * (x.cpu() - black) / (white - black)).round().clamp(0, 255).byte()
+    return ImageArray(array, torch.zeros(len(x), dtype=torch.long)).pixels(view)

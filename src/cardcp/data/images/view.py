@@ -1,4 +1,8 @@
-"""Cutting an image to the square that a network reads, with or without the usual augmentation."""
+"""Cutting an image to the square that a network reads, with or without a random crop.
+
+timm's and torchvision's transforms read neither 16-bit colour nor a fixed intensity range, and
+they round a resized image differently, which would change what stored models answer.
+"""
 
 import math
 from collections.abc import Sequence
@@ -16,7 +20,6 @@ from cardcp.data.images.intensity import Ranges, scaled, scaled_per_image
 
 SMALL = 64  # up to this side, images are shifted. Larger ones are photographs, and are cropped
 SMALLEST_CROP = 0.25  # as a share of the area
-RANDOM_NUMBERS = 5  # that augment one image
 LUMA = (0.299, 0.587, 0.114)
 
 
@@ -90,18 +93,3 @@ class View:
             square[:] = torch.tensor(self.fill[: self.channels])
         square[(size - h) // 2 :, (size - w) // 2 :][:h, :w] = torch.from_numpy(pixels)
         return square.permute(2, 0, 1)
-
-
-def shifted(pixels: Tensor, u: Tensor) -> Tensor:
-    """Move each image of (n, C, S, S) by up to a sixteenth of its side, repeating its edge."""
-    size = pixels.shape[-1]
-    reach = max(1, size // 16)
-    offsets = (u[:, :2, None] * (2 * reach + 1)).long() - reach
-    rows, columns = (torch.arange(size) + offsets).clamp(0, size - 1).unbind(1)
-    each = torch.arange(len(pixels))[:, None, None]
-    return pixels[each, :, rows[:, :, None], columns[:, None]].permute(0, 3, 1, 2)
-
-
-def flipped(pixels: Tensor, u: Tensor) -> Tensor:
-    """Mirror half of the images."""
-    return pixels.flip(-1).where(u[:, 4, None, None, None] < 0.5, pixels)

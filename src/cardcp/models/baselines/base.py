@@ -3,13 +3,12 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from cardcp.data.batches import Batches
+from cardcp.batch import Batch
 from cardcp.diffusion.samplers import Ancestral
 from cardcp.diffusion.sampling import Sampling
 from cardcp.folds import Folds
 from cardcp.models import budget
-from cardcp.models.base import Model
-from cardcp.training.fitter import Fitter
+from cardcp.models.base import MakeTrainer, Model
 from cardcp.training.recipe import PriorRecipe
 
 VALIDATION = Sampling(Ancestral(), 100)  # they run no sampler, and take only the number of draws
@@ -31,7 +30,13 @@ class Baseline(Model):
     def steps(cls, settings: Mapping[str, Any], data: Any) -> dict[str, Any]:
         return budget.table_steps(settings, data, "prior", budget.ADAM)
 
-    def _train(self, label: str, module: Any, data: Any, folds: Folds, on: Fitter) -> None:
-        x, y = data.encoded
-        batches = Batches(x, y, folds, self.recipe.batch_size, self.seed, on.ranks)
-        on.fit(label, module, batches, self.recipe.epochs)
+    def _train(
+        self, module: Any, folds: Folds, data: Any, make_trainer: MakeTrainer, most: int
+    ) -> Batch:
+        """Train, and return at most so many held-out rows: x standardised, y in its own units."""
+        from cardcp.training.trainer import fit_stage
+
+        loaders = data.fold_dataloaders(folds, self.recipe.batch_size, self.seed)
+        fit_stage(module, loaders, folds, self.recipe.epochs, data, make_trainer)
+        rows = data.feature_cache.rows(data.ordered_dataloader())
+        return rows.take(folds.of(rows).unseen(most))

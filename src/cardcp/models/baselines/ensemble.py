@@ -11,10 +11,9 @@ from cardcp.data.preprocessing import Preprocessing
 from cardcp.diffusion.sampling import Sampling
 from cardcp.errors import check_count
 from cardcp.folds import Folds
-from cardcp.models.base import MOST_VALIDATED, Backbone
+from cardcp.models.base import MOST_VALIDATED, Backbone, MakeTrainer
 from cardcp.models.baselines.base import VALIDATION, Baseline
 from cardcp.prediction import Prediction
-from cardcp.training.fitter import Fitter
 from cardcp.training.recipe import PriorRecipe
 
 
@@ -33,15 +32,14 @@ class Ensemble(Baseline):
         members = check_count("model.prior.members", self.recipe.members, least=2)
         self.network = backbone(preprocessing.inputs, outputs, members)
 
-    def fit(self, data: Any, fitter: Fitter) -> None:
+    def fit(self, data: Any, make_trainer: MakeTrainer) -> None:
         from cardcp.training.baselines import LikelihoodModule
 
         folds = Folds.cross(data.groups, self.recipe.members, 1, self.seed)
         module = LikelihoodModule(self.network, _nll, self.seed, **self.recipe.optimization)
-        self._train("Ensemble", module, data, folds, fitter)
-        x, rows = data.encoded.x[:MOST_VALIDATED], slice(MOST_VALIDATED)
-        outputs = folds[rows].average(self.network(x).detach())  # one member holds each row out
-        self._validate(self._mixed(x, VALIDATION, outputs[:, None], x), data.train_rows.y[rows])
+        x, y, ids, *_ = self._train(module, folds, data, make_trainer, MOST_VALIDATED)
+        outputs = folds[ids].average(self.network(x).detach())  # one member holds each row out
+        self._validate(self._mixed(x, VALIDATION, outputs[:, None], x), y)
 
     @torch.no_grad()
     def predict(self, x: Tensor, sampling: Sampling) -> Prediction:
@@ -63,6 +61,6 @@ def _gaussians(outputs: Tensor) -> tuple[Tensor, Tensor]:
 
 def _nll(outputs: Tensor, y: Tensor) -> Tensor:
     if not y.is_floating_point():
-        return cross_entropy(outputs.movedim(-1, 1), y, reduction="none")
+        return cross_entropy(outputs.movedim(-1, 1), y.expand(outputs.shape[:2]), reduction="none")
     means, variances = _gaussians(outputs)
     return ((y - means).square() / variances + variances.log()).sum(-1) / 2

@@ -11,11 +11,10 @@ from cardcp.diffusion.sampling import Sampling
 from cardcp.errors import check_count
 from cardcp.folds import Folds
 from cardcp.models import budget
-from cardcp.models.base import MOST_VALIDATED, Backbone
+from cardcp.models.base import MOST_VALIDATED, Backbone, MakeTrainer
 from cardcp.models.baselines.base import VALIDATION, Baseline
 from cardcp.networks.adversaries import Adversaries
 from cardcp.prediction import Prediction
-from cardcp.training.fitter import Fitter
 from cardcp.training.recipe import PriorRecipe
 
 POINTS = 8192  # draws made at once
@@ -45,14 +44,13 @@ class Gcds(Baseline):
     def steps(cls, settings: Mapping[str, Any], data: Any) -> dict[str, Any]:
         return budget.table_steps(settings, data, "prior", budget.ADVERSARIAL)
 
-    def fit(self, data: Any, fitter: Fitter) -> None:
+    def fit(self, data: Any, make_trainer: MakeTrainer) -> None:
         from cardcp.training.baselines import AdversarialModule
 
         folds = Folds.single(data.groups, self.recipe.validation, self.seed)
         module = AdversarialModule(self.network, self.seed, self.recipe)
-        self._train("GCDS", module, data, folds, fitter)
-        x, y = data.train_rows.take(rows := folds.unseen(MOST_VALIDATED))
-        self._validate(self._predict(x, data.encoded.x[rows], VALIDATION), y)
+        rows = self._train(module, folds, data, make_trainer, MOST_VALIDATED)
+        self._validate(self._predict(rows.x, rows.x, VALIDATION), rows.y)
 
     def predict(self, x: Tensor, sampling: Sampling) -> Prediction:
         return self._predict(x, self.encode(x), sampling)

@@ -12,11 +12,10 @@ from cardcp.diffusion.sampling import Sampling
 from cardcp.distributions.factors import FactorMixture
 from cardcp.errors import UnsuitableError, check_count
 from cardcp.folds import Folds
-from cardcp.models.base import MOST_VALIDATED, Backbone
+from cardcp.models.base import MOST_VALIDATED, Backbone, MakeTrainer
 from cardcp.models.baselines.base import VALIDATION, Baseline
 from cardcp.networks.mlp import MLP
 from cardcp.prediction import Prediction
-from cardcp.training.fitter import Fitter
 from cardcp.training.recipe import PriorRecipe
 
 
@@ -48,17 +47,16 @@ class McDropout(Baseline):
         self.register_buffer("masks", self.network.dropout(units))
         self.register_buffer("variance", torch.ones(preprocessing.outputs))
 
-    def fit(self, data: Any, fitter: Fitter) -> None:
+    def fit(self, data: Any, make_trainer: MakeTrainer) -> None:
         from cardcp.training.baselines import LikelihoodModule
 
-        (x, y), folds = data.encoded, Folds.single(data.groups, self.recipe.validation, self.seed)
+        folds = Folds.single(data.groups, self.recipe.validation, self.seed)
         module = LikelihoodModule(self.network, _loss, self.seed, **self.recipe.optimization)
-        self._train("MC dropout", module, data, folds, fitter)
+        rows = self._train(module, folds, data, make_trainer, 2 * MOST_VALIDATED)
         if not self.preprocessing.classes:
-            rows = folds.unseen(2000)
-            self._fit_noise(self._passes(x[rows]), y[rows])
-        raw, truth = data.train_rows.take(rows := folds.unseen(MOST_VALIDATED))
-        self._validate(self._predict(raw, x[rows], VALIDATION), truth)
+            self._fit_noise(self._passes(rows.x), self.target.encode(rows.y))
+        rows = rows.take(slice(MOST_VALIDATED))
+        self._validate(self._predict(rows.x, rows.x, VALIDATION), rows.y)
 
     def predict(self, x: Tensor, sampling: Sampling) -> Prediction:
         return self._predict(x, self.encode(x), sampling)
@@ -89,4 +87,4 @@ class McDropout(Baseline):
 def _loss(outputs: Tensor, y: Tensor) -> Tensor:
     if y.is_floating_point():
         return (outputs - y).square().sum(-1)
-    return cross_entropy(outputs.movedim(-1, 1), y, reduction="none")
+    return cross_entropy(outputs.movedim(-1, 1), y.expand(outputs.shape[:2]), reduction="none")

@@ -11,13 +11,12 @@ from torch import Tensor, nn
 from cardcp.data.preprocessing import Preprocessing
 from cardcp.diffusion.sampling import Sampling
 from cardcp.errors import UnsuitableError, check_count
-from cardcp.models.base import Backbone
+from cardcp.models.base import Backbone, MakeTrainer
 from cardcp.models.baselines.base import Baseline
 from cardcp.networks.mlp import MLP
 from cardcp.networks.pbp import RATE, SHAPE, Posterior
 from cardcp.prediction import Prediction
 from cardcp.randomness import derive_seed
-from cardcp.training.fitter import Fitter
 
 EPOCHS, MOST_UPDATES = 40, 100_000
 
@@ -49,12 +48,13 @@ class Pbp(Baseline):
 
     @classmethod
     def steps(cls, settings: Mapping[str, Any], data: Any) -> dict[str, Any]:
-        return {"model.prior.epochs": min(EPOCHS, max(1, MOST_UPDATES // len(data.train_rows.y)))}
+        return {"model.prior.epochs": min(EPOCHS, max(1, MOST_UPDATES // data.training_size))}
 
-    def fit(self, data: Any, fitter: Fitter) -> None:
-        (x, y), posterior = (each.double().numpy() for each in data.encoded), self._posterior()
+    def fit(self, data: Any, make_trainer: MakeTrainer) -> None:
+        x, y = (each.double().numpy() for each in self.training_rows(data)[:2])
+        posterior = self._posterior()
         random = np.random.default_rng(derive_seed(self.seed, "order"))
-        with fitter.progress("PBP", self.epochs) as advance, np.errstate(all="ignore"):
+        with data.progress("PBP", self.epochs) as advance, np.errstate(all="ignore"):
             for _ in range(self.epochs):
                 for row in random.permutation(len(y)):
                     posterior.absorb(x[row], y[row])

@@ -108,10 +108,8 @@ class ImageNetwork(nn.Module):
         return head(features), features
 
     def forward(self, pixels: Tensor) -> Tensor:
-        """Return logits, shape (K, B, C), for pixels of shape (K, B, channels, S, S)."""
-        return self.logits_and_features(self._scaled(pixels.flatten(0, 1)))[0].unflatten(
-            0, pixels.shape[:2]
-        )
+        """Return logits, shape (n, C), for pixels of shape (n, channels, S, S)."""
+        return self.logits_and_features(self._scaled(pixels))[0]
 
     @torch.no_grad()
     def forward_features(self, pixels: Tensor) -> BackboneOutput:

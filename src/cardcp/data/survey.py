@@ -1,0 +1,185 @@
+"""One pass over a user's loader, which keeps each row's hash and target, and only a sample of x."""
+
+import math
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import torch
+from lightning.fabric.utilities.data import sized_len
+from torch import Tensor
+
+from cardcp.batch import flattened, has_rows, moved, parts_of, x_keys
+from cardcp.data.cache import Columns
+from cardcp.data.items import MOST_ROWS, endless
+from cardcp.data.sources import Indexed, Source, Stream, seeded
+from cardcp.errors import CardcpError
+from cardcp.progress import Advance
+from cardcp.randomness import RowRandom, row_keys
+
+SAMPLE, FEWEST_SAMPLED = 2**21, 64  # numbers of x that are kept, and the fewest rows
+EPOCHS = 25  # into which an endless stream's steps are cut, to validate and to save
+
+
+@dataclass
+class Survey:
+    """What is known of the n rows of a loader.
+
+    Attributes:
+        keys: A hash of each x.
+        y: As it was given.
+        ids: Each row's id, or its group if it has one.
+        first: The first batch's x, which has `batch_size` rows.
+        shapes: Those of a row's tensors, or None if they differ between batches.
+        sample: The flattened x of some rows, if they have fixed shapes.
+        sampled: The numbers of those rows.
+        ended: False if the stream was not read to its end.
+    """
+
+    keys: Tensor
+    y: Tensor
+    ids: Tensor
+    weights: Tensor | None
+    first: Any
+    shapes: list[tuple[int, ...]] | None
+    sample: Tensor
+    sampled: Tensor
+    batches: int
+    can_take: bool
+    ended: bool
+    batch_size: int
+
+    @property
+    def hashes(self) -> Tensor:
+        """Of each row with its target."""
+        return self.keys + row_keys(self.y.reshape(len(self.y), -1), 1)
+
+
+def survey(source: Source, name: str, max_steps: int | None, advance: Advance) -> Survey:
+    """Read a loader on every rank, tell the source what was found, and return all ranks' rows."""
+    ranks = source.ranks
+    own = ranks.each(lambda: _read(source, name, max_steps, advance))
+    mine = own[ranks.rank]
+    source.sharded = any(not _same(each.hashes, own[0].hashes) for each in own)
+    source.batches, source.can_take = mine.batches, all(each.can_take for each in own)
+    by_place = False
+    if isinstance(source, Indexed):
+        if not (by_place := all(ranks.each(lambda: torch.equal(mine.ids, source.visited)))):
+            source.remember(mine.ids)
+    elif isinstance(source, Stream) and not all(each.ended for each in own):
+        assert max_steps
+        source.steps = math.ceil(max_steps / EPOCHS)
+    elif isinstance(source, Stream) and name == "train" and torch.equal(own[0].ids, own[0].hashes):
+        source.known_by = ranks.each(lambda: _known_by(source, mine, advance))[0]
+        by_place = source.known_by == "place"
+        for each in own:
+            each.ids = torch.arange(len(each.y)) if by_place else each.ids
+            if source.known_by == "target":
+                each.ids = row_keys(each.y.reshape(len(each.y), -1), 0)
+    if not source.sharded:
+        return own[0]
+    for rank, each in enumerate(own):
+        each.ids = each.ids + (rank << 40 if by_place else 0)
+    return _joined(own)
+
+
+def _known_by(source: Stream, first: Survey, advance: Advance) -> str:
+    """Read a stream again, with another seed, to see what identifies a row in every epoch."""
+    second = _read(source, "train", None, advance, seed=1)
+    if torch.equal(first.y, second.y):
+        return "place"
+    targets = [row_keys(each.y.reshape(len(each.y), -1), 0) for each in (first, second)]
+    if _same(first.hashes, second.hashes) or not _same(*targets):  # shuffled, or new rows
+        return "content"
+    return "target" if len(targets[0].unique()) > len(first.y) / 2 else "nothing"
+
+
+def _read(
+    source: Source, name: str, max_steps: int | None, advance: Advance, seed: int = 0
+) -> Survey:
+    columns, sample = Columns(), _Sample()
+    first, shapes, sizes, can_take, ended = None, None, list[int](), True, True
+    is_open = isinstance(source, Stream) and sized_len(source.new_loader()) is None
+    with seeded(seed):
+        batches = source.everything()
+        for batch in batches:
+            n, y = len(batch.y), batch.y
+            can_take = can_take and has_rows(batch.x, n)
+            own = [tuple(part.shape[1:]) for part in parts_of(batch.x)] if can_take else None
+            if not sizes:
+                first, shapes, y_shape = moved(batch.x, torch.device("cpu")), own, y.shape[1:]
+            if y.shape[1:] != y_shape:
+                raise CardcpError(
+                    f"A row's y has shape {tuple(y_shape)} in one batch, and {tuple(y.shape[1:])} "
+                    "in another. Give every y the same shape."
+                )
+            if (shapes := shapes if own == shapes else None) is not None:
+                sample.add(flattened(batch.x).cpu(), columns.rows)
+            keys = x_keys(batch.x, n)
+            columns.append({"keys": keys, "y": y, "ids": batch.id, "weights": batch.weight})
+            sizes.append(n)
+            advance(n)
+            if is_open and (columns.rows >= MOST_ROWS or len(sizes) == max_steps):
+                ended = not list(islice(batches, 1))
+                break
+    if not sizes:
+        raise CardcpError(
+            f"The {name} data gave no rows. Give it some, and let it start anew when it is read."
+        )
+    if not ended and not max_steps:
+        remedy = "Set +trainer.max_steps" if name == "train" else "Let it end"
+        raise endless(f"The {name}", remedy)
+    whole: dict[str, Any] = {"weights": None} | columns.whole()
+    x, sampled = sample.kept()
+    return Survey(
+        **whole,
+        first=first,
+        shapes=shapes,
+        sample=x,
+        sampled=sampled,
+        batches=len(sizes),
+        can_take=can_take,
+        ended=ended,
+        batch_size=sizes[0],
+    )
+
+
+class _Sample:
+    """A random sample of rows whose number is not known ahead."""
+
+    def __init__(self) -> None:
+        self.parts: list[tuple[Tensor, Tensor]] = []
+        self.rows, self.bar = 0, 1.0
+
+    def add(self, x: Tensor, start: int) -> None:
+        numbers = torch.arange(start, start + len(x))
+        self._keep(x, numbers)
+        if self.rows > max(FEWEST_SAMPLED, SAMPLE // max(1, x.shape[1])):
+            parts, self.parts, self.rows, self.bar = [self.kept()], [], 0, self.bar / 2
+            self._keep(*parts[0])
+
+    def kept(self) -> tuple[Tensor, Tensor]:
+        x, numbers = zip(*self.parts or [(torch.empty(0), torch.empty(0))], strict=True)
+        return torch.cat(x), torch.cat(numbers)
+
+    def _keep(self, x: Tensor, numbers: Tensor) -> None:
+        kept = RowRandom(numbers, "sample").uniform(1)[:, 0] < self.bar
+        self.parts.append((x[kept], numbers[kept]))
+        self.rows += int(kept.sum())
+
+
+def _same(one: Tensor, other: Tensor) -> bool:
+    return torch.equal(one.sort().values, other.sort().values)
+
+
+def _joined(shards: list[Survey]) -> Survey:
+    whole, start = shards[0], len(shards[0].y)
+    for shard in shards[1:]:
+        shard.sampled, start = shard.sampled + start, start + len(shard.y)
+        whole.shapes = whole.shapes if shard.shapes == whole.shapes else None
+        whole.ended &= shard.ended
+    names = ["keys", "y", "ids", "weights", *(("sample", "sampled") if whole.shapes else ())]
+    for name in names:
+        if getattr(whole, name) is not None:
+            setattr(whole, name, torch.cat([getattr(shard, name) for shard in shards]))
+    return whole

@@ -1,0 +1,131 @@
+"""The X and y of a fitted estimator's methods, in memory or in a loader, as batches."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from lightning_utilities.core.apply_func import apply_to_collection
+from torch import Tensor
+from torch.utils.data import TensorDataset
+
+from cardcp.batch import Batch, x_keys
+from cardcp.data.images.collections import Images
+from cardcp.data.items import as_columns, batches_of, is_torch_data
+from cardcp.data.rows import Hashed, Rows
+from cardcp.data.trained_on import TrainedOn
+from cardcp.errors import CardcpError
+from cardcp.estimators.fitted import Fitted
+from cardcp.estimators.inputs import as_images, as_numbers, check_lengths, per_row
+from cardcp.prediction import RowContext
+from cardcp.runs.predictor import Predictor
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """Either rows in memory, or a `stream` of batches. Both are as the predictor takes them.
+
+    Attributes:
+        given: The X that the rows were read from, which may hold segments and weights too.
+    """
+
+    x: Any = None
+    y: Any = None
+    given: Any = None
+    stream: Callable[[], Iterator[Batch]] | None = None
+
+    @property
+    def rows(self) -> Rows:
+        return Rows(self.x, self.y)
+
+    def batches(self, predictor: Predictor) -> Iterable[Batch]:
+        return self.stream() if self.stream else predictor.loader(self.x, self.y)
+
+    def whole(self) -> "Inputs":
+        """Read any stream into memory."""
+        if self.stream is None:
+            return self
+        x, y, *_ = Batch.joined(self.stream())
+        return Inputs(x, y, x)
+
+    def for_calibration(
+        self, seen: TrainedOn, groups: Any, context: RowContext
+    ) -> tuple["Inputs", RowContext]:
+        """Refuse rows that the model trained on, and leave out those of groups that it did."""
+        if (stream := self.stream) is not None:
+            return replace(self, stream=lambda: _unseen(stream(), seen)), context
+        n, own = len(self.y), isinstance(self.x, Images) or getattr(self.x, "ndim", 0) == 2
+        groups = None if groups is None else per_row("groups", groups, n)
+        rows = self.rows if own else Rows(Hashed(x_keys(self.x, n)), self.y)
+        if len(kept := seen.for_calibration(rows, groups)) == n:
+            return self, context
+        x, y, *_ = Batch(self.x, self.y).take(kept)
+        parts = {key: each[kept] for key, each in vars(context).items() if each is not None}
+        return Inputs(x, y), RowContext(**parts)
+
+
+def takes_as_dataset(x: Any, y: Any) -> bool:
+    """Whether `fit` reads X by batches, and not as a table."""
+    return y is None if is_torch_data(x) else isinstance(x, Tensor | np.ndarray) and x.ndim > 2
+
+
+def as_dataset(x: Any, y: Any) -> Any:
+    if is_torch_data(x):
+        return x
+    check_lengths(len(x), len(targets := torch.from_numpy(as_numbers(y))))
+    return TensorDataset(torch.as_tensor(x), targets)
+
+
+def read_inputs(x: Any, y: Any, use: str, fitted: Fitted, estimator: Any) -> Inputs:
+    """Read y too, unless the `use` is `predict`. A loader's batches are read as they are needed."""
+    known = fitted.predictor.model.preprocessing
+
+    def read_x(given: Any, from_loader: bool) -> Any:
+        is_tensors = _is_tensors(given)
+        if not known.features:
+            if known.image and not is_tensors:
+                return as_images(given)
+            return apply_to_collection(given, np.ndarray, torch.as_tensor)
+        unflat = isinstance(given, Mapping) or getattr(given, "ndim", 0) > 2
+        if from_loader or (is_tensors and unflat and not known.source):  # as a dataset's x was
+            given = as_columns(apply_to_collection(given, np.ndarray, torch.as_tensor)).numpy()
+        rows = fitted.plain_rows(given)
+        rows = fitted.schema.x(given, known, estimator) if rows is None else rows
+        return known.beside(rows, given)
+
+    def stream() -> Iterator[Batch]:
+        for batch in batches_of(x, use):
+            truth = None if batch.y is None else fitted.schema.y(_flat(batch.y), known)
+            yield Batch(read_x(batch.x, from_loader=True), truth)
+
+    if is_torch_data(x):
+        if y is not None:
+            raise CardcpError("A dataset brings its own targets. Leave out y.")
+        return Inputs(stream=stream)
+    rows = read_x(x, from_loader=False)
+    if use == "predict":
+        return Inputs(rows, None, x)
+    truth = fitted.schema.y(y, known)
+    if isinstance(rows, Tensor | Images):
+        check_lengths(len(rows), len(truth))
+    return Inputs(rows, truth, x)
+
+
+def _is_tensors(x: Any) -> bool:
+    parts = x.values() if isinstance(x, Mapping) else [x]
+    return all(isinstance(part, Tensor | np.ndarray) for part in parts)
+
+
+def _flat(y: Tensor) -> Tensor:
+    return y.reshape(len(y), -1).squeeze(1)
+
+
+def _unseen(batches: Iterator[Batch], seen: TrainedOn) -> Iterator[Batch]:
+    """Pass the batches on, and at their end refuse them if the model trained on them."""
+    keys, ys = [], []
+    for batch in batches:
+        keys.append(x_keys(batch.x, len(batch.y)))
+        ys.append(batch.y)
+        yield batch
+    seen.for_calibration(Rows(Hashed(torch.cat(keys)), torch.cat(ys)))

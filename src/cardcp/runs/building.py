@@ -1,0 +1,131 @@
+"""Building an untrained model from its settings, for training and for loading alike."""
+
+import copy
+from functools import partial
+from inspect import signature
+from typing import Any
+
+import torch
+from torch import nn
+
+from cardcp.data.preprocessing import Preprocessing
+from cardcp.errors import CardcpError
+from cardcp.models import boosting
+from cardcp.models.backbones import ImageBackbone
+from cardcp.models.base import Model
+from cardcp.models.learner import Learner
+from cardcp.networks.members import Members
+from cardcp.networks.own import OwnBackbone
+from cardcp.randomness import derive_seed
+from cardcp.runs.registry import Registry, is_object
+from cardcp.runs.settings import Settings
+
+
+def new_model(settings: Settings, preprocessing: Preprocessing, registry: Registry) -> Model:
+    """Build an untrained model, whose weights depend on the seed alone."""
+    keys, seed = dict(settings["model"]), settings["seed"]
+    cls = model_class(settings, registry)
+    own = _own_backbone if preprocessing.tensors else _table_backbone
+    backbone: Any = partial(_image_backbone if preprocessing.image else own, settings, registry)
+    if settings["prior"]["kind"] != "auto":
+        backbone = _learner(settings, registry, preprocessing.task)
+    parts, _ = partial(registry.part, settings), keys.pop("kind")
+    with torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(derive_seed(seed, "weights"))
+        return cls.build(preprocessing, backbone, seed, parts, **registry.instantiate(keys))
+
+
+def columns_for_prior(settings: Settings, registry: Registry) -> str | None:
+    """Return which raw columns an estimator as f_φ is given: `all`, the `inputs`, or none."""
+    if settings["prior"]["kind"] == "auto" or _is_preset(settings, registry):
+        return None
+    learner = _learner(settings, registry, "regression")
+    chooses = learner.estimator is None or learner.knows_columns or learner.has_own_code
+    return "all" if chooses else "inputs"
+
+
+def _learner(settings: Settings, registry: Registry, task: str) -> Learner:
+    if not registry.has("prior", kind := settings["prior"]["kind"]):
+        return Learner(None)
+    if is_object(given := registry.cls("prior", kind)):
+        return Learner(given)  # `Learner.new` copies it
+    return Learner(registry.part(settings, "prior", "", task=task), _is_preset(settings, registry))
+
+
+def _is_preset(settings: Settings, registry: Registry) -> bool:
+    target = registry.target("prior", settings["prior"]["kind"]) or ""
+    return target.startswith(f"{boosting.__name__}.")
+
+
+def model_class(settings: Settings, registry: Registry) -> type[Model]:
+    cls = registry.cls("model", kind := settings["model"]["kind"])
+    if not (isinstance(cls, type) and issubclass(cls, Model)):
+        raise CardcpError(f"The model {kind} must be a subclass of cardcp.Model or cardcp.Card.")
+    return cls
+
+
+def size_arguments(settings: Settings, registry: Registry) -> int:
+    """Return how many of a table's inputs, outputs and members its backbone takes.
+
+    An ensemble takes all three. A plain module takes those of the first two that have no value.
+    """
+    if is_object(cls := registry.cls("backbone", settings["backbone"]["kind"])):
+        return 0
+    first = [p for p in signature(cls).parameters.values() if p.kind < p.KEYWORD_ONLY][:3]
+    if any(each.kind == each.VAR_POSITIONAL or each.name == "members" for each in first):
+        return 3
+    return sum(p.default is p.empty and p.name not in settings["backbone"] for p in first)
+
+
+def _table_backbone(settings: Settings, registry: Registry, *sizes: int) -> nn.Module:
+    if (count := size_arguments(settings, registry)) == 3:
+        return registry.build(settings, "backbone", *sizes)
+    given, (inputs, outputs, members) = (
+        registry.cls("backbone", settings["backbone"]["kind"]),
+        sizes,
+    )
+    new = partial(registry.build, settings, "backbone", *sizes[:count])
+    return Members(
+        [copy.deepcopy(given) if is_object(given) else new() for _ in range(members)],
+        inputs,
+        outputs,
+    )
+
+
+def _image_backbone(settings: Settings, registry: Registry, known: Preprocessing) -> nn.Module:
+    keys = dict(settings["backbone"])
+    return ImageBackbone(
+        image_network(keys.pop("kind"), registry), known, **registry.instantiate(keys)
+    )
+
+
+def image_network(kind: str, registry: Registry) -> Any:
+    given = registry.cls("backbone", kind)
+    return (lambda: copy.deepcopy(given)) if is_object(given) else given
+
+
+def own_module(settings: Settings, registry: Registry, known: Preprocessing) -> nn.Module:
+    """Make a user's backbone that reads x as it is.
+
+    A class gets the number of outputs as `outputs` or `num_classes`. Other arguments that have no
+    value get the size of x's last axis, and then that number.
+    """
+    keys = dict(settings["backbone"])
+    if is_object(given := registry.cls("backbone", keys.pop("kind"))):
+        return copy.deepcopy(given)
+    shape = (known.tensors or {}).get("shape") or []
+    named = {name: p for name, p in signature(given).parameters.items() if name not in keys}
+    sizes = dict.fromkeys(named.keys() & {"outputs", "num_classes"}, known.outputs)
+    unset = [n for n, p in named.items() if p.default is p.empty and p.kind < p.VAR_POSITIONAL]
+    sizes |= zip([n for n in unset if n not in sizes], [*shape[-1:], known.outputs], strict=False)
+    try:
+        return given(**sizes, **registry.instantiate(keys))
+    except TypeError as error:
+        raise CardcpError(f"The backbone cannot be made: {error}. Correct its keys.") from error
+
+
+def _own_backbone(settings: Settings, registry: Registry, known: Preprocessing) -> nn.Module:
+    assert known.tensors
+    return OwnBackbone(
+        own_module(settings, registry, known), known.outputs, known.tensors["features"]
+    )

@@ -1,0 +1,416 @@
+"""A trained model with its calibration: what is saved and loaded. Tensors in, tensors out."""
+
+import copy
+import math
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from cardcp import files
+from cardcp.batch import Batch, has_rows, parts_of
+from cardcp.conformal.base import Labelled, Method
+from cardcp.conformal.builtin import build_method, describe
+from cardcp.conformal.cv_plus import NEEDS_FOLDS, CVPlus
+from cardcp.conformal.marginals import Marginals
+from cardcp.conformal.methods import Naive, SplitCP
+from cardcp.conformal.number_scores import Quantile
+from cardcp.conformal.online import Online
+from cardcp.conformal.predictive import calibrated_cdf, own_cdf, pit_values
+from cardcp.conformal.support import is_possible, restricted
+from cardcp.data.context_columns import ContextColumns
+from cardcp.data.given import GivenRows
+from cardcp.data.images.collections import Images
+from cardcp.data.items import as_columns, batches_of, is_torch_data
+from cardcp.data.loaders import ALONE, InOrder
+from cardcp.diffusion.joint import Joint
+from cardcp.diffusion.sampling import Sampling
+from cardcp.errors import CardcpError, warn
+from cardcp.models.base import Model
+from cardcp.models.card import SAMPLER
+from cardcp.outputs import saved_folder
+from cardcp.prediction import Prediction, RowContext, joined
+from cardcp.progress import Advance, Progress, silent
+from cardcp.randomness import derive_seed
+from cardcp.ranks import Ranks
+from cardcp.runs import by_hand, storage
+from cardcp.runs.calibrators import as_scored, save_calibrator
+from cardcp.runs.settings import SAMPLING
+from cardcp.targets import Target
+
+MOST_ROWS = 1024  # of a batch that is cut from rows in memory
+MOST_DRAWN = 2**20  # numbers, over all its rows
+NO_CONTEXT = RowContext()
+PREDICTOR = "predictor.json"  # marks a folder that `Predictor.save` wrote
+
+
+class Predictor(nn.Module):
+    """`Predictor(card).calibrate(x, y)(x)` gives the means and the calibrated ends, or the sets.
+
+    x is what the model's backbone reads. For a model of a table it is the raw rows, shape (n, p).
+
+    Attributes:
+        description: Plain values from which storage builds the model and its sampling again.
+        method: The calibrator, if there is one, which `calibration` describes likewise.
+        folds: The further models of CV+.
+        ranks: Those that share the batches of a loader. Each must then make the same calls.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        sampling: Sampling | None = None,
+        description: Mapping[str, Any] | None = None,
+    ) -> None:
+        super().__init__()
+        if not isinstance(model, Model):
+            raise CardcpError(f"{type(model).__name__} is no model. Pass a cardcp.Card.")
+        self.model, self.folds = model, nn.ModuleList()
+        self.sampling = sampling or Sampling(SAMPLER, model.target.n_samples)
+        self.description = dict(description or by_hand.sampling_settings(self.sampling))
+        self.method: Method | None = None
+        self.calibration: dict[str, Any] = {}
+        self.ranks: Ranks = ALONE
+        self.progress: Progress = silent
+
+    @property
+    def target(self) -> Target:
+        return self.model.target
+
+    @property
+    def columns(self) -> ContextColumns:
+        return ContextColumns(**self.calibration.get("columns", {}))
+
+    def forward(self, x: Any) -> dict[str, Tensor]:
+        """Return tensors on the CPU, with a row for each of x's.
+
+        Returns:
+            For numbers `mean`, and once calibrated `lower` and `upper`, each (n, d). For classes
+            `probabilities`, (n, C), and `label`, (n,), and once calibrated `set`, bool (n, C).
+        """
+        found = [self._tensors(*each) for _, *each in self.regions(self.loader(x))]
+        return {name: torch.cat([each[name] for each in found]) for name in found[0]}
+
+    def calibrate(
+        self,
+        x: Any,
+        y: Any = None,
+        alpha: float = 0.1,
+        method: Any = "cp",
+        score: Any = "auto",
+        **options: Any,
+    ) -> Self:
+        """Calibrate on rows that the model has never seen, in place of any earlier calibration.
+
+        Args:
+            x: Tensors with their `y`; or a `Dataset`, a `DataLoader` or a `LightningDataModule`,
+                whose `val_dataloader` is read.
+            method: A name, a class or an object, as is `score`.
+            options: `empty`, and the keys of the method and the score, such as `k`.
+        """
+        if method == "cv_plus":
+            raise CardcpError(NEEDS_FOLDS)
+        if y is None and not is_torch_data(x):
+            raise CardcpError("Calibration needs targets. Pass x and y, or a loader of (x, y).")
+        new = self.with_method(method, score, alpha, options)
+        batches = batches_of(x, "val") if y is None else self.loader(x, torch.as_tensor(y))
+        new.fit_method(batch._replace(y=self._checked(batch.y)) for batch in batches)
+        self.method, self.calibration, self.folds = new.method, new.calibration, new.folds
+        return self
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Write the model and its calibration to a new folder, or over an earlier save."""
+        with saved_folder(Path(folder).expanduser().resolve(), PREDICTOR) as scratch:
+            files.write_json(scratch / PREDICTOR, {"format_version": files.FORMAT_VERSION})
+            self.write(scratch)
+
+    def write(self, folder: Path) -> None:
+        """Write `model/` and `calibration/`, as a run has them."""
+        own = {} if "model" in self.description else by_hand.described(self.model)
+        storage.save_model(folder / "model", self.model, self.description | own)
+        if self.method:
+            asked = self.calibration
+            name = f"{asked['method']['kind']}-{asked['score']['kind']}-{asked['alpha']}"
+            self.write_calibration(folder / "calibration" / name)
+
+    def write_calibration(self, folder: Path) -> None:
+        assert self.method
+        save_calibrator(folder, self.method, self.calibration)
+        for k, model in enumerate(self.folds):
+            storage.save_model(folder / f"fold{k}", model, self.description)  # type: ignore[arg-type]
+
+    # Variants, which share the model
+
+    def replaced(self, **attributes: Any) -> Self:
+        new = copy.copy(self)
+        new._modules = dict(self._modules)
+        for name, value in attributes.items():
+            setattr(new, name, value)
+        return new
+
+    def with_method(
+        self,
+        method: Any,
+        score: Any,
+        alpha: float,
+        options: Mapping[str, Any],
+        columns: ContextColumns | None = None,
+    ) -> Self:
+        """Return one whose method has yet to see any rows."""
+        has_distribution, keys = self.model.gives_distribution, dict(options)
+        usual = self.target.default_score(has_distribution and not isinstance(method, CVPlus))
+        shared = {"alpha": alpha, "empty": keys.pop("empty", "never"), "seed": self.model.seed}
+        built = build_method(method, score, options=keys, automatic=usual, **shared)
+        built.check_fits(self.target.task, has_distribution)
+        described = describe(built) | {key: self.description[key] for key in SAMPLING}
+        described |= {"alpha": built.score.alpha, "empty": built.score.empty}
+        described |= {"columns": vars(columns or ContextColumns())}
+        if type(built) is CVPlus:
+            described["method"]["kind"] = "cv_plus"
+        return self.replaced(method=built, calibration=described, folds=nn.ModuleList())
+
+    def for_regions(self) -> Self:
+        """For a caller that reads only the regions. CP of quantiles does not need the mean."""
+        plain = type(self.method) is SplitCP and type(self.method.score) is Quantile
+        return self.replaced(sampling=replace(self.sampling, wants_mean=not plain))
+
+    def place(self, device: torch.device | None = None) -> Self:
+        """Make the models ready to predict, on this device or else where they are.
+
+        A table's model runs in double precision, so that no row's result depends on its batch.
+        """
+        for model in (self.model, *self.folds):
+            assert isinstance(model, Model)
+            if model.training or model._placed is None or device not in (None, model._placed):
+                model.to(device, torch.float64 if model.preprocessing.features else None).eval()
+                model._placed = next(model.buffers(), torch.empty(0)).device
+        return self
+
+    # From batches to regions
+
+    def batch_size(self, rows: int) -> int:
+        """It depends on the rows alone, so that any number of ranks gives the same results."""
+        most = min(MOST_ROWS, MOST_DRAWN // (self.sampling.n_samples * self.target.outputs))
+        least = 256 if self.model.preprocessing.features else 64
+        return max(1, min(most, max(least, math.ceil(rows / 64))))
+
+    def loader(self, x: Any, y: Tensor | None = None) -> Iterable[Batch]:
+        """Cut rows in memory into batches. An x whose rows cannot be told apart is one batch."""
+        if is_torch_data(x):
+            return batches_of(x, "predict")
+        if (features := self.model.preprocessing.features) and not isinstance(x, GivenRows):
+            x = as_columns(x, len(features))
+        if isinstance(x, Images) and (ranges := self.model.preprocessing.source["ranges"]):
+            x.check(ranges)
+        first = parts_of(x)[0]
+        n = len(first) if hasattr(first, "__len__") else 0
+        if not (has_rows(x, n) or isinstance(x, Images)) or isinstance(x, list):
+            return [Batch(x, y)]
+        if not n or (y is not None and len(y) != n):
+            raise CardcpError(f"x has {n:,} rows. Give it at least one, and y as many.")
+        return InOrder(Batch(x, y, torch.arange(n)), self.batch_size(n), self.ranks)
+
+    def predictions(
+        self, batches: Iterable[Batch], label: str = "Prediction"
+    ) -> Iterator[tuple[Batch, Any]]:
+        """Yield each of this rank's batches with its `Prediction`."""
+        self.place()
+        total = len(batches.rows.id) if isinstance(batches, InOrder) else None
+        with self.progress(label, total) as advance:
+            for batch in batches:
+                counter = _Counter(advance, self.ranks.size)
+                prediction = self.model.predict(batch.x, replace(self.sampling, advance=counter))
+                if batch.y is not None and len(batch.y) != len(prediction):
+                    raise CardcpError(
+                        f"A batch has {len(prediction):,} rows of x and {len(batch.y):,} of y. "
+                        "Give one target for each row."
+                    )
+                counter(len(prediction) - counter.done)
+                yield batch, prediction
+
+    def regions(
+        self, batches: Iterable[Batch], context: RowContext = NO_CONTEXT, label: str = "Prediction"
+    ) -> Iterator[tuple[Batch, Any, Any]]:
+        """Like `predictions`, with the calibrated sets or intervals, or None if there are none."""
+        for batch, prediction in self.predictions(batches, label):
+            own = {key: each[batch.id] for key, each in vars(context).items() if each is not None}
+            prediction = replace(prediction, **own) if own else prediction
+            yield batch, prediction, self.method and self._region(self.method, batch.x, prediction)
+
+    def joined(self, batches: Iterable[Batch], label: str) -> Labelled:
+        """Return what calibration reads of all the ranks' rows, and their y, on every rank."""
+        pairs = self.predictions(batches, label)
+        own = ((_with_denoiser(prediction[:], None), batch.y) for batch, prediction in pairs)
+        if not (parts := list(self.ranks.gathered(own))):
+            raise CardcpError("The data gave no rows. Give it some.")
+        predictions, ys = zip(*parts, strict=True)
+        denoiser = getattr(self.model, "denoiser", None)
+        return _with_denoiser(joined(predictions), denoiser), torch.cat(ys)
+
+    # Calibration
+
+    def fit_method(
+        self,
+        batches: Iterable[Batch],
+        context: RowContext = NO_CONTEXT,
+        table: Tensor | None = None,
+        shift: Tensor | None = None,
+    ) -> None:
+        """Fit `method` to rows that the model has never seen.
+
+        Args:
+            table: The raw x of those rows, by which later rows can be seen to have drifted.
+            shift: The raw x of new rows, which are to be covered in their place.
+        """
+        method, known = self.method, self.model.preprocessing
+        assert method
+        prediction, y = self.joined(batches, "Calibration")
+        prediction = replace(prediction, **vars(context))
+
+        def calibrated() -> Method:
+            inputs = None if shift is None or table is None else known.encode_x(table)
+            if inputs is not None and shift is not None:
+                method.estimate_shift(inputs, known.encode_x(shift))
+            method.calibrate(replace(prediction, inputs=inputs), y)
+            if table is not None and context.weights is None:
+                method.input_marginals = vars(Marginals.of(table if shift is None else shift))
+            return method
+
+        self.method = self.ranks.first(calibrated)
+        alike = shift is None and context.weights is None and not isinstance(method, Naive | Online)
+        self.finish_calibration([(prediction, y)], alike)
+
+    def finish_calibration(self, parts: Sequence[Labelled], alike: bool) -> None:
+        """Calibrate `cdf` if new rows are `alike`, and keep regions to what y can be."""
+        if self.method and self.target.continuous:
+            seed, one = derive_seed(self.model.seed, "pit"), self.target.outputs == 1
+            self.method.pit = pit_values(parts, seed) if alike and one else {}
+            self.calibration = self.calibration | {"restricted": True}
+            self._restrict_only_if_possible(torch.cat([y for _, y in parts]))
+
+    def update(self, batches: Iterable[Batch], name: str | None = None) -> None:
+        """Move an online `method` forward, in place. It then follows any inputs."""
+        assert self.method
+        prediction, y = self.joined(batches, "Update")
+        self.method.update(prediction, y, name)
+        self.method.input_marginals = {}
+        self._restrict_only_if_possible(y)
+
+    def context(self, frame: Any) -> RowContext:
+        """Read the segments and weights of a frame's rows, if the calibration has any."""
+        segments = [*self.method.segments] if self.method else []
+        return self.columns.read(frame, self.model.preprocessing, segments)
+
+    # Probabilities of events
+
+    def check_cdf(self, asked: str) -> None:
+        """Refuse a model that has none, and warn if a calibration does not cover it."""
+        if not self.target.continuous or self.target.outputs > 1:
+            raise CardcpError(f"{asked} is for a regression with one target. Leave it out.")
+        if self._pit is None and not self.model.gives_distribution:
+            raise CardcpError(
+                f"This model predicts only points, so {asked} needs calibration rows. Calibrate "
+                "with method=cp, or use model=card."
+            )
+        if self._pit is None and self.method:
+            warn(
+                f"This calibration does not cover {asked}, which is the model's own. To calibrate "
+                "it, calibrate again with method=cp, ncp or cv_plus, and no weights or shift."
+            )
+
+    def cdf(self, prediction: Any, y: Tensor) -> Tensor:
+        """Return P(Y ≤ y) for `y` of shape (n, 1), as shape (n,), by any segments of the rows."""
+        own = own_cdf(prediction, y)
+        if self.method is None or self._pit is None:
+            return own
+        if not self.cdf_is_by_segment:
+            return calibrated_cdf(own, self._pit)
+        parts = self._pit.split(self.method.pit["counts"].tolist())
+        known = dict(zip(self.method.segments, parts, strict=True))
+        for name, rows in prediction.segments.members().items():
+            pit = known[name] if name in known else self._pit.sort().values
+            own[rows] = calibrated_cdf(own[rows], pit)
+        return own
+
+    @property
+    def cdf_is_by_segment(self) -> bool:
+        return self.method is not None and "counts" in self.method.pit
+
+    @property
+    def _pit(self) -> Tensor | None:
+        return self.method.pit.get("values") if self.method else None
+
+    def _region(self, method: Method, x: Any, prediction: Any) -> Any:
+        prediction = as_scored(prediction, self.calibration)
+        if isinstance(method, CVPlus):
+            region = method.predict_folds([fold.predict(x, self.sampling) for fold in self.folds])  # type: ignore[operator]
+        elif method.shift_state:
+            region = method.predict(
+                replace(prediction, inputs=self.model.preprocessing.encode_x(x))
+            )
+        else:
+            region = method.predict(prediction)
+        if not self.target.continuous:
+            return region
+        inferred = self.calibration.get("restricted", False)
+        return restricted(region, self.model.preprocessing.units, inferred)
+
+    def _tensors(self, prediction: Any, region: Any) -> dict[str, Tensor]:
+        if self.target.continuous:
+            ends = {"lower": region.hull.lower, "upper": region.hull.upper} if self.method else {}
+            return {"mean": prediction.mean} | ends
+        sets = {"set": region.members} if self.method else {}
+        return {"probabilities": prediction.probabilities, "label": prediction.label} | sets
+
+    def _checked(self, y: Tensor) -> Tensor:
+        """Return a user's targets as numbers, shape (n, d), or as classes, shape (n,)."""
+        target, y = self.target, y.detach().cpu()
+        if target.classes:
+            fits = bool(((y := target.shaped(y)) >= 0).all() and (y < target.outputs).all())
+        else:
+            y = y.reshape(len(y), -1).double()
+            fits = y.shape[1] == target.outputs and bool(y.isfinite().all())
+        if not fits:
+            need = (
+                "a class's number, from 0 to below" if target.classes else "finite numbers, in all"
+            )
+            raise CardcpError(f"y does not fit the model. Give each row {need} {target.outputs}.")
+        return y
+
+    def _restrict_only_if_possible(self, y: Tensor) -> None:
+        known = self.model.preprocessing
+        if self.calibration.get("restricted") and not is_possible(y, known.units):
+            self.calibration["restricted"] = False
+            if known.discrete:
+                warn(
+                    "Unlike the training targets, some of these are not whole or lie beyond a "
+                    "bound, so intervals are not rounded. If that is usual, train with "
+                    "data.discrete=false."
+                )
+
+
+@dataclass
+class _Counter:
+    """A slow sampler reports rows as it goes. All ranks are taken to keep pace."""
+
+    advance: Advance
+    ranks: int
+    done: int = 0
+
+    def __call__(self, rows: int) -> None:
+        self.done += rows
+        self.advance(rows * self.ranks)
+
+
+def _with_denoiser(prediction: Any, denoiser: Any) -> Prediction:
+    """A joint distribution refers to its denoiser, which must not travel between ranks with it."""
+    own: Any = getattr(prediction, "distribution", None)
+    if not isinstance(joint := getattr(own, "base", None), Joint):
+        return prediction
+    sampling = Sampling(joint.sampling.sampler, joint.sampling.n_samples)
+    joint = replace(joint, denoiser=denoiser, sampling=sampling)
+    return replace(prediction, distribution=replace(own, base=joint))
