@@ -59,6 +59,7 @@ class Probe(pl.Callback):
                 weights.data.fill_(float("nan"))
         if self.fault == "hangs":  # as in a collective of NCCL, which no signal interrupts
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        if self.fault in ("hangs", "waits"):
             time.sleep(1000)
 
 class Noting(cardcp.Denoiser):
@@ -252,6 +253,18 @@ def test_ranks_end_with_their_command_and_the_rerun_finishes(start, call, tiny, 
     (scrap := Path("run/checkpoints/.0123456789ab.tmp")).write_text("half a checkpoint")
     err = call("train", *keys).ok().err
     assert "Prior" not in err and "Diffusion" in err and not scrap.exists()
+
+
+def test_ctrl_c_while_the_ranks_start(start, tmp_path):
+    child = start("train", *PROBED, f"{FAULT}=waits", cwd=tmp_path)
+    try:
+        while child.poll() is None and len(psutil.Process(child.pid).children()) < 2:
+            time.sleep(0.01)
+        child.send_signal(signal.SIGINT)
+        err = child.communicate(timeout=300)[1]
+    finally:
+        child.kill()
+    assert child.returncode == 130 and "Stopped" in err and "Traceback" not in err, err
 
 
 def test_under_torchrun_a_sweep_outlives_failed_jobs(torchrun):

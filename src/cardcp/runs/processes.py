@@ -114,15 +114,16 @@ def _in_children(worlds: list[World], hardware: Hardware, work: Work[T], folder:
     """Start a process for each of `worlds`. Each leaves its result or its error in `folder`."""
     method = CPU_START_METHOD if hardware.device.type == "cpu" else "spawn"
     arguments, index = (worlds, hardware, work, folder, dict(os.environ)), 0
-    with _ready_for_children():
-        children = start_processes(_child, arguments, len(worlds), False, False, method)
+    others = set(multiprocessing.active_children())
     try:
+        with _ready_for_children():
+            children = start_processes(_child, arguments, len(worlds), False, False, method)
         while not children.join(grace_period=GRACE_SECONDS + 1):
             pass
     except ProcessExitedException as first_to_fail:
         index = first_to_fail.error_index
     finally:
-        _end(children.processes)
+        _end(set(multiprocessing.active_children()) - others)  # also if Ctrl-C came as they started
 
     if (path := folder / str(index)).exists():
         if isinstance(end := pickle.loads(path.read_bytes()), BaseException):
@@ -168,7 +169,7 @@ def _exit_with_parent() -> None:
     os._exit(1)
 
 
-def _end(children: list[BaseProcess]) -> None:
+def _end(children: set[BaseProcess]) -> None:
     for child in children:
         child.terminate()
     deadline = time.monotonic() + GRACE_SECONDS
