@@ -13,6 +13,7 @@ import torch
 from lightning.pytorch.loggers.logger import DummyLogger, Logger
 
 from cardcp.conformal.base import Method
+from cardcp.conformal.builtin import new_method
 from cardcp.data.base import Data
 from cardcp.data.context_columns import ContextColumns
 from cardcp.data.new_rows import NewRows, unlabelled
@@ -26,7 +27,7 @@ from cardcp.ranks import Ranks
 from cardcp.runs import migration
 from cardcp.runs.folder import RunFolder
 from cardcp.runs.registry import Registry
-from cardcp.runs.settings import CONTEXT, DIALECT, TRAINING, Settings, differences
+from cardcp.runs.settings import CALIBRATION, CONTEXT, DIALECT, TRAINING, Settings, differences
 from cardcp.training.hardware import Hardware
 from cardcp.training.trainer import trainer_maker
 
@@ -128,11 +129,10 @@ class Job:
     def calibrator(self) -> Method:
         """Build the method and its score, not yet calibrated."""
         own = {k: v for k, v in self.settings["method"].items() if k not in self.context_keys}
-        settings = self.settings | {"method": own}
-        build = partial(self.registry.build, settings)
-        score = build("score", alpha=settings["alpha"], empty=settings["empty"])
-        method = build("method", score, settings["seed"])
-        method.grouped = settings["data"].get("group") is not None
+        asked = {key: self.settings[key] for key in (*CALIBRATION, "seed")} | {"method": own}
+        kind, score = (self.registry.cls(g, self.settings[g]["kind"]) for g in ("method", "score"))
+        method = new_method(kind, score, self.registry.instantiate(asked))
+        method.grouped = self.settings["data"].get("group") is not None
         if self.context_keys and not method._takes_context:
             raise UnsuitableError(
                 f"method.{next(iter(self.context_keys))} needs method=cp or ncp. Use one of them."

@@ -160,17 +160,13 @@ class Predictor(nn.Module):
         options: Mapping[str, Any],
         columns: ContextColumns | None = None,
     ) -> Self:
-        """Return one whose method has yet to see any rows."""
-        has_distribution, keys = self.model.gives_distribution, dict(options)
-        usual = self.target.default_score(has_distribution and not isinstance(method, CVPlus))
-        shared = {"alpha": alpha, "empty": keys.pop("empty", "never"), "seed": self.model.seed}
-        built = build_method(method, score, options=keys, automatic=usual, **shared)
+        """Return a predictor with a new, uncalibrated method."""
+        has_distribution, seed = self.model.gives_distribution, self.model.seed
+        auto = self.target.default_score(has_distribution and not isinstance(method, CVPlus))
+        built = build_method(method, score, alpha=alpha, seed=seed, options=options, automatic=auto)
         built.check_fits(self.target.task, has_distribution)
         described = describe(built) | {key: self.description[key] for key in SAMPLING}
-        described |= {"alpha": built.score.alpha, "empty": built.score.empty}
         described |= {"columns": vars(columns or ContextColumns())}
-        if type(built) is CVPlus:
-            described["method"]["kind"] = "cv_plus"
         return self.replaced(method=built, calibration=described, folds=nn.ModuleList())
 
     def for_regions(self) -> Self:
@@ -272,9 +268,9 @@ class Predictor(nn.Module):
         prediction = replace(prediction, **vars(context))
 
         def calibrated() -> Method:
-            inputs = None if shift is None or table is None else known.encode_x(table)
-            if inputs is not None and shift is not None:
-                method.estimate_shift(inputs, known.encode_x(shift))
+            inputs = None
+            if table is not None and shift is not None:
+                method.estimate_shift(inputs := known.encode_x(table), known.encode_x(shift))
             method.calibrate(replace(prediction, inputs=inputs), y)
             if table is not None and context.weights is None:
                 method.input_marginals = vars(Marginals.of(table if shift is None else shift))
