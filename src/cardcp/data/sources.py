@@ -215,12 +215,12 @@ class Stream(Source):
     def share(self, wanted: Wanted) -> Iterator[Batch]:
         """Unless it shards itself, the first rank reads it all: its order may differ by rank."""
         if self.sharded or not self.ranks.rank:
-            yield from self.held_out(wanted)
+            yield from self.first(self.batches if self.steps else None, wanted)
 
-    def held_out(self, wanted: Wanted) -> Iterator[Batch]:
+    def first(self, batches: int | None, wanted: Wanted) -> Iterator[Batch]:
+        """Yield the wanted rows of so many batches, or of all."""
         with seeded(0):
-            batches = islice(self.everything(), self.batches if self.steps else None)
-            yield from self._kept(batches, wanted, 1)
+            yield from self._kept(islice(self.everything(), batches), wanted, 1)
 
     def epochs(self, wanted: Wanted, batch_size: int | None, seed: int) -> "SourceEpochs":
         def read(epoch: int) -> Iterator[Batch]:

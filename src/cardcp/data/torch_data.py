@@ -1,5 +1,6 @@
 """A user's `Dataset`, `DataLoader` or `LightningDataModule` as the data, read lazily."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -142,10 +143,11 @@ class TorchData(Data):
         size = None if self.fixed_batch_size else max(2, batch_size // self.job_ranks.size)
         train = source.epochs(self._wanted("train", trains), size, seed)
         train.convert = self._encoded
-        # A random choice of the held-out ids, since the first rows of a sorted dataset are alike.
-        most = MOST_VALIDATED * len(held) / self.training_size / max(1, int(held.sum()))
-        held &= RowRandom(torch.arange(len(held)), "validation").uniform(1)[:, 0] < most
-        read = source.held_out if isinstance(source, Stream) else source.share
+        if isinstance(source, Stream):  # its start validates, or each check would read it all
+            read = partial(source.first, math.ceil(MOST_VALIDATED / self.example[1]))
+        else:  # a random choice does, since the first rows of a sorted dataset are alike
+            read, share = source.share, MOST_VALIDATED / self.training_size / held.double().mean()
+            held &= RowRandom(torch.arange(len(held)), "validation").uniform(1)[:, 0] < share
         return train, _Again(lambda: map(self._encoded, read(self._wanted("train", held))))
 
     def ordered_dataloader(self, part: Part = "train") -> Iterable[Batch]:
