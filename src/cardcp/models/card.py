@@ -112,7 +112,7 @@ class Card(Model):
     def prepare(self, x: Any, y: Tensor) -> None:
         """Between stages that you train yourself, measure f_φ's error on rows that it held out."""
         self.prior.fit_link(x, y := self.target.shaped(y))
-        scale = self.prior.link.error_scale
+        scale = self.prior.link.error_scale.cpu()
         self.denoiser.prepare(self.target.spread(y.cpu(), scale), scale)
 
     def batches(self, data: "Data", part: "Part", batch_size: int) -> Iterable[Batch]:

@@ -99,7 +99,8 @@ class Prior(nn.Module):
     def fit_link(self, x: Any, y: Tensor) -> None:
         """Measure the network's error, or fit its temperature."""
         outputs = self.network.eval()(Prior.encode(self, x))
-        self.link.fit(outputs.reshape(len(y), -1).cpu(), y.cpu())
+        self.link.cpu().fit(outputs.reshape(len(y), -1).cpu(), y.cpu())
+        self.link.to(self.seed.device)
 
     @torch.no_grad()
     def out_of_fold(self, data: "Data") -> OutOfFold:

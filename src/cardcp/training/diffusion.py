@@ -61,9 +61,15 @@ class DiffusionModule(Stage[Denoiser]):
             ours |= {"energy": EnergyScore()} if self.target.outputs > 1 else {}
         self.tested = TestMetrics(ours, metrics)
 
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        """Move the prior with this module, although it is no submodule."""
+        if isinstance(self.prior, nn.Module):
+            self.prior._apply(*args, **kwargs)
+        return super()._apply(*args, **kwargs)
+
     def on_validation_start(self) -> None:
         if isinstance(self.prior, nn.Module):
-            self.prior.to(self.device).eval()
+            self.prior.eval()
 
     on_train_start = on_test_start = on_predict_start = on_validation_start
 

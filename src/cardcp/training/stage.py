@@ -98,6 +98,13 @@ class Stage(LightningModule, ABC, Generic[Network]):
         )
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
 
+    def setup(self, stage: str) -> None:
+        self._home = next(self.network.parameters(), self.best_loss).device
+
+    def teardown(self, stage: str) -> None:
+        """Lightning leaves a module on the CPU, which would split a `Card` that was on a GPU."""
+        self.to(self._home)
+
     def on_fit_start(self) -> None:
         if self.trainer.ckpt_path is None:
             self.average.load_state_dict(self.network.state_dict())
