@@ -1,6 +1,5 @@
 """Building an untrained model from its settings, for training and for loading alike."""
 
-import copy
 from functools import partial
 from inspect import signature
 from typing import Any
@@ -17,7 +16,7 @@ from cardcp.models.learner import Learner
 from cardcp.networks.members import Members
 from cardcp.networks.own import OwnBackbone
 from cardcp.randomness import derive_seed
-from cardcp.runs.registry import Registry, is_object
+from cardcp.runs.registry import Registry, copied, is_object
 from cardcp.runs.settings import Settings
 
 
@@ -86,7 +85,7 @@ def _table_backbone(settings: Settings, registry: Registry, *sizes: int) -> nn.M
     )
     new = partial(registry.build, settings, "backbone", *sizes[:count])
     return Members(
-        [copy.deepcopy(given) if is_object(given) else new() for _ in range(members)],
+        [copied(given) if is_object(given) else new() for _ in range(members)],
         inputs,
         outputs,
     )
@@ -101,7 +100,7 @@ def _image_backbone(settings: Settings, registry: Registry, known: Preprocessing
 
 def image_network(kind: str, registry: Registry) -> Any:
     given = registry.cls("backbone", kind)
-    return (lambda: copy.deepcopy(given)) if is_object(given) else given
+    return (lambda: copied(given)) if is_object(given) else given
 
 
 def own_module(settings: Settings, registry: Registry, known: Preprocessing) -> nn.Module:
@@ -112,7 +111,7 @@ def own_module(settings: Settings, registry: Registry, known: Preprocessing) -> 
     """
     keys = dict(settings["backbone"])
     if is_object(given := registry.cls("backbone", keys.pop("kind"))):
-        return copy.deepcopy(given)
+        return copied(given)
     shape = (known.tensors or {}).get("shape") or []
     named = {name: p for name, p in signature(given).parameters.items() if name not in keys}
     sizes = dict.fromkeys(named.keys() & {"outputs", "num_classes"}, known.outputs)

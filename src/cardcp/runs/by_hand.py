@@ -1,6 +1,5 @@
 """Storing a `Card` that was made by hand, and so has no settings. Its parts say what they are."""
 
-import copy
 import json
 from collections.abc import Mapping
 from typing import Any
@@ -13,7 +12,7 @@ from cardcp.errors import CardcpError
 from cardcp.models.base import Model
 from cardcp.models.card import Card
 from cardcp.models.prior import Prior
-from cardcp.runs.registry import Registry, is_object
+from cardcp.runs.registry import Registry, copied, is_object
 from cardcp.runs.settings import Settings
 
 KIND = "by_hand"
@@ -49,7 +48,7 @@ def rebuilt(settings: Settings, known: Preprocessing, given: Registry) -> Card:
                 f"like it, to load as {group}_class=."
             )
         found = given.supplied[group]
-        return copy.deepcopy(found) if is_object(found) else found(*args, **keys)
+        return copied(found) if is_object(found) else found(*args, **keys)
 
     target, model, keys = known.target, settings["model"], dict(settings["denoiser"])
     own = DENOISERS.get(keys.pop("kind"))

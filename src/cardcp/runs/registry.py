@@ -99,7 +99,7 @@ class Registry:
         if (kind := keys.pop("kind")) == "auto":
             kind, keys = auto, self.defaults(group, auto) | {k: v for k, v in keys.items() if v}
         if is_object(cls := self.cls(group, kind)):
-            return copy.deepcopy(cls)
+            return copied(cls)
         for name, parameter in signature(cls).parameters.items():
             if name in offered and keys.get(name, parameter.default) in (None, Parameter.empty):
                 keys[name] = offered[name]
@@ -219,6 +219,12 @@ class Registry:
 def is_object(part: Any) -> bool:
     """Whether a part is made already, and is no class or function that makes one."""
     return not hasattr(part, "__qualname__")
+
+
+def copied(part: Any) -> Any:
+    """Copy a user's object. A module may be on a GPU, but models are built on the CPU."""
+    new = copy.deepcopy(part)
+    return new.cpu() if hasattr(new, "cpu") else new
 
 
 def _targets(config: Any) -> Iterator[str]:
