@@ -41,7 +41,9 @@ def hooks_of(datamodule: LightningDataModule, device: torch.device) -> Callable[
     return hooks
 
 
-def loader_for(datamodule: LightningDataModule, use: str) -> tuple[Any, Callable[[Any], Any]]:
+def loader_for(
+    datamodule: LightningDataModule, use: str, device: torch.device
+) -> tuple[Any, Callable[[Any], Any]]:
     """Return the loader that a trained model reads, and its hooks. `predict` falls to `test`."""
     use = "test" if use == "predict" and not has_loader(datamodule, use) else use
     if isinstance(datamodule, Data) or not has_loader(datamodule, use):
@@ -52,5 +54,4 @@ def loader_for(datamodule: LightningDataModule, use: str) -> tuple[Any, Callable
     if datamodule.trainer is None:
         datamodule.trainer = Trainer(accelerator="cpu", logger=False, enable_checkpointing=False)
     set_up(datamodule, [STAGES[use]])
-    device = datamodule.trainer.strategy.root_device
     return getattr(datamodule, f"{use}_dataloader")(), hooks_of(datamodule, device)

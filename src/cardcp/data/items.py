@@ -37,17 +37,18 @@ def loader_of(data: Any, shuffle: bool = False) -> Iterable[Any]:
     return DataLoader(data, BATCH_SIZE, shuffle, collate_fn=collate)
 
 
-def batches_of(data: Any, use: str) -> Iterator[Batch]:
+def batches_of(data: Any, use: str, device: torch.device) -> Iterator[Batch]:
     """Read a dataset, a loader or a datamodule for a trained model, in its own order.
 
     Args:
         use: `predict` needs no targets. Otherwise it names a datamodule's loader: `val` or `test`.
+        device: The model's, to which a datamodule's hooks take each batch.
     """
     loader, hooks = None, None
     if hasattr(data, "train_dataloader"):
         from cardcp.data.datamodules import loader_for  # which imports Lightning
 
-        loader, hooks = loader_for(data, use)
+        loader, hooks = loader_for(data, use, device)
     loader, rows = loader_of(data) if loader is None else loader, 0
     is_open = not hasattr(getattr(loader, "dataset", loader), "__len__")
     for batch in checked(loader, hooks, labelled=use != "predict"):

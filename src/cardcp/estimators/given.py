@@ -95,7 +95,7 @@ def read_inputs(x: Any, y: Any, use: str, fitted: Fitted, estimator: Any) -> Inp
         return known.beside(rows, given)
 
     def stream() -> Iterator[Batch]:
-        for batch in batches_of(x, use):
+        for batch in batches_of(x, use, fitted.predictor.device):
             truth = None if batch.y is None else fitted.schema.y(_flat(batch.y), known)
             yield Batch(read_x(batch.x, from_loader=True), truth)
 

@@ -82,6 +82,10 @@ class Predictor(nn.Module):
         return self.model.target
 
     @property
+    def device(self) -> torch.device:
+        return next(self.model.buffers(), torch.empty(0)).device
+
+    @property
     def columns(self) -> ContextColumns:
         return ContextColumns(**self.calibration.get("columns", {}))
 
@@ -117,7 +121,9 @@ class Predictor(nn.Module):
         if y is None and not is_torch_data(x):
             raise CardcpError("Calibration needs targets. Pass x and y, or a loader of (x, y).")
         new = self.with_method(method, score, alpha, options)
-        batches = batches_of(x, "val") if y is None else self.loader(x, torch.as_tensor(y))
+        batches = (
+            batches_of(x, "val", self.device) if y is None else self.loader(x, torch.as_tensor(y))
+        )
         new.fit_method(batch._replace(y=self._checked(batch.y)) for batch in batches)
         self.method, self.calibration, self.folds = new.method, new.calibration, new.folds
         return self
@@ -197,7 +203,7 @@ class Predictor(nn.Module):
     def loader(self, x: Any, y: Tensor | None = None) -> Iterable[Batch]:
         """Cut rows in memory into batches. An x whose rows cannot be told apart is one batch."""
         if is_torch_data(x):
-            return batches_of(x, "predict")
+            return batches_of(x, "predict", self.device)
         if (features := self.model.preprocessing.features) and not isinstance(x, GivenRows):
             x = as_columns(x, len(features))
         if isinstance(x, Images) and (ranges := self.model.preprocessing.source["ranges"]):
