@@ -1,6 +1,7 @@
 """The commands on a CUDA device. `pytest -m gpu` runs all such tests."""
 
 import json
+import multiprocessing
 import subprocess
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import torch
 
 from cardcp import CARDRegressor
 from cardcp.training.prior import PriorModule
+from cardcp.training.stage import Stage
 
 pytestmark = pytest.mark.gpu
 PETS = ["data=folder", "data.path=pets", "model.prior.epochs=8", "model.diffusion.epochs=2"]
@@ -54,11 +56,11 @@ def test_images_train_in_mixed_precision(call, draw_images, tmp_path, monkeypatc
     draw_images(tmp_path / "pets", count=60)
     loss, seen = PriorModule.training_loss, set()
 
-    def watched(self, batch):
+    def watched(self, batch, weights):
         seen.add(
             (batch.x.device.type, torch.is_autocast_enabled() and torch.get_autocast_dtype("cuda"))
         )
-        return loss(self, batch)
+        return loss(self, batch, weights)
 
     monkeypatch.setattr(PriorModule, "training_loss", watched)
     call("train", *PETS, *keys, "trainer.workers=2", "run=run").ok()
@@ -68,6 +70,29 @@ def test_images_train_in_mixed_precision(call, draw_images, tmp_path, monkeypatc
     call("predict", "run=run", "input=pets", "output=cpu.csv", "trainer=cpu").ok()
     on_gpu, on_cpu = (pd.read_csv(f"{name}.csv").iloc[:, 3:] for name in ("gpu", "cpu"))
     np.testing.assert_allclose(on_gpu, on_cpu, atol=0.02)
+
+
+def test_batches_are_pinned_and_image_workers_persist(call, draw_images, tmp_path, monkeypatch):
+    draw_images(tmp_path / "pets", count=60)
+    pinned, workers = set(), []
+
+    def watched(self, batch, index):
+        if self.trainer.training:
+            pinned.add((self.stage, batch.x.is_pinned(), batch.y.is_pinned()))
+        if self.trainer.training and self.stage == "prior":
+            workers.append({child.pid for child in multiprocessing.active_children()})
+        return batch
+
+    monkeypatch.setattr(Stage, "on_before_batch_transfer", watched)
+    call("train", *PETS, "trainer.workers=2", "run=run").ok()
+    assert pinned == {("prior", True, True), ("diffusion", True, True)}
+    assert len(set.intersection(*workers)) >= 2
+
+
+def test_a_loss_and_a_metric_of_ones_own(call, tiny):
+    keys = ["model.prior.loss._target_=torch.nn.HuberLoss", "trainer=gpu"]
+    call("train", *tiny, *keys, "+metrics.r2._target_=torchmetrics.R2Score", "run=run").ok()
+    assert read("run/metrics.json")["r2"] > 0.1
 
 
 def test_two_ranks(torchrun, draw_images, tmp_path):
