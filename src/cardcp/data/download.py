@@ -9,15 +9,18 @@ import http.client
 import os
 import urllib.request
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import platformdirs
 
 from cardcp.data.number_files import DAMAGE
 from cardcp.errors import CardcpError
 from cardcp.outputs import partial_file
-from cardcp.progress import Progress
+
+if TYPE_CHECKING:
+    from cardcp.data.base import Data
 
 TIMEOUT = 20  # seconds of silence before a download is given up
 
@@ -31,15 +34,45 @@ def data_folders(root: str | None) -> tuple[Path, Path]:
     return Path(root or os.environ.get("CARDCP_DATA") or cache).expanduser(), cache
 
 
-def destination(root: str | None, file: str) -> Path:
-    """Return where to download `file` to."""
-    home, cache = data_folders(root)
+def locate(
+    data: "Data", file: str, members: Sequence[str], url: str, checksum: Checksum
+) -> list[Path]:
+    """Return an archive's `members` if they lie unpacked, or else the one `file`.
+
+    `file` is a place under `data.root`, and is downloaded if it is missing. `data.path` may name
+    it, or any folder on the way to it.
+    """
+    *place, name = Path(file).parts
+    if data.path is None:
+        folders = [folder.joinpath(*place) for folder in data_folders(data.root)]
+    elif Path(data.path).is_dir():
+        folders = [Path(data.path, *place[i:]) for i in range(len(place) + 1)]
+    else:
+        return [Path(data.path)]
+    for folder in folders:
+        if paths := files_in(folder, members) or files_in(folder, [name]):
+            return paths
+    if data.path is not None:
+        wanted = f"{name}, or all of {', '.join(members)}" if members else name
+        raise CardcpError(f"{data.path} does not hold {wanted}. Point data.path at the file.")
+    return [download(data, file, url, checksum)]
+
+
+def files_in(folder: Path, names: Sequence[str]) -> list[Path]:
+    """Return all these files, or none. Each may be gzipped, or lie outside its subfolder."""
+    paths = []
+    for name in names:
+        forms = (folder / each for each in (name, Path(name).name, f"{Path(name).name}.gz"))
+        paths += [path for path in forms if path.is_file()][:1]
+    return paths if len(paths) == len(names) else []
+
+
+def download(data: "Data", file: str, url: str, checksum: Checksum) -> Path:
+    """Fetch a missing `file` into the data root. It appears only when its checksum is right."""
+    home, cache = data_folders(data.root)
     nearest = next(parent for parent in (home / file).absolute().parents if parent.exists())
-    return (home if os.access(nearest, os.W_OK) else cache) / file
-
-
-def download(url: str, path: Path, checksum: Checksum, progress: Progress) -> None:
-    """Fetch `url` to `path`, which appears only when its checksum is right."""
+    if (path := (home if os.access(nearest, os.W_OK) else cache) / file).exists():
+        return path
     try:
         with (
             urllib.request.urlopen(url, timeout=TIMEOUT) as response,
@@ -47,7 +80,7 @@ def download(url: str, path: Path, checksum: Checksum, progress: Progress) -> No
         ):
             with (
                 scratch.open("wb") as file,
-                progress("Download", getattr(response, "length", None)) as advance,
+                data.progress("Download", getattr(response, "length", None)) as advance,
             ):
                 while chunk := response.read(1 << 16):
                     advance(file.write(chunk))
@@ -59,6 +92,7 @@ def download(url: str, path: Path, checksum: Checksum, progress: Progress) -> No
             f"({getattr(error, 'reason', error)}).\n"
             f"Fetch it yourself and save it as {path}, or point data.path at a copy."
         ) from error
+    return path
 
 
 def _intact(path: Path, checksum: Checksum) -> bool:

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from cardcp.data.number_files import DAMAGE, REMEDY
-from cardcp.data.published import Part, Published
+from cardcp.data.published import Published
 from cardcp.errors import CardcpError
 
 
@@ -43,7 +43,7 @@ class MultiTarget(Published):
             raise CardcpError(f"{path} is no .npz file of X and Y: {error}. {REMEDY}") from error
         return x.join(y)
 
-    def _locate(self) -> list[Part]:
+    def _locate(self) -> list[Path]:
         try:
             return super()._locate()
         except CardcpError as error:

@@ -8,13 +8,10 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from cardcp.data.download import Checksum, data_folders, destination, download
+from cardcp.data.download import locate
 from cardcp.data.number_files import read_numbers
 from cardcp.data.tabular import DataModule
 from cardcp.errors import CardcpError
-
-Part = tuple[Path, str | None]
-"""A file to read, and the member to take if it is an archive."""
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -42,10 +39,12 @@ class Published(DataModule):
     splits: int | None = 1000  # each is drawn after all those before it
 
     def read(self) -> pd.DataFrame:
-        parts = self._locate()
+        paths = self._locate()
+        members = self.members if paths[0].suffix.lower() == ".zip" else ()
+        parts = [(path, name) for path in paths for name in members or [None]]
         values = pd.concat([self.read_part(*part) for part in parts], ignore_index=True)
         if self.rows is not None and len(values) != self.rows:
-            where = parts[0][0] if len(parts) == 1 else f"A file in {parts[0][0].parent}"
+            where = paths[0] if len(paths) == 1 else f"A file in {paths[0].parent}"
             fault = "is cut off" if len(values) < self.rows else "is too long"
             raise CardcpError(
                 f"{where} {fault}: there are {len(values):,} rows, not {self.rows:,}. Replace it "
@@ -65,41 +64,7 @@ class Published(DataModule):
             order = generator.permutation(n)
         return order
 
-    def _locate(self) -> list[Part]:
-        place = Path(self.file).parent
-        if self.path is None:
-            folders = [folder / place for folder in data_folders(self.root)]
-        elif Path(self.path).is_dir():
-            folders = [Path(self.path, *place.parts[i:]) for i in range(len(place.parts) + 1)]
-        else:
-            return self._parts_of(Path(self.path))
-        for folder in folders:
-            if parts := self._parts_in(folder):
-                return parts
-        if self.path is not None:
-            wanted = ", ".join(self.members) or Path(self.file).name
-            raise CardcpError(f"{self.path} does not hold {wanted}. Point data.path at the file.")
-        path = destination(self.root, self.file)
-        download(self.url, path, self._checksum(), self.progress)
-        return self._parts_of(path)
-
-    def _parts_of(self, path: Path) -> list[Part]:
-        is_archive = path.suffix.lower() == ".zip" and self.members
-        return [(path, member) for member in self.members] if is_archive else [(path, None)]
-
-    def _parts_in(self, folder: Path) -> list[Part]:
-        parts: list[Part] = []
-        for member in self.members:
-            names = (member, Path(member).name, f"{Path(member).name}.gz")
-            parts += [(folder / name, None) for name in names if (folder / name).is_file()][:1]
-        if parts and len(parts) == len(self.members):
-            return parts
-        whole = folder / Path(self.file).name
-        return self._parts_of(whole) if whole.is_file() else []
-
-    def _checksum(self) -> Checksum:
-        if isinstance(self.sha256, str):
-            return self.sha256
-        if self.sha256 is None:
-            return dict.fromkeys(self.members)
-        return dict(zip(self.members, self.sha256, strict=True))
+    def _locate(self) -> list[Path]:
+        sums = self.sha256 or [None] * len(self.members)
+        checksum = sums if isinstance(sums, str) else dict(zip(self.members, sums, strict=True))
+        return locate(self, self.file, self.members, self.url, checksum)

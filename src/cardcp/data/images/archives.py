@@ -1,4 +1,8 @@
-"""FashionMNIST and CIFAR, in their makers' binary layouts. They are downloaded once."""
+"""FashionMNIST and CIFAR, in their makers' binary layouts. They are downloaded once.
+
+torchvision's dataset classes do not do this job. Its CIFAR reads only the pickled version, and its
+FashionMNIST only unpacked files in a folder of its own, which Debian's package does not have.
+"""
 
 import math
 import tarfile
@@ -11,7 +15,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from cardcp.data.download import data_folders, destination, download
+from cardcp.data.download import data_folders, download, files_in, locate
 from cardcp.data.images.base import Collection, ImageData
 from cardcp.data.images.collections import ImageArray
 from cardcp.data.number_files import DAMAGE, REMEDY, open_bytes
@@ -54,16 +58,14 @@ class FashionMNIST(ImageData):
     def _locate(self) -> list[Path]:
         roots = [Path(self.path)] if self.path else [*data_folders(self.root), DEBIAN]
         for folder in (root / name for root in roots for name in (*FASHION_FOLDERS, "")):
-            paths = [_existing(folder / f"{name}.gz", folder / name) for name in FASHION_FILES]
-            if all(paths):
-                return [path for path in paths if path]
+            if paths := files_in(folder, FASHION_FILES):
+                return paths
         if self.path:
             raise CardcpError(f"{self.path} does not hold all of {', '.join(FASHION_FILES)}.")
-        fetched = [destination(self.root, f"fashion_mnist/{name}.gz") for name in FASHION_FILES]
-        for path, checksum in zip(fetched, self.sha256, strict=True):
-            if not path.exists():
-                download(f"{self.url.rstrip('/')}/{path.name}", path, checksum, self.progress)
-        return fetched
+        return [
+            download(self, f"fashion_mnist/{name}.gz", f"{self.url.rstrip('/')}/{name}.gz", sha256)
+            for name, sha256 in zip(FASHION_FILES, self.sha256, strict=True)
+        ]
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -84,33 +86,17 @@ class Cifar(ImageData):
     label_bytes: int
 
     def collect(self) -> Collection:
-        place = self._locate()
-        names, *batches = self._contents(place)
+        members = [f"{self.folder}/{member}" for member in self.members]
+        paths = locate(self, self.file, members, self.url, self.sha256)
+        place = paths[0] if len(paths) == 1 else paths[0].parent
+        names, *batches = self._untarred(place) if len(paths) == 1 else map(Path.read_bytes, paths)
         for member, content in zip(self.members[1:], batches, strict=True):
             if not content or len(content) % (self.label_bytes + CIFAR_PIXELS):
                 raise CardcpError(f"{member} in {place} is cut off. {REMEDY}")
         parts = [self._records(b"".join(some)) for some in (batches[:-1], batches[-1:])]
         return _collection(place, parts, names.decode("utf-8-sig", "replace").split())
 
-    def _locate(self) -> Path:
-        roots = [Path(self.path)] if self.path else data_folders(self.root)
-        for root in roots:
-            for folder in (root / self.folder, root):
-                if all((folder / member).is_file() for member in self.members):
-                    return folder
-            if archive := _existing(root, root / self.file):
-                return archive
-        if self.path:
-            raise CardcpError(
-                f"{self.path} holds neither {self.file} nor all of {', '.join(self.members)}. "
-                "Only the binary version is read, since the Python one needs pickle."
-            )
-        download(self.url, path := destination(self.root, self.file), self.sha256, self.progress)
-        return path
-
-    def _contents(self, place: Path) -> list[bytes]:
-        if place.is_dir():
-            return [(place / member).read_bytes() for member in self.members]
+    def _untarred(self, place: Path) -> list[bytes]:
         try:
             with tarfile.open(place) as archive:
                 wanted = (m for m in archive if m.isfile() and Path(m.name).name in self.members)
@@ -121,13 +107,7 @@ class Cifar(ImageData):
 
     def _records(self, content: bytes) -> Part:
         records = np.frombuffer(content, np.uint8).reshape(-1, self.label_bytes + CIFAR_PIXELS)
-        return records[:, self.label_bytes :].reshape(-1, 3, 32, 32), records[
-            :, self.label_bytes - 1
-        ]
-
-
-def _existing(*paths: Path) -> Path | None:
-    return next((path for path in paths if path.is_file()), None)
+        return records[:, -CIFAR_PIXELS:].reshape(-1, 3, 32, 32), records[:, self.label_bytes - 1]
 
 
 def _read_idx(path: Path, axes: int) -> Bytes:
