@@ -94,8 +94,9 @@ def test_cut_off_images_are_named(train, tmp_path, draw_images):
 
 @pytest.mark.parametrize("side", [11_000, 20_000])
 def test_an_oversized_image_is_named(train, tmp_path, draw_images, side):
-    Image.new("1", (side, side)).save(draw_images(tmp_path / "photos", count=3) / "owl/huge.png")
-    train("photos").refused("owl/huge.png", "limit")
+    header = f"P5 {side} {side} 255\n"  # it must be refused before any pixel is read
+    (draw_images(tmp_path / "photos", count=3) / "owl/huge.pgm").write_text(header)
+    train("photos").refused("owl/huge.pgm", "limit")
 
 
 def test_faults_of_layout_are_named(train, tmp_path, draw_images):
