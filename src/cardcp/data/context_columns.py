@@ -16,7 +16,7 @@ from cardcp.prediction import RowContext
 
 @dataclass(frozen=True)
 class ContextColumns:
-    """Their names, or None."""
+    """The names of the segment's column and the weight's, or None."""
 
     by: str | None = None
     weights: str | None = None
@@ -33,7 +33,7 @@ class ContextColumns:
         return kinds
 
     def read(self, frame: Any, known: Preprocessing, segments: Sequence[str] = ()) -> RowContext:
-        """A label in another spelling still finds its level, or one of `segments`."""
+        """Return the rows' segments and weights. A label finds its segment in any spelling."""
         if not (kinds := self.kinds(known)):
             return RowContext()
         by, weighing = self._spelled(known)

@@ -1,4 +1,8 @@
-"""The strict reader for published files, which hold only numbers."""
+"""The strict reader for published files, which hold only numbers.
+
+`cardcp.tables` would guess at titles, gaps and kinds, where here any surprise is damage. pandas'
+`read_csv` fills up short lines, and no one call of it reads floats exactly in every version.
+"""
 
 import gzip
 import io

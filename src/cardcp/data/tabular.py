@@ -62,12 +62,7 @@ class DataModule(Data):
 
     def reading(self) -> tables.Reading:
         """Return the table, with each column understood."""
-        zone = (
-            tables.fixed_zone(self.stored_preprocessing.source)
-            if self.stored_preprocessing
-            else None
-        )
-        return tables.interpret(self.read(), self.kinds, zone=zone)
+        return tables.interpret(self.read(), self.kinds, zone=self._fixed_zone)
 
     def setup(self, stage: str = "fit") -> None:
         """Read and split the rows, and fit the preprocessing to the training rows."""
@@ -116,6 +111,13 @@ class DataModule(Data):
         return declared | (self.stored_preprocessing.kinds if self.stored_preprocessing else {})
 
     @property
+    def _fixed_zone(self) -> str | None:
+        """The time zone in which a stored model reads all dates, if it has one."""
+        source = self.stored_preprocessing.source if self.stored_preprocessing else {}
+        zones = source.get("dialect", source).get("zones")
+        return zones if isinstance(zones, str) else None
+
+    @property
     def _needed(self) -> list[str]:
         return [*names(self.target), *names(self.group), *names(self.time), *names(self.weight)]
 
@@ -142,20 +144,13 @@ class DataModule(Data):
 
     def _inputs(self, reading: tables.Reading, targets: list[str]) -> list[str]:
         others = self._not_inputs
-        inputs = [
-            n for n, kind in reading.kinds.items() if kind != "identifier" and n not in others
-        ]
-        inputs = (
-            [c.name for c in self.stored_preprocessing.features]
-            if self.stored_preprocessing
-            else inputs
-        )
+        kinds = {name: kind for name, kind in reading.kinds.items() if name not in others}
+        inputs = [name for name, kind in kinds.items() if kind != "identifier"]
+        if self.stored_preprocessing:
+            inputs = [column.name for column in self.stored_preprocessing.features]
         self._check_targets(reading, targets, bool(inputs))
-        if dropped := [
-            n
-            for n, kind in reading.kinds.items()
-            if kind == "identifier" and n not in others and self._gives != "all"
-        ]:
+        dropped = [name for name, kind in kinds.items() if kind == "identifier"]
+        if dropped and self._gives != "all":
             warn(
                 f"Not used, being empty, an identifier or free text: {', '.join(dropped)}. "
                 "Declare a column categorical to use it."

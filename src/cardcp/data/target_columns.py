@@ -74,7 +74,7 @@ def units_of(targets: list[TargetColumn], extremes: list[list[float]] | None, wh
 
 
 def _scaled(name: str, values: Tensor, robust: bool) -> TargetColumn:
-    """Where only the last hundredth of a tail is heavy, the compression starts beyond the rest."""
+    """Fit the scale. If only the last hundredth of a tail is heavy, compress only that."""
     target = TargetColumn.fit(name, values, robust)
     if not target.knee:
         return target
@@ -117,7 +117,7 @@ def _declared(target: TargetColumn, values: Tensor, bounds: Sequence[Any]) -> Ta
 
 
 def _with_shape(target: TargetColumn, values: Tensor) -> TargetColumn:
-    """A count that is seldom 0 may still be 0, so there one row makes a bound reachable."""
+    """Add the atoms and the soft bounds. One row on a count's bound makes it reachable."""
     whole, sd, soft = bool((values == values.round()).all()), values.std().item(), []
     for bound in target.bounds:
         distances = (values - bound).abs()

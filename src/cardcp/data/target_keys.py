@@ -14,7 +14,7 @@ from cardcp.errors import CardcpError, UnsuitableError
 
 
 def is_discrete(data: Data, declared: Any) -> bool:
-    """Unless it is declared, published data and the papers' models stay continuous."""
+    """Return whether to predict whole numbers. Published data and paper models must declare it."""
     if declared not in (None, "auto") and not isinstance(declared, bool):
         raise CardcpError(f"data.discrete is {declared!r}. Set it to auto, true or false.")
     known, y = data.preprocessing, data.train_rows.y

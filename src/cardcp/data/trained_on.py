@@ -187,7 +187,7 @@ def _digests(keys: Tensor) -> Tensor:
 
 
 def _group_keys(labels: Iterable[Any]) -> Tensor:
-    """A spreadsheet may have changed a name's case, or dropped its leading zeros."""
+    """Hash each group's name without its case and leading zeros, which spreadsheets change."""
     labels = list(labels)
     names, places = np.unique(as_segments(labels, len(labels)).names, return_inverse=True)
     keys = [derive_seed(name.strip().casefold().lstrip("0")) for name in names.tolist()]

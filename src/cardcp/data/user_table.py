@@ -14,7 +14,7 @@ from cardcp.errors import CardcpError, suggestion
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class UserTable(DataModule):
-    """The further keys are `ImageTable`'s, and `tables.Dialect`'s, which are guessed if None."""
+    """A table in a file. `image` is for `ImageTable`, and the other keys are `tables.Dialect`'s."""
 
     image: str | None = None
     separator: Any = None
@@ -33,20 +33,14 @@ class UserTable(DataModule):
             raise CardcpError("data=table needs a file. Set data.path, and data.target.")
         keys = [each.name for each in fields(tables.Dialect) if each.name != "zones"]
         dialect = tables.Dialect(**{key: getattr(self, key) for key in keys})
-        zone = (
-            tables.fixed_zone(self.stored_preprocessing.source)
-            if self.stored_preprocessing
-            else None
-        )
-        as_category = (
-            self.stored_preprocessing and self.stored_preprocessing.targets[0].kind == "category"
-        )
-        targets, kinds = names(self.target), self.kinds
+        stored, targets, kinds = self.stored_preprocessing, names(self.target), self.kinds
+        as_category = stored and stored.targets[0].kind == "category"
         target = targets[0] if len(targets) == 1 and not as_category else None
         if target and self.task == "classification":
             kinds.setdefault(target, "class")
+        path, zone = Path(self.path), self._fixed_zone
         reading = tables.read_table(
-            Path(self.path), dialect, kinds, named=self._needed, target=target, zone=zone
+            path, dialect, kinds, named=self._needed, target=target, zone=zone
         )
         if not len(reading.frame):
             raise CardcpError(f"{self.path} has no rows. Name a file that has some.")

@@ -1,6 +1,6 @@
 """Tables as people save them, read into numbers, categories and dates, and written back."""
 
-from cardcp.tables.dialect import Dialect, fixed_zone
+from cardcp.tables.dialect import Dialect
 from cardcp.tables.kinds import Kind
 from cardcp.tables.levels import Levels
 from cardcp.tables.reading import Reading, interpret, read_table, stream_table
@@ -11,7 +11,6 @@ __all__ = [
     "Kind",
     "Levels",
     "Reading",
-    "fixed_zone",
     "interpret",
     "read_table",
     "stream_table",

@@ -1,4 +1,4 @@
-"""A column before it is understood, in one form whatever it came from."""
+"""A column's raw cells, in one form for files, sheets and data frames."""
 
 import datetime
 import math

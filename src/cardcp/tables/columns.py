@@ -83,7 +83,7 @@ def resolve(
 ) -> tuple[dict[str, Column], Dialect]:
     """Return how to read each column, and the file's dialect.
 
-    The user's word comes first, then a column's own cells, then the other columns, and last
+    The user's keys come first, then a column's own cells, then the other columns, and last
     the training file.
     """
     shown = {convention for found in evidence.values() for convention in found}

@@ -1,4 +1,8 @@
-"""Times of day, and dates: ISO, day or month first, or with the month's English name."""
+"""Times of day, and dates: ISO, day or month first, or with the month's English name.
+
+pandas' `to_datetime` does not do this job. With mixed formats it swaps day and month silently where
+the stated order fails, and its century for a two-digit year moves with today's date.
+"""
 
 import re
 from collections.abc import Sequence

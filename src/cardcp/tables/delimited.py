@@ -1,4 +1,7 @@
-"""CSV and its relatives: CleverCSV finds the separator, and Python's csv module splits the rows."""
+"""CSV and its relatives: CleverCSV finds the separator, and Python's csv module splits the rows.
+
+The readers of pandas and pyarrow do not say on which line a row starts, and every refusal names it.
+"""
 
 import csv
 import io
@@ -95,7 +98,7 @@ def _split(lines: Iterable[str], separator: str, is_padded: bool) -> Iterator[Ro
 
 
 def _sniff(sample: Sequence[str], request: Request) -> str:
-    """Return the separator. Telling spaces and decimal commas from one takes our number grammar."""
+    """Return the separator. CleverCSV cannot judge spaces or decimal commas, so we do."""
     from clevercsv import Detector  # slow to import, and only files need it
 
     if not isinstance(request.dialect.header, bool | None):
@@ -125,7 +128,7 @@ def _is_even(rows: Sequence[Sequence[str]]) -> bool:
 
 
 def _is_spaced(rows: Sequence[Sequence[str]]) -> bool:
-    """Spaces also part words, so they must part every row alike, and leave values."""
+    """Return whether spaces are the separator: they split all rows alike, and leave values."""
     if not _is_even(rows[1:] or rows):
         return False
     is_named = len(rows[0]) >= max(2, len(rows[-1]) - 1)

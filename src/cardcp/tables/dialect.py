@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from cardcp.errors import CardcpError, suggestion
+from cardcp.errors import CardcpError, check_choice
 
 SEPARATORS = {"tab": "\t", "semicolon": ";", "pipe": "|", "comma": ",", "space": " "}
 DECIMALS = {"point": ".", "comma": ","}
@@ -54,12 +54,6 @@ class Dialect:
         return [self.zones] if isinstance(self.zones, str) else (self.zones or {}).get(name, [])
 
 
-def fixed_zone(source: Mapping[str, Any]) -> str | None:
-    """Return the zone in which a model with this `source` reads all dates, if it has one."""
-    zones = source.get("dialect", source).get("zones")
-    return zones if isinstance(zones, str) else None
-
-
 def _separator(value: Any) -> str | None:
     if isinstance(value, str) and len(value) == 1 and not value.isalnum() and value not in '"\r\n':
         return value
@@ -69,9 +63,7 @@ def _separator(value: Any) -> str | None:
 def _named(key: str, value: Any, marks: Mapping[str, str]) -> str | None:
     if value is None or value in marks.values():
         return value
-    if not isinstance(value, str) or value not in marks:
-        raise CardcpError(f"data.{key} cannot be {value!r}. {suggestion(str(value), marks)}")
-    return marks[value]
+    return marks[check_choice(f"data.{key}", value, marks)]
 
 
 def _spellings(value: Any) -> list[str] | None:

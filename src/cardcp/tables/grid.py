@@ -70,7 +70,7 @@ def _filled(rows: Iterable[Row], skipped: Skipped) -> Iterator[Row]:
 
 
 def _has_row_names(header: Sequence[str], body: Sequence[Row]) -> bool:
-    """R's write.table starts each row with its name, and leaves no cell for that in the header."""
+    """Return whether each row starts with a name that has no header, as R's write.table does."""
     are_longer = all(len(row.cells) == len(header) + 1 for row in body)
     are_distinct = len({row.cells[0] for row in body}) == len(body)
     return are_longer and are_distinct and any(row.cells[-1] for row in body)

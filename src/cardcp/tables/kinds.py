@@ -14,7 +14,7 @@ from cardcp.tables.missing import AMONG_VALUES
 from cardcp.tables.numbers import are_numbers, stray_word
 
 Kind = Literal["number", "category", "date", "time", "identifier", "class"]
-"""A class is only ever asked for. It is read as a number or as a category."""
+"""The kind "class" is never guessed. A caller asks for it, and gets a number or a category."""
 
 _INDEX = re.compile(r"Unnamed: 0(\.\d+)?|__index_level_\d+__")
 _ID = re.compile(r"(?i:(.*[ _.-])?(id|uuid|guid))|.*[a-z]I[Dd]|(?i:id[ _.-].*)")
@@ -44,7 +44,7 @@ def guess_kind(cells: Cells, *, is_index: bool = False) -> Kind:
 
 
 def kind_of_classes(cells: Cells) -> Kind:
-    """Classes are numbers only if that loses no zero, as it would of 01 and 3.10."""
+    """Return how to read classes: as text if a number would lose a zero, as in 01 or 3.10."""
     text = cells.without(AMONG_VALUES).text.unique()
     if not are_numbers(text).all() or matches(text, rf"{_CODE}|.*[.,]\d*[1-9]\d*0").any():
         return "category"
@@ -52,7 +52,7 @@ def kind_of_classes(cells: Cells) -> Kind:
 
 
 def are_times(cells: Cells) -> bool:
-    """Return whether a column holds times of day, and nothing else. If it can, it holds dates."""
+    """Return whether a column holds times of day, and cannot all be read as dates."""
     values = cells.without(AMONG_VALUES)
     are_clocks = 0 < values.count == matches(values.text, CLOCK).sum()
     return bool(are_clocks and not matches(values.text, DOTTED_DAY).all())
@@ -70,7 +70,7 @@ def _kind_of_numbers(cells: Cells, is_index: bool) -> Kind:
 
 
 def _kind_of_words(cells: Cells) -> Kind:
-    """Words that hardly ever repeat teach a model nothing."""
+    """Return "identifier" if the words hardly ever repeat, and otherwise "category"."""
     is_prose = len(cells.text) and pc.mean(pc.utf8_length(cells.text)).as_py() > 50
     is_unique = _distinct(cells) > (0.5 if is_prose else 0.9) * cells.count
     return "identifier" if is_unique and cells.count >= 20 else "category"

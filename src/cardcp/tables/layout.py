@@ -68,7 +68,8 @@ def find_start(head: Sequence[Row], request: Request) -> tuple[int, bool]:
 def is_units(body: Sequence[Row], missing: Sequence[str]) -> bool:
     """Return whether the first row below the header has units above the columns of values.
 
-    It has no value, and no word that recurs below. Beside a name, one word is rather a slip.
+    Such a row has no value, and no word that recurs below. If it also has a word in a column of
+    words, one word in a column of values is taken for a typing error.
     """
     if len(body) < 2 or any(map(is_value, body[0].filled)):
         return False
@@ -122,7 +123,7 @@ def _is_title(row: Row, usual: int) -> bool:
 
 
 def _is_header(first: Row, body: Sequence[Row], expect_none: bool) -> bool:
-    """A header has words above values. Among words alone, it has words that do not recur."""
+    """Return whether the row has words above values or, in a table of words, unrepeated words."""
     if not body:
         return not expect_none and not any(map(is_value, first.filled))
     columns = _columns(first, body)

@@ -81,7 +81,7 @@ def to_text(cells: Cells) -> ExtensionArray:
 
 
 def _missing_among(words: Sequence[str]) -> frozenset[str]:
-    """Among true and false None is missing, and among codes of two capitals NA is Namibia."""
+    """Return the spellings that mean missing here. Among codes of two capitals NA is Namibia."""
     if (others := set(words) - AMONG_VALUES) and others <= {"true", "false"}:
         return AMONG_VALUES
     return frozenset() if all(re.fullmatch("[A-Z]{2}", w) for w in words) else frozenset({"NA"})
@@ -105,7 +105,7 @@ def _as_number(text: str, decimal: str) -> str:
 
 
 def _loose(text: str) -> str:
-    """Spreadsheets drop a code's leading zeros and a number's trailing ones, and respell times."""
+    """Return a key that stays the same when a spreadsheet drops zeros or respells a time."""
     text = _as_number(fold(text), ",")
     if (":" in text or text.count(".") > 1) and re.fullmatch(CLOCK, text):
         return str(time_of_day(text))

@@ -64,7 +64,7 @@ def to_numbers(cells: Cells, dialect: Dialect) -> Floats:
 
 
 def compact(cells: Cells) -> Cells:
-    """Return a long run of plain numbers as stored numbers, which take less time and room.
+    """Return a long run of plain numbers as stored numbers, which halves time and memory.
 
     Cells such as 1.234 stay text, and so does one cell that shows the decimal mark.
     """

@@ -104,7 +104,7 @@ class ImageData(Data):
         if found.validation is None and (
             self.comes_trained or not self.learns or from_imagenet(found.classes)
         ):
-            # It may have seen the training part, so only the other is safe.
+            # A pretrained model may have seen the training part, so the test part calibrates too.
             return [train, *self._shared_out(found.test, 0, learns=False)[1:]]
         if self.test is not None:
             warn("These images have a test part of their own, so data.test is not used.")

@@ -1,4 +1,8 @@
-"""`data=folder` and ImageNet: a subfolder of images for each class, or ImageNet's flat val/."""
+"""`data=folder` and ImageNet: a subfolder of images for each class, or ImageNet's flat val/.
+
+torchvision's `ImageFolder` does not do this job. It takes hidden folders for classes, skips formats
+that it cannot read without a word, and numbers each part's classes by that part alone.
+"""
 
 import re
 import unicodedata
@@ -183,7 +187,7 @@ def _flat_listing(folder: Path, place: str) -> Listing:
 
 
 def _nfc(name: str) -> str:
-    """A Mac stores accents apart from their letters."""
+    """Join accents to their letters, which macOS stores apart."""
     return unicodedata.normalize("NFC", name)
 
 
@@ -192,7 +196,7 @@ def _part(name: str) -> str | None:
 
 
 def _parts(folder: Path) -> dict[str, str]:
-    """A folder named like a part is one if its images have classes. Otherwise it is a class."""
+    """Return each part's subfolder. One that is named like a part but has no classes is a class."""
     found = [name for name in scan.subfolders(folder) if "devkit" not in name]
     named = sorted(filter(_part, found), key=len, reverse=True)  # of two, the plainer name wins
     parts = {str(_part(name)): name for name in named if scan.subfolders(folder / name)}

@@ -1,4 +1,7 @@
-"""ImageNet as it is distributed: the labels of a flat `val/`, from the devkit or from Kaggle."""
+"""ImageNet as it is distributed: the labels of a flat `val/`, from the devkit or from Kaggle.
+
+torchvision's `ImageNet` needs the official archives, and unpacks them into the user's folder.
+"""
 
 import csv
 import io

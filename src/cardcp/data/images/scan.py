@@ -94,7 +94,7 @@ def _entries(folder: Path) -> Iterator[os.DirEntry[str]]:
 
 
 def _stamp(folder: Path, name: str) -> int:
-    """Unlike the time of modification, that of the last change cannot be set back."""
+    """Hash a file's name and status. Its ctime, unlike its mtime, cannot be set back."""
     status = (folder / name).stat()
     facts = name, status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns
     return content_key(ascii(facts).encode())

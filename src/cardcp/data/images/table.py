@@ -27,7 +27,7 @@ class ImageTable(UserTable, ImageData):
     augment: Sequence[str] = ()
 
     def setup(self, stage: str = "fit") -> None:
-        _ = self.collection  # a backbone is chosen by it, so it may have been asked for already
+        _ = self.collection  # cached: choosing a backbone may have read the table already
 
     def collect(self) -> Collection:
         super().setup()
