@@ -79,11 +79,11 @@ def download(data: "Data", file: str, url: str, checksum: Checksum) -> Path:
             partial_file(path) as scratch,
         ):
             with (
-                scratch.open("wb") as file,
+                scratch.open("wb") as stream,
                 data.progress("Download", getattr(response, "length", None)) as advance,
             ):
                 while chunk := response.read(1 << 16):
-                    advance(file.write(chunk))
+                    advance(stream.write(chunk))
             if not _intact(scratch, checksum):
                 raise ValueError("wrong checksum: it was cut short, or is something else")
     except (OSError, ValueError, http.client.HTTPException) as error:

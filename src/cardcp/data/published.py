@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import product, zip_longest
 from pathlib import Path
 
 import numpy as np
@@ -40,8 +41,8 @@ class Published(DataModule):
 
     def read(self) -> pd.DataFrame:
         paths = self._locate()
-        members = self.members if paths[0].suffix.lower() == ".zip" else ()
-        parts = [(path, name) for path in paths for name in members or [None]]
+        is_archive = paths[0].suffix.lower() == ".zip" and self.members
+        parts = product(paths, self.members if is_archive else [None])
         values = pd.concat([self.read_part(*part) for part in parts], ignore_index=True)
         if self.rows is not None and len(values) != self.rows:
             where = paths[0] if len(paths) == 1 else f"A file in {paths[0].parent}"
@@ -65,6 +66,6 @@ class Published(DataModule):
         return order
 
     def _locate(self) -> list[Path]:
-        sums = self.sha256 or [None] * len(self.members)
-        checksum = sums if isinstance(sums, str) else dict(zip(self.members, sums, strict=True))
+        sums = self.sha256 or ()
+        checksum = sums if isinstance(sums, str) else dict(zip_longest(self.members, sums))
         return locate(self, self.file, self.members, self.url, checksum)
