@@ -21,6 +21,7 @@ class Batch(NamedTuple):
             may make anything else that the backbone reads.
         y: The targets, with the rows on the first axis.
         id: A whole number or a string for each row, which stays the same in every epoch.
+            In the batches that our datamodules hand on, it is the row's index in the folds.
         weight: How much each row counts in training.
         group: Like `id`, for rows that must stay together in a split and in a fold.
     """

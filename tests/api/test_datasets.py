@@ -174,6 +174,83 @@ def test_augmentation_is_fresh_and_held_out_rows_are_never_trained_on(data, seen
     assert len(noise.unique()) == len(noise) > 3 * 140
 
 
+def in_turn(items):
+    """Classes 0, 1, 0, 1, …, with the rows of each in a new order every time."""
+    orders = [2 * torch.randperm(len(items) // 2) + label for label in (0, 1)]
+    return ((items.x[i], i % 2) for i in torch.stack(orders, 1).flatten().tolist())
+
+
+def numbered(n):
+    items = Augmented(n)
+    items.x[:, 0, 1] = torch.arange(n) / 1000
+    return items
+
+
+def as_class(x, y, row):
+    return x, row % 2
+
+
+@pytest.mark.parametrize(
+    ("data", "cls", "arguments"),
+    [
+        (DataLoader(shuffled(Augmented(210)), 32, drop_last=True), CARDRegressor, {}),
+        (DataLoader(shuffled(Augmented(210)), 4), CARDRegressor, {"trainer": {"max_steps": 50}}),
+        (Stream(lambda: in_turn(numbered(210))), CARDClassifier, {}),
+        (in_order(Augmented(210, as_class)), CARDClassifier, {}),
+        (Stream(lambda: 2 * [*zip(numbered(210).x, rows(210)[1], strict=True)]), CARDRegressor, {}),
+    ],
+    ids=["drop_last", "longer than max_steps", "classes in turn", "classes", "every row twice"],
+)
+def test_a_streams_held_out_rows_stay_held_out(data, cls, arguments, seen):
+    held = {"model.prior.validation": 0.5}
+    cls(model="prior", backbone=Summing, prior_epochs=25, settings=held, **arguments).fit(data)
+    assert 80 < len(torch.cat(seen)[:, 0, 1].unique()) < 125
+
+
+def test_a_stream_whose_rows_cannot_be_told_apart_says_so():
+    with pytest.warns(cardcp.CardcpWarning, match="Give each row an id"):
+        CARDClassifier(model="prior", backbone=Summing, prior_epochs=1).fit(
+            shuffled(Augmented(200, as_class))
+        )
+
+
+def test_validation_does_not_restart_an_endless_streams_workers(seen):
+    def counting():
+        x, y = rows(1000)
+        x[:, 0, 1] = torch.arange(1000)
+        return itertools.cycle(zip(x, y, strict=True))
+
+    data = DataLoader(Stream(counting), 100, num_workers=1, persistent_workers=True)
+    arguments = {"prior_epochs": None, "diffusion_epochs": None, "trainer": {"max_steps": 4}}
+    regressor(model="prior", **arguments).fit(data)
+    assert [int(each[0, 0, 1]) // 100 for each in seen] == [0, 1, 2, 3]
+
+
+def test_rows_that_a_sampler_never_draws_are_never_read():
+    x, y = rows(300)
+    sampler = torch.utils.data.WeightedRandomSampler([1.0] * 200 + [0.0] * 100, 200)
+    model = regressor(prior_epochs=1).fit(DataLoader(TensorDataset(x, y), 50, sampler=sampler))
+    assert model.calibrate(x[200:], y[200:]).fitted_["n_level"] == 100
+
+
+def test_sorted_rows_are_validated_on_a_sample():
+    x, y = rows(5000)
+    noise = torch.linspace(0, 3, 5000) * rows(5000, 1)[0][:, 0, 0]
+    model = regressor(model="prior", prior_epochs=2, diffusion_epochs=None).fit(x, y + noise)
+    assert model.validation_metrics_["validation_rmse"] == pytest.approx(
+        noise.std().item(), rel=0.1
+    )
+
+
+def test_arrays_of_any_shape_are_a_dataset():
+    x, y = rows(300)
+    labels, named = np.where(y > 0, "up", "down"), {"past": x.numpy(), "more": np.ones((300, 1))}
+    model = CARDClassifier(model="prior", prior_epochs=15).fit(named, labels)
+    assert (model.predict(named) == labels).mean() > 0.9
+    with pytest.raises(CardcpError, match="trained on all of these"):
+        model.calibrate(named, labels)
+
+
 def test_a_group_is_held_out_whole(seen):
     data = Augmented(200, lambda x, y, row: Batch(x, y, group=row // 10))
     regressor(prior_epochs=1, model="prior", diffusion_epochs=None).fit(data)

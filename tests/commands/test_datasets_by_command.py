@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -11,6 +12,7 @@ import pytest
 import safetensors.numpy
 
 import cardcp
+from cardcp.runs import assessment
 
 OWN = """
 import json, os, pathlib
@@ -42,6 +44,33 @@ class Strided(IterableDataset):
     def __iter__(self):
         return (self.items[place] for place in self.places)
 
+class Random(IterableDataset):
+    def __iter__(self):
+        return iter(rows(200, int(torch.randint(10**9, ()))))
+
+class Simulated(pl.LightningDataModule):
+    def train_dataloader(self):
+        return DataLoader(Random(), 50)
+
+    val_dataloader = test_dataloader = train_dataloader
+
+class Cut(pl.LightningDataModule):
+    def loader(self, *ends):
+        return DataLoader(Subset(rows(500, 0), range(*ends)), 50)
+
+    def train_dataloader(self):
+        return self.loader(int(os.environ["TRAIN_TO"]))
+
+    def val_dataloader(self):
+        return self.loader(int(os.environ["VAL_FROM"]), 500)
+
+def grouped():
+    return [cardcp.Batch(x, y, group=i // 10) for i, (x, y) in enumerate(rows(400, 0))]
+
+class Sub(DistributedSampler):
+    def __iter__(self):
+        return iter(range(self.rank, len(self.dataset), self.num_replicas))
+
 class Module(pl.LightningDataModule):
     def __init__(self, shards):
         super().__init__()
@@ -54,6 +83,8 @@ class Module(pl.LightningDataModule):
         items, rank, size = rows(n, seed), self.trainer.global_rank, self.trainer.world_size
         if self.shards == "sampler":
             return DataLoader(items, 32, sampler=DistributedSampler(items, size, rank))
+        if self.shards == "custom":
+            return DataLoader(items, 32, sampler=Sub(items, size, rank))
         if self.shards == "subset":
             return DataLoader(Subset(items, range(rank, n, size)), 32)
         own = (rank, size) if self.shards == "stream" else (0, 1)
@@ -98,15 +129,36 @@ def test_an_endless_dataset_needs_max_steps_and_is_split(call, monkeypatch):
         patch.setattr("cardcp.data.survey.MOST_ROWS", 300)
         call("train", *keys).refused("+trainer.max_steps")
     assert not Path("run").exists()
-    call("train", *keys, "+trainer.max_steps=50").ok()
+    call("train", *keys, "+trainer.max_steps=100").ok()
     found = metrics("run/calibration/cp-quantile-0.1")
-    assert (found["n_test"], found["n_calibration"]) == (640, 1152)
+    assert (found["n_test"], found["n_calibration"]) == (1280, 2304)
     assert found["coverage"] == pytest.approx(0.9, abs=0.04) and found["size"] < 0.6
     curve = pd.read_csv("run/logs/diffusion.csv").filter(like="validation_crps").dropna()
     assert len(curve) == 2 and curve.iloc[-1, 0] == pytest.approx(metrics("run")["crps"], rel=0.3)
     call("calibrate", "data._target_=own.Endless", QUICK[0], "run=run", "alpha=0.2").ok()
     Path("new.csv").write_text("a\n1\n")
     call("predict", QUICK[0], "run=run", "input=new.csv").refused("cardcp.load")
+
+
+def test_the_parts_of_a_datamodule_stay_apart(call, monkeypatch):
+    short = "model=prior", "model.prior.epochs=1", QUICK[0]
+    assert "flatters" not in call("train", "data._target_=own.Simulated", *short).ok().err
+    keys = "data._target_=own.Cut", *short, "run=run"
+    monkeypatch.setenv("TRAIN_TO", "400")
+    monkeypatch.setenv("VAL_FROM", "100")
+    call("train", *keys).refused("trained on about")
+    monkeypatch.setenv("VAL_FROM", "400")
+    call("train", *keys).ok()
+    monkeypatch.setenv("TRAIN_TO", "100")
+    monkeypatch.setenv("VAL_FROM", "100")
+    call("calibrate", *keys, "alpha=0.2").refused("rows have changed")
+
+
+def test_cv_plus_keeps_a_datasets_groups_whole(call):
+    keys = "model=prior", "model.prior.epochs=1", "model.prior.tiles=false", "method=cv_plus"
+    with mock.patch.object(assessment, "cross_calibrate", wraps=assessment.cross_calibrate) as spy:
+        call("train", "data._target_=own.grouped", *keys).ok()
+    assert spy.call_args.args[2].bincount().tolist() == [10] * 29
 
 
 def test_a_users_metrics_and_loss(call):
@@ -134,14 +186,14 @@ def test_a_metric_of_classes_gets_probabilities(call):
 
 
 def test_two_ranks_count_each_row_once_however_the_loaders_shard(torchrun, call, tmp_path):
-    shards = "sampler", "subset", "stream", "none"
+    shards = "sampler", "custom", "subset", "stream", "none"
     keys = "data._target_=own.Module", *QUICK, "model.prior.epochs=16", "trainer=ddp_cpu"
     line = [*torchrun, "-m", *keys, f"+data.shards={','.join(shards)}"]
     done = subprocess.run(line, cwd=tmp_path, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr
     assert sorted(Path("prepared").read_text().split()) == sorted(shards)  # on one rank alone
     runs = [path.parent for path in tmp_path.glob("runs/*/*/config.yaml")]
-    assert len(runs) == 4
+    assert len(runs) == len(shards)
     for run in runs:
         found = metrics(run / "calibration/cp-quantile-0.1")
         assert (found["n_calibration"], found["n_test"]) == (101, 65)

@@ -77,6 +77,7 @@ class Data(LightningDataModule, ABC):
         self.job_device, self.batch_loading = torch.device("cpu"), Loading()
         self.cache_folders: tuple[Path, ...] = ()  # folders for a frozen backbone's features
         self.image_view: View | None = None  # how the backbone wants images cut, which f_φ sets
+        self.brings_groups = False  # whether a user's batches have them
         self.is_endless = False  # whether the training rows are a stream that never ends
         self.learns = True  # False if the model needs no training rows
         self.understood: list[tuple[str, str]] = []  # how a user's file was read, for them to check
@@ -123,7 +124,7 @@ class Data(LightningDataModule, ABC):
 
     @property
     def training_numbers(self) -> float:
-        """How many the training rows hold, by which threads are chosen. Images count as endless."""
+        """The number of values in the training x, which sets the threads. Infinite for images."""
         known = self.preprocessing
         return (
             math.inf if known.image or known.tensors else self.training_size * len(known.features)

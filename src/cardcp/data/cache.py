@@ -42,6 +42,9 @@ class Cache:
     ) -> Batch:
         """Return the loader's rows, with `function(x)` of shape (n, any) in place of each x.
 
+        Those of a user's loader come back shuffled, as a table's are, since they may be sorted and
+        a model takes the first ones as a sample.
+
         Args:
             name: Returns a hash of all that the result depends on. The result is then kept in a
                 file of that name, which is never stale, and which any run may use.
@@ -51,12 +54,19 @@ class Cache:
             return known
         own = (batch._replace(x=function(batch.x)) if function else batch for batch in loader)
         if known is None or name is None or not self.folders:
-            return self._temporary(self._shown(self.ranks.gathered(own), known))
+            rows = self._temporary(self._shown(self.ranks.gathered(own), known))
+            return _shuffled(rows) if known is None else rows
         file = self.ranks.first(name) + ".npy"
         if (path := self.ranks.first(lambda: self._find(file, len(known.id)))) is None:
             path = self.folders[0] / file
             self._write(path, len(known.id), self._shown(self.ranks.to_first(own), known))
         return known._replace(x=DiskRows.open(path))
+
+    def whole(self, loader: Iterable[Batch]) -> Batch:
+        """Return all the ranks' rows in memory, in order and in their own precision."""
+        if isinstance(loader, InOrder):
+            return loader.rows
+        return Batch.joined(self.ranks.gathered(iter(loader)))
 
     def _shown(self, batches: Iterator[Batch], known: Batch | None) -> Iterator[Batch]:
         with self.progress("Features", None if known is None else len(known.id)) as advance:
@@ -168,6 +178,13 @@ def beside(*sources: Any) -> Any:
     """Return several sets of columns of the same rows as one. Those on disk stay there."""
     lazily = Mapped(lambda *parts: torch.cat(parts, -1), *sources)
     return lazily[:] if all(isinstance(source, Tensor) for source in sources) else lazily
+
+
+def _shuffled(rows: Batch) -> Batch:
+    order = torch.randperm(len(rows.y), generator=torch.Generator().manual_seed(0))
+    if isinstance(x := rows.x, Tensor):
+        return rows.take(order)
+    return rows._replace(x=None).take(order)._replace(x=Mapped(x.__getitem__, order))
 
 
 def _bytes(values: Tensor) -> bytes:

@@ -1,6 +1,6 @@
 """Calling a user's `LightningDataModule` as a Trainer would."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,22 +11,25 @@ from cardcp.data.base import Data
 from cardcp.data.loaders import ALONE
 from cardcp.data.sources import seeded
 from cardcp.errors import CardcpError
+from cardcp.randomness import derive_seed
 from cardcp.ranks import Ranks
-
-STAGES = {"train": "fit", "val": "fit", "test": "test", "predict": "predict"}
 
 
 def has_loader(datamodule: LightningDataModule, name: str) -> bool:
     return is_overridden(f"{name}_dataloader", datamodule)
 
 
-def set_up(datamodule: LightningDataModule, stages: Iterable[str], ranks: Ranks = ALONE) -> None:
-    """It is seeded, so that a random split is the same on every rank and in every command."""
+def stages_of(datamodule: LightningDataModule) -> list[str]:
+    return ["fit", "test"] if has_loader(datamodule, "test") else ["fit"]
+
+
+def set_up(datamodule: LightningDataModule, ranks: Ranks = ALONE) -> None:
+    """Always with the same stages and seed, so that a random split is the same every time."""
     prepares = not (ranks.local if datamodule.prepare_data_per_node else ranks.rank)
-    with seeded(0):
+    with seeded(derive_seed("prepare_data")):
         ranks.each(lambda: datamodule.prepare_data() if prepares else None)
-    for stage in stages:
-        with seeded(0):
+    with seeded(derive_seed("setup")):
+        for stage in stages_of(datamodule):
             datamodule.setup(stage)
 
 
@@ -53,5 +56,7 @@ def loader_for(
         )
     if datamodule.trainer is None:
         datamodule.trainer = Trainer(accelerator="cpu", logger=False, enable_checkpointing=False)
-    set_up(datamodule, [STAGES[use]])
+    set_up(datamodule)
+    if use == "predict":
+        datamodule.setup(use)
     return getattr(datamodule, f"{use}_dataloader")(), hooks_of(datamodule, device)

@@ -4,6 +4,7 @@ A row's id decides its part and its folds, so it must be the same in every epoch
 shuffling and the augmentation. A map-style dataset's is its index. For a stream, see `survey`.
 """
 
+import copy
 import math
 import random
 from abc import ABC, abstractmethod
@@ -35,8 +36,8 @@ from cardcp.errors import CardcpError
 from cardcp.randomness import derive_seed, row_keys
 from cardcp.ranks import Ranks
 
-WHOLE = (SequentialSampler, RandomSampler, DistributedSampler, WeightedRandomSampler)
-COPIED = (
+SAMPLERS_OF_ALL_ROWS = (SequentialSampler, RandomSampler, DistributedSampler)
+COPIED = (  # from a user's DataLoader to ours
     *("collate_fn", "num_workers", "pin_memory", "timeout", "worker_init_fn"),
     *("multiprocessing_context", "prefetch_factor", "persistent_workers"),
 )
@@ -53,6 +54,8 @@ class Source(ABC):
     Attributes:
         new_loader: Returns the loader.
         hooks: Takes a batch through its datamodule's hooks.
+        seed: Of the global generators, in every pass but training's. Each loader has its own, or
+            loaders that make random rows would all make the same ones.
         sharded: Whether the loader gives each rank rows of its own.
         can_take: Whether some rows can be taken out of its batches.
         batches: How many it has. Of an endless stream, how many stand for the whole.
@@ -61,6 +64,7 @@ class Source(ABC):
     new_loader: Callable[[], Iterable[Any]]
     hooks: Callable[[Any], Any]
     ranks: Ranks
+    seed: int
     sharded: bool = False
     can_take: bool = True
     batches: int | None = None
@@ -70,7 +74,7 @@ class Source(ABC):
         """Yield all the rows that this rank can see, in the same order every time if possible."""
 
     @abstractmethod
-    def share(self, wanted: Wanted) -> Iterator[Batch]:
+    def rank_batches(self, wanted: Wanted) -> Iterator[Batch]:
         """Yield this rank's share of one pass. Together the ranks have each row once."""
 
     @abstractmethod
@@ -114,8 +118,8 @@ class Indexed(Source):
         self.ids = torch.full((len(self.given.dataset),), UNVISITED)
         self.ids[self.visited] = ids
 
-    def share(self, wanted: Wanted) -> Iterator[Batch]:
-        with seeded(0):
+    def rank_batches(self, wanted: Wanted) -> Iterator[Batch]:
+        with seeded(self.seed):
             yield from self._read(self._mine(self._in_order(wanted)))
 
     def epochs(self, wanted: Wanted, batch_size: int | None, seed: int) -> "SourceEpochs":
@@ -133,8 +137,8 @@ class Indexed(Source):
         return SourceEpochs(read, self._agreed(len(shuffled(0))), seed, self.ranks)
 
     def ids_of(self, indices: Tensor) -> Tensor:
-        own = indices + (self.ranks.rank << 40 if self.sharded else 0)
-        return own if self.ids is None else self.ids[indices]
+        """Where each rank has its own dataset, rows of one index share an id, which is harmless."""
+        return indices if self.ids is None else self.ids[indices]
 
     @property
     def _is_plain(self) -> bool:
@@ -144,18 +148,22 @@ class Indexed(Source):
         if not self._is_plain:
             return self._kept(self.given.batch_sampler, wanted)
         sampler = self.given.batch_sampler.sampler
-        indices = range(len(self.given.dataset)) if type(sampler) in WHOLE else sorted({*sampler})
+        indices: Iterable[int] = range(len(self.given.dataset))
+        if _samples_as(sampler, WeightedRandomSampler):
+            indices = sampler.weights.nonzero()[:, 0].tolist()
+        elif not _samples_as(sampler, *SAMPLERS_OF_ALL_ROWS):
+            indices = sorted({*sampler})
         rows, size = [*chain(*self._kept([indices], wanted))], self.given.batch_sampler.batch_size
         return [rows[start : start + size] for start in range(0, len(rows), size)]
 
     def _shuffled(self, wanted: Wanted, batch_size: int | None, epoch: int) -> list[list[int]]:
         batches = self.given.batch_sampler
-        sampler = getattr(batches, "sampler", None)
+        sampler: Any = getattr(batches, "sampler", None)
         for each in (batches, sampler):
             getattr(each, "set_epoch", lambda _: None)(epoch)
         if not self._is_plain:
             return [step for step in self._kept(batches, wanted) if len(step) > 1]
-        if type(sampler) is DistributedSampler:
+        if _samples_as(sampler, DistributedSampler):
             sampler = (RandomSampler if sampler.shuffle else SequentialSampler)(self.given.dataset)
         rows = np.array([*chain(*self._kept([sampler], wanted))], np.int64)
         size, ranks = batch_size or batches.batch_size, 1 if self.sharded else self.ranks.size
@@ -195,6 +203,7 @@ class Stream(Source):
 
     Attributes:
         known_by: What gives the id of a row that brings none: its `place`, `content` or `target`.
+            With `nothing` no id stays the same, and the content stands in.
         steps: Those of an epoch, if the stream never ends.
     """
 
@@ -202,8 +211,11 @@ class Stream(Source):
     steps: int | None = None
 
     def everything(self) -> Iterator[Batch]:
-        place = self.ranks.rank << 40 if self.sharded else 0
-        for batch in checked(self.new_loader(), self.hooks):
+        place, loader = 0, self.new_loader()
+        if getattr(loader, "persistent_workers", False):  # they would serve one pass at a time
+            loader = copy.copy(loader)
+            vars(loader).update(persistent_workers=False, _iterator=None)
+        for batch in checked(loader, self.hooks):
             n, own = len(batch.y), batch.id if batch.group is None else batch.group
             if own is None and self.known_by == "place":
                 own = torch.arange(place, place + n)
@@ -212,14 +224,14 @@ class Stream(Source):
             place += n
             yield batch._replace(id=row_hashes(batch) if own is None else own)
 
-    def share(self, wanted: Wanted) -> Iterator[Batch]:
+    def rank_batches(self, wanted: Wanted) -> Iterator[Batch]:
         """Unless it shards itself, the first rank reads it all: its order may differ by rank."""
         if self.sharded or not self.ranks.rank:
             yield from self.first(self.batches if self.steps else None, wanted)
 
     def first(self, batches: int | None, wanted: Wanted) -> Iterator[Batch]:
         """Yield the wanted rows of so many batches, or of all."""
-        with seeded(0):
+        with seeded(self.seed):
             yield from self._kept(islice(self.everything(), batches), wanted, 1)
 
     def epochs(self, wanted: Wanted, batch_size: int | None, seed: int) -> "SourceEpochs":
@@ -275,7 +287,9 @@ class SourceEpochs(Epochs):
             yield from chain([first], batches)
 
 
-def source_of(new_loader: Callable[[], Any], hooks: Callable[[Any], Any], ranks: Ranks) -> Source:
+def source_of(
+    new_loader: Callable[[], Any], hooks: Callable[[Any], Any], ranks: Ranks, part: str
+) -> Source:
     loader = new_loader()
     indexed = (
         type(loader).__iter__ is DataLoader.__iter__
@@ -283,7 +297,11 @@ def source_of(new_loader: Callable[[], Any], hooks: Callable[[Any], Any], ranks:
         and loader.batch_sampler is not None
         and sized_len(loader) is not None
     )
-    return (Indexed if indexed else Stream)(new_loader, hooks, ranks)
+    return (Indexed if indexed else Stream)(new_loader, hooks, ranks, derive_seed("rows", part))
+
+
+def _samples_as(sampler: Any, *kinds: Any) -> bool:
+    return any(type(sampler).__iter__ is kind.__iter__ for kind in kinds)
 
 
 @contextmanager

@@ -18,6 +18,7 @@ from cardcp.progress import Advance
 from cardcp.randomness import RowRandom, row_keys
 
 SAMPLE, FEWEST_SAMPLED = 2**21, 64  # numbers of x that are kept, and the fewest rows
+FEWEST_DISTINCT = 100  # rows, for a split by content. With fewer, equal rows are separate draws
 EPOCHS = 25  # into which an endless stream's steps are cut, to validate and to save
 
 
@@ -48,6 +49,12 @@ class Survey:
     can_take: bool
     ended: bool
     batch_size: int
+    grouped: bool
+
+    @property
+    def targets(self) -> Tensor:
+        """A hash of each y."""
+        return row_keys(self.y.reshape(len(self.y), -1), 0)
 
     @property
     def hashes(self) -> Tensor:
@@ -58,45 +65,52 @@ class Survey:
 def survey(source: Source, name: str, max_steps: int | None, advance: Advance) -> Survey:
     """Read a loader on every rank, tell the source what was found, and return all ranks' rows."""
     ranks = source.ranks
-    own = ranks.each(lambda: _read(source, name, max_steps, advance))
+    own = ranks.each(lambda: _read(source, name, max_steps, advance, source.seed))
     mine = own[ranks.rank]
-    source.sharded = any(not _same(each.hashes, own[0].hashes) for each in own)
     source.batches, source.can_take = mine.batches, all(each.can_take for each in own)
-    by_place = False
     if isinstance(source, Indexed):
-        if not (by_place := all(ranks.each(lambda: torch.equal(mine.ids, source.visited)))):
+        visits = ranks.all_gather(source.visited)
+        source.sharded = any(
+            not torch.equal(visited, visits[0]) or not torch.equal(each.y, own[0].y)
+            for visited, each in zip(visits, own, strict=True)
+        )
+        if not torch.equal(mine.ids, source.visited):
             source.remember(mine.ids)
-    elif isinstance(source, Stream) and not all(each.ended for each in own):
-        assert max_steps
-        source.steps = math.ceil(max_steps / EPOCHS)
-    elif isinstance(source, Stream) and name == "train" and torch.equal(own[0].ids, own[0].hashes):
-        source.known_by = ranks.each(lambda: _known_by(source, mine, advance))[0]
-        by_place = source.known_by == "place"
-        for each in own:
-            each.ids = torch.arange(len(each.y)) if by_place else each.ids
-            if source.known_by == "target":
-                each.ids = row_keys(each.y.reshape(len(each.y), -1), 0)
-    if not source.sharded:
-        return own[0]
-    for rank, each in enumerate(own):
-        each.ids = each.ids + (rank << 40 if by_place else 0)
-    return _joined(own)
+    elif isinstance(source, Stream):
+        source.sharded = any(not _same(each.hashes, own[0].hashes) for each in own)
+        if max_steps and not all(each.ended for each in own):
+            source.steps = math.ceil(max_steps / EPOCHS)
+        brings_no_ids = torch.equal(own[0].ids, own[0].hashes)
+        if name == "train" and brings_no_ids:
+            source.known_by = ranks.each(lambda: _known_by(source, mine, max_steps, advance))[0]
+            for each in own:
+                ids = {"place": torch.arange(len(each.y)), "target": each.targets}
+                each.ids = ids.get(source.known_by, each.ids)
+    return _joined(own) if source.sharded else own[0]
 
 
-def _known_by(source: Stream, first: Survey, advance: Advance) -> str:
-    """Read a stream again, with another seed, to see what identifies a row in every epoch."""
-    second = _read(source, "train", None, advance, seed=1)
-    if torch.equal(first.y, second.y):
+def _known_by(source: Stream, first: Survey, max_steps: int | None, advance: Advance) -> str:
+    """Return what stays the same of a row in every epoch. It may read the stream again."""
+    n, ties = len(first.y), first.targets.unique(return_counts=True)[1]
+    if len(ties) > n / 2 and ties.max() <= max(2, n // 100):
+        return "target"
+    second = _read(source, "train", max_steps, advance, source.seed + 1)
+    in_order, dropped = torch.equal(first.y, second.y), min(first.batch_size, n // 4)
+    if (~torch.isin(first.hashes, second.hashes)).sum() <= dropped:  # nothing augments it
+        few = len(first.hashes.unique()) < FEWEST_DISTINCT
+        return "place" if few and torch.equal(first.hashes, second.hashes) else "content"
+    if in_order:
         return "place"
-    targets = [row_keys(each.y.reshape(len(each.y), -1), 0) for each in (first, second)]
-    if _same(first.hashes, second.hashes) or not _same(*targets):  # shuffled, or new rows
-        return "content"
-    return "target" if len(targets[0].unique()) > len(first.y) / 2 else "nothing"
+    # With the same targets, but for a last batch that is dropped, these are the same rows.
+    places = torch.cat([first.targets, second.targets]).unique(return_inverse=True)[1]
+    signs = torch.cat([torch.ones(n), -torch.ones(len(second.y))])
+    changed = places.bincount(signs).abs().sum() / 2
+    return (
+        "nothing" if first.ended and changed <= dropped * (n % first.batch_size == 0) else "content"
+    )
 
 
-def _read(
-    source: Source, name: str, max_steps: int | None, advance: Advance, seed: int = 0
-) -> Survey:
+def _read(source: Source, name: str, max_steps: int | None, advance: Advance, seed: int) -> Survey:
     columns, sample = Columns(), _Sample()
     first, shapes, sizes, can_take, ended = None, None, list[int](), True, True
     is_open = isinstance(source, Stream) and sized_len(source.new_loader()) is None
@@ -141,6 +155,7 @@ def _read(
         can_take=can_take,
         ended=ended,
         batch_size=sizes[0],
+        grouped=batch.group is not None,
     )
 
 

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 
 from cardcp.batch import Batch
 from cardcp.data.base import Data, Part
-from cardcp.data.datamodules import has_loader, hooks_of, set_up
+from cardcp.data.datamodules import has_loader, hooks_of, set_up, stages_of
 from cardcp.data.images.base import Collection
 from cardcp.data.images.collections import is_images, pixel_scale, tensor_pixels
 from cardcp.data.items import as_columns, loader_of
@@ -27,6 +27,7 @@ from cardcp.data.splits import Shares
 from cardcp.data.survey import Survey, survey
 from cardcp.data.tabular import MOST_INPUTS, checked_weights
 from cardcp.data.targets import find_target
+from cardcp.data.trained_on import TrainedOn
 from cardcp.errors import CardcpError, check_number, warn
 from cardcp.folds import Folds
 from cardcp.randomness import RowRandom
@@ -41,7 +42,10 @@ class TorchData(Data):
     """Only each row's hash and target stay in memory. The shares make any part that it lacks.
 
     x reaches the networks in one of three forms: as `columns`, flattened and standardised like a
-    table's; as `pixels`, like any images; or as it is `given`, for a backbone of the user's own.
+    table's; as `pixels`, like any images; or `raw`, as it is, for a backbone of the user's own.
+
+    The training loader's distinct ids are sorted. Each has a part, and those that train are
+    numbered from 0. That number is the id of the batches that leave here, and indexes the folds.
 
     Attributes:
         given: The user's object.
@@ -73,7 +77,7 @@ class TorchData(Data):
             return "columns"
         if self.backbone == "own" and not (images and not target.continuous):
             flat = fixed and isinstance(x, Tensor) and x.ndim == 2 and x.is_floating_point()
-            return "columns" if flat else "given"
+            return "columns" if flat else "raw"
         if not fixed:
             raise CardcpError(
                 "Each x must be a tensor of one shape, or a dict of them, with a row for each row "
@@ -101,15 +105,16 @@ class TorchData(Data):
     def setup(self, stage: str = "fit") -> None:
         found, source = self._surveys["train"], self._sources["train"]
         self.is_endless, self.task = not found.ended, self._target.task
-        self._units = self._spread(found.ids).unique()
-        self._part = torch.zeros(len(self._units), dtype=torch.long)
+        self.brings_groups = found.grouped
+        self._distinct_ids = self._hashed_if_endless(found.ids).unique()
+        self._part_of_id = torch.zeros(len(self._distinct_ids), dtype=torch.long)
         test, calibration = (getattr(self, p) or 0 for p in ("test", "calibration"))
         lacks = {part: part not in self._sources for part in LOADERS}
         shares = Shares(test * lacks["test"], calibration * lacks["calibration"], self.split)
-        order = np.random.default_rng(self.split).permutation(len(self._units))
+        order = np.random.default_rng(self.split).permutation(len(self._distinct_ids))
         noun = "rows" if len(order) == len(found.y) else "groups or distinct rows"
-        for number, units in enumerate(replace(shares, learns=self.learns).at_random(order, noun)):
-            self._part[units] = number
+        for number, places in enumerate(replace(shares, learns=self.learns).at_random(order, noun)):
+            self._part_of_id[places] = number
         if getattr(source, "known_by", None) == "nothing":
             self._check_unsplit("is both shuffled and augmented", "an id, in a cardcp.Batch")
             warn(
@@ -118,22 +123,24 @@ class TorchData(Data):
             )
         self._divide()
         self.preprocessing = self.stored_preprocessing or self._fitted(found)
-        parts = [self._rows(part) for part in self._sources]
-        keys, y = torch.cat([rows.x.keys for rows in parts]), torch.cat([rows.y for rows in parts])
-        rows, known = Rows(Hashed(keys), y), self.preprocessing
-        if not all(isinstance(s, Indexed) and not s.sharded for s in self._sources.values()):
-            rows = rows.take(rows.keys().argsort())
-        self.fingerprint = fingerprint(rows, [[c.name for c in known.features], [], known.classes])
+        self._check_apart()
+        parts = self.train_rows, self.calibration_rows, self.test_rows
+        keys = torch.cat([rows.keys().sort().values for rows in parts])  # a stream's order may vary
+        weights = None if self.weights is None else f"{self.weights.square().sum():.6g}"
+        layout = [len(rows.y) for rows in parts], len(self.groups), weights, self._target.classes
+        self.fingerprint = fingerprint(Rows(Hashed(keys), torch.zeros(len(keys))), layout)
 
     def set_aside(self, share: float) -> None:
         check_number("data.validation", share, below=1)
-        training = (self._part == 0).nonzero()[:, 0]
-        self._part[training[Folds.single(self.groups, share, self.split).held_out[0]]] = 3
+        training = (self._part_of_id == 0).nonzero()[:, 0]
+        self._part_of_id[training[Folds.single(self.groups, share, self.split).held_out[0]]] = (
+            PARTS.index("validation")
+        )
         self._divide()
         self.validation_rows = self._rows_of("validation")
 
     def teardown(self, stage: str = "fit") -> None:
-        for each in self._stages:
+        for each in stages_of(self.given) if isinstance(self.given, LightningDataModule) else ():
             self.given.teardown(each)
 
     def fold_dataloaders(
@@ -146,7 +153,10 @@ class TorchData(Data):
         if isinstance(source, Stream):  # its start validates, or each check would read it all
             read = partial(source.first, math.ceil(MOST_VALIDATED / self.example[1]))
         else:  # a random choice does, since the first rows of a sorted dataset are alike
-            read, share = source.share, MOST_VALIDATED / self.training_size / held.double().mean()
+            read, share = (
+                source.rank_batches,
+                MOST_VALIDATED / self.training_size / held.double().mean(),
+            )
             held &= RowRandom(torch.arange(len(held)), "validation").uniform(1)[:, 0] < share
         return train, _Again(lambda: map(self._encoded, read(self._wanted("train", held))))
 
@@ -162,26 +172,18 @@ class TorchData(Data):
     def _has_loaders(self) -> bool:
         return isinstance(self.given, LightningDataModule | DataLoader)
 
-    @property
-    def _stages(self) -> list[str]:
-        """Those for which a datamodule is set up."""
-        if not isinstance(self.given, LightningDataModule):
-            return []
-        return ["fit", "test"] if has_loader(self.given, "test") else ["fit"]
-
     @cached_property
     def _sources(self) -> dict[str, Source]:
         given, ranks = self.given, self.job_ranks
         if not isinstance(given, LightningDataModule):
             new = partial(loader_of, given, shuffle=True)
-            return {"train": source_of(new, lambda batch: batch, ranks)}
-        set_up(given, self._stages, ranks)
+            return {"train": source_of(new, lambda batch: batch, ranks, "train")}
+        set_up(given, ranks)
+        hooks = hooks_of(given, self.job_device)
         return {
-            part: source_of(
-                getattr(given, f"{name}_dataloader"), hooks_of(given, self.job_device), ranks
-            )
+            part: source_of(getattr(given, f"{name}_dataloader"), hooks, ranks, part)
             for part, name in LOADERS.items()
-            if part == "train" or has_loader(given, name)
+            if part == "train" or (has_loader(given, name) and getattr(self, part) != 0)
         }
 
     @cached_property
@@ -233,42 +235,58 @@ class TorchData(Data):
         if not self._sources["train"].can_take and isinstance(self._sources["train"], Stream):
             self._check_unsplit("has batches that cannot be cut by row", "a dict of tensors as x")
         self.train_rows, self.calibration_rows, self.test_rows = map(self._rows_of, PARTS[:3])
-        self._number = ((self._part == 0).cumsum(0) - 1).clamp(min=0)  # among the training units
-        self.groups, found = torch.arange(int((self._part == 0).sum())), self._surveys["train"]
+        self._training_index = ((self._part_of_id == 0).cumsum(0) - 1).clamp(min=0)
+        self.groups, found = (
+            torch.arange(int((self._part_of_id == 0).sum())),
+            self._surveys["train"],
+        )
         if found.weights is not None:
             weights = found.weights[self._wanted("train")(found.ids)].double()
             self.weights = torch.from_numpy(checked_weights("A batch's weight", weights.numpy()))
 
+    def _check_apart(self) -> None:
+        """Refuse a val_dataloader of training rows, and warn of test rows that were used before."""
+        if "calibration" in self._sources and self.learns:
+            TrainedOn.of(self.train_rows).for_calibration(self.calibration_rows)
+        for part in ("train", "calibration") if "test" in self._sources else ():
+            if count := TrainedOn.of(self.part_rows(part)).known_rows(self.test_rows):  # type: ignore[arg-type]
+                warn(
+                    f"About {count:,} rows of test_dataloader are in {LOADERS[part]}_dataloader "
+                    "too, which flatters the results. Give it other rows."
+                )
+
     def _check_unsplit(self, fault: str, remedy: str) -> None:
-        if self._part.any():
+        if self._part_of_id.any():
             raise CardcpError(
                 f"This stream {fault}, so it cannot be split. Give each row {remedy}, or write a "
                 "LightningDataModule with a val_dataloader and a test_dataloader."
             )
 
-    def _spread(self, ids: Tensor) -> Tensor:
+    def _hashed_if_endless(self, ids: Tensor) -> Tensor:
         """Hash an endless stream's ids, so that later ones fall evenly among those surveyed."""
         return RowRandom(ids, "ids").uniform(1)[:, 0] if self.is_endless else ids
 
-    def _unit(self, ids: Tensor) -> Tensor:
+    def _place_of(self, ids: Tensor) -> Tensor:
         """Return the place of each id among the training loader's distinct ids."""
-        return torch.searchsorted(self._units, self._spread(ids)).clamp(max=len(self._units) - 1)
+        return torch.searchsorted(self._distinct_ids, self._hashed_if_endless(ids)).clamp(
+            max=len(self._distinct_ids) - 1
+        )
 
     def _wanted(self, part: Part, among: Tensor | None = None) -> Wanted:
         """Choose a part's rows from the training loader's. `among` masks the training ids."""
-        chosen = self._part == PARTS.index(part)
-        chosen = chosen if among is None else chosen & among[self._number]
-        return lambda ids: chosen[self._unit(ids)]
+        chosen = self._part_of_id == PARTS.index(part)
+        chosen = chosen if among is None else chosen & among[self._training_index]
+        return lambda ids: chosen[self._place_of(ids)]
 
     def _read(self, part: Part) -> Iterator[Batch]:
         if part != "train" and part in self._sources:
-            batches = self._sources[part].share(partial(torch.ones_like, dtype=torch.bool))
+            batches = self._sources[part].rank_batches(partial(torch.ones_like, dtype=torch.bool))
             return (Batch(batch.x, self._y(batch.y)) for batch in batches)
-        return map(self._numbered, self._sources["train"].share(self._wanted(part)))
+        return map(self._numbered, self._sources["train"].rank_batches(self._wanted(part)))
 
     def _numbered(self, batch: Batch) -> Batch:
         """Return a batch of the training loader with the ids that folds are made for."""
-        ids, weight = self._number[self._unit(batch.id)], batch.weight
+        ids, weight = self._training_index[self._place_of(batch.id)], batch.weight
         if weight is not None and self.weights is not None:
             weight = (weight / self.weights.mean()).float()
         return Batch(batch.x, self._y(batch.y), ids, weight, ids)
@@ -292,7 +310,7 @@ class TorchData(Data):
         target, robust = self._target, self.scaling == "robust"
         names = ["y"] if target.classes else [*target.names]
         known = Preprocessing.fit(pd.DataFrame(), self.train_rows.y, names, target, robust)
-        if self.form == "given":
+        if self.form == "raw":
             shape = [*found.first.shape[1:]] if isinstance(found.first, Tensor) else None
             return replace(known, tensors={"shape": shape})
         for part, other in self._surveys.items():

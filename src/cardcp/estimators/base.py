@@ -273,13 +273,13 @@ class CardEstimator(BaseEstimator):  # type: ignore[misc]
         data.categorical, data.x, data.y = schema.categorical(declared), x, y
         return self._train(data, schema, classes, groups)
 
-    def _fit_torch(self, x: Any, y: Any, weights: Any, groups: Any) -> Self:
+    def _fit_torch(self, x: Any, y: Any, weights: Any, groups: Any, classes: Any = None) -> Self:
         if weights is not None or groups is not None:
             raise CardcpError(
                 "sample_weight and groups are for tables. Give a dataset's items their weight and "
                 "group, as a cardcp.Batch."
             )
-        return self._train(as_dataset(x, y))
+        return self._train(as_dataset(x, y), classes=classes)
 
     def _train(
         self, source: Any, schema: Schema | None = None, classes: Any = None, groups: Any = None

@@ -34,7 +34,7 @@ class CARDClassifier(ClassifierMixin, CardEstimator):  # type: ignore[misc]
             sample_weight: How much each row counts. Only ratios matter, and 0 leaves a row out.
             groups: A label for each row. Validation and the folds keep each group whole.
         """
-        if takes_as_dataset(X, y):
+        if takes_as_dataset(X, y) and (y is None or np.ndim(plain(y)) > 1):
             return self._fit_torch(X, y, sample_weight, groups)
         if np.ndim(matrix := np.asarray(plain(y := dense(y)))) == 2 and matrix.shape[1] > 1:
             return self._fit(X, y, as_numbers(y), None, sample_weight, groups)
@@ -43,6 +43,8 @@ class CARDClassifier(ClassifierMixin, CardEstimator):  # type: ignore[misc]
         classes, places = np.unique(labels, return_inverse=True)
         if len(classes) == 1:
             raise CardcpError(f"y has only one class, {classes[0]}. Add rows of another.")
+        if takes_as_dataset(X, y):
+            return self._fit_torch(X, places, sample_weight, groups, classes.tolist())
         return self._fit(X, y, places, classes.tolist(), sample_weight, groups)
 
     @property

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
-from torch.utils.data import TensorDataset
+from torch.utils.data import StackDataset
 
-from cardcp.batch import Batch, x_keys
+from cardcp.batch import Batch, parts_of, x_keys
 from cardcp.data.images.collections import Images
 from cardcp.data.items import as_columns, batches_of, is_torch_data
 from cardcp.data.rows import Hashed, Rows
@@ -55,9 +55,10 @@ class Inputs:
         """Refuse rows that the model trained on, and leave out those of groups that it did."""
         if (stream := self.stream) is not None:
             return replace(self, stream=lambda: _unseen(stream(), seen)), context
-        n, own = len(self.y), isinstance(self.x, Images) or getattr(self.x, "ndim", 0) == 2
+        n, x = len(self.y), self.given if _is_unflat(self.given) else self.x
+        own = isinstance(x, Images) or getattr(x, "ndim", 0) == 2
         groups = None if groups is None else per_row("groups", groups, n)
-        rows = self.rows if own else Rows(Hashed(x_keys(self.x, n)), self.y)
+        rows = self.rows if own else Rows(Hashed(x_keys(_as_tensors(x), n)), self.y)
         if len(kept := seen.for_calibration(rows, groups)) == n:
             return self, context
         x, y, *_ = Batch(self.x, self.y).take(kept)
@@ -67,14 +68,16 @@ class Inputs:
 
 def takes_as_dataset(x: Any, y: Any) -> bool:
     """Whether `fit` reads X by batches, and not as a table."""
-    return y is None if is_torch_data(x) else isinstance(x, Tensor | np.ndarray) and x.ndim > 2
+    return y is None if is_torch_data(x) else _is_unflat(x)
 
 
 def as_dataset(x: Any, y: Any) -> Any:
     if is_torch_data(x):
         return x
-    check_lengths(len(x), len(targets := torch.from_numpy(as_numbers(y))))
-    return TensorDataset(torch.as_tensor(x), targets)
+    x, targets = _as_tensors(x), torch.from_numpy(as_numbers(y))
+    for part in parts_of(x):
+        check_lengths(len(part), len(targets))
+    return StackDataset(StackDataset(**x) if isinstance(x, Mapping) else x, targets)
 
 
 def read_inputs(x: Any, y: Any, use: str, fitted: Fitted, estimator: Any) -> Inputs:
@@ -82,14 +85,10 @@ def read_inputs(x: Any, y: Any, use: str, fitted: Fitted, estimator: Any) -> Inp
     known = fitted.predictor.model.preprocessing
 
     def read_x(given: Any, from_loader: bool) -> Any:
-        is_tensors = _is_tensors(given)
         if not known.features:
-            if known.image and not is_tensors:
-                return as_images(given)
-            return apply_to_collection(given, np.ndarray, torch.as_tensor)
-        unflat = isinstance(given, Mapping) or getattr(given, "ndim", 0) > 2
-        if from_loader or (is_tensors and unflat and not known.source):  # as a dataset's x was
-            given = as_columns(apply_to_collection(given, np.ndarray, torch.as_tensor)).numpy()
+            return as_images(given) if known.image and not _is_unflat(given) else _as_tensors(given)
+        if from_loader or (_is_unflat(given) and not known.source):  # as a dataset's x was
+            given = as_columns(_as_tensors(given)).numpy()
         rows = fitted.plain_rows(given)
         rows = fitted.schema.x(given, known, estimator) if rows is None else rows
         return known.beside(rows, given)
@@ -97,7 +96,8 @@ def read_inputs(x: Any, y: Any, use: str, fitted: Fitted, estimator: Any) -> Inp
     def stream() -> Iterator[Batch]:
         for batch in batches_of(x, use, fitted.predictor.device):
             truth = None if batch.y is None else fitted.schema.y(_flat(batch.y), known)
-            yield Batch(read_x(batch.x, from_loader=True), truth)
+            keys = None if truth is None else x_keys(batch.x, len(truth))
+            yield Batch(read_x(batch.x, from_loader=True), truth, keys)
 
     if is_torch_data(x):
         if y is not None:
@@ -112,9 +112,15 @@ def read_inputs(x: Any, y: Any, use: str, fitted: Fitted, estimator: Any) -> Inp
     return Inputs(rows, truth, x)
 
 
-def _is_tensors(x: Any) -> bool:
-    parts = x.values() if isinstance(x, Mapping) else [x]
-    return all(isinstance(part, Tensor | np.ndarray) for part in parts)
+def _is_unflat(x: Any) -> bool:
+    """Whether x is a dict of arrays, or an array of over two axes, and so no table."""
+    if isinstance(x, Mapping):
+        return bool(x) and all(isinstance(v, Tensor | np.ndarray) and v.ndim for v in x.values())
+    return isinstance(x, Tensor | np.ndarray) and x.ndim > 2
+
+
+def _as_tensors(x: Any) -> Any:
+    return apply_to_collection(x, np.ndarray, torch.as_tensor)
 
 
 def _flat(y: Tensor) -> Tensor:
@@ -122,10 +128,13 @@ def _flat(y: Tensor) -> Tensor:
 
 
 def _unseen(batches: Iterator[Batch], seen: TrainedOn) -> Iterator[Batch]:
-    """Pass the batches on, and at their end refuse them if the model trained on them."""
+    """Pass the batches on, and at their end refuse them if the model trained on them.
+
+    Each row's id is the hash of its x as it was given.
+    """
     keys, ys = [], []
     for batch in batches:
-        keys.append(x_keys(batch.x, len(batch.y)))
+        keys.append(batch.id)
         ys.append(batch.y)
         yield batch
     seen.for_calibration(Rows(Hashed(torch.cat(keys)), torch.cat(ys)))

@@ -50,8 +50,14 @@ def check_can_calibrate(job: Job) -> None:
         return
     if job.settings["input"] is not None:
         raise UnsuitableError(NEEDS_FOLDS)
-    keys = job.settings["data"]
-    if not job.data.preprocessing.features or job.source or keys.get("time") or keys.get("weight"):
+    keys, weighted = job.settings["data"], job.data.weights is not None
+    if (
+        not job.data.preprocessing.features
+        or job.source
+        or keys.get("time")
+        or weighted
+        or keys.get("weight")
+    ):
         raise UnsuitableError(
             "method=cv_plus is for tables, without data.time, data.weight or model.prior.from. "
             "Use method=cp."
@@ -114,14 +120,14 @@ def _batches(job: Job, predictor: Predictor, part: Part) -> Any:
     return predictor.place(job.hardware.device).model.batches(job.data, part, size)
 
 
-def _table(job: Job, part: Part) -> Rows:
+def _table(job: Job, part: Part) -> Batch:
     """Return all of a part's raw rows at once, for the methods that need a whole table."""
-    rows = job.data.feature_cache.rows(job.data.predict_dataloader(part))
-    return Rows(rows.x[:].double() if not job.data.rows_in_memory else rows.x, rows.y)
+    return job.data.feature_cache.whole(job.data.predict_dataloader(part))
 
 
 def _calibrated(job: Job, predictor: Predictor) -> Predictor:
     method, data = job.calibrator(), job.data
+    method.grouped |= data.brings_groups
     predictor = predictor.replaced(method=method, calibration=_description(job, predictor.model))
     if not isinstance(method, CVPlus):
         wanted = data.preprocessing.features and (data.rows_in_memory or job.shift is not None)
@@ -129,9 +135,10 @@ def _calibrated(job: Job, predictor: Predictor) -> Predictor:
         context = job.context(CALIBRATION_ROWS, job.columns)
         predictor.fit_method(_batches(job, predictor, "calibration"), context, table, job.shift)
         return predictor
-    rows, groups = _table(job, "train"), data.groups
+    training = _table(job, "train")
+    rows, groups = Rows(*training[:2]), training.group if data.brings_groups else data.groups
     if not method.grouped:  # if it is, only the training rows' groups are known
-        more = [_table(job, "calibration")] if len(data.calibration_rows.y) else []
+        more = [_table(job, "calibration")[:2]] if len(data.calibration_rows.y) else []
         rows = Rows(*map(torch.cat, zip(rows, *more, strict=True)))
         groups = torch.arange(len(rows.y))
     predictor.place(job.hardware.device).calibration["count"] = len(rows.y)

@@ -37,7 +37,7 @@ def cross_calibrate(
         predictor.folds = nn.ModuleList([*predictor.folds, fold.model])
     method.calibrate_folds(held_out)
     method.input_marginals = vars(Marginals.of(rows.x))
-    predictor.finish_calibration(held_out, alike=True)
+    predictor.finish_calibration(held_out, exchangeable=True)
 
 
 def _outer_folds(

@@ -42,7 +42,7 @@ from cardcp.runs.calibrators import as_scored, save_calibrator
 from cardcp.runs.settings import SAMPLING
 from cardcp.targets import Target
 
-MOST_ROWS = 1024  # of a batch that is cut from rows in memory
+LARGEST_BATCH = 1024  # rows, where they are cut from rows in memory
 MOST_DRAWN = 2**20  # numbers, over all its rows
 NO_CONTEXT = RowContext()
 PREDICTOR = "predictor.json"  # marks a folder that `Predictor.save` wrote
@@ -196,7 +196,7 @@ class Predictor(nn.Module):
 
     def batch_size(self, rows: int) -> int:
         """It depends on the rows alone, so that any number of ranks gives the same results."""
-        most = min(MOST_ROWS, MOST_DRAWN // (self.sampling.n_samples * self.target.outputs))
+        most = min(LARGEST_BATCH, MOST_DRAWN // (self.sampling.n_samples * self.target.outputs))
         least = 256 if self.model.preprocessing.features else 64
         return max(1, min(most, max(least, math.ceil(rows / 64))))
 
@@ -283,14 +283,16 @@ class Predictor(nn.Module):
             return method
 
         self.method = self.ranks.first(calibrated)
-        alike = shift is None and context.weights is None and not isinstance(method, Naive | Online)
-        self.finish_calibration([(prediction, y)], alike)
+        exchangeable = (
+            shift is None and context.weights is None and not isinstance(method, Naive | Online)
+        )
+        self.finish_calibration([(prediction, y)], exchangeable)
 
-    def finish_calibration(self, parts: Sequence[Labelled], alike: bool) -> None:
-        """Calibrate `cdf` if new rows are `alike`, and keep regions to what y can be."""
+    def finish_calibration(self, parts: Sequence[Labelled], exchangeable: bool) -> None:
+        """Clip regions to y's support, and calibrate `cdf` if new rows are exchangeable."""
         if self.method and self.target.continuous:
             seed, one = derive_seed(self.model.seed, "pit"), self.target.outputs == 1
-            self.method.pit = pit_values(parts, seed) if alike and one else {}
+            self.method.pit = pit_values(parts, seed) if exchangeable and one else {}
             self.calibration = self.calibration | {"restricted": True}
             self._restrict_only_if_possible(torch.cat([y for _, y in parts]))
 
