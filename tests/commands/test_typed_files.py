@@ -123,3 +123,13 @@ def test_a_nul_in_a_cell_is_named(train, rows):
     ran = train(text(frame))
     ran.refused(f"line {rows[0] + 2} holds a NUL character", "north", "Remove")
     assert "encoding" not in ran.err and "UTF" not in ran.err.upper()
+
+
+def test_a_later_chunk_may_bring_the_first_class_that_is_not_whole(call, train, monkeypatch):
+    frame = table().sort_values("area")
+    frame["price"] = np.where(frame["area"] < 115, 1, 2.5)
+    train(text(frame), "data.task=classification", "model.prior.epochs=30").ok()
+    monkeypatch.setattr("cardcp.tables.grid.chunk_rows", lambda width: 10)
+    call("predict", "run=run", "input=run.csv", "output=out.parquet").ok()
+    labels = pd.read_parquet("out.parquet")["label"].tolist()
+    assert labels[:10] == [1] * 10 and labels[-10:] == [2.5] * 10

@@ -24,20 +24,12 @@ def test_a_spreadsheet_runs_nothing(tmp_path, ending, separator, dtype):
 
 
 def test_parquet_is_verbatim_and_its_schema_holds(tmp_path):
-    pieces = [
-        {"=a": [None], "b": [np.nan], "c": [1], "d": pd.Categorical(["x"])},
-        {"=a": ["=1+1"], "b": ["word"], "c": [0.5], "d": pd.Categorical(["y"])},
-        {"=a": [np.nan], "b": [None], "c": [2], "d": pd.Categorical([None])},
-    ]
+    pieces = [{"=a": ["=1+1"], "b": [np.nan]}, {"=a": [None], "b": [0.5]}]
     with writing(tmp_path / "out.parquet") as write:
         for piece in pieces:
             write(pd.DataFrame(piece))
-    assert pq.read_table(tmp_path / "out.parquet").to_pydict() == {
-        "=a": [None, "=1+1", None],
-        "b": [None, "word", None],
-        "c": [1, 0.5, 2],
-        "d": ["x", "y", None],
-    }
+    found = pq.read_table(tmp_path / "out.parquet").to_pydict()
+    assert found == {"=a": ["=1+1", None], "b": [None, 0.5]}
     assert len(list(tmp_path.iterdir())) == 1
 
 

@@ -21,22 +21,17 @@ def open_parquet(path: Path, request: Request) -> Source:
     def chunks() -> Iterator[Chunk]:
         done = 0
         skipped.blank.clear()
-        for batch in batches(path, size):
-            yield _chunk(batch, done, skipped)
-            done += len(batch)
+        with path.open("rb") as stream:  # no reading ahead, so memory does not grow with the file
+            file = pq.ParquetFile(stream, pre_buffer=False, buffer_size=1 << 16)
+            for batch in file.iter_batches(size, use_threads=False):
+                yield _chunk(batch, done, skipped)
+                done += len(batch)
         if not done:
             yield _chunk(pa.RecordBatch.from_pylist([], schema), 0, skipped)
 
     given = request.dialect
     dialect = Dialect(decimal=given.decimal, dayfirst=given.dayfirst, missing=given.missing)
     return Source(schema.names, chunks, dialect, ["Parquet"], "row", skipped)
-
-
-def batches(path: Path, size: int) -> Iterator[pa.RecordBatch]:
-    """Yield the rows without reading ahead, so that memory does not grow with the file."""
-    with path.open("rb") as stream:
-        file = pq.ParquetFile(stream, pre_buffer=False, buffer_size=1 << 16)
-        yield from file.iter_batches(size, use_threads=False)
 
 
 def _chunk(batch: pa.RecordBatch, done: int, skipped: Skipped) -> Chunk:

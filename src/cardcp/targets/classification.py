@@ -139,7 +139,7 @@ class Classification(Target):
         return int(rows["y"][row])
 
     def table(self, prediction: Any, region: Any, quantiles: Sequence[float]) -> dict[str, Any]:
-        labels = [self.names[i] for i in prediction.label.tolist()]
+        labels = np.array(self.names)[prediction.label.numpy()]
         sets = {} if region is None else {"set": region.members}
         return {"label": labels} | set_columns(prediction.probabilities, self.names, sets)
 
