@@ -150,6 +150,7 @@ class TorchData(Data):
         size = None if self.fixed_batch_size else max(2, batch_size // self.job_ranks.size)
         train = source.epochs(self._wanted("train", trains), size, seed)
         train.convert = self._encoded
+        read: Callable[[Wanted], Iterator[Batch]]
         if isinstance(source, Stream):  # its start validates, or each check would read it all
             read = partial(source.first, math.ceil(MOST_VALIDATED / self.example[1]))
         else:  # a random choice does, since the first rows of a sorted dataset are alike
@@ -249,7 +250,7 @@ class TorchData(Data):
         if "calibration" in self._sources and self.learns:
             TrainedOn.of(self.train_rows).for_calibration(self.calibration_rows)
         for part in ("train", "calibration") if "test" in self._sources else ():
-            if count := TrainedOn.of(self.part_rows(part)).known_rows(self.test_rows):  # type: ignore[arg-type]
+            if count := TrainedOn.of(self.part_rows(part)).known_rows(self.test_rows):
                 warn(
                     f"About {count:,} rows of test_dataloader are in {LOADERS[part]}_dataloader "
                     "too, which flatters the results. Give it other rows."

@@ -74,7 +74,8 @@ def takes_as_dataset(x: Any, y: Any) -> bool:
 def as_dataset(x: Any, y: Any) -> Any:
     if is_torch_data(x):
         return x
-    x, targets = _as_tensors(x), torch.from_numpy(as_numbers(y))
+    x = _as_tensors(x)
+    targets: Any = torch.from_numpy(as_numbers(y))
     for part in parts_of(x):
         check_lengths(len(part), len(targets))
     return StackDataset(StackDataset(**x) if isinstance(x, Mapping) else x, targets)
