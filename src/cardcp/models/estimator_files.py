@@ -1,6 +1,7 @@
-"""Fitted estimators that have no portable form. skops stores them, so opening runs no stored code.
+"""Storing fitted estimators: in their portable form if they have one, or else with skops.
 
-Their attributes are private to their library, so they open only under the release that made them.
+Opening either runs no stored code. skops keeps attributes that are private to a library, so such a
+file opens only under the release that made it.
 """
 
 import io
@@ -14,11 +15,13 @@ from inspect import isclass, isfunction
 from typing import Any
 
 import numpy as np
+import safetensors.numpy
 import torch
 
+from cardcp.data.given import take
 from cardcp.errors import CardcpError
 from cardcp.models import boosting
-from cardcp.models.portable import binned_nodes
+from cardcp.models.portable import Portable, Step, binned_nodes, outputs, portable
 from cardcp.networks.forest import check_nodes
 
 PACKAGES = {"sklearn": "scikit-learn", "scipy": "scipy"} | {n: n for n in boosting.LIBRARIES}
@@ -31,13 +34,68 @@ HARMLESS = (
     "scipy._lib.array_api_compat.numpy._aliases.asarray",
 )
 
+Fitted = list[list[Any]]
+"""For each member, its estimator, or one for each target. All are `Portable`, or none."""
 
-def dumps(fitted: Any) -> bytes:
-    return _skops().dumps(fitted)
+
+def storable(fitted: Fitted, x: Any, estimator: Any) -> tuple[Fitted, str | None]:
+    """Return the estimators as they will be stored, and why they would not open again, if so.
+
+    Args:
+        x: Rows on which a portable form must predict as its estimator does.
+        estimator: The unfitted one, whose own code a stored file may name.
+    """
+    if portable(first := fitted[0][0], x):
+        found = [[portable(each, x) for each in own] for own in fitted]
+        if all(map(all, found)):
+            return found, None
+    try:
+        outputs(loads(_skops().dumps(first), estimator), take(x, slice(10)))
+    except Exception as error:  # the model may be wanted only in memory
+        return fitted, str(error).split(", which could run code")[0].rstrip(".")
+    return fitted, None
+
+
+def packed(fitted: Fitted, form: Mapping[str, Any]) -> bytes:
+    """Return a safetensors file: `about` as JSON, and each step's arrays or else skops' file."""
+    about: dict[str, Any] = {"form": form}
+    arrays: dict[str, Any] = {}
+    if fitted and isinstance(fitted[0][0], Portable):
+        about["inputs"] = fitted[0][0].inputs
+        about["steps"] = [[[name for name, _ in e.steps] for e in own] for own in fitted]
+        for k, j in np.ndindex(len(fitted), len(fitted[0])):
+            for i, (_, own) in enumerate(fitted[k][j].steps):
+                arrays |= {f"{k}.{j}.{i}/{n}": np.ascontiguousarray(a) for n, a in own.items()}
+    else:
+        about["versions"] = _versions(fitted)
+        arrays["skops"] = np.frombuffer(_skops().dumps(fitted), np.uint8)
+    arrays["about"] = np.frombuffer(json.dumps(about).encode(), np.uint8)
+    return safetensors.numpy.save(arrays)
+
+
+def unpacked(content: bytes, estimator: Any) -> tuple[Fitted, dict[str, Any]]:
+    """Return the arguments that `packed` was given."""
+    arrays = safetensors.numpy.load(content)
+    about = json.loads(arrays.pop("about").tobytes())
+    if "skops" in arrays:
+        check_versions(about["versions"])
+        return loads(arrays["skops"].tobytes(), estimator), about["form"]
+
+    def opened(prefix: str, names: list[str]) -> Portable:
+        steps: list[Step] = [(name, {}) for name in names]
+        for key in (key for key in arrays if key.startswith(prefix)):
+            step, name = key.removeprefix(prefix).split("/")
+            steps[int(step)][1][name] = arrays[key]
+        _ = (found := Portable(steps, about["inputs"])).functions  # which checks the arrays
+        return found
+
+    members = enumerate(about["steps"])
+    fitted = [[opened(f"{k}.{j}.", names) for j, names in enumerate(own)] for k, own in members]
+    return fitted, about["form"]
 
 
 def loads(content: bytes, estimator: Any) -> Any:
-    """Open what `dumps` made. It may also hold the code of an `estimator` that the user gives."""
+    """Open a skops file. It may also hold the code of an `estimator` that the user gives."""
     skops = _skops()
     given = skops.get_untrusted_types(data=skops.dumps(estimator))
     found = skops.get_untrusted_types(data=content)
@@ -60,7 +118,7 @@ def loads(content: bytes, estimator: Any) -> Any:
     return fitted
 
 
-def versions(fitted: Any) -> dict[str, str]:
+def _versions(fitted: Any) -> dict[str, str]:
     """Return the present version of each library whose private attributes these hold."""
     modules = {type(part).__module__ for part, _ in _parts(fitted, 0, set())}
     packages = sorted({name.partition(".")[0] for name in modules if name.startswith(CLASSES)})

@@ -1,6 +1,5 @@
 """f_φ as any scikit-learn estimator, which gets the user's own X and y."""
 
-import json
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -9,7 +8,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-import safetensors.numpy
 import torch
 from scipy.sparse import issparse
 from sklearn.base import is_classifier
@@ -26,7 +24,7 @@ from cardcp.folds import Folds
 from cardcp.models import estimator_files
 from cardcp.models.base import MakeTrainer
 from cardcp.models.learner import Learner, package, weight_key
-from cardcp.models.portable import Portable, Step, outputs, portable
+from cardcp.models.portable import outputs
 from cardcp.models.prior import Conditions, OutOfFold, Prior
 from cardcp.prediction import Prediction
 from cardcp.progress import Progress
@@ -64,11 +62,7 @@ class Training(NamedTuple):
 
 
 class EstimatorPrior(Prior):
-    """The mean of K clones, each of which holds out a fold. A frozen estimator is the only member.
-
-    Attributes:
-        fitted: For each member, its estimator, or one for each target. All are `Portable`, or none.
-    """
+    """The mean of K clones, each of which holds out a fold. A frozen one is the only member."""
 
     def __init__(
         self, preprocessing: Preprocessing, learner: Learner, seed: int, recipe: PriorRecipe
@@ -80,7 +74,7 @@ class EstimatorPrior(Prior):
             )
         super().__init__(preprocessing.target, None, preprocessing.inputs, seed)
         self.preprocessing, self.learner, self.recipe = preprocessing, learner, recipe
-        self.fitted: list[list[Any]] = []
+        self.fitted: estimator_files.Fitted = []
         self.form = Form()
         self._unstorable: str | None = None  # why, if so
 
@@ -114,7 +108,10 @@ class EstimatorPrior(Prior):
         whole = {c.name: mean for c, mean in means if c.kind == "number" and np.isfinite(mean)}
         self.form = replace(self.form, means=whole)
         some = torch.linspace(0, len(y) - 1, min(len(y), MOST_CHECKED)).long()
-        self._make_storable(self._x(rows[some], given.rows.x[some]))
+        with _quiet():
+            self.fitted, self._unstorable = estimator_files.storable(
+                self.fitted, self._x(rows[some], given.rows.x[some]), learner.estimator
+            )
         self.link.prepare(self._encoded_y(y) if self.form.encoded_y else self.target.encode(y))
         if self.target.continuous or not learner.frozen:  # whose probabilities stay as they are
             unseen = given.folds.unseen(len(y))
@@ -161,52 +158,20 @@ class EstimatorPrior(Prior):
         return prediction, given
 
     def get_extra_state(self) -> Tensor:
-        """Return safetensors' bytes: `about` as JSON, and each step's arrays or skops' file."""
         if self._unstorable:
             raise CardcpError(
                 f"This model cannot be saved, since its prior would not open again: "
                 f"{self._unstorable}. Replace that part by a function or a class that is defined "
                 "at the top of a module, and that holds only arrays, numbers and estimators."
             )
-        about: dict[str, Any] = {"form": asdict(self.form)}
-        arrays: dict[str, Any] = {}
-        if self.fitted and isinstance(self.fitted[0][0], Portable):
-            about["inputs"] = self.fitted[0][0].inputs
-            about["steps"] = [[[name for name, _ in e.steps] for e in own] for own in self.fitted]
-            for k, j in np.ndindex(len(self.fitted), len(self.fitted[0])):
-                for i, (_, own) in enumerate(self.fitted[k][j].steps):
-                    arrays |= {f"{k}.{j}.{i}/{n}": np.ascontiguousarray(a) for n, a in own.items()}
-        else:
-            about["versions"] = estimator_files.versions(self.fitted)
-            arrays["skops"] = np.frombuffer(estimator_files.dumps(self.fitted), np.uint8)
-        arrays["about"] = np.frombuffer(json.dumps(about).encode(), np.uint8)
-        return torch.frombuffer(bytearray(safetensors.numpy.save(arrays)), dtype=torch.uint8)
+        content = estimator_files.packed(self.fitted, asdict(self.form))
+        return torch.frombuffer(bytearray(content), dtype=torch.uint8)
 
     def set_extra_state(self, state: Tensor) -> None:
         content = state.numpy().tobytes()
         with _explained("This model's f_φ is damaged", "Restore it from a copy, or train again"):
-            self._open(safetensors.numpy.load(content))
-
-    def _open(self, arrays: dict[str, Any]) -> None:
-        about = json.loads(arrays.pop("about").tobytes())
-        self.form = Form(**about["form"])
-        if "skops" in arrays:
-            estimator_files.check_versions(about["versions"])
-            self.fitted = estimator_files.loads(arrays["skops"].tobytes(), self.learner.estimator)
-            return
-
-        def opened(prefix: str, names: list[str]) -> Portable:
-            steps: list[Step] = [(name, {}) for name in names]
-            for key in (key for key in arrays if key.startswith(prefix)):
-                step, name = key.removeprefix(prefix).split("/")
-                steps[int(step)][1][name] = arrays[key]
-            _ = (found := Portable(steps, about["inputs"])).functions
-            return found
-
-        self.fitted = [
-            [opened(f"{k}.{j}.", names) for j, names in enumerate(own)]
-            for k, own in enumerate(about["steps"])
-        ]
+            self.fitted, form = estimator_files.unpacked(content, self.learner.estimator)
+            self.form = Form(**form)
 
     def _check_estimator(self) -> None:
         estimator, classes = self.learner.estimator, not self.target.continuous
@@ -334,28 +299,6 @@ class EstimatorPrior(Prior):
                 own = self._member(k % len(self.fitted), take(given, rows))
                 found[k, rows] = self._encoded(own).to(x)
         return self.target.out_of_fold(found, y, folds)
-
-    def _make_portable(self, x: Any) -> bool:
-        with _quiet():
-            if portable(self.fitted[0][0], x) is None:
-                return False
-            found = [[portable(each, x) for each in own] for own in self.fitted]
-        self.fitted = found if all(map(all, found)) else self.fitted
-        return self.fitted is found
-
-    def _make_storable(self, x: Any) -> None:
-        """Take the portable form if there is one. If not, see whether a stored copy would open."""
-        if self._make_portable(x):
-            return
-        try:
-            with _quiet():
-                estimator = self.fitted[0][0]
-                copy = estimator_files.loads(
-                    estimator_files.dumps(estimator), self.learner.estimator
-                )
-                outputs(copy, take(x, slice(10)))
-        except Exception as error:  # the model may be wanted only in memory
-            self._unstorable = str(error).split(", which could run code")[0].rstrip(".")
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """Building an untrained model from its settings, for training and for loading alike."""
 
 from functools import partial
-from inspect import signature
+from inspect import Parameter, signature
 from typing import Any
 
 import torch
@@ -23,12 +23,12 @@ from cardcp.runs.settings import Settings
 def new_model(settings: Settings, preprocessing: Preprocessing, registry: Registry) -> Model:
     """Build an untrained model, whose weights depend on the seed alone."""
     keys, seed = dict(settings["model"]), settings["seed"]
-    cls = model_class(settings, registry)
+    cls, parts = model_class(settings, registry), partial(_part, settings, registry)
+    del keys["kind"]
     own = _own_backbone if preprocessing.tensors else _table_backbone
     backbone: Any = partial(_image_backbone if preprocessing.image else own, settings, registry)
     if settings["prior"]["kind"] != "auto":
         backbone = _learner(settings, registry, preprocessing.task)
-    parts, _ = partial(registry.part, settings), keys.pop("kind")
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(derive_seed(seed, "weights"))
         return cls.build(preprocessing, backbone, seed, parts, **registry.instantiate(keys))
@@ -43,12 +43,31 @@ def columns_for_prior(settings: Settings, registry: Registry) -> str | None:
     return "all" if chooses else "inputs"
 
 
+def _part(settings: Settings, registry: Registry, group: str, auto: str, **offered: Any) -> Any:
+    """Build a part of a model. `auto` is its kind, unless the settings choose one.
+
+    An argument that is null, or has no default, gets its `offered` value or else its default.
+    """
+    keys = dict(settings[group])
+    if keys["kind"] == "auto":
+        keys = registry.defaults(group, auto) | {k: v for k, v in keys.items() if v}
+        keys["kind"] = auto
+    cls = registry.cls(group, keys["kind"])
+    for name, parameter in () if is_object(cls) else signature(cls).parameters.items():
+        if name in offered and keys.get(name, parameter.default) in (None, Parameter.empty):
+            keys[name] = offered[name]
+        if name in keys and keys[name] is None and parameter.default is not Parameter.empty:
+            del keys[name]
+    return registry.build({group: keys}, group)
+
+
 def _learner(settings: Settings, registry: Registry, task: str) -> Learner:
     if not registry.has("prior", kind := settings["prior"]["kind"]):
         return Learner(None)
     if is_object(given := registry.cls("prior", kind)):
         return Learner(given)  # `Learner.new` copies it
-    return Learner(registry.part(settings, "prior", "", task=task), _is_preset(settings, registry))
+    preset = _is_preset(settings, registry)
+    return Learner(_part(settings, registry, "prior", "", task=task), preset)
 
 
 def _is_preset(settings: Settings, registry: Registry) -> bool:
@@ -77,18 +96,9 @@ def size_arguments(settings: Settings, registry: Registry) -> int:
 
 
 def _table_backbone(settings: Settings, registry: Registry, *sizes: int) -> nn.Module:
-    if (count := size_arguments(settings, registry)) == 3:
-        return registry.build(settings, "backbone", *sizes)
-    given, (inputs, outputs, members) = (
-        registry.cls("backbone", settings["backbone"]["kind"]),
-        sizes,
-    )
+    count, (inputs, outputs, members) = size_arguments(settings, registry), sizes
     new = partial(registry.build, settings, "backbone", *sizes[:count])
-    return Members(
-        [copied(given) if is_object(given) else new() for _ in range(members)],
-        inputs,
-        outputs,
-    )
+    return new() if count == 3 else Members([new() for _ in range(members)], inputs, outputs)
 
 
 def _image_backbone(settings: Settings, registry: Registry, known: Preprocessing) -> nn.Module:
@@ -109,8 +119,8 @@ def own_module(settings: Settings, registry: Registry, known: Preprocessing) -> 
     A class gets the number of outputs as `outputs` or `num_classes`. Other arguments that have no
     value get the size of x's last axis, and then that number.
     """
-    keys = dict(settings["backbone"])
-    if is_object(given := registry.cls("backbone", keys.pop("kind"))):
+    keys = settings["backbone"]
+    if is_object(given := registry.cls("backbone", keys["kind"])):
         return copied(given)
     shape = (known.tensors or {}).get("shape") or []
     named = {name: p for name, p in signature(given).parameters.items() if name not in keys}
@@ -118,7 +128,7 @@ def own_module(settings: Settings, registry: Registry, known: Preprocessing) -> 
     unset = [n for n, p in named.items() if p.default is p.empty and p.kind < p.VAR_POSITIONAL]
     sizes |= zip([n for n in unset if n not in sizes], [*shape[-1:], known.outputs], strict=False)
     try:
-        return given(**sizes, **registry.instantiate(keys))
+        return registry.build(settings, "backbone", **sizes)
     except TypeError as error:
         raise CardcpError(f"The backbone cannot be made: {error}. Correct its keys.") from error
 

@@ -22,7 +22,7 @@ from cardcp.conformal.methods import SplitCP
 from cardcp.conformal.threshold import rows_needed
 from cardcp.data.rows import Rows
 from cardcp.data.splits import Numbers
-from cardcp.data.tabular import DataModule, Frame, labelled, names
+from cardcp.data.tabular import DataModule, Frame, names
 from cardcp.data.trained_on import recurrence
 from cardcp.data.user_table import UserTable
 from cardcp.errors import CardcpError
@@ -66,10 +66,8 @@ def hidden_groups(job: Job) -> dict[str, Any]:
     if job.ranks.first((path := job.run.path / "metrics.json").exists):  # once for each model
         return {k: v for k, v in files.read_json(path).items() if k.startswith(METRICS)}
     found: dict[str, Any] = {}
+    reading, frame, parts = job.table
     with warnings.catch_warnings(action="ignore"):  # they were given for the run itself
-        reading = data.reading()
-        frame = labelled(reading.frame, names(data.target))
-        parts = data._parts(frame)
         for name, groups, is_plain in _suspects(data, frame, parts):
             with suppress(CardcpError):  # the rest of the table cannot be trained on
                 own = _on_new_groups(job, data, reading, parts, groups)

@@ -6,18 +6,20 @@ from dataclasses import dataclass, fields
 from functools import cached_property, partial
 from inspect import signature
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
 import torch
 from lightning.pytorch.loggers.logger import DummyLogger, Logger
 
+from cardcp import tables
 from cardcp.conformal.base import Method
 from cardcp.conformal.builtin import new_method
 from cardcp.data.base import Data
 from cardcp.data.context_columns import ContextColumns
 from cardcp.data.new_rows import NewRows, unlabelled
 from cardcp.data.rows import same_rows
+from cardcp.data.splits import Numbers
 from cardcp.data.tabular import DataModule, labelled, names
 from cardcp.errors import CardcpError, UnsuitableError, check_choice
 from cardcp.models.base import MakeTrainer
@@ -62,6 +64,14 @@ class Request:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "registry", self.registry.trusting(self.settings))
+
+
+class Table(NamedTuple):
+    """A run's own table: as it was read, its labelled rows, and each part's row numbers."""
+
+    reading: tables.Reading
+    frame: pd.DataFrame
+    parts: list[Numbers]
 
 
 @dataclass(frozen=True)
@@ -169,10 +179,11 @@ class Job:
         data, kinds = self.data, columns.kinds(self.data.preprocessing)
         if not kinds:
             return RowContext()
-        with warnings.catch_warnings(action="ignore"):  # they were given on the first reading
-            frame, parts = (
-                (data.table(kinds), data.parts) if isinstance(data, NewRows) else self._own
-            )
+        if isinstance(data, NewRows):
+            with warnings.catch_warnings(action="ignore"):  # the first reading gave them
+                frame, parts = data.table(kinds), data.parts
+        else:
+            _, frame, parts = self.table
         for name in kinds:
             check_choice(
                 "method.by" if name == columns.by else "method.weights", name, frame.columns
@@ -182,12 +193,13 @@ class Job:
         return columns.read(frame.iloc[parts[part]], data.preprocessing, known)
 
     @cached_property
-    def _own(self) -> tuple[pd.DataFrame, list[Any]]:
-        """The run's own table, and the numbers of each part's rows."""
+    def table(self) -> Table:
+        """The run's own table, read again for the columns that are no inputs."""
         if not isinstance(data := self.data, DataModule):
             raise UnsuitableError("method.by and method.weights name a table's columns.")
-        frame = labelled(data.reading().frame, names(data.target))
-        return frame, data._parts(frame)
+        with warnings.catch_warnings(action="ignore"):  # the first reading gave them
+            frame = labelled((reading := data.reading()).frame, names(data.target))
+            return Table(reading, frame, data._parts(frame))
 
     @cached_property
     def sources(self) -> dict[str, str]:

@@ -163,7 +163,7 @@ def _source_encoding(asked: Settings) -> Preprocessing | None:
 def _as_trained(job: Job) -> Job:
     """Read a table again with its trained model's preprocessing, if it was read with another."""
     settings = job.settings | {"run": str(job.run.path)}
-    stored = _own_encoding(settings) or _source_encoding(settings)
+    stored = _own_encoding(settings)
     if stored is None or stored == job.data.preprocessing or job.mismatches(job.run):
         return job
     progress = job.request.progress

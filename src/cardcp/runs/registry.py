@@ -5,19 +5,20 @@ Such a name is imported only if the present command gave it, and never because a
 """
 
 import copy
+import os
 import pkgutil
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache
-from inspect import Parameter, signature
+from inspect import signature
 from pathlib import Path
 from typing import Any, Self
 
 import yaml
 
 from cardcp.errors import CardcpError, check_choice
-from cardcp.runs.settings import CONTEXT, PARTS, Settings, flatten, updated
+from cardcp.runs.settings import PARTS, Settings, flatten, updated
 from cardcp.runs.sources import source_digest
 
 _PACKAGE = Path(__file__).resolve().parents[1]
@@ -88,24 +89,29 @@ class Registry:
             )
         return settings
 
-    def build(self, settings: Settings, group: str, *args: Any, **extra: Any) -> Any:
-        """Make the object that a group's settings describe."""
-        keys = dict(settings[group])
-        return self.cls(group, keys.pop("kind"))(*args, **self.instantiate(keys), **extra)
+    def keys(self, group: str, given: Settings) -> Settings:
+        """Return a choice's own keys: its file's, or else the `given` ones that its class takes."""
+        if self.has_file(group, kind := given["kind"]):
+            return {"kind": kind} | self.defaults(group, kind)
+        if kind not in self.trusted and group not in self.supplied:  # a run stored these keys
+            return given
+        cls = self.cls(group, kind)
+        cls = type(cls) if is_object(cls) else cls
+        own = signature(cls).parameters
+        names = {"kind", *own, *signature(getattr(cls, "build", cls)).parameters}
+        takes_any = any(each.kind == each.VAR_KEYWORD for each in own.values())
+        return {
+            key: value
+            for key, value in given.items()
+            if value is not None and (key in names or (takes_any and not isinstance(value, dict)))
+        }
 
-    def part(self, settings: Settings, group: str, auto: str, **offered: Any) -> Any:
-        """Like `build`, with `offered` values for arguments that are null or have no default."""
-        keys = settings[group] | {}
-        if (kind := keys.pop("kind")) == "auto":
-            kind, keys = auto, self.defaults(group, auto) | {k: v for k, v in keys.items() if v}
-        if is_object(cls := self.cls(group, kind)):
+    def build(self, settings: Settings, group: str, *args: Any, **extra: Any) -> Any:
+        """Make the part that a group's settings describe. A supplied object is copied."""
+        keys = dict(settings[group])
+        if is_object(cls := self.cls(group, keys.pop("kind"))):
             return copied(cls)
-        for name, parameter in signature(cls).parameters.items():
-            if name in offered and keys.get(name, parameter.default) in (None, Parameter.empty):
-                keys[name] = offered[name]
-            if name in keys and keys[name] is None and parameter.default is not Parameter.empty:
-                del keys[name]
-        return cls(**self.instantiate(keys))
+        return cls(*args, **self.instantiate(keys), **extra)
 
     def instantiate(self, config: Any) -> Any:
         """Replace each mapping that has a `_target_`, at any depth, by the object it describes."""
@@ -125,51 +131,6 @@ class Registry:
             return instantiate(config, _convert_="all")
         except InstantiationException as error:
             raise CardcpError(f"{' '.join(str(error).split())}. Correct its keys.") from error
-
-    def resolve(self, settings: Settings, automatic: Mapping[str, Any]) -> Settings:
-        """Replace each `auto` kind, and each null that has an `automatic` value, by dotted key.
-
-        Keys that the choice does not have are dropped.
-        """
-        settings = copy.deepcopy(settings)
-        for group in (group for group in PARTS if group != "data"):
-            given = settings[group]
-            kind = (
-                automatic.get(f"{group}.kind", "auto") if given["kind"] == "auto" else given["kind"]
-            )
-            if given.get("head"):  # a backbone for images is resolved before its data is split
-                continue
-            if not self.has_file(group, kind):
-                settings[group] = self.accepted(group, given)
-            elif group == "prior":  # a library's parameters are too many to list
-                settings[group] = given if kind != "auto" else {"kind": kind}
-            elif group == "model":
-                known = ("kind", *self.defaults(group, kind))
-                settings[group] = {key: value for key, value in given.items() if key in known}
-            else:
-                settings[group] = {"kind": kind} | {
-                    key: default if given.get(key) is None else given[key]
-                    for key, default in self.defaults(group, kind).items()
-                }
-            if group == "method":  # one that cannot heed them refuses them
-                settings[group] |= {k: given[k] for k in CONTEXT if given.get(k) is not None}
-        nulls = [key for key, value in flatten(settings).items() if value is None]
-        return updated(settings, {key: automatic[key] for key in nulls if key in automatic})
-
-    def accepted(self, group: str, given: Settings) -> Settings:
-        """Return those keys that a class with no config file can take, and that have a value."""
-        if given["kind"] not in self.trusted and group not in self.supplied:  # they are a run's
-            return given
-        cls = self.cls(group, given["kind"])
-        cls = type(cls) if is_object(cls) else cls
-        own = signature(cls).parameters
-        names = {"kind", *own, *signature(getattr(cls, "build", cls)).parameters}
-        takes_any = any(each.kind == each.VAR_KEYWORD for each in own.values())
-        return {
-            key: value
-            for key, value in given.items()
-            if value is not None and (key in names or (takes_any and not isinstance(value, dict)))
-        }
 
     def sources(self, settings: Settings, groups: Iterable[str]) -> dict[str, str]:
         """Hash the source of each part in these groups that is at hand, and is not cardcp's."""
@@ -201,9 +162,8 @@ class Registry:
 
     def _path(self, group: str, kind: str) -> Path | None:
         """A stored kind is only ever a name in the group's folder, never a path that leaves it."""
-        return next(
-            (files[kind] for f in self.folders if kind in (files := _choices(f, group))), None
-        )
+        name, places = f"{kind}.yaml", (folder / group for folder in self.folders)
+        return next((p / name for p in places if p.is_dir() and name in os.listdir(p)), None)  # noqa: PTH208
 
     def _read(self, group: str, kind: str) -> Settings:
         """Return a file's content, on top of those of its group that its `defaults` list."""
@@ -234,10 +194,6 @@ def _targets(config: Any) -> Iterator[str]:
         config.values() if isinstance(config, dict) else config if isinstance(config, list) else ()
     ):
         yield from _targets(value)
-
-
-def _choices(folder: Path, group: str) -> dict[str, Path]:
-    return {path.stem: path for path in (folder / group).glob("*.yaml")}
 
 
 @cache

@@ -1,5 +1,6 @@
 """Filling in the settings that are `auto` or null, from the model and the data."""
 
+from collections.abc import Mapping
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
@@ -36,7 +37,7 @@ from cardcp.runs.building import (
     size_arguments,
 )
 from cardcp.runs.registry import Registry, is_object
-from cardcp.runs.settings import DIALECT, Settings, updated
+from cardcp.runs.settings import CONTEXT, DIALECT, PARTS, Settings, flatten, updated
 from cardcp.targets import Target
 from cardcp.training.hardware import Hardware
 from cardcp.training.trainer import trainer_maker
@@ -60,9 +61,9 @@ def load_data(
     for key in ("root", "path"):  # the run must find them from any working directory
         if asked["data"][key] is not None:
             asked = updated(asked, {f"data.{key}": str(Path(asked["data"][key]).absolute())})
-    if (shift := asked["method"].get("shift")) is not None and isinstance(shift, str):
+    if isinstance(shift := asked["method"].get("shift"), str):
         asked = updated(asked, {"method.shift": str(Path(shift).absolute())})
-    asked = with_scaling(asked, registry)
+    asked = _with_scaling(asked, registry)
     asked, data = _new_data(asked, registry)
     data.progress, data.stored_preprocessing = progress, trained
     place(data, hardware)
@@ -84,11 +85,8 @@ def load_data(
 
 
 def place(data: Data, hardware: Hardware) -> None:
-    data.job_ranks, data.job_device, data.batch_loading = (
-        hardware.ranks,
-        hardware.device,
-        hardware.loading,
-    )
+    data.job_ranks, data.job_device = hardware.ranks, hardware.device
+    data.batch_loading = hardware.loading
 
 
 def _set_up(asked: Settings, named: list[str], registry: Registry, data: Any) -> Settings:
@@ -119,7 +117,7 @@ def _set_up_torch_data(
     asked = _set_up(asked, named, registry, data)
     if (known := data.preprocessing).tensors:
         with torch.random.fork_rng([]):
-            module = own_module(registry.resolve(asked, {}), registry, known)
+            module = own_module(_resolved(asked, {}, registry), registry, known)
             known.tensors["features"] = feature_width(module, *data.example, known.outputs)
     return asked
 
@@ -132,11 +130,7 @@ def _new_data(asked: Settings, registry: Registry) -> tuple[Settings, Data]:
         cls = ImageTable
     if isinstance(cls, Data):
         return asked, replace(cls, **{key: given[key] for key in shared & given.keys()})
-    own = (
-        registry.defaults("data", kind)
-        if registry.has_file("data", kind)
-        else registry.accepted("data", given)
-    )
+    own = registry.keys("data", given)
     keys = {key: value for key, value in given.items() if key not in DIALECT or key in own}
     if not registry.has_file("data", kind):
         keys = {k: v for k, v in keys.items() if k in {*own, *shared, *APPLIED}}
@@ -151,7 +145,7 @@ def _new_data(asked: Settings, registry: Registry) -> tuple[Settings, Data]:
     return asked | {"data": keys}, TorchData(given=cls, **ours)
 
 
-def with_scaling(asked: Settings, registry: Registry) -> Settings:
+def _with_scaling(asked: Settings, registry: Registry) -> Settings:
     """Resolve the keys under `data` that follow the model."""
     model, given = model_class(asked, registry), asked["data"]
     scaling = "plain" if asked["backbone"]["kind"] in PAPERS_BACKBONES else model.scaling
@@ -181,20 +175,44 @@ def for_training(asked: Settings, data: Data, registry: Registry) -> Settings:
     if asked["prior"]["kind"] == "lightgbm":
         automatic["prior.num_leaves"] = budget.leaves(data)
     endless = {"model.prior.epochs": EPOCHS} if data.is_endless else {}
-    settings = registry.resolve(asked, automatic | endless)
+    settings = _resolved(asked, automatic | endless, registry)
     kind = settings["backbone"]["kind"]
     if kind == "auto" or not data.preprocessing.features:
         return settings
     if _reads_images(registry, kind):
         raise UnsuitableError(f"backbone={kind} is for images. Use backbone=auto.")
     if "model.prior.members" in automatic and size_arguments(settings, registry) < 3:
-        return registry.resolve(asked, automatic | budget.plain_module(asked, data) | endless)
+        return _resolved(asked, automatic | budget.plain_module(asked, data) | endless, registry)
     return settings
 
 
 def for_use(asked: Settings, target: Target, registry: Registry) -> Settings:
     """Resolve the sampler and the calibration of a model that is trained already."""
-    return registry.resolve(asked, _for_use(asked, model_class(asked, registry), target))
+    return _resolved(asked, _for_use(asked, model_class(asked, registry), target), registry)
+
+
+def _resolved(asked: Settings, automatic: Mapping[str, Any], registry: Registry) -> Settings:
+    """Replace each `auto` kind, and each null that has an `automatic` value, by dotted key.
+
+    Keys that the choice does not have are dropped.
+    """
+    settings = dict(asked)
+    for group in PARTS:
+        given = asked[group]
+        if group == "data" or given.get("head"):  # resolved before the data was split
+            continue
+        kind = automatic.get(f"{group}.kind", "auto") if given["kind"] == "auto" else given["kind"]
+        own = registry.keys(group, given | {"kind": kind})
+        if group == "prior" and kind != "auto" and registry.has_file(group, kind):
+            own = given  # a library has too many parameters for its file to list
+        elif group == "model":
+            own = {key: value for key, value in given.items() if key in own}
+        elif group == "method":  # kept, so that a method that cannot use them refuses them
+            own = own | {key: given[key] for key in CONTEXT if given.get(key) is not None}
+        chosen = {key: given[key] for key in own if given.get(key) is not None}
+        settings[group] = own | chosen | {"kind": kind}
+    nulls = [key for key, value in flatten(settings).items() if value is None]
+    return updated(settings, {key: automatic[key] for key in nulls if key in automatic})
 
 
 def _for_use(asked: Settings, model: type[Model], target: Target) -> dict[str, Any]:
@@ -218,14 +236,9 @@ def _with_image_backbone(
     if registry.cls("backbone", kind) is MLP:
         raise UnsuitableError(f"backbone={kind} is for tables. Use backbone=auto.")
     shared = {"weights": "none", "mode": "auto", "size": None, "mirror": None}
-    own = (
-        registry.defaults("backbone", kind)
-        if registry.has_file("backbone", kind)
-        else registry.accepted("backbone", given)
-    )
-    defaults = shared | {key: value for key, value in own.items() if key != "kind"}
+    defaults = shared | registry.keys("backbone", given)
     keys = {key: usual if given.get(key) is None else given[key] for key, usual in defaults.items()}
-    resolved = resolve_backbone(image_network(kind, registry), keys, data.collection)
+    resolved = resolve_backbone(image_network(keys.pop("kind"), registry), keys, data.collection)
     return asked | {"backbone": {"kind": kind, **resolved}}
 
 

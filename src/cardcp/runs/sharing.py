@@ -1,7 +1,6 @@
 """Knowing which rows a model trained on: to take over its f_φ, and to calibrate it on others."""
 
 import json
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -19,21 +18,17 @@ from cardcp.runs.tensors import read_tensors, write_tensors
 if TYPE_CHECKING:
     from cardcp.data.base import Data
     from cardcp.data.new_rows import NewRows
+    from cardcp.runs.job import Job
 
 TRAINED_ON = "trained_on.safetensors"
 
 
-def record_rows(run: RunFolder, data: "Data") -> None:
-    """Keep enough of the training rows and their groups to know a table of them again."""
-    from cardcp.data.tabular import DataModule, labelled, names  # only training needs Lightning
-
-    groups = None
-    if isinstance(data, DataModule) and data.group is not None:
-        with warnings.catch_warnings(action="ignore"):  # they were given on the first reading
-            frame = labelled(data.reading().frame, names(data.target))
-            groups = frame[data.group].iloc[data._parts(frame)[0]]
+def record_rows(job: "Job") -> None:
+    """Store enough of the training rows and their groups to recognise them in another table."""
+    data, column = job.data, getattr(job.data, "group", None)
+    groups = None if column is None else job.table.frame[column].iloc[job.table.parts[0]]
     known = TrainedOn.of(data.train_rows, groups) if data.learns else TrainedOn()
-    write_tensors(run.path / TRAINED_ON, vars(known))
+    write_tensors(job.run.path / TRAINED_ON, vars(known))
 
 
 def trained_on(folder: Path) -> TrainedOn:

@@ -198,7 +198,7 @@ def _train(job: Job, predictor: Predictor, loggers: Loggers | None) -> None:
         if is_new and hopeless and not job.ranks.rank:
             run.clear()
         raise
-    first(partial(sharing.record_rows, run, job.data))
+    first(partial(sharing.record_rows, job))
     first(lambda: storage.save_model(run.model, predictor.model, run.read_config()))
 
 
