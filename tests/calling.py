@@ -1,23 +1,31 @@
 """Fixtures that run a command in the test's own process, which saves six seconds of imports."""
 
+import copy
 import io
+import multiprocessing
+import os
 import pickle
 import re
 import signal
 import sys
 from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import pytest
 import yaml
+from hydra._internal import config_repository, defaults_list
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.config_repository import ConfigRepository
 from hydra._internal.hydra import Hydra
 
 from cardcp.cli import main, report
 
-GET_MODE = Hydra.get_mode
+GET_MODE, INTERPOLATIONS = Hydra.get_mode, defaults_list._create_interpolation_map
 OWN_CONFIGS = r"searchpath| -(c[dpn]|-config)"  # arguments that bring in other files than conf/
+# A run of CARD for tests that do not mind what it learns.
+SMALLEST = ["model.prior.epochs=2", "model.prior.members=2", "model.prior.tiles=false"]
+SMALLEST += ["model.diffusion.epochs=1", "model.diffusion.members=2", "n_samples=20"]
 
 
 @dataclass
@@ -45,6 +53,11 @@ def get_mode(self, config_name, overrides):
     return GET_MODE(self, config_name, overrides) if may_have_one else None
 
 
+def interpolations(*arguments):
+    """No defaults list of conf/ or of Hydra's own has an interpolation to look up."""
+    return INTERPOLATIONS(*arguments) if re.search(OWN_CONFIGS, " ".join(sys.argv)) else None
+
+
 def remembered(method, argument):
     """Cache a step of Hydra's by one argument. Reading and merging conf/ takes it 0.1 s a call."""
     results = {}
@@ -70,7 +83,13 @@ def prepare(patch, folder, plots):
     patch.setattr(Hydra, "get_mode", get_mode)
     patch.setattr(ConfigRepository, "load_config", READ)
     patch.setattr(ConfigLoaderImpl, "_compose_config_from_defaults_list", MERGE)
+    patch.setattr(defaults_list, "_create_interpolation_map", interpolations)
+    # Hydra deep-copies its repository only to give it new sources, and each job's config twice.
+    patch.setattr(config_repository, "copy", SimpleNamespace(deepcopy=copy.copy))
+    quick_copy = SimpleNamespace(deepcopy=lambda config: pickle.loads(pickle.dumps(config)))
+    patch.setattr("hydra.core.utils.copy", quick_copy)
     patch.setattr(yaml, "SafeLoader", yaml.CSafeLoader)
+    patch.setattr(yaml, "SafeDumper", yaml.CSafeDumper)
     patch.setattr("cardcp.report.page._recent", {})
     if not plots:
         patch.setattr("cardcp.report.page._draw", lambda plots: [])
@@ -107,3 +126,33 @@ def call_in():
             return Ran(exit_code(patch, command, arguments), out.getvalue(), err.getvalue())
 
     return run
+
+
+def as_child(folder, environment, log, command, arguments):
+    os.chdir(folder), os.environ.clear(), os.environ.update(environment)
+    with log.open("w") as file:
+        os.dup2(file.fileno(), 1), os.dup2(file.fileno(), 2)
+    sys.argv = [command, *map(str, arguments)]
+    getattr(main, command)()
+
+
+@pytest.fixture
+def fork(tmp_path, tmp_path_factory):
+    """Starts a command in another process, forked from the server that ranks are forked from.
+
+    Returns its `multiprocessing.Process`, whose `log` is the file of all that it prints.
+    """
+    context, children = multiprocessing.get_context("forkserver"), []
+    context.set_forkserver_preload(["cardcp.runs.commands", "torch._dynamo"])
+
+    def run(command, *arguments):
+        log = tmp_path_factory.mktemp("child") / "log"
+        given = tmp_path, dict(os.environ), log, command, arguments
+        children.append(child := context.Process(target=as_child, args=given))
+        child.start()
+        child.log = log
+        return child
+
+    yield run
+    for child in children:
+        child.kill(), child.join()

@@ -3,7 +3,6 @@
 import json
 import re
 import shlex
-import signal
 import time
 from pathlib import Path
 
@@ -12,9 +11,11 @@ import pandas as pd
 import pytest
 import torch
 import yaml
+from calling import SMALLEST
 from sklearn.datasets import load_diabetes
 
 CONF = Path(__file__).resolve().parents[2] / "conf"
+SMALL = ["data=diabetes", *SMALLEST]
 
 
 def read(path):
@@ -94,11 +95,11 @@ def test_the_same_command_gives_the_same_run_and_then_reuses_it(
     assert contents(tmp_path / "again") == before
 
 
-def test_a_sweep_trains_once_and_the_other_commands_find_its_run(call, tiny, tmp_path):
-    ran = call("train", "-m", *tiny, "score=residual,quantile", "trainer=auto,cpu").ok()
+def test_a_sweep_trains_once_and_the_other_commands_find_its_run(call, tmp_path):
+    ran = call("train", "-m", *SMALL, "score=residual,quantile", "trainer=auto,cpu").ok()
     assert ran.err.count("Prior") == 1
-    call("calibrate", "-m", *tiny, "alpha=0.2,0.3").ok()
-    call("evaluate", *tiny, "n_samples=50").ok()
+    call("calibrate", "-m", *SMALL, "alpha=0.2,0.3").ok()
+    call("evaluate", *SMALL[:-1], "n_samples=50").ok()
     (folder,) = (tmp_path / "runs/diabetes").iterdir()
     assert sorted(path.name for path in (folder / "calibration").iterdir()) == [
         *(f"cp-quantile-{alpha}" for alpha in (0.1, 0.2, 0.3)),
@@ -145,10 +146,10 @@ def test_the_other_models_run(call, tmp_path, data, model):
     assert read(calibration)["coverage"] > 0.82
 
 
-def test_several_targets_and_data_that_moves(call, tiny, tmp_path):
+def test_several_targets_and_data_that_moves(call, tmp_path):
     np.savetxt(tmp_path / "données.txt", np.random.default_rng(0).normal(size=(308, 7)))
     targets = "data.target=[resistance,froude_number]"
-    ran = call("train", "data=yacht", *tiny[1:], targets, "data.path=données.txt", "run=a").ok()
+    ran = call("train", "data=yacht", *SMALLEST, targets, "data.path=données.txt", "run=a").ok()
     assert "boxes" in ran.out
     moved = (tmp_path / "données.txt").rename(tmp_path / "moved (1).txt")
     call("evaluate", "run=a").refused("données.txt", "does not exist")
@@ -168,11 +169,11 @@ def test_a_tilde_is_the_home_folder(call, run, monkeypatch):
     assert f"Report: {run}/report.html" in call("train", "run=~/run").ok().out
 
 
-def test_without_test_or_calibration_rows(call, tiny, tmp_path):
-    assert "not tested" in call("train", *tiny, "data.test=0", "run=a").ok().out
+def test_without_test_or_calibration_rows(call, tmp_path):
+    assert "not tested" in call("train", *SMALL, "data.test=0", "run=a").ok().out
     assert read(tmp_path / "a/metrics.json")["rmse"] is None
     assert (
-        "no coverage is guaranteed" in call("train", *tiny, "data.calibration=0", "run=b").ok().out
+        "no coverage is guaranteed" in call("train", *SMALL, "data.calibration=0", "run=b").ok().out
     )
     call("calibrate", "run=b").refused("no rows for calibration", "data.calibration=0.2")
 
@@ -183,24 +184,25 @@ def test_too_few_rows_for_alpha_warn_and_give_a_null_size(call, run):
     assert (metrics["coverage"], metrics["size"]) == (1, None)
 
 
-def test_two_sweeps_at_once_train_once_and_keep_their_own_records(start, tiny, tmp_path):
-    children = [start("train", "-m", *tiny, f"alpha={a}", cwd=tmp_path) for a in (0.1, 0.2)]
-    errors = [child.communicate(timeout=300)[1] for child in children]
-    assert [child.returncode for child in children] == [0, 0]
-    assert "".join(errors).count("Prior") == 1
+def test_two_sweeps_at_once_train_once_and_keep_their_own_records(fork, tmp_path):
+    children = [fork("train", "-m", *SMALL, f"alpha={a}") for a in (0.1, 0.2)]
+    for child in children:
+        child.join(300)
+        assert child.exitcode == 0
+    assert len(re.findall("^Prior", "".join(c.log.read_text() for c in children), re.M)) == 1
     records = [read(path) for path in tmp_path.glob("runs/.sweeps/*/jobs/*.json")]
     assert [record["state"] for record in records] == ["done", "done"]
     assert len(list(tmp_path.glob("runs/diabetes/*/calibration/*"))) == 2
 
 
-def test_a_stopped_command_says_so_and_can_be_run_again(start, call, tiny, tmp_path):
-    arguments = [*tiny[:2], "model.diffusion.epochs=60", "run=run"]
-    child = start("train", *arguments, cwd=tmp_path)
-    while child.poll() is None and not (tmp_path / "run/checkpoints/prior/last.ckpt").exists():
+def test_a_stopped_command_says_so_and_can_be_run_again(fork, call, tmp_path):
+    arguments = [*SMALL, "model.diffusion.epochs=40", "run=run"]
+    child = fork("train", *arguments)
+    while child.is_alive() and not (tmp_path / "run/checkpoints/prior/last.ckpt").exists():
         time.sleep(0.01)
-    child.send_signal(signal.SIGTERM)  # test_sweeps.py sends SIGINT
-    err = child.communicate(timeout=300)[1]
-    assert child.returncode == 143 and "Traceback" not in err
+    child.terminate(), child.join(300)  # test_sweeps.py sends SIGINT
+    said = child.log.read_text()
+    assert child.exitcode == 143 and "Stopped" in said and "Traceback" not in said
     assert "Prior" not in call("train", *arguments).ok().err
 
 
@@ -210,14 +212,15 @@ def test_help_lists_every_data_set(call):
 
 
 def test_a_sweep_overwrites_a_run_once(call, run):
-    ran = call("train", "-m", "run=run", "alpha=0.2,0.3", "overwrite=true").ok()
+    ran = call("train", "-m", "run=run", "alpha=0.2,0.3", "overwrite=true", *SMALLEST).ok()
     assert ran.err.count("Prior") == 1
     names = sorted(path.name for path in (run / "calibration").iterdir())
     assert names == ["cp-quantile-0.2", "cp-quantile-0.3"]
 
 
 def test_an_overwrite_that_was_stopped_keeps_every_job_when_rerun(call, run, monkeypatch):
-    sweep = "-m", "run=run", "alpha=0.2,0.3", "overwrite=true", "model.prior.epochs=50"
+    sweep = "-m", "run=run", "alpha=0.2,0.3", "overwrite=true", *SMALLEST[1:]
+    sweep += ("model.prior.epochs=4",)
     with monkeypatch.context() as patch:
         patch.setattr("cardcp.runs.sharing.record_rows", lambda *_: 1 / 0)  # just before the end
         assert call("train", *sweep[:2], *sweep[3:]).code == 1
@@ -225,7 +228,7 @@ def test_an_overwrite_that_was_stopped_keeps_every_job_when_rerun(call, run, mon
     names = sorted(path.name for path in (run / "calibration").iterdir())
     assert names == ["cp-quantile-0.2", "cp-quantile-0.3"]
     epochs = pd.read_csv(run / "logs/prior.csv").epoch
-    assert epochs.tolist() == list(range(2, 51, 2))  # none of the old run's
+    assert epochs.tolist() == [1, 2, 3, 4]  # none of the old run's ten
 
 
 def test_the_printed_command_predicts(call, run, tmp_path):
@@ -255,7 +258,8 @@ def test_help_and_slips_do_not_wait_for_torch(process, tmp_path, monkeypatch, li
     assert said in ran.out + ran.err and len(ran.out.splitlines()) <= 36
 
 
-def test_a_key_that_only_some_jobs_use_is_fine_in_a_sweep_and_warned_of_alone(call, tiny):
-    assert "Warning" not in call("train", "-m", *tiny, "model=card,prior").ok().err
-    ran = call("train", *tiny, "model=prior", "method.k=30").ok()
+def test_a_key_that_only_some_jobs_use_is_fine_in_a_sweep_and_warned_of_alone(call):
+    keys = *SMALL[:4], "model.diffusion.epochs=1", "n_samples=20"
+    assert "Warning" not in call("train", "-m", *keys, "model=card,prior").ok().err
+    ran = call("train", *keys, "model=prior", "method.k=30").ok()
     assert "already trained" in ran.out and "not use model.diffusion.epochs, method.k" in ran.err

@@ -11,6 +11,7 @@ from pathlib import Path
 import lightning.pytorch as pl
 import numpy as np
 import pytest
+import torch
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from sklearn.datasets import load_diabetes
 
@@ -38,10 +39,10 @@ def commands(text):
             yield found[1] or found[2] or found[3], shlex.split(found[4], comments=True)
 
 
-@pytest.fixture
-def files(tmp_path, houses, draw_images, monkeypatch):
+@pytest.fixture(scope="module")
+def named_files(tmp_path_factory, houses, draw_images):
     """All that the manual's commands name, with random stand-ins for the UCI sets."""
-    random = np.random.default_rng(0)
+    random, tmp_path = np.random.default_rng(0), tmp_path_factory.mktemp("manual")
     for seed, name in enumerate(["houses", "new", "next_year", "this_year"]):
         houses(seed=seed).to_csv(tmp_path / f"{name}.csv", index=False)
     flags = {name: random.integers(0, 2, 300) for name in ("urgent", "legal", "spam")}
@@ -59,6 +60,13 @@ def files(tmp_path, houses, draw_images, monkeypatch):
         (folder := tmp_path / "data/UCI_Datasets" / name / "data").mkdir(parents=True)
         np.savetxt(folder / "data.txt", random.integers(0, 9, shape))
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    return tmp_path
+
+
+@pytest.fixture
+def files(named_files, tmp_path, monkeypatch):
+    shutil.copytree(named_files, tmp_path, dirs_exist_ok=True)
+    monkeypatch.setattr("cardcp.training.tiles.MOST_TILINGS", 10)  # which no key shortens
     monkeypatch.setenv("CARDCP_DATA", str(tmp_path / "data"))
     monkeypatch.setattr(sys, "path", [*sys.path])
 
@@ -116,6 +124,7 @@ def few_steps(monkeypatch):
     """The examples train for the default number of steps, which the smallest do not need."""
     made = pl.Trainer.__init__
     capped = functools.wraps(made)(lambda self, **keys: made(self, **keys | {"max_steps": 60}))
+    monkeypatch.setattr("cardcp.training.tiles.MOST_TILINGS", 20)
     monkeypatch.setattr(pl.Trainer, "__init__", capped)
 
 
@@ -146,6 +155,15 @@ def test_the_python_for_tables(few_steps, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = python_example("tables.md")
     assert names["y"][400:].between(*names["intervals"].T).mean() > 0.75
+
+
+def test_the_python_for_datasets(few_steps, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with torch.random.fork_rng([]):
+        torch.manual_seed(0)
+        names = python_example("datasets.md")
+    (low, high), y = names["ends"].T, names["y"][1300:].numpy()
+    assert ((low <= y) & (y <= high)).mean() > 0.8 and (high - low).mean() < 3 * y.std()
 
 
 def test_the_python_for_drift():

@@ -14,6 +14,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import yaml
+from calling import SMALLEST
 from sklearn.datasets import load_diabetes
 
 from cardcp import files, load
@@ -26,6 +27,14 @@ MINE = [
     *("calibration/labels.csv", "calibration/mine/metrics.json", "earlier/1/notes.txt"),
     "calibration/cp-quantile-0.1/notes.txt",
 ]
+
+
+@pytest.fixture(scope="module")
+def trained(call_in, tmp_path_factory):
+    """Takes the place of the shared one, since these tests train it again and again."""
+    folder = tmp_path_factory.mktemp("trained")
+    call_in(folder, "train", "data=diabetes", *SMALLEST, "run=run").ok()
+    return folder / "run"
 
 
 @pytest.fixture
@@ -79,12 +88,12 @@ def test_predict_replaces_only_its_own_unchanged_output(call, run, rows, tmp_pat
     assert out.read_bytes() != edited and hidden(tmp_path) == []
 
 
-def test_a_moved_project_keeps_its_tables_and_knows_its_outputs(call, tiny, houses, monkeypatch):
+def test_a_moved_project_keeps_its_tables_and_knows_its_outputs(call, houses, monkeypatch):
     Path("project").mkdir(), monkeypatch.chdir("project")
     for seed, name in enumerate(["train", "labels", "new"]):
         houses(seed=seed).rename(columns={"price": "mean"}).to_csv(f"{name}.csv", index=False)
     call(
-        "train", "data=table", "data.path=train.csv", "data.target=mean", *tiny[1:], "run=run"
+        "train", "data=table", "data.path=train.csv", "data.target=mean", *SMALLEST, "run=run"
     ).ok()
     call("calibrate", "run=run", "input=labels.csv").ok()
     call(*PREDICT).ok()
@@ -103,30 +112,29 @@ def test_a_file_that_appears_during_the_prediction_is_kept(call, run, rows, monk
 
 
 def test_the_next_predict_removes_a_killed_ones_file_but_no_live_ones(
-    call, start, run, rows, tmp_path
+    call, fork, run, rows, tmp_path
 ):
     pd.concat([rows] * 5000).to_csv("long.csv", index=False)
-    child = start("predict", "run=run", "input=long.csv", "output=long_out.csv", cwd=tmp_path)
-    try:
-        while child.poll() is None and not list(tmp_path.glob(".*.tmp")):
-            time.sleep(0.01)
-        child.send_signal(signal.SIGSTOP)  # it lives, and cannot finish
-        live = hidden(tmp_path)
-        call(*PREDICT).ok()
-        assert live and hidden(tmp_path) == live
-    finally:
-        child.kill(), child.communicate(timeout=300)
+    child = fork("predict", "run=run", "input=long.csv", "output=long_out.csv")
+    while child.is_alive() and not list(tmp_path.glob(".*.tmp")):
+        time.sleep(0.01)
+    os.kill(child.pid, signal.SIGSTOP)  # it lives, and cannot finish
+    live = hidden(tmp_path)
+    call(*PREDICT).ok()
+    assert live and hidden(tmp_path) == live
+    child.kill(), child.join(300)
     call(*PREDICT).ok()
     assert hidden(tmp_path) == [] and not Path("long_out.csv").exists()
 
 
 @pytest.mark.parametrize("name", ["model/mine.pkl", "model/model.json", "metrics.json"])
-def test_files_put_into_a_failed_run_are_kept(call, tiny, name):
-    failing = "train", *tiny, "run=run", "model.prior.lr=1e15"
+def test_files_put_into_a_failed_run_are_kept(call, name):
+    command = "train", "data=diabetes", *SMALLEST, "run=run"
+    failing = *command, "model.prior.lr=1e15"
     call(*failing).refused("diverged")
     Path("run/model").mkdir(), Path("run", name).write_text("mine")
     assert call(*failing).code == 1
-    ran = call("train", *tiny, "run=run")
+    ran = call(*command)
     assert Path("run", name).read_text() == "mine"
     if name.endswith(".json"):
         ran.refused(name, "Move or rename")

@@ -15,7 +15,7 @@ from cardcp.report.formats import number
 TABLE = ["data=table", "data.path=rows.csv", "data.target=y", "run=run", "model=prior"]
 TABLE += ["model.prior.members=2", "model.prior.tiles=false", "model.prior.trees=false"]
 QUICK = [*TABLE, "model.prior.epochs=6"]
-MEMORISING = [*TABLE, "model.prior.epochs=50"]
+MEMORISING = [*TABLE, "model.prior.epochs=25"]
 
 
 def page():
