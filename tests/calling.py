@@ -1,7 +1,9 @@
 """Fixtures that run a command in the test's own process, which saves six seconds of imports."""
 
 import copy
+import functools
 import io
+import itertools
 import multiprocessing
 import os
 import pickle
@@ -10,6 +12,7 @@ import signal
 import sys
 from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import dataclass
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -22,7 +25,7 @@ from hydra._internal.hydra import Hydra
 from cardcp.cli import main, report
 
 GET_MODE, INTERPOLATIONS = Hydra.get_mode, defaults_list._create_interpolation_map
-OWN_CONFIGS = r"searchpath| -(c[dpn]|-config)"  # arguments that bring in other files than conf/
+OTHER_CONFIGS = r"searchpath| -(c[pn]|-config)"  # arguments that may bring in any file
 # A run of CARD for tests that do not mind what it learns.
 SMALLEST = ["model.prior.epochs=2", "model.prior.members=2", "model.prior.tiles=false"]
 SMALLEST += ["model.diffusion.epochs=1", "model.diffusion.members=2", "n_samples=20"]
@@ -47,15 +50,33 @@ class Ran:
             assert phrase in self.err, self.err
 
 
+def own_configs():
+    return configs_named(*sys.argv)
+
+
+@functools.cache
+def configs_named(*arguments):
+    """Return the text of the configs under `-cd`, or None if other arguments may add some."""
+    if re.search(OTHER_CONFIGS, " ".join(arguments)):
+        return None
+    folders = [Path(b) for a, b in itertools.pairwise(arguments) if a == "-cd"]
+    paths = [(folder, path) for folder in folders for path in sorted(folder.rglob("*.yaml"))]
+    return repr([(str(path.relative_to(folder)), path.read_bytes()) for folder, path in paths])
+
+
 def get_mode(self, config_name, overrides):
     """Skip Hydra's first of two compositions, unless it could find a `hydra.mode`."""
-    may_have_one = re.search(rf"experiment|hydra\.mode|{OWN_CONFIGS}", " ".join(sys.argv))
+    own = own_configs()
+    may_have_one = (
+        own is None or "hydra" in own or re.search(r"experiment|hydra\.mode", str(sys.argv))
+    )
     return GET_MODE(self, config_name, overrides) if may_have_one else None
 
 
 def interpolations(*arguments):
     """No defaults list of conf/ or of Hydra's own has an interpolation to look up."""
-    return INTERPOLATIONS(*arguments) if re.search(OWN_CONFIGS, " ".join(sys.argv)) else None
+    own = own_configs()
+    return INTERPOLATIONS(*arguments) if own is None or "${" in own else None
 
 
 def remembered(method, argument):
@@ -63,9 +84,9 @@ def remembered(method, argument):
     results = {}
 
     def cached(self, **keys):
-        if re.search(OWN_CONFIGS, " ".join(sys.argv)):
+        if (own := own_configs()) is None:
             return method(self, **keys)
-        if (key := repr(keys[argument])) not in results:
+        if (key := (own, repr(keys[argument]))) not in results:
             results[key] = pickle.dumps(method(self, **keys))
         return pickle.loads(results[key])
 
@@ -97,6 +118,7 @@ def prepare(patch, folder, plots):
 
 def exit_code(patch, command, arguments):
     patch.setattr(sys, "argv", [command, *map(str, arguments)])
+    configs_named.cache_clear()  # a test may have edited them
     try:
         getattr(report if command == "report" else main, command)()
     except SystemExit as stop:

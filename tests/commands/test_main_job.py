@@ -137,6 +137,7 @@ def test_overwrite_keeps_unnamed_settings_and_the_users_files(call, run):
 def test_the_other_models_run(call, tmp_path, data, model):
     diffusion = ["model.diffusion.epochs=1", "model.diffusion.timesteps=5"] * (model != "prior")
     short = ["model.prior.epochs=1", "model.prior.batch_size=512", "n_samples=20", *diffusion]
+    short += ["data.rows=3000"] * (data != "digits")
     ran = call("train", f"data={data}", f"model={model}", "run=run", *short).ok()
     assert ("CARD" in ran.out) == (model != "prior")
     assert ("no better than a constant" in ran.out) == (data != "digits")

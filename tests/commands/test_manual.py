@@ -82,10 +82,14 @@ def covering(sweeper, get_job_batch=BasicSweeper.get_job_batch):
     return jobs
 
 
+@pytest.fixture(autouse=True)
+def short_sweeps(monkeypatch):
+    monkeypatch.setattr(BasicSweeper, "get_job_batch", covering)
+
+
 def plan(call, monkeypatch, command, arguments):
-    """Compose enough jobs to check each choice and key, and run none."""
+    """Compose the jobs, which checks each choice and key, and run none."""
     with monkeypatch.context() as patch:
-        patch.setattr(BasicSweeper, "get_job_batch", covering)
         patch.setattr("cardcp.cli.task.Task._execute", lambda *_: None)
         patch.setattr("cardcp.cli.launch.show_tables", lambda *_: None)
         patch.setattr("cardcp.cli.slurm.which", lambda program: program)
@@ -170,7 +174,7 @@ def test_the_python_for_drift():
     assert python_example("drift.md")["bands"].fitted_["running_coverage"] > 0.88
 
 
-def test_the_python_for_several_targets():
+def test_the_python_for_several_targets(few_steps):
     names = python_example("joint.md")
     model, x = names["model"], names["X"]
     boxes = np.diff(model.predict_interval(x)).prod((1, 2))
@@ -225,7 +229,7 @@ def test_the_readme_says_what_coverage_needs_and_what_card_does_not_know():
     assert "exchangeable" in limits and "noise in y, not its own ignorance" in limits
 
 
-def test_the_python_for_ones_own_trainer(tmp_path, monkeypatch):
+def test_the_python_for_ones_own_trainer(few_steps, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     draws = python_example("training.md")["draws"]
     assert draws.shape == (5, 100, 1) and draws.std(1).mean() == pytest.approx(0.3, abs=0.1)
