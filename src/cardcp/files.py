@@ -196,7 +196,7 @@ def damaged(path: Path, reason: object) -> CardcpError:
 
 
 def _finish_switch(folder: Path) -> None:
-    """It may be cut short anywhere, and done again."""
+    """Put the files of `NEW` in their places. A kill at any point is safe: call it again."""
     if not (new := folder / NEW).is_dir():
         return
     for name in _descriptions_in(new)[:1]:

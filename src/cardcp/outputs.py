@@ -61,8 +61,7 @@ def partial_file(path: Path) -> Iterator[Path]:
             if other.exists() and time.time() - other.stat().st_mtime > ABANDONED_SECONDS:
                 other.unlink()
             with files.lease(other).acquire(timeout=0.1):
-                for ending in (".tmp", ".old"):
-                    other.with_suffix(ending).unlink(missing_ok=True)
+                other.with_suffix(".tmp").unlink(missing_ok=True)
     own = path.with_name(f".cardcp-{uuid.uuid4().hex[:12]}.lock")
     with _naming(path), files.lease(own), files.atomic(path, own.with_suffix(".tmp")) as scratch:
         yield scratch

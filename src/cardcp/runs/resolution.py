@@ -238,7 +238,8 @@ def _with_image_backbone(
     shared = {"weights": "none", "mode": "auto", "size": None, "mirror": None}
     defaults = shared | registry.keys("backbone", given)
     keys = {key: usual if given.get(key) is None else given[key] for key, usual in defaults.items()}
-    resolved = resolve_backbone(image_network(keys.pop("kind"), registry), keys, data.collection)
+    del keys["kind"]
+    resolved = resolve_backbone(image_network(kind, registry), keys, data.collection)
     return asked | {"backbone": {"kind": kind, **resolved}}
 
 

@@ -193,7 +193,7 @@ def _train(job: Job, predictor: Predictor, loggers: Loggers | None) -> None:
     try:
         fit(predictor, job.data, job.trainer_maker(training_loggers))
     except CardcpError as error:
-        # Remove a new run that cannot be resumed, or its config would refuse corrected settings.
+        # Remove a new run that cannot be resumed: its config would refuse corrected settings.
         hopeless = isinstance(error, DivergenceError) or not (run.path / "checkpoints").exists()
         if is_new and hopeless and not job.ranks.rank:
             run.clear()
