@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from cardcp.errors import CardcpError, check_count, check_number
 from cardcp.words import check_word
 
+MOST_AT_ONCE = 2**22  # inputs over all members, outside training: each member gets its own copy
 ACTIVATIONS = {"silu": nn.SiLU, "relu": nn.ReLU, "leaky_relu": nn.LeakyReLU}
 
 
@@ -102,4 +103,7 @@ class MLP(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """Return each member's outputs, shape (K, B, outputs)."""
-        return self.head(self.features(x))
+        rows = max(1, MOST_AT_ONCE // (self.members * x.shape[-1]))
+        if torch.is_grad_enabled() or x.shape[-2] <= rows:
+            return self.head(self.features(x))
+        return torch.cat([self.head(self.features(some)) for some in x.split(rows, -2)], 1)
