@@ -27,7 +27,7 @@ def rows(n, seed):
 class Net(torch.nn.Module):
     def __init__(self, inputs, outputs):
         super().__init__()
-        self.head = torch.nn.Linear(inputs, outputs)
+        self.head, self.unused = torch.nn.Linear(inputs, outputs), torch.nn.Linear(1, 1)
 
     def forward(self, x):
         return self.head(x.sum(1))

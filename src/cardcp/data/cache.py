@@ -55,7 +55,7 @@ class Cache:
         own = (batch._replace(x=function(batch.x)) if function else batch for batch in loader)
         if known is None or name is None or not self.folders:
             rows = self._temporary(self._shown(self.ranks.gathered(own), known))
-            return _shuffled(rows) if known is None else rows
+            return shuffled(rows) if known is None else rows
         file = self.ranks.first(name) + ".npy"
         if (path := self.ranks.first(lambda: self._find(file, len(known.id)))) is None:
             path = self.folders[0] / file
@@ -180,7 +180,7 @@ def beside(*sources: Any) -> Any:
     return lazily[:] if all(isinstance(source, Tensor) for source in sources) else lazily
 
 
-def _shuffled(rows: Batch) -> Batch:
+def shuffled(rows: Batch) -> Batch:
     order = torch.randperm(len(rows.y), generator=torch.Generator().manual_seed(0))
     if isinstance(x := rows.x, Tensor):
         return rows.take(order)

@@ -17,7 +17,7 @@ from cardcp.folds import Folds, resampled
 from cardcp.randomness import derive_seed
 from cardcp.ranks import Ranks
 
-MOST_VALIDATED = 4096  # held-out rows that choose the epoch
+VALIDATION_ROWS = 4096  # held-out rows that choose the epoch
 ALONE = Ranks()
 
 Read = Callable[[Any, Tensor, int | None], Any]
@@ -144,7 +144,7 @@ def row_dataloaders(
     return train, Kept([held_out(rows, folds)] if folds.held_out.any() else [])
 
 
-def held_out(rows: Batch, folds: Folds, most: int = MOST_VALIDATED) -> Batch:
+def held_out(rows: Batch, folds: Folds, most: int = VALIDATION_ROWS) -> Batch:
     """Return some of the rows that a member holds out, drawn by their weights."""
     numbers = Folds(folds.held_out, rows.weight).unseen(most)
     return Batch(rows.x, rows.y).take(numbers)._replace(id=numbers)

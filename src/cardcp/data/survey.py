@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
+import numpy as np
 import torch
 from lightning.fabric.utilities.data import sized_len
 from torch import Tensor
@@ -128,7 +129,7 @@ def _read(source: Source, name: str, max_steps: int | None, advance: Advance, se
                     "in another. Give every y the same shape."
                 )
             if (shapes := shapes if own == shapes else None) is not None:
-                sample.add(flattened(batch.x).cpu(), columns.rows)
+                sample.add(flattened(batch.x).cpu())
             keys = x_keys(batch.x, n)
             columns.append({"keys": keys, "y": y, "ids": batch.id, "weights": batch.weight})
             sizes.append(n)
@@ -160,27 +161,25 @@ def _read(source: Source, name: str, max_steps: int | None, advance: Advance, se
 
 
 class _Sample:
-    """A random sample of rows whose number is not known ahead."""
+    """A uniform sample of rows whose number is not known ahead: Vitter's reservoir."""
 
     def __init__(self) -> None:
-        self.parts: list[tuple[Tensor, Tensor]] = []
-        self.rows, self.bar = 0, 1.0
+        self.x, self.numbers, self.seen = torch.empty(0), torch.empty(0, dtype=torch.long), 0
 
-    def add(self, x: Tensor, start: int) -> None:
-        numbers = torch.arange(start, start + len(x))
-        self._keep(x, numbers)
-        if self.rows > max(FEWEST_SAMPLED, SAMPLE // max(1, x.shape[1])):
-            parts, self.parts, self.rows, self.bar = [self.kept()], [], 0, self.bar / 2
-            self._keep(*parts[0])
+    def add(self, x: Tensor) -> None:
+        if not self.seen:
+            size = max(FEWEST_SAMPLED, SAMPLE // max(1, x.shape[1]))
+            self.x, self.numbers = x.new_empty(size, x.shape[1]), self.numbers.new_empty(size)
+        numbers, size = torch.arange(self.seen, self.seen + len(x)), len(self.x)
+        drawn = (RowRandom(numbers, "sample").uniform(1)[:, 0] * (numbers + 1)).long()
+        places = numbers.where(numbers < size, drawn).numpy()
+        kept = np.unique(places, return_index=True)[1]
+        kept = kept[places[kept] < size]
+        self.x[places[kept]], self.numbers[places[kept]] = x[kept].to(self.x), numbers[kept]
+        self.seen += len(x)
 
     def kept(self) -> tuple[Tensor, Tensor]:
-        x, numbers = zip(*self.parts or [(torch.empty(0), torch.empty(0))], strict=True)
-        return torch.cat(x), torch.cat(numbers)
-
-    def _keep(self, x: Tensor, numbers: Tensor) -> None:
-        kept = RowRandom(numbers, "sample").uniform(1)[:, 0] < self.bar
-        self.parts.append((x[kept], numbers[kept]))
-        self.rows += int(kept.sum())
+        return self.x[: self.seen].clone(), self.numbers[: self.seen].clone()
 
 
 def _same(one: Tensor, other: Tensor) -> bool:

@@ -19,7 +19,7 @@ from cardcp.data.datamodules import has_loader, hooks_of, set_up, stages_of
 from cardcp.data.images.base import Collection
 from cardcp.data.images.collections import is_images, pixel_scale, tensor_pixels
 from cardcp.data.items import as_columns, loader_of
-from cardcp.data.loaders import MOST_VALIDATED, Epochs
+from cardcp.data.loaders import VALIDATION_ROWS, Epochs
 from cardcp.data.preprocessing import Preprocessing
 from cardcp.data.rows import Hashed, Rows, fingerprint
 from cardcp.data.sources import Indexed, Source, Stream, Wanted, source_of
@@ -152,11 +152,11 @@ class TorchData(Data):
         train.convert = self._encoded
         read: Callable[[Wanted], Iterator[Batch]]
         if isinstance(source, Stream):  # its start validates, or each check would read it all
-            read = partial(source.first, math.ceil(MOST_VALIDATED / self.example[1]))
+            read = partial(source.first, math.ceil(VALIDATION_ROWS / self.example[1]))
         else:  # a random choice does, since the first rows of a sorted dataset are alike
             read, share = (
                 source.rank_batches,
-                MOST_VALIDATED / self.training_size / held.double().mean(),
+                VALIDATION_ROWS / self.training_size / held.double().mean(),
             )
             held &= RowRandom(torch.arange(len(held)), "validation").uniform(1)[:, 0] < share
         return train, _Again(lambda: map(self._encoded, read(self._wanted("train", held))))

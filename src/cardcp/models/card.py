@@ -95,16 +95,16 @@ class Card(Model):
 
         self.prior.fit_once(data, make_trainer)
         seed, recipe = derive_seed(self.seed, "diffusion"), self.recipe
-        given, scale = self.prior.out_of_fold(data), self.prior.link.error_scale
-        y = self.target.spread(given.rows.y, scale, seed)
-        given = given._replace(rows=given.rows._replace(y=y))
-        self.denoiser.prepare(y[resampled(torch.arange(len(y)), given.rows.weight)], scale)
-        loaders, folds = self._dataloaders(given, data, seed)
+        out_of_fold, scale = self.prior.out_of_fold(data), self.prior.link.error_scale
+        y = self.target.spread(out_of_fold.rows.y, scale, seed)
+        out_of_fold = out_of_fold._replace(rows=out_of_fold.rows._replace(y=y))
+        self.denoiser.prepare(y[resampled(torch.arange(len(y)), out_of_fold.rows.weight)], scale)
+        loaders, folds = self._dataloaders(out_of_fold, data, seed)
         module = DiffusionModule(self.denoiser, None, seed, **recipe.optimization)
         fit_stage(module, loaders, folds, recipe.epochs, data, make_trainer)
         self.validation_metrics = {"denoiser_kept": True}
         if folds.held_out.any():
-            self._finish(given.held_out(folds, self.target.outputs), data)
+            self._finish(out_of_fold.held_out(folds, self.target.outputs), data)
 
     def check_weights(self) -> None:
         self.prior.check_weights()
@@ -144,15 +144,15 @@ class Card(Model):
     def _encode(self, x: Any) -> tuple[Prediction, Encoding]:
         if self.prior.training or self.denoiser.training:
             self.eval()
-        prior, given = self.prior.predict(x, self._keys)
-        return prior, self.denoiser.encode(given.x, given.f)
+        prior, conditions = self.prior.predict(x, self._keys)
+        return prior, self.denoiser.encode(conditions.x, conditions.f)
 
-    def _dataloaders(self, given: OutOfFold, data: "Data", seed: int) -> tuple[Any, Folds]:
+    def _dataloaders(self, out_of_fold: OutOfFold, data: "Data", seed: int) -> tuple[Any, Folds]:
         """Return the loaders of the diffusion stage, and the rows that its members hold out."""
-        folds = self.prior.denoiser_folds(given, self.denoiser.members, seed)
+        folds = self.prior.denoiser_folds(out_of_fold, self.denoiser.members, seed)
         size = self.recipe.batch_size
         return row_dataloaders(
-            given.rows, folds, size, seed, data.job_ranks, data.batch_loading
+            out_of_fold.rows, folds, size, seed, data.job_ranks, data.batch_loading
         ), folds
 
     @torch.no_grad()

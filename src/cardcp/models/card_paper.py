@@ -75,14 +75,16 @@ class CardPaper(Card):
             return {"kind": "timm", "name": "resnet50.tv2_in1k"}
         return {"kind": "lenet5" if found.shape[0] == 1 else "resnet18"}
 
-    def _dataloaders(self, given: OutOfFold, data: "Data", seed: int) -> tuple[Any, Folds]:
-        prior, rows, continuous = self.prior, given.rows, self.target.continuous
+    def _dataloaders(self, out_of_fold: OutOfFold, data: "Data", seed: int) -> tuple[Any, Folds]:
+        prior, rows, continuous = self.prior, out_of_fold.rows, self.target.continuous
         drops = any(isinstance(module, nn.Dropout) for module in prior.modules())
         if isinstance(prior, TablePrior) and prior.refits and continuous and drops:
             noisy = partial(dropped_out, prior.network, self.target.outputs)
             rows = rows._replace(x=Mapped(noisy, rows.x))
         # Classes keep some of f_φ's held-out rows out of this stage too, to fit τ on.
-        held_out = given.folds.held_out[:1].expand(self.denoiser.members, -1) & (not continuous)
+        held_out = out_of_fold.folds.held_out[:1].expand(self.denoiser.members, -1) & (
+            not continuous
+        )
         folds, size = Folds(held_out, rows.weight), self.recipe.batch_size
         train, _ = row_dataloaders(rows, folds, size, seed, data.job_ranks, data.batch_loading)
         return (train, Kept([])), folds

@@ -15,6 +15,7 @@ from sklearn.utils import get_tags
 from torch import Tensor
 
 from cardcp.batch import Batch
+from cardcp.data.cache import shuffled
 from cardcp.data.columns import Category
 from cardcp.data.given import CATEGORY, GivenRows, take
 from cardcp.data.names import labels_of, listed
@@ -124,11 +125,11 @@ class EstimatorPrior(Prior):
 
     def _training(self, data: Any) -> Training:
         """An estimator needs the whole table, so even a lazy dataset is read into memory."""
-        rows = data.feature_cache.rows(data.predict_dataloader("train"))
+        rows = data.feature_cache.whole(data.predict_dataloader("train"))
         if data.rows_in_memory:
-            raw, rows = rows.x, data.feature_cache.rows(data.ordered_dataloader())
+            raw, rows = rows.x, data.feature_cache.whole(data.ordered_dataloader())
         else:
-            raw = rows.x[:].double()
+            raw = (rows := shuffled(rows)).x
             rows = rows._replace(x=self.preprocessing.encode_x(raw))
         return Training(raw, rows, self.folds(data).of(rows))
 

@@ -151,18 +151,18 @@ class NetworkPrior(Prior):
 
     def embed(self, x: Any) -> Tensor:
         """Take x as the backbone reads it. The result is on the CPU."""
-        parts = self._read(x)
+        parts = self._run_backbone(x)
         keys = _pixel_keys(x) if self.view else key_columns(x_keys(x, len(parts[0])))
         pixels = [x.flatten(1).float()] if self.shows == "pixels" else []
         return torch.cat([keys, *parts, *pixels], 1)
 
     def mirrored(self, pixels: Tensor) -> Tensor:
         """Return the logits and the features of each image's mirror image."""
-        return torch.cat(self._read(pixels.flip(-1))[:2], 1)
+        return torch.cat(self._run_backbone(pixels.flip(-1))[:2], 1)
 
     def forward(self, x: Tensor) -> Conditions:
         """The logits of any mirror image end the denoiser's x."""
-        mirrored = [self._logits(x[:, sum(self.widths) :])] if self._mirrors else []
+        mirrored = [self._f(x[:, sum(self.widths) :])] if self._mirrors else []
         return Conditions(
             self._outputs(x), torch.cat([self._x(x), *mirrored], 1), self._parts(x)[2]
         )
@@ -171,7 +171,7 @@ class NetworkPrior(Prior):
     def _mirrors(self) -> bool:
         return self.backbone.mirror and self.shows == "intermediate" and not self.target.continuous
 
-    def _read(self, x: Any) -> list[Tensor]:
+    def _run_backbone(self, x: Any) -> list[Tensor]:
         device = next(self.backbone.parameters()).device
         with fast_convolutions(device):
             parts = self.backbone.eval().forward_features(moved(x, device))
@@ -205,9 +205,9 @@ class NetworkPrior(Prior):
             return None
         loader, rows = data.ordered_dataloader(), folds.unseen(MOST_HELD_OUT)
         if not isinstance(loader, InOrder):
-            return self._logits(self._cached(data, loader, self.mirrored).x[rows])
+            return self._f(self._cached(data, loader, self.mirrored).x[rows])
         loader = replace(loader, rows=loader.rows.take(rows))
-        return self._logits(self._cached(data, loader, self.mirrored).x[:])
+        return self._f(self._cached(data, loader, self.mirrored).x[:])
 
     def _check_head(self, data: Any) -> None:
         part = "train" if data.learns else "calibration"
@@ -222,10 +222,10 @@ class NetworkPrior(Prior):
         return rows[..., : sum(self.widths)].split(self.widths, -1)
 
     def _outputs(self, rows: Tensor) -> Tensor:
-        return self._logits(rows[..., KEY:])
+        return self._f(rows[..., KEY:])
 
     @torch.no_grad()
-    def _logits(self, seen: Tensor) -> Tensor:
+    def _f(self, seen: Tensor) -> Tensor:
         """Take columns that start with the backbone's outputs and its features."""
         outputs, features = seen[..., : sum(self.widths[1:3])].split(self.widths[1:3], -1)
         if self.probe is not None:

@@ -12,7 +12,8 @@ from cardcp.diffusion.denoiser import HeldOut
 from cardcp.errors import CardcpError, UnsuitableError
 from cardcp.folds import Folds
 from cardcp.models.base import MakeTrainer
-from cardcp.networks.own import in_dtype, with_features
+from cardcp.networks.members import Members
+from cardcp.networks.own import OwnBackbone, in_dtype, with_features
 from cardcp.prediction import Prediction
 from cardcp.randomness import key_columns
 from cardcp.targets import Target
@@ -178,6 +179,7 @@ class Prior(nn.Module):
         recipe, target = recipe or self.recipe, self.target
         settings = recipe.noise_weighting, int(self.seed), target.reach, recipe.loss
         module = PriorModule(network, target.task, *settings, **recipe.optimization)
-        module.stage, images = stage, hasattr(network, "view")
-        fit_stage(module, loaders, folds, recipe.epochs, data, make_trainer, images)
+        own = "own" if isinstance(network, OwnBackbone | Members) else "ours"
+        module.stage, kind = stage, "images" if hasattr(network, "view") else own
+        fit_stage(module, loaders, folds, recipe.epochs, data, make_trainer, kind)
         return int(module.best_epoch)

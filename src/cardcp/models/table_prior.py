@@ -67,7 +67,7 @@ class TablePrior(Prior):
         best_epoch = self._train(self.network, loaders, folds, data, make_trainer)
         rows = data.feature_cache.rows(data.ordered_dataloader())
         self.link.prepare(self.target.encode(rows.y))
-        self._fitted = self._held_out_outputs(rows, folds := folds.of(rows))
+        self._fitted = self._fit_corrections(rows, folds := folds.of(rows))
         unseen = folds.unseen(len(rows.y))
         self.link.fit(self._fitted[1][unseen], rows.y[unseen])
         if self.refits:
@@ -81,7 +81,7 @@ class TablePrior(Prior):
     def out_of_fold(self, data: "Data") -> OutOfFold:
         if self._fitted is None:
             rows = data.feature_cache.rows(data.ordered_dataloader())
-            self._fitted = self._held_out_outputs(rows, self.folds(data).of(rows))
+            self._fitted = self._fit_corrections(rows, self.folds(data).of(rows))
         (rows, outputs), self._fitted = self._fitted, None
         rows = rows._replace(x=beside(self.link(outputs), rows.x))
         return OutOfFold(rows, self.folds(data).of(rows))
@@ -101,7 +101,7 @@ class TablePrior(Prior):
             outputs = self.trees.blended(outputs, self.trees(x).mean(0))
         return Conditions(self.link(outputs), x, hidden[0])
 
-    def _held_out_outputs(self, rows: Batch, folds: Folds) -> tuple[Batch, Tensor]:
+    def _fit_corrections(self, rows: Batch, folds: Folds) -> tuple[Batch, Tensor]:
         """Return the rows as a denoiser reads them, and f_φ's out-of-fold outputs.
 
         Unless f_φ is trained already, this also fits the tilings, the kriging or the trees.

@@ -15,17 +15,21 @@ from cardcp.ranks import Ranks
 from cardcp.training.hardware import Hardware
 
 
-def placement(hardware: Hardware) -> dict[str, Any]:
+def placement(hardware: Hardware, unused: bool = False) -> dict[str, Any]:
     """Return the arguments that put a Trainer on this process's device, among its ranks.
 
     Any DDP strategy uses the default process group, which the ranks have already joined.
+
+    Args:
+        unused: Whether some parameters may get no gradient, which costs time to find out.
     """
     device, ranks = hardware.device, hardware.ranks
+    ddp = DDPStrategy(broadcast_buffers=False, find_unused_parameters=unused)
     return {
         "accelerator": device.type,
         "devices": [device.index] if device.type == "cuda" else 1,
         "num_nodes": ranks.size,
-        "strategy": DDPStrategy(broadcast_buffers=False) if ranks.group else "auto",
+        "strategy": ddp if ranks.group else "auto",
         "plugins": [GivenRanks(ranks), AtomicCheckpoints()],
         "callbacks": [NoSignalHandlers()] if ranks.size > 1 else [],
     }

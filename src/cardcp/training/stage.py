@@ -161,7 +161,7 @@ class Stage(LightningModule, ABC, Generic[Network]):
         self._parts: list[tuple[Tensor, Tensor, Tensor, Tensor | None]] = []
 
     def validation_step(self, batch: Any) -> None:
-        """The sanity check enters the untrained network as epoch 0, if it sees all the rows."""
+        """Our sanity check scores the untrained weights, so that epoch 0 can be chosen."""
         if self.trainer.sanity_checking and (self.global_step or self.folds is None):
             return
         batch = Batch.of(batch)

@@ -55,8 +55,8 @@ def trainer_maker(
         checkpoints: The folder in which each stage keeps its last one.
     """
 
-    def make_trainer(stage: str = "prior", images: bool = False, **defaults: Any) -> Trainer:
-        given, placed = dict(arguments()), placement(hardware)
+    def make_trainer(stage: str = "prior", network: str = "ours", **defaults: Any) -> Trainer:
+        given, placed = dict(arguments()), placement(hardware, unused=network == "own")
         cls = given.pop("cls", Trainer)
         for key in given if cls is Trainer else ():
             check_choice("An argument of trainer", key, list(signature(Trainer).parameters))
@@ -78,7 +78,7 @@ def trainer_maker(
             "plugins": [*placed["plugins"], *_listed(given.pop("plugins", None))],
             "callbacks": callbacks,
             "use_distributed_sampler": False,
-            "precision": hardware.precision_for(images),
+            "precision": hardware.precision_for(network == "images"),
             "check_val_every_n_epoch": 1 if has(EarlyStopping) else max(1, epochs // CHECKS),
             "logger": False,
             # Under SLURM, Lightning would resume from any hpc_ckpt_*.ckpt that it found here.
@@ -104,14 +104,19 @@ def fit_stage(
     epochs: int,
     data: "Data",
     make_trainer: Callable[..., Trainer],
-    images: bool = False,
+    network: str = "ours",
 ) -> None:
-    """Leave the best weights in the module's network, in evaluation mode on the CPU."""
+    """Leave the best weights in the module's network, in evaluation mode on the CPU.
+
+    Args:
+        network: `images` trains in mixed precision on a GPU. A user's `own` may leave parameters
+            unused, as a pretrained encoder does with its pooler.
+    """
     train, validation = loaders
     module.folds, validates = folds, sized_len(validation) != 0 and bool(folds.held_out.any())
     data.trainer = trainer = make_trainer(
         module.stage,
-        images,
+        network,
         max_epochs=epochs,
         callbacks=[StartEpoch()],
         num_sanity_val_steps=-1,
