@@ -69,8 +69,8 @@ class FakeDevice(TorchFunctionMode):
 def fake_device():
     """Give the device to cardcp's jobs, and to any `Trainer(accelerator="cpu")`."""
 
-    def placed(hardware):
-        return placement(hardware) | {"accelerator": "cpu"}
+    def placed(hardware, **keys):
+        return placement(hardware, **keys) | {"accelerator": "cpu"}
 
     placement = trainer.placement
     with (

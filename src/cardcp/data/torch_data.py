@@ -152,7 +152,8 @@ class TorchData(Data):
         train.convert = self._encoded
         read: Callable[[Wanted], Iterator[Batch]]
         if isinstance(source, Stream):  # its start validates, or each check would read it all
-            read = partial(source.first, math.ceil(VALIDATION_ROWS / self.example[1]))
+            most = 6 * source.steps if source.steps else math.inf  # a quarter of all the steps
+            read = partial(source.first, math.ceil(min(most, VALIDATION_ROWS / self.example[1])))
         else:  # a random choice does, since the first rows of a sorted dataset are alike
             read, share = (
                 source.rank_batches,

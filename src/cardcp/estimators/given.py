@@ -116,7 +116,8 @@ def read_inputs(x: Any, y: Any, use: str, fitted: Fitted, estimator: Any) -> Inp
 def _is_unflat(x: Any) -> bool:
     """Whether x is a dict of arrays, or an array of over two axes, and so no table."""
     if isinstance(x, Mapping):
-        return bool(x) and all(isinstance(v, Tensor | np.ndarray) and v.ndim for v in x.values())
+        arrays = [isinstance(part, Tensor | np.ndarray) and part.ndim > 0 for part in x.values()]
+        return bool(arrays) and all(arrays)
     return isinstance(x, Tensor | np.ndarray) and x.ndim > 2
 
 
