@@ -21,6 +21,7 @@ from cardcp.training.stage import Stage, weighted_mean
 from cardcp.training.testing import Accuracy, TestMetrics
 
 VALIDATED = 2**19  # rows × outputs at once
+CURVE_POINTS = 6
 CURVE_NUMBERS, CURVE_DRAWS = 128, 8  # rows × outputs, and draws a row, of the curve of the CRPS
 
 
@@ -38,6 +39,7 @@ class DiffusionModule(Stage[Denoiser]):
     """
 
     stage, key = "diffusion", "model.diffusion"
+    _crps_epoch = 0  # that of the curve's last point
 
     def __init__(
         self,
@@ -82,7 +84,7 @@ class DiffusionModule(Stage[Denoiser]):
         rows, size = self._rows(batch), max(64, VALIDATED // self.target.outputs)
         chunks = zip(*(part.split(size, 1) for part in rows), strict=True)
         losses = torch.cat([network.loss(x, f, y, generator) for x, f, y in chunks], 1)
-        if self.target.continuous and self.loggers and not self._parts:
+        if self.target.continuous and self.loggers and not self._parts and self._crps_is_due():
             folds = Folds(self.held_out(batch, *losses.shape))
             self._log_crps(network, HeldOut(rows[0][0], rows[1][0], rows[2][0], folds))
         return losses, rows[2][0]
@@ -111,6 +113,16 @@ class DiffusionModule(Stage[Denoiser]):
         target = self.target.diffusing(self.network.error_scale)
         encoding = self.network.encode(given.x, given.f)
         return target.diffused(prior, self.network, encoding, self.sampling, 1.0)
+
+    def _crps_is_due(self) -> bool:
+        """Drawing costs more than validating does, so the curve has only a few points."""
+        trainer, epoch = self.trainer, self.current_epoch + 1
+        waited = epoch - self._crps_epoch >= (trainer.max_epochs or 0) / CURVE_POINTS
+        if due := not trainer.sanity_checking and (
+            waited or self.ending or trainer.state.fn != "fit"
+        ):
+            self._crps_epoch = epoch
+        return due
 
     def _log_crps(self, denoiser: Denoiser, rows: HeldOut) -> None:
         """Log it in the targets' own units, from a few rows and draws that stay the same."""
