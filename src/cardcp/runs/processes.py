@@ -70,7 +70,8 @@ def _as_rank(world: World, hardware: Hardware, work: Work[T], tell: Callable[[An
     own, agreed, unexpected = Future[Any](), Future[Any](), None
     group = distributed.new_group(backend="gloo", timeout=rendezvous.TIMEOUT)
     watching = replace(hardware.ranks, group=group), own, agreed, tell
-    threading.Thread(target=_watch, args=watching, daemon=True).start()
+    watcher = threading.Thread(target=_watch, args=watching, daemon=True)
+    watcher.start()
     try:
         # A sweeper that draws at random gives each process another job. The first's counts.
         own.set_result(hardware.ranks.first(lambda: work)(hardware))
@@ -80,6 +81,7 @@ def _as_rank(world: World, hardware: Hardware, work: Work[T], tell: Callable[[An
         unexpected = error
         cause = f"{type(error).__name__}: {error}"
         own.set_result(CardcpError(f"Rank {world.rank} failed with {cause}"))
+    watcher.join()  # a thread that is still inside Gloo when Python exits can abort the process
     if isinstance(end := agreed.result(), BaseException):
         if unexpected and end.args == own.result().args:  # later errors only follow from it
             traceback.print_exception(unexpected)
