@@ -116,6 +116,11 @@ def x_keys(x: Any, n: int) -> Tensor:
     return torch.zeros(n, dtype=torch.long)
 
 
+def y_keys(y: Tensor, seed: int = 1) -> Tensor:
+    """Hash each row's target. Added to its `x_keys`, that is the hash of the whole row."""
+    return row_keys(y.cpu().reshape(len(y), y.shape[1:].numel()), seed)
+
+
 def _entry_key(entry: Any) -> Tensor:
     if isinstance(entry, str):
         return torch.tensor([derive_seed(entry)])

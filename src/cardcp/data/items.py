@@ -10,9 +10,9 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
 
-from cardcp.batch import Batch, flattened, has_rows, moved, parts_of, x_keys
+from cardcp.batch import Batch, flattened, has_rows, moved, parts_of
 from cardcp.errors import CardcpError
-from cardcp.randomness import derive_seed, row_keys
+from cardcp.randomness import derive_seed
 
 BATCH_SIZE = 128  # of a dataset that comes without a loader
 MOST_ROWS = 250_000  # of a stream with no length, which is then taken to be endless
@@ -108,12 +108,6 @@ def as_columns(x: Any, width: int | None = None) -> Tensor:
             "Give x the shape that it had in training."
         )
     return rows
-
-
-def row_hashes(batch: Batch) -> Tensor:
-    """Hash each row with its target."""
-    n = len(batch.y)
-    return x_keys(batch.x, n) + row_keys(batch.y.cpu().reshape(n, -1), 1)
 
 
 def _collate(items: list[Any]) -> Any:

@@ -9,6 +9,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from cardcp.batch import y_keys
 from cardcp.data.columns import as_numbers
 from cardcp.randomness import RowRandom, row_keys
 
@@ -41,7 +42,7 @@ class Rows(NamedTuple):
     def keys(self) -> Tensor:
         """Hash each row with its target, shape (n,), to know it again in other data."""
         x = row_keys(self.x, 0) if isinstance(self.x, Tensor) else self.x.keys
-        return x + row_keys(self.y[:, None] if self.y.ndim == 1 else self.y, 1)
+        return x + y_keys(self.y)
 
 
 def fingerprint(rows: Rows, names: Any = None) -> str:

@@ -29,11 +29,11 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
-from cardcp.batch import Batch
-from cardcp.data.items import checked, row_hashes
+from cardcp.batch import Batch, x_keys, y_keys
+from cardcp.data.items import checked
 from cardcp.data.loaders import Epochs
 from cardcp.errors import CardcpError
-from cardcp.randomness import derive_seed, row_keys
+from cardcp.randomness import derive_seed
 from cardcp.ranks import Ranks
 
 SAMPLERS_OF_ALL_ROWS = (SequentialSampler, RandomSampler, DistributedSampler)
@@ -220,9 +220,9 @@ class Stream(Source):
             if own is None and self.known_by == "place":
                 own = torch.arange(place, place + n)
             elif own is None and self.known_by == "target":
-                own = row_keys(batch.y.cpu().reshape(n, -1), 0)
+                own = y_keys(batch.y, 0)
             place += n
-            yield batch._replace(id=row_hashes(batch) if own is None else own)
+            yield batch._replace(id=x_keys(batch.x, n) + y_keys(batch.y) if own is None else own)
 
     def rank_batches(self, wanted: Wanted) -> Iterator[Batch]:
         """Unless it shards itself, the first rank reads it all: its order may differ by rank."""

@@ -10,13 +10,13 @@ import torch
 from lightning.fabric.utilities.data import sized_len
 from torch import Tensor
 
-from cardcp.batch import flattened, has_rows, moved, parts_of, x_keys
+from cardcp.batch import flattened, has_rows, moved, parts_of, x_keys, y_keys
 from cardcp.data.cache import Columns
 from cardcp.data.items import MOST_ROWS, endless
 from cardcp.data.sources import Indexed, Source, Stream, seeded
 from cardcp.errors import CardcpError
 from cardcp.progress import Advance
-from cardcp.randomness import RowRandom, row_keys
+from cardcp.randomness import RowRandom
 
 SAMPLE, FEWEST_SAMPLED = 2**21, 64  # numbers of x that are kept, and the fewest rows
 FEWEST_DISTINCT = 100  # rows, for a split by content. With fewer, equal rows are separate draws
@@ -55,12 +55,12 @@ class Survey:
     @property
     def targets(self) -> Tensor:
         """A hash of each y."""
-        return row_keys(self.y.reshape(len(self.y), -1), 0)
+        return y_keys(self.y, 0)
 
     @property
     def hashes(self) -> Tensor:
         """Of each row with its target."""
-        return self.keys + row_keys(self.y.reshape(len(self.y), -1), 1)
+        return self.keys + y_keys(self.y)
 
 
 def survey(source: Source, name: str, max_steps: int | None, advance: Advance) -> Survey:

@@ -20,7 +20,7 @@ from torch import Tensor
 
 from cardcp.batch import Batch
 from cardcp.conformal.builtin import build_method
-from cardcp.conformal.cv_plus import NEEDS_FOLDS, CVPlus
+from cardcp.conformal.cv_plus import CVPlus
 from cardcp.data.context_columns import ContextColumns
 from cardcp.data.items import is_torch_data
 from cardcp.data.trained_on import TrainedOn
@@ -118,8 +118,6 @@ class CardEstimator(BaseEstimator):  # type: ignore[misc]
             shift: Unlabelled new rows, from which those ratios are estimated.
             groups: Each row's group, named as in `fit`. Rows of groups that trained are left out.
         """
-        if method == "cv_plus":
-            raise CardcpError(NEEDS_FOLDS)
         if options.get("sample_weight") is not None:
             raise CardcpError(
                 "sample_weight is for fit, and calibration counts every row once. If the weights "
@@ -174,8 +172,8 @@ class CardEstimator(BaseEstimator):  # type: ignore[misc]
         automatic = TARGETS[self._task].of([""], [0, 1]).default_score(has_distribution=False)
         with warnings.catch_warnings(action="ignore"):  # only to refuse before any training
             level, keys = _plain(alpha, options)
-            shared = {"alpha": level, "empty": keys.pop("empty", "never"), "automatic": automatic}
-            build_method(method, score, options=keys, **shared).check_fits(self._task, True)
+            built = build_method(method, score, alpha=level, options=keys, automatic=automatic)
+            built.check_fits(self._task, True)
         new = copy.copy(self).fit(X, y, groups=groups)  # a failure leaves this one as it was
         inputs = new._inputs(X, y, "val")
         predictor = new.predictor_.with_method(method, score, *_plain(alpha, options))

@@ -14,6 +14,7 @@ from cardcp.errors import CardcpError
 from cardcp.estimators.base import Array, CardEstimator, joined
 from cardcp.estimators.given import takes_as_dataset
 from cardcp.estimators.inputs import as_numbers
+from cardcp.runs import events
 from cardcp.targets.regression import distribution_of
 
 
@@ -66,13 +67,14 @@ class CARDRegressor(RegressorMixin, CardEstimator):  # type: ignore[misc]
         After `calibrate` it is a conformal predictive system, in each segment of any `by`.
         Before, it is the model's own.
         """
-        (predictor := self.predictor_).check_cdf("cdf")
+        events.check_cdf(predictor := self.predictor_, "cdf")
         one = self._fitted.schema.y([y], predictor.model.preprocessing) if np.isscalar(y) else None
         inputs = self._inputs(X, y, "test") if one is None else self._inputs(X)
-        inputs = inputs.whole() if predictor.cdf_is_by_segment else inputs
-        by = self._context(inputs, predictor).segments if predictor.cdf_is_by_segment else None
+        inputs = inputs.whole() if events.is_by_segment(predictor) else inputs
+        by = self._context(inputs, predictor).segments if events.is_by_segment(predictor) else None
         return joined(
-            predictor.cdf(
+            events.cdf(
+                predictor,
                 replace(each, segments=by and by[batch.id]),
                 batch.y if one is None else one.expand(len(each), 1),
             )

@@ -1,6 +1,5 @@
 """Calibrating a trained model, and evaluating it and its regions in one pass over the test rows."""
 
-import warnings
 from collections.abc import Iterator, Sequence
 from copy import deepcopy
 from dataclasses import replace
@@ -8,38 +7,31 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from cardcp import files
 from cardcp.batch import Batch
-from cardcp.conformal import chance
 from cardcp.conformal.cv_plus import NEEDS_FOLDS, CVPlus
 from cardcp.conformal.online import Online
 from cardcp.data import cache
 from cardcp.data.base import Part
-from cardcp.data.images.collections import Images
-from cardcp.data.images.view import View
 from cardcp.data.rows import Rows, same_rows
 from cardcp.errors import CardcpError, UnsuitableError, warn
-from cardcp.metrics.own import checked_metrics, measured
 from cardcp.models.base import Model
 from cardcp.models.card import Card
-from cardcp.prediction import RowContext, Segments
-from cardcp.report.worst_rows import worst_level, worst_rows
-from cardcp.runs import migration, storage
+from cardcp.prediction import RowContext
+from cardcp.runs import results, storage
 from cardcp.runs.calibrators import sequence_numbers, sequence_of
 from cardcp.runs.cross_fitting import cross_calibrate
 from cardcp.runs.hidden_groups import hidden_groups
 from cardcp.runs.job import CALIBRATION_ROWS, TEST_ROWS, Job
-from cardcp.runs.naming import calibration_request, evaluation_folder, input_name
+from cardcp.runs.naming import calibration_request, evaluation_folder
 from cardcp.runs.opening import predictor_of, with_calibration
 from cardcp.runs.predictor import NO_CONTEXT, Predictor
 from cardcp.runs.settings import CALIBRATION, SAMPLING, digest
 from cardcp.targets.base import Columns
 
-UNCERTAIN, THUMBNAIL = 12, 128  # images kept for the report, and their largest side
 PATHS, STEPS = 100, 50  # of the reverse process that the report plots
 
 
@@ -72,11 +64,15 @@ def assess(job: Job, model: Model, evaluation: Path | None, calibration: Path | 
     own, covered, extra = _test(job, predictor, "test", context, evaluating=evaluation is not None)
     if evaluation:
         groups = hidden_groups(job) if evaluation == job.run.path else {}
-        job.ranks.first(partial(_save_evaluation, job, evaluation, predictor, own, extra, groups))
+        job.ranks.first(
+            partial(results.save_evaluation, job, evaluation, predictor, own, extra, groups)
+        )
     if calibration:
-        metrics = _calibration_metrics(job, predictor, rows, context, covered)
+        metrics = results.calibration_metrics(job, predictor, rows, context, covered)
         job.ranks.first(partial(_forget_checks, job, calibration))
-        job.ranks.first(partial(_save_calibration, job, calibration, predictor, metrics, covered))
+        job.ranks.first(
+            partial(results.save_calibration, job, calibration, predictor, metrics, covered)
+        )
 
 
 def check_calibrations(job: Job, model: Model, stored: Sequence[Path], evaluation: Path) -> None:
@@ -104,9 +100,9 @@ def update(job: Job, model: Model, folder: Path) -> bool:
     _check(job, predictor, folder, "calibration", evaluation_folder(job))
     predictor.update(_batches(job, predictor, "calibration"), batch)
     tested = storage.load_result(folder, "")
-    metrics = {**tested.metrics, **_fitted_metrics(predictor)}
+    metrics = {**tested.metrics, **results.fitted_metrics(predictor)}
     columns = {key: torch.from_numpy(column) for key, column in tested.rows.items()}
-    job.ranks.first(partial(_save_calibration, job, folder, predictor, metrics, columns))
+    job.ranks.first(partial(results.save_calibration, job, folder, predictor, metrics, columns))
     return True
 
 
@@ -127,7 +123,6 @@ def _table(job: Job, part: Part) -> Batch:
 
 def _calibrated(job: Job, predictor: Predictor) -> Predictor:
     method, data = job.calibrator(), job.data
-    method.grouped |= data.brings_groups
     predictor = predictor.replaced(method=method, calibration=_description(job, predictor.model))
     if not isinstance(method, CVPlus):
         wanted = data.preprocessing.features and (data.rows_in_memory or job.shift is not None)
@@ -153,7 +148,9 @@ def _batch(job: Job) -> str | None:
 def _check(job: Job, predictor: Predictor, folder: Path, part: Part, evaluation: Path) -> None:
     context = _test_context(job, predictor)
     _, covered, _ = _test(job, predictor, part, context, evaluating=False)
-    metrics = _calibration_metrics(job, predictor, job.data.part_rows(part), context, covered)
+    metrics = results.calibration_metrics(
+        job, predictor, job.data.part_rows(part), context, covered
+    )
     metrics["n_calibration"] = files.read_json(folder / "metrics.json")["n_calibration"]
     place = evaluation / "calibration" / folder.name
     job.ranks.first(
@@ -204,73 +201,6 @@ def _test(
     return own | plotted, covered | times, extra
 
 
-def own_metrics(job: Job) -> dict[str, Any]:
-    """Make the user's metrics, and try them on made-up rows, so that a fault shows at once."""
-    if not (asked := job.settings.get("metrics")):
-        return {}
-    target = job.data.preprocessing.target
-    metrics = checked_metrics(job.registry.instantiate(asked))
-    y = _some_targets(job)
-    point = y.double() if target.continuous else torch.full((len(y), target.outputs), 0.5).double()
-    with warnings.catch_warnings(action="ignore"):
-        measured(metrics, point[:100], y[:100] if target.continuous else y[:100].long())
-    return metrics
-
-
-def _save_evaluation(
-    job: Job,
-    folder: Path,
-    predictor: Predictor,
-    rows: Columns,
-    extra: Columns,
-    groups: dict[str, Any],
-) -> None:
-    data, target, seen = job.data, predictor.target, _seen(job)
-    metrics: dict[str, Any] = dict.fromkeys(target.main_metrics) | {"n_test": 0} | groups
-    if rows:
-        metrics |= target.summary(rows, seen)
-        if "point" in rows:
-            y = rows["y"] if target.continuous else rows["y"].long()
-            metrics |= measured(own_metrics(job), rows.pop("point"), y)
-        rows = rows | extra
-    if "confidence" in rows and data.preprocessing.image and isinstance(data.test_rows.x, Images):
-        uncertain = rows["confidence"].argsort(stable=True)[:UNCERTAIN]
-        view = View(
-            3,
-            min(THUMBNAIL, data.preprocessing.image[1]),
-            ranges=data.preprocessing.source.get("ranges"),
-        )
-        rows = rows | {
-            "doubtful": uncertain,
-            "thumbnails": data.test_rows.x[uncertain].pixels(view).clamp(0, 255).byte(),
-        }
-    rows = rows | {"seen": _stand_in(seen, target.continuous)}
-    storage.save_result(folder, metrics | predictor.model.validation_metrics | _origin(job), rows)
-
-
-def _seen(job: Job) -> torch.Tensor:
-    """Return the targets that a constant guess may learn from: the training rows', if any."""
-    if job.settings["input"] is not None and (job.run.path / "metrics.json").exists():
-        rows = migration.evaluation_rows(storage.load_result(job.run.path, "").rows)
-        if "seen" in rows:
-            return torch.from_numpy(rows["seen"])
-    return _some_targets(job)
-
-
-def _some_targets(job: Job) -> Tensor:
-    parts = (job.data.train_rows, job.data.calibration_rows, job.data.test_rows)
-    return next(rows.y for rows in parts if len(rows.y))
-
-
-def _stand_in(y: torch.Tensor, continuous: bool) -> torch.Tensor:
-    """Return targets with the same mean and median, or with the same commonest answer."""
-    if continuous:
-        middle = torch.from_numpy(np.median(y.numpy(), 0))
-        return torch.stack([middle, middle, 3 * y.mean(0) - 2 * middle])
-    answers, counts = y.unique(dim=0, return_counts=True)
-    return answers[counts.argmax(), None]
-
-
 def _reverse_process(predictor: Predictor, batch: Batch, rows: Columns) -> Columns:
     """Return paths, (draws, steps), of one output of an uncertain row of the first batch."""
     if not isinstance(predictor.model, Card):
@@ -287,7 +217,9 @@ def _reverse_process(predictor: Predictor, batch: Batch, rows: Columns) -> Colum
 
 def _description(job: Job, model: Model) -> dict[str, Any]:
     """Record the sampler too, and for someone else's logits, what `load` needs to read them."""
-    description = {key: job.settings[key] for key in (*CALIBRATION, *SAMPLING)} | _origin(job)
+    description = {key: job.settings[key] for key in (*CALIBRATION, *SAMPLING)} | results.origin(
+        job
+    )
     rows, name = job.data.calibration_rows, job.settings["name"]
     description |= {"rows": job.data.fingerprint, "batch": _batch(job), "count": len(rows.y)}
     description |= {"named": name is not None, "request": digest(calibration_request(job), 16)}
@@ -295,78 +227,3 @@ def _description(job: Job, model: Model) -> dict[str, Any]:
     if job.settings["model"]["kind"] == "logits":
         description["inputs"] = model.preprocessing.source
     return description
-
-
-def _save_calibration(
-    job: Job, folder: Path, predictor: Predictor, metrics: dict[str, Any], rows: Columns
-) -> None:
-    with files.atomic(folder) as scratch:
-        predictor.write_calibration(scratch)
-        storage.save_result(
-            scratch, metrics | sequence_numbers(job.run.path, folder, scratch), rows
-        )
-
-
-def _calibration_metrics(
-    job: Job, predictor: Predictor, tested: Rows, context: RowContext, rows: Columns
-) -> dict[str, Any]:
-    """Takes from `rows` the projections, which are large and of no more use."""
-    method, asked, known = predictor.method, predictor.calibration, job.data.preprocessing
-    assert method and asked
-    metrics = {
-        "method": asked["method"]["kind"],
-        "score": asked["score"]["kind"],
-        "alpha": method.score.alpha,
-        "coverage": None,
-        "size": None,
-        "n_calibration": asked.get("count"),
-        "n_level": method.n_level,
-        "n_test": len(rows.get("covered", ())),
-        "fell_back": method.fell_back is not None,
-        "chance_low": None,
-        "chance_high": None,
-    }
-    shift = asked["method"].get("shift") if method.shift_state else None
-    further = vars(predictor.columns) | {
-        "shift": shift and Path(shift).name,
-        "named": asked.get("named"),
-        "calibrated_on": asked.get("input"),
-        "n_effective": chance.effective_size(method, context.segments),
-    }
-    metrics |= {key: value for key, value in further.items() if value} | _fitted_metrics(predictor)
-    if not rows:
-        return metrics | _origin(job)
-    if method.guaranteed and not metrics.get("n_updated"):
-        ends = chance.covered_count(metrics).ppf([0.025, 0.975]) / metrics["n_test"]
-        metrics["chance_low"], metrics["chance_high"] = ends.tolist()
-    columns = {name: column.numpy() for name, column in rows.items()}
-    metrics |= known.target.coverage_summary(columns, method.score.alpha)
-    del rows["projections"]
-    if known.features and isinstance(tested.x, Tensor):
-        metrics |= worst_rows(known.features, tested.x.numpy(), columns["covered"])
-        metrics |= worst_level(
-            known.features, tested.x.numpy(), columns["covered"], method.score.alpha
-        )
-    if context.segments is not None:
-        metrics |= _by_segment(context.segments, rows)
-    return metrics | _origin(job)
-
-
-def _fitted_metrics(predictor: Predictor) -> dict[str, Any]:
-    fitted = predictor.method.fitted() if predictor.method else {}
-    return {
-        k: fitted[k] for k in ("effective_rows", "n_updated", "running_coverage") if k in fitted
-    }
-
-
-def _by_segment(segments: Segments, rows: Columns) -> dict[str, float]:
-    found: dict[str, float] = {}
-    for name, members in segments.members().items():
-        found[f"n_segment_{name}"] = len(members)
-        found[f"coverage_segment_{name}"] = rows["covered"][members].double().mean().item()
-        found[f"size_segment_{name}"] = rows["size"][members].mean().item()
-    return found
-
-
-def _origin(job: Job) -> dict[str, str]:
-    return {} if (name := input_name(job)) is None else {"input": name}

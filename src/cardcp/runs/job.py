@@ -142,7 +142,7 @@ class Job:
         asked = {key: self.settings[key] for key in (*CALIBRATION, "seed")} | {"method": own}
         kind, score = (self.registry.cls(g, self.settings[g]["kind"]) for g in ("method", "score"))
         method = new_method(kind, score, self.registry.instantiate(asked))
-        method.grouped = self.settings["data"].get("group") is not None
+        method.grouped = self.settings["data"].get("group") is not None or self.data.brings_groups
         if self.context_keys and not method._takes_context:
             raise UnsuitableError(
                 f"method.{next(iter(self.context_keys))} needs method=cp or ncp. Use one of them."

@@ -22,6 +22,7 @@ from cardcp.data.rows import Rows
 from cardcp.data.tabular import names
 from cardcp.errors import CardcpError, check_number, warn
 from cardcp.prediction import RowContext, Segments
+from cardcp.runs import events
 from cardcp.runs.job import Request
 from cardcp.runs.opening import open_predictor
 from cardcp.runs.predictor import Predictor
@@ -132,7 +133,7 @@ def _thresholds(above: Any, predictor: Predictor) -> dict[str, float]:
     """Return each threshold under the name of its column."""
     listed = above if isinstance(above, list) else [] if above is None else [above]
     if listed:
-        predictor.check_cdf("above=")
+        events.check_cdf(predictor, "above=")
     if not all(type(t) in (int, float) and math.isfinite(t) for t in listed):
         raise CardcpError(f"above is {above}. Give a number, or a list such as [0,100].")
     return {f"p_above_{str(t).removesuffix('.0')}": float(t) for t in listed}
@@ -175,7 +176,7 @@ def _frame(
     for _, prediction, region in predictor.regions(batches, context):
         columns = predictor.target.table(prediction, region, levels)
         for name, t in above.items():
-            below = predictor.cdf(prediction, torch.full_like(prediction.mean, t))
+            below = events.cdf(predictor, prediction, torch.full_like(prediction.mean, t))
             columns[name] = 1 - below.numpy()
         parts.append(pd.DataFrame(columns))
     frame = pd.concat(parts, ignore_index=True)[: len(x)]

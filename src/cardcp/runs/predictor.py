@@ -20,7 +20,7 @@ from cardcp.conformal.marginals import Marginals
 from cardcp.conformal.methods import Naive, SplitCP
 from cardcp.conformal.number_scores import Quantile
 from cardcp.conformal.online import Online
-from cardcp.conformal.predictive import calibrated_cdf, own_cdf, pit_values
+from cardcp.conformal.predictive import pit_values
 from cardcp.conformal.support import is_possible, restricted
 from cardcp.data.context_columns import ContextColumns
 from cardcp.data.given import GivenRows
@@ -116,8 +116,6 @@ class Predictor(nn.Module):
             method: A name, a class or an object, as is `score`.
             options: `empty`, and the keys of the method and the score, such as `k`.
         """
-        if method == "cv_plus":
-            raise CardcpError(NEEDS_FOLDS)
         if y is None and not is_torch_data(x):
             raise CardcpError("Calibration needs targets. Pass x and y, or a loader of (x, y).")
         new = self.with_method(method, score, alpha, options)
@@ -167,6 +165,8 @@ class Predictor(nn.Module):
         columns: ContextColumns | None = None,
     ) -> Self:
         """Return a predictor with a new, uncalibrated method."""
+        if method == "cv_plus":
+            raise CardcpError(NEEDS_FOLDS)
         has_distribution, seed = self.model.gives_distribution, self.model.seed
         auto = self.target.default_score(has_distribution and not isinstance(method, CVPlus))
         built = build_method(method, score, alpha=alpha, seed=seed, options=options, automatic=auto)
@@ -308,45 +308,6 @@ class Predictor(nn.Module):
         """Read the segments and weights of a frame's rows, if the calibration has any."""
         segments = [*self.method.segments] if self.method else []
         return self.columns.read(frame, self.model.preprocessing, segments)
-
-    # Probabilities of events
-
-    def check_cdf(self, asked: str) -> None:
-        """Refuse a model that has none, and warn if a calibration does not cover it."""
-        if not self.target.continuous or self.target.outputs > 1:
-            raise CardcpError(f"{asked} is for a regression with one target. Leave it out.")
-        if self._pit is None and not self.model.gives_distribution:
-            raise CardcpError(
-                f"This model predicts only points, so {asked} needs calibration rows. Calibrate "
-                "with method=cp, or use model=card."
-            )
-        if self._pit is None and self.method:
-            warn(
-                f"This calibration does not cover {asked}, which is the model's own. To calibrate "
-                "it, calibrate again with method=cp, ncp or cv_plus, and no weights or shift."
-            )
-
-    def cdf(self, prediction: Any, y: Tensor) -> Tensor:
-        """Return P(Y ≤ y) for `y` of shape (n, 1), as shape (n,), by any segments of the rows."""
-        own = own_cdf(prediction, y)
-        if self.method is None or self._pit is None:
-            return own
-        if not self.cdf_is_by_segment:
-            return calibrated_cdf(own, self._pit)
-        parts = self._pit.split(self.method.pit["counts"].tolist())
-        known = dict(zip(self.method.segments, parts, strict=True))
-        for name, rows in prediction.segments.members().items():
-            pit = known[name] if name in known else self._pit.sort().values
-            own[rows] = calibrated_cdf(own[rows], pit)
-        return own
-
-    @property
-    def cdf_is_by_segment(self) -> bool:
-        return self.method is not None and "counts" in self.method.pit
-
-    @property
-    def _pit(self) -> Tensor | None:
-        return self.method.pit.get("values") if self.method else None
 
     def _region(self, method: Method, x: Any, prediction: Any) -> Any:
         prediction = as_scored(prediction, self.calibration)

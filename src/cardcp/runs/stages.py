@@ -22,7 +22,6 @@ from cardcp.runs.assessment import (
     assess,
     check_calibrations,
     check_can_calibrate,
-    own_metrics,
     update,
 )
 from cardcp.runs.calibrators import (
@@ -44,6 +43,7 @@ from cardcp.runs.naming import (
 )
 from cardcp.runs.predictor import Predictor
 from cardcp.runs.preparation import prepare, prepare_training, prepare_with_input
+from cardcp.runs.results import own_metrics
 from cardcp.runs.settings import CALIBRATION, SAMPLING, digest, select
 from cardcp.tracking.loggers import JobInfo, Loggers
 from cardcp.training.hardware import Hardware
