@@ -1,4 +1,4 @@
-"""The drift warning and `check=true`: by chance, and on the gas turbine's later years.
+"""Novel rows, their warning and `check=true`: by chance, and on the gas turbine's later years.
 
 False alarms are counted over random splits of the turbine's rows into calibration rows and a
 batch, around a linear model of NOx. The real stream goes through the commands.
@@ -7,6 +7,7 @@ batch, around a linear model of NOx. The real stream goes through the commands.
 import subprocess
 import sys
 import tempfile
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -15,14 +16,15 @@ import torch
 from sklearn.linear_model import LinearRegression
 
 from benchmarks.harness import ROOT, Targets, trained
+from cardcp import CARDRegressor
 from cardcp.conformal.base import Method
 from cardcp.conformal.chance import effective_size, too_low
-from cardcp.conformal.marginals import Marginals
 from cardcp.conformal.methods import SplitCP
 from cardcp.conformal.number_scores import Residual
 from cardcp.conformal.online import Online
 from cardcp.data.download import data_folders
 from cardcp.prediction import NumberPrediction, Segments
+from cardcp.runs.novelty import Novelty, Watch, surprises
 
 SIZES = [(n, m) for n in (50, 1000) for m in (10, 100, 5000)]
 REPEATS = 1000
@@ -35,12 +37,20 @@ def false_alarms(rows: pd.DataFrame, n: int, m: int) -> dict[str, float]:
     plain = NumberPrediction(mean, torch.arange(len(x)))
     warm = Segments(np.digitize(rows["AT"], [10, 25]).astype(str))
     segmented, random = NumberPrediction(mean, plain.keys, segments=warm), np.random.default_rng(0)
-    found = []
+    card = (
+        CARDRegressor(prior_epochs=2, diffusion_epochs=1).fit(x[:3000], y[:3000]).predictor_.model
+    )
+    extent, known, found = card.extent, card.preprocessing, []
+    assert extent
+    scores = surprises(extent, known, x)[0]
     for _ in range(REPEATS):
         order = torch.tensor(3000 + random.choice(len(x) - 3000, n + m + 300, replace=False))
         old, new, between = order.split([n, m, 300])
-        known = Marginals.of(x[old])
-        fired = {"warning": bool(known.moved(known.emptied().plus(x[new])))}
+        watch = Watch(Novelty(extent, known, scores[old].sort().values))
+        novel = watch.add(watch.novelty(x[new]))
+        with warnings.catch_warnings(record=True, action="always") as said:
+            watch.finish()
+        fired = {"novel rows": (novel.p_value <= 0.05).double().mean().item(), "warning": len(said)}
         for name, kind, given in (
             ("check", SplitCP, plain),
             ("check, segments", SplitCP, segmented),
@@ -69,6 +79,7 @@ if __name__ == "__main__":
     rows = pd.concat(map(pd.read_csv, years)).drop(columns="CO").sample(frac=1, random_state=0)
     shares = pd.DataFrame({size: false_alarms(rows, *size) for size in SIZES}).T
     print(shares.rename_axis(["calibration", "batch"]))
+    targets.check("rows with p ≤ 0.05", shares.pop("novel rows").loc[1000].mean(), 0.045, 0.055)
     for alarm, share in shares.max().items():
         targets.check(f"false alarms, {alarm}", share, high=0.01)
 

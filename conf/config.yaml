@@ -78,7 +78,7 @@ denoiser: {_target_: null, depth: null}
 schedule: {_target_: null, beta_start: null, beta_end: null}
 sampler: {steps: null, _target_: null}
 method: {k: null, bandwidth: null, radius: null, weighting: null, exact: null,
-         step: null, window: null, delay: null, folds: null,
+         step: null, window: null, delay: null, folds: null, delta: null,
          by: null, weights: null, shift: null}
 score: {_target_: null, temperature: null, penalty: null, k_reg: null, recalibration: null}
 callbacks: {}

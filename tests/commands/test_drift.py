@@ -78,8 +78,10 @@ def test_segments_by_a_column_that_is_no_input(call):
 
 
 def test_weights_and_shift(call):
+    write("new.csv", 500, 1, mean=1.5)
+    for command in ("predict", "evaluate"):
+        assert "unlike the calibration rows in x," in call(command, "run=run", "input=new.csv").err
     write("new.csv", 500, 1, mean=0.7)
-    assert "unlike the calibration rows in x," in call("predict", "run=run", "input=new.csv").err
     said = call("calibrate", "run=run", "method.shift=new.csv").ok().out
     assert "effective rows of 360" in said and "unproven" in said
     assert (

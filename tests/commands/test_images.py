@@ -52,7 +52,8 @@ def test_a_folder_is_learned_reported_and_predicted(call, pets, draw_images, tmp
     shutil.rmtree(tmp_path / "pets")
     call("predict", "run=run", "input=new", "output=labels.parquet").ok()
     written = pd.read_parquet(tmp_path / "labels.parquet")
-    assert list(written) == ["path", "label", "set", "p_<script>", "p_=1+1", "p_owl, grey"]
+    assert list(written)[:-2] == ["path", "label", "set", "p_<script>", "p_=1+1", "p_owl, grey"]
+    assert written.novelty.between(0, 1).all() and written.novelty_column.isna().all()
     assert written.label.tolist() == [path.split("/")[0] for path in written.path]
     model = load(pets)
     assert model.predict_proba(new) == pytest.approx(written.iloc[:, 3:].to_numpy(), abs=1e-6)

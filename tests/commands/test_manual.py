@@ -170,6 +170,10 @@ def test_the_python_for_datasets(few_steps, tmp_path, monkeypatch):
     assert ((low <= y) & (y <= high)).mean() > 0.8 and (high - low).mean() < 3 * y.std()
 
 
+def test_the_python_for_unfamiliar_rows(few_steps):
+    assert python_example("unfamiliar.md")["found"].column.tolist()[1:] == ["size", "grade"]
+
+
 def test_the_python_for_drift():
     assert python_example("drift.md")["bands"].fitted_["running_coverage"] > 0.88
 

@@ -90,6 +90,12 @@ def test_the_commands(call, tmp_path):
     assert metrics["coverage"] == pytest.approx(1 - metrics["risk"])
     call("predict", "run=run", f"calibration={risk.name}", "input=new.csv").ok()
     written = pd.read_csv("predictions.csv")
-    assert [*written] == ["labels", "set", *(f"p_{name}" for name in NAMES)]
+    assert [*written] == [
+        "labels",
+        "set",
+        *(f"p_{name}" for name in NAMES),
+        "novelty",
+        "novelty_column",
+    ]
     assert (["a" in json.loads(labels) for labels in written["labels"]] == y.a).mean() > 0.85
     call("evaluate", "run=run", "input=new.csv").ok()

@@ -60,13 +60,13 @@ def test_load_in_a_new_process_agrees_with_predict(call, run, tmp_path):
     code = (
         "import cardcp, numpy, pandas; m, x = cardcp.load('run'), pandas.read_csv('new.csv');"
         "q = m.predict_quantiles(x, [0.25, 0.5]);"
-        "numpy.save('a', numpy.c_[m.predict(x), m.predict_interval(x), q])"
+        "numpy.save('a', numpy.c_[m.predict(x), m.predict_interval(x), q, m.novelty(x).p_value])"
     )
     subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
     written = pd.read_csv(tmp_path / "predictions.csv")
-    assert list(written) == ["id", "price", "mean", "lower", "upper", "q_0.25", "q_0.5"]
+    assert list(written)[:-2] == ["id", "price", "mean", "lower", "upper", "q_0.25", "q_0.5"]
     assert written.id.tolist() == pd.read_csv(tmp_path / "new.csv").id.tolist()
-    np.testing.assert_allclose(written.iloc[:, 2:], np.load(tmp_path / "a.npy"), rtol=1e-10)
+    np.testing.assert_allclose(written.iloc[:, 2:-1], np.load(tmp_path / "a.npy"), rtol=1e-10)
     assert written.price.between(written.lower, written.upper).mean() > 0.75
 
 
@@ -80,8 +80,9 @@ def test_a_row_gets_the_same_answer_in_any_file(call, run, houses, tmp_path):
     turned.tail(1).to_csv("one.csv", index=False)
     for name in ("b.csv", "b.xlsx", "b.parquet", "one.csv"):
         call("predict", "run=run", f"input={name}", "output=out.parquet").ok()
-        found = pd.read_parquet("out.parquet")[::-1]
-        np.testing.assert_allclose(found, pd.read_csv("a.csv")[: len(found)], rtol=1e-9)
+        found = pd.read_parquet("out.parquet")[::-1].reset_index(drop=True)
+        expected = pd.read_csv("a.csv")[: len(found)]
+        pd.testing.assert_frame_equal(found, expected, check_dtype=False, rtol=1e-9)
 
 
 def test_unseen_levels_gaps_and_no_rows(call, run, houses):
@@ -89,10 +90,11 @@ def test_unseen_levels_gaps_and_no_rows(call, run, houses):
     odd.to_csv("odd.csv", index=False)
     call("predict", "run=run", "input=odd.csv").ok()
     written = pd.read_csv("predictions.csv")
-    assert len(written) == 3 and np.isfinite(written.to_numpy()).all()
+    assert len(written) == 3 and np.isfinite(written.iloc[:, :-1].to_numpy()).all()
+    assert written.novelty.max() < 0.05 and written.novelty_column[1] == "area"
     odd[:0].to_csv("odd.csv", index=False)
     call("predict", "run=run", "input=odd.csv").ok()
-    assert pd.read_csv("predictions.csv").shape == (0, 3)
+    assert pd.read_csv("predictions.csv").shape == (0, 5)
 
 
 def test_a_failure_loses_nothing(call, run, houses, tmp_path, contents):
@@ -253,7 +255,7 @@ def test_several_targets_and_a_prior_from_another_run(call, houses, tmp_path):
     call("train", *keys, "model.prior.from=prior", "model.prior.lr=1").refused("model.prior.lr")
     call("predict", "run=a", "input=houses.csv").ok()
     ends = ("mean", "lower", "upper")
-    assert list(pd.read_csv("predictions.csv")) == [
+    assert list(pd.read_csv("predictions.csv"))[:-2] == [
         f"{e}_{t}" for t in ("price", "area") for e in ends
     ]
 

@@ -49,6 +49,15 @@ def test_saved_again_it_has_todays_format_and_the_same_answers(name, tmp_path):
     check_answers(load(tmp_path), STORED / name)
 
 
+def test_an_old_model_tells_novel_rows_once_it_is_calibrated_again(houses):
+    model, rows = load(STORED / "2/regressor"), houses(60, seed=5)
+    x = rows[model.feature_names_in_]
+    with pytest.raises(CardcpError, match="Calibrate again"):
+        model.novelty(x)
+    found = model.calibrate(x, rows.price).novelty(x.assign(area=-999))
+    assert (found.p_value < 0.07).all() and (found.column == "area").all()
+
+
 def test_a_score_stays_centred_on_the_mean_that_it_was_calibrated_with(tmp_path):
     folder = STORED / "1-corrected/skewed"
     released = json.loads((folder / "released.json").read_text())

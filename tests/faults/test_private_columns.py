@@ -40,8 +40,6 @@ def test_pooled_and_unseen_levels_predict_like_the_rare_rows_without_a_warning()
         assert np.abs(model.predict(x) - y).mean() < 1
         for shop in "small 7", "new":
             assert model.predict({"shop": shop}) == pytest.approx(20, abs=1)
-    with pytest.warns(CardcpWarning, match="300 of 300 rows .* shop"):
-        model.predict(x.assign(shop="gros"))
 
 
 def test_only_in_a_table_of_counts_does_a_weight_count_as_rows(tmp_path):

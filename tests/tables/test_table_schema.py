@@ -116,24 +116,6 @@ def test_the_size_of_an_input_does_not_matter(size, sigma):
     torch.testing.assert_close(*(training_rows(fitted({"x": each})) for each in (size * x, x)))
 
 
-@pytest.mark.parametrize(
-    ("trained", "new", "said"),
-    [
-        (
-            ["North", "South"],
-            ["Nord"] * 299 + ["North"],
-            r"299 of 300 rows \(99.7%\) .* of c .*'North'",
-        ),
-        ([0], [250, 250, 0], "2 of 3 rows .* of c .* constant"),
-        ([1.5, 2], [None] * 5, "5 of 5 rows .* a gap in c"),
-    ],
-)
-def test_what_is_mostly_unseen_is_named(trained, new, said):
-    schema = fitted({"c": trained}).preprocessing
-    with pytest.warns(CardcpWarning, match=said):
-        encoded(schema, {"c": new})
-
-
 def test_dropped_columns_are_named_unless_the_user_dropped_them():
     words = [f"person {n}" for n in range(60)]
     with pytest.warns(CardcpWarning, match=r"Not used.*: name, empty\. "):

@@ -1,16 +1,18 @@
 """How often the alarms fire by chance, the worst rows, and the formula of CV+."""
 
+import warnings
+
 import numpy as np
 import pytest
 import torch
 
 from cardcp.conformal.chance import too_low
 from cardcp.conformal.cv_plus import CVPlus
-from cardcp.conformal.marginals import Marginals
 from cardcp.conformal.number_scores import Residual
 from cardcp.data.columns import Category, Number
 from cardcp.prediction import NumberPrediction
 from cardcp.report.worst_rows import worst_rows
+from cardcp.runs.novelty import Novelty, Watch
 
 
 @pytest.mark.parametrize(("n", "m"), [(20, 5), (30, 3000), (1000, 30), (300, 300)])
@@ -18,20 +20,16 @@ def test_exchangeable_batches_raise_few_alarms(n, m):
     random, alarms = np.random.default_rng(0), np.zeros(2)
     for _ in range(300):
         x = torch.from_numpy(random.normal(size=(n + m, 3)))
-        x[:, 1], x[:, 2] = x[:, 1].round(), x[:, 2].log()  # ties, and gaps
-        known = Marginals.of(x[:n])
+        x[:, 1], x[:, 2] = x[:, 1].round(), x[:, 2].exp()  # ties, and a heavy tail
+        watch = Watch(novelty := Novelty.halved(x[:n], None))
+        watch.add(novelty(None, x[n:]))
+        with warnings.catch_warnings(record=True, action="always") as said:
+            watch.finish()
         covered = x[n:, 0] <= x[:n, 0].kthvalue(-(-9 * (n + 1) // 10)).values
         metrics = {"method": "cp", "alpha": 0.1, "n_level": n, "n_test": m}
         low = too_low(metrics | {"coverage": covered.double().mean().item()})
-        alarms += [bool(known.moved(known.emptied().plus(x[n:]))), low]
-    assert alarms.max() <= 4
-
-
-def test_moved_columns_are_found_in_any_pieces():
-    x = torch.randn(1000, 4, generator=torch.Generator().manual_seed(0)).double()
-    known, new = Marginals.of(x[:500]), x[500:] + torch.tensor([0, 0.6, 0, 0])
-    new[:250, 3] = torch.nan
-    assert known.moved(known.emptied().plus(new[:7]).plus(new[7:])) == [3, 1]
+        alarms += [len(said), low]
+    assert (alarms <= [6, 4]).all()  # their levels are 1% and 0.5%
 
 
 def test_the_worst_rows_are_named_by_their_columns():

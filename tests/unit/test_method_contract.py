@@ -15,6 +15,7 @@ from cardcp.runs.registry import CONF, Registry
 KINDS = sorted(path.stem for path in CONF.glob("method/*.yaml"))
 USUAL = {"regression": "quantile", "classification": "raps", "multilabel": "worst_label"}
 REFUSED = {
+    "abstain": {"regression", "multilabel"},
     "classwise": {"regression", "multilabel"},
     "risk": {"regression", "classification"},
     "cv_plus": {"multilabel"},
@@ -67,13 +68,14 @@ def test_it_covers_exchangeable_rows_if_it_claims_to(kind, task):
     method, (prediction, y) = calibrated(kind, task), rows(task, 1)
     found = region(method, prediction)
     held = 1 - found.missed(y) if kind == "risk" else found.covers(y).double()
-    assert method.guaranteed == (kind not in ("naive", "cv_plus"))
-    assert kind == "naive" or 0.86 < held.mean() < 0.96
+    assert method.guaranteed == (kind not in ("naive", "cv_plus", "abstain"))
+    assert kind in ("naive", "abstain") or 0.86 < held.mean() < 0.96
 
 
 @every_method
 def test_a_smaller_alpha_gives_larger_regions(kind, task):
-    small, large = (region(calibrated(kind, task, a), rows(task, 1)[0]).size for a in (0.1, 0.03))
+    alphas = (0.4, 0.1) if kind == "abstain" else (0.1, 0.03)  # these rows are seldom sure
+    small, large = (region(calibrated(kind, task, a), rows(task, 1)[0]).size for a in alphas)
     assert small.mean() < large.mean() < torch.inf
 
 

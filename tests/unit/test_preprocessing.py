@@ -21,7 +21,7 @@ from cardcp.data.targets import find_classes
 from cardcp.distributions.quantiles import QuantileFunction, trace
 from cardcp.distributions.spline import MonotoneSpline
 from cardcp.distributions.units import Decoded
-from cardcp.errors import CardcpError, CardcpWarning
+from cardcp.errors import CardcpError
 from cardcp.folds import Folds
 from cardcp.metrics import classification
 from cardcp.prediction import ClassDraws
@@ -166,14 +166,12 @@ def test_a_groups_own_targets_never_reach_its_inputs():
     assert not preprocessing.encode_x(x, y, groups)[:, -1].any()
 
 
-def test_bits_are_read_as_bools_and_a_column_of_new_levels_is_warned_of():
+def test_bits_are_read_as_bools():
     frame = pd.DataFrame({"garden": pd.Categorical(["true", "true", "false"] * 5)})
     preprocessing = Preprocessing.fit(
         frame, torch.eye(15)[:, :1].double(), ["y"], Regression(), True
     )
     assert preprocessing.parse(pd.DataFrame({"garden": ["0", "1"]})).tolist() == [[1], [0]]
-    with pytest.warns(CardcpWarning, match="20 of 20 rows .* a value of garden"):
-        preprocessing.parse(pd.DataFrame({"garden": ["oui", "non"] * 10}))
 
 
 def test_inputs_keep_their_columns_order_among_gaps_and_categories():

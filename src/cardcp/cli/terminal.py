@@ -115,6 +115,8 @@ def _show_written(written: "Written") -> None:
     out.print(f"Wrote {written.rows:,} rows to {written.path}: {columns}", soft_wrap=True)
     if written.calibration is not None:
         out.print(f"Calibration: {written.calibration}".translate(CONTROLS), soft_wrap=True)
+    if written.promise is not None:
+        out.print(f"The answers are the rows that are accepted. {written.promise}", soft_wrap=True)
     if written.coverage is not None:
         what = "The set holds" if "set" in written.columns else "From lower to upper lies"
         if written.enclosing:

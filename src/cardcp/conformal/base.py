@@ -47,7 +47,7 @@ class Method(ABC):
         grouped: Whether the calibration rows come in groups, and new rows from other groups.
         segments: The size of each segment in the calibration split, if there are segments.
         shift_state: What `estimate_shift` learned.
-        input_marginals: The `Marginals` of the inputs that it was calibrated for, if known.
+        novelty: What tells rows that are unlike the calibration rows, if a `Predictor` made it.
         pit: The calibration rows' F(y | x), by segment, if they calibrate the model's cdf.
     """
 
@@ -59,7 +59,7 @@ class Method(ABC):
     grouped: bool = field(default=False, init=False)
     segments: dict[str, int] = field(default_factory=dict, init=False)
     shift_state: dict[str, Tensor] = field(default_factory=dict, init=False)
-    input_marginals: dict[str, Tensor] = field(default_factory=dict, init=False)
+    novelty: dict[str, Tensor] = field(default_factory=dict, init=False)
     pit: dict[str, Tensor] = field(default_factory=dict, init=False)
     _takes_context: ClassVar[bool] = False  # whether it supports segments and weights
     _recalibration_share: ClassVar[float] = 2 / 3
@@ -116,7 +116,7 @@ class Method(ABC):
     def tensors(self) -> dict[str, Tensor]:
         """Return all the tensors of a calibrated method, for `restore`."""
         parts = {"recalibration/": getattr(self.score, "_learned", {}), "shift/": self.shift_state}
-        parts |= {"marginals/": self.input_marginals, "pit/": self.pit}
+        parts |= {"novelty/": self.novelty, "pit/": self.pit}
         return self.state | {k + name: v for k, part in parts.items() for name, v in part.items()}
 
     def restore(self, tensors: dict[str, Tensor]) -> None:
@@ -126,7 +126,7 @@ class Method(ABC):
             names = [name for name in tensors if name.startswith(prefix)]
             return {name.removeprefix(prefix): self.state.pop(name) for name in names}
 
-        self.shift_state, self.input_marginals = part("shift/"), part("marginals/")
+        self.shift_state, self.novelty = part("shift/"), part("novelty/")
         self.pit = part("pit/")
         if isinstance(self.score, ClassScore):
             self.score._holding(part("recalibration/"))

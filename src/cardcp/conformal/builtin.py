@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
+from cardcp.conformal.abstain import Abstain
 from cardcp.conformal.base import Method, own_keys
 from cardcp.conformal.class_scores import APS, LAC, RAPS, SAPS
 from cardcp.conformal.cv_plus import CVPlus
@@ -28,6 +29,7 @@ METHODS: dict[str, type[Method]] = {
     "naive": Naive,
     "online": Online,
     "risk": RiskControl,
+    "abstain": Abstain,
     "cv_plus": CVPlus,
 }
 SCORES: dict[str, type[Score]] = {

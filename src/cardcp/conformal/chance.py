@@ -45,7 +45,13 @@ def covered_count(metrics: Mapping[str, Any]) -> Any:
 
 
 def too_low(metrics: Mapping[str, Any]) -> bool:
-    """Whether coverage is lower than chance allows, by a one-sided test at `LEVEL`."""
+    """Whether coverage is lower than chance allows, by a one-sided test at `LEVEL`.
+
+    For `method=abstain`, it is whether the error among the answers is higher.
+    """
+    if answers := round(metrics.get("answered", 0) * metrics["n_test"]):
+        errors = round(metrics["answered_error"] * answers)
+        return bool(binom(answers, metrics["alpha"]).sf(errors - 1) <= LEVEL)
     if not metrics["n_test"] or metrics["coverage"] >= 1 - metrics["alpha"]:
         return False
     return bool(covered_count(metrics).cdf(round(metrics["coverage"] * metrics["n_test"])) <= LEVEL)

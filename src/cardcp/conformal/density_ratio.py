@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cardcp.conformal.extent import BLOCK, blended
 from cardcp.conformal.limits import check_size
-from cardcp.conformal.marginals import BLOCK, blended
 from cardcp.errors import CardcpError
 
 FEWEST_ROWS, MOST_ROWS = 20, 5000  # of each kind

@@ -18,10 +18,8 @@ import numpy as np
 import pandas as pd
 import torch
 from numpy.typing import NDArray
-from scipy.special import bdtrc
 from torch import Tensor
 
-from cardcp.errors import warn
 from cardcp.tables import Levels
 from cardcp.tables.spelling import commonest_spellings
 
@@ -81,15 +79,7 @@ class Number:
         return 1 + self.gaps
 
     def parse(self, values: pd.Series) -> NDArray[np.float64]:
-        numbers = as_numbers(values)
-        if self.unused == "constant":
-            other = ~np.isnan(numbers) & ~np.isclose(numbers, self.centre, ROUNDING, 0)
-            _warn_if_most(
-                other, f"a value of {self.name}", "It was constant then, so it is ignored."
-            )
-        if not self.gaps:
-            _warn_if_most(np.isnan(numbers), f"a gap in {self.name}", "It reads as the mean.")
-        return numbers
+        return as_numbers(values)
 
     def encode(self, values: Tensor) -> Tensor:
         """Turn shape (n,) into shape (n, width). A missing value reads as the mean."""
@@ -166,10 +156,7 @@ class Date:
         return 1 + 2 * len(self.periods) + self.gaps + far + (not self.holds)
 
     def parse(self, values: pd.Series) -> NDArray[np.float64]:
-        days = as_numbers(values)
-        if not self.gaps:
-            _warn_if_most(np.isnan(days), f"a gap in {self.name}", "It reads as the mean.")
-        return days
+        return as_numbers(values)
 
     def encode(self, days: Tensor) -> Tensor:
         share = ((days - self.first) / (self.last - self.first or 1.0))[:, None]
@@ -234,14 +221,7 @@ class Category:
 
     def parse(self, values: pd.Series) -> NDArray[np.float64]:
         """A pooled or unseen level comes after all the others."""
-        places = self._find(values)
-        new = places == len(self.levels)
-        count, n = int(new.sum()), len(new)
-        if 2 * count > (1 + self.pooled) * n and bdtrc(count - 1, n, self.pooled) < 1e-6:
-            known = next((level for level in self.levels if level is not None), "")
-            advice = f"Check that they are written as they were then, such as {known!r}."
-            _warn_if_most(new, f"a value of {self.name}", advice, bool(self.pooled))
-        return places.astype(np.float64)
+        return self._find(values).astype(np.float64)
 
     def encode(self, places: Tensor) -> Tensor:
         return self._table[places.long()]
@@ -385,9 +365,3 @@ def _fit_input(name: str, values: Tensor, robust: bool) -> Number:
     if unit.knee:
         return replace(unit, centre=unit.centre * size, knee=unit.knee * size)
     return replace(unit, centre=unit.centre * size, mean=unit.mean * size, scale=unit.scale * size)
-
-
-def _warn_if_most(new: NDArray[np.bool_], what: str, advice: str, rare: bool = False) -> None:
-    if 2 * new.sum() > len(new):
-        share = f"{new.sum():,} of {len(new):,} rows ({100 * new.mean():.3g}%)"
-        warn(f"{share} have {what} that training {'hardly or ' * rare}never had. {advice}")

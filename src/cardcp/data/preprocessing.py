@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from cardcp.data.columns import KINDS, Category, Column, Number, Numbers, fit_column
+from cardcp.data.familiar import Familiar
 from cardcp.data.given import Given, GivenRows
 from cardcp.data.target_columns import TargetColumn, fit_targets, units_of
 from cardcp.distributions.units import Units
@@ -165,6 +166,10 @@ class Preprocessing:
         owners += [j for j in others for _ in range(self.features[j].width)]
         order = torch.tensor(owners, dtype=torch.long).argsort(stable=True)
         return Numbers([*numbers.values()]) if numbers else None, [*numbers], others, order
+
+    @cached_property
+    def familiar(self) -> Familiar:
+        return Familiar(self.features)
 
     def outcomes(self, y: Tensor) -> Tensor:
         return self.target.outcomes(y, MOST_OUTCOMES)

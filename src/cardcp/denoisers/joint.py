@@ -105,6 +105,14 @@ class JointDenoiser(Denoiser):
         own = self._mixtures(inputs := torch.cat([rows.x, rows.f], -1))[rows.places]
         return self._encoding(own, rows.f, inputs if self.kept else None)
 
+    def widened(self, encoding: Encoding, variance: Tensor, least: Tensor) -> Encoding:
+        columns, unit = encoding.context.shape[1] - bool(self.kept) * self.width, encoding.scale**2
+        flat, condition = encoding.context.tensor_split([columns], 1)
+        mixture = FactorMixture.unpacked(flat, self.rank, unit.shape[1])
+        mixture, factor = mixture.blurred(variance / unit, least / unit)
+        context = torch.cat([mixture.packed(), condition], 1)
+        return Encoding(context, encoding.centre, encoding.scale * factor)
+
     def forward(self, r_t: Tensor, t: int | Tensor, context: Tensor) -> Tensor:
         return self._estimates(r_t, t, context, bool(self.kept))[1]
 

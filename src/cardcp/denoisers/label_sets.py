@@ -119,6 +119,13 @@ class LabelSetDenoiser(Denoiser):
     def encode_held_out(self, rows: HeldOut) -> Encoding:
         return self._encoding(rows.f, *self._held_out_parts(rows))
 
+    def flattened(self, x: Tensor, f: Tensor, factor: Tensor) -> Encoding:
+        """The listed sets also lose weight to independent labels, whose chances are flatter."""
+        weights = self.encode(x, f).context[:, f.shape[1] :] + factor.log()
+        first, listed = weights[:, :1].logaddexp((-factor).log1p()), weights[:, 1:]
+        f = f * factor
+        return Encoding(torch.cat([f, first, listed], 1), f.sigmoid(), torch.full_like(f, SCALE))
+
     def mixture(self, context: Tensor) -> SetMixture:
         """Return p(y | x), which the reverse process draws from."""
         f, log_weights = context.tensor_split([self.target.outputs], -1)

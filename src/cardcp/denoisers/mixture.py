@@ -126,6 +126,12 @@ class MixtureDenoiser(Denoiser):
         own = self._mixtures(inputs := torch.cat([rows.x, rows.f], -1))[rows.places]
         return self._encoding(_adjusted(own, self.adjustment), inputs, rows.f)
 
+    def widened(self, encoding: Encoding, variance: Tensor, least: Tensor) -> Encoding:
+        context, unit = encoding.context, encoding.scale.square()
+        mixture, factor = self._mixture_in(context).blurred(variance / unit, least / unit)
+        context = torch.cat([context[:, : self.width], mixture.packed()], 1)
+        return Encoding(context, encoding.centre, encoding.scale * factor)
+
     def distribution(
         self, encoding: Encoding, keys: Tensor, sampling: Sampling
     ) -> MixtureQuantiles | None:

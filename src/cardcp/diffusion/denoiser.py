@@ -4,7 +4,7 @@ Shapes: n rows, m noisy points per row, p inputs, d outputs (targets or classes)
 """
 
 import inspect
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
 import torch
@@ -108,6 +108,16 @@ class Denoiser(nn.Module):
         """
         centre = self.target.centre(f)
         return Encoding(torch.cat([x, centre], 1), centre, self.error_scale.expand_as(f))
+
+    def widened(self, encoding: Encoding, variance: Tensor, least: Tensor) -> Encoding:
+        """Add a `variance` to that of numbers, and raise it to the `least`. Both are (n, d)."""
+        own = self.error_scale.square()
+        factor = ((own + variance).maximum(least) / own).sqrt()
+        return replace(encoding, scale=encoding.scale * factor)
+
+    def flattened(self, x: Tensor, f: Tensor, factor: Tensor) -> Encoding:
+        """Like `encode`, with the logits multiplied by a `factor` of at most 1, shape (n, 1)."""
+        return self.encode(x, f * factor)
 
     def velocity(self, r_t: Tensor, time: Tensor, context: Tensor) -> Tensor:
         """Estimate v = a_t ε - b_t r_0. Zero is right for standard normal residuals.

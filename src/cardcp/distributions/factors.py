@@ -97,6 +97,18 @@ class FactorMixture(Rowwise):
         parts = self.variances * factor.square(), self.loadings * factor[..., None]
         return FactorMixture(self.log_weights, self.means, *parts)
 
+    def blurred(self, variance: Tensor, least: Tensor) -> tuple["FactorMixture", Tensor]:
+        """Add a `variance` to each component's, and raise that to the `least`. Both are (n, d).
+
+        Returns:
+            The mixture of y / s, and s, shape (n, d). A standardised mixture stays so.
+        """
+        lacking = least[..., None, :] - self.variances - self.loadings.square().sum(-2)
+        added = variance[..., None, :].maximum(lacking)
+        scale = (1 + self.average(added)).sqrt()
+        wider = replace(self, variances=self.variances + added)
+        return wider.affine(torch.zeros_like(scale), 1 / scale), scale
+
     def times_covariance(self, v: Tensor) -> Tensor:
         """Return Σ v, for `v` of shape (n, M, d, m)."""
         return self.variances[..., None] * v + self.loadings.mT @ (self.loadings @ v)

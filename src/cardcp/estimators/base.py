@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import numpy as np
+import pandas as pd
 import torch
 from numpy.typing import NDArray
 from sklearn.base import BaseEstimator
@@ -39,6 +40,10 @@ from cardcp.targets import TARGETS
 from cardcp.training.hardware import LARGE_TABLE, Hardware, available_cores, threads
 
 Array = NDArray[Any]
+NO_NOVELTY = (
+    "This calibration cannot tell novel rows. Calibrate again, on ten rows or more. Unless x is a "
+    "table, the model must also give features."
+)
 
 
 class CardEstimator(BaseEstimator):  # type: ignore[misc]
@@ -217,6 +222,24 @@ class CardEstimator(BaseEstimator):  # type: ignore[misc]
         regions = self._regions(self._inputs(X, y, "test"))
         return joined(region.covers(batch.y) for batch, region in regions)
 
+    def novelty(self, X: Any) -> pd.DataFrame:
+        """Return each row's `p_value`, which is small if it is unlike the calibration rows.
+
+        Of rows that are like them, a share α at most has a p-value up to α. For a table, `column`
+        names the input most to blame.
+        """
+        if (novelty := self._calibrated.novelty) is None:
+            raise CardcpError(NO_NOVELTY)
+        with self._working(self.predictor_) as predictor:
+            batches = self._inputs(X).batches(predictor)
+            if novelty.table:
+                found = [novelty(batch.x) for batch in batches]
+            else:
+                found = [novelty(b.x, each.features) for b, each in predictor.predictions(batches)]
+        p_value, column = map(torch.cat, zip(*found, strict=True))
+        columns = {"p_value": p_value.numpy(), "column": novelty.names(column)}
+        return pd.DataFrame(columns, index=X.index if isinstance(X, pd.DataFrame) else None)
+
     def trajectory(self, X: Any, n_samples: int = 100, random_state: Any = None) -> Array:
         """Return y_t at each step of the reverse process, from noise to the draws of `sample`.
 
@@ -322,14 +345,16 @@ class CardEstimator(BaseEstimator):  # type: ignore[misc]
         self, inputs: Inputs, predictor: Predictor | None = None
     ) -> Iterator[tuple[Batch, Any]]:
         with self._working(predictor or self.predictor_) as predictor:
-            yield from predictor.predictions(inputs.batches(predictor))
+            found = predictor.watched(predictor.predictions(inputs.batches(predictor)))
+            yield from (each[:2] for each in found)
 
     def _regions(self, inputs: Inputs) -> Iterator[tuple[Batch, Any]]:
         predictor = self._calibrated
         inputs = inputs.whole() if any(vars(predictor.columns).values()) else inputs
         context = self._context(inputs, predictor)
         with self._working(predictor.for_regions()) as predictor:
-            for batch, _, region in predictor.regions(inputs.batches(predictor), context):
+            found = predictor.regions(inputs.batches(predictor), context)
+            for batch, _, region, _ in predictor.watched(found):
                 yield batch, region
 
     def _drawing(self, n_samples: Any, random_state: Any) -> Predictor:

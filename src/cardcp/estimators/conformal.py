@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from cardcp.conformal.abstain import accepted
 from cardcp.conformal.base import Method
 from cardcp.conformal.builtin import METHODS, SCORES, build_method, describe
 from cardcp.conformal.limits import check_size
@@ -169,8 +170,8 @@ class ConformalClassifier(_Conformal):
     Settings left as None are tuned, on rows that are kept out of the calibration split.
 
     Attributes:
-        method: `cp`, `ncp`, `classwise`, `online`, or `naive`, which has no guarantee. Or a
-            `Method` of your own, as an instance or a class.
+        method: `cp`, `ncp`, `classwise`, `online`, `abstain`, or `naive`, which has no guarantee.
+            Or a `Method` of your own, as an instance or a class.
         score: `raps`, `aps`, `lac` or `saps`, or likewise a `Score`.
         alpha: The share of misses allowed.
         empty: `never`, `pad` or `allow`: what becomes of sets that would be empty.
@@ -187,6 +188,7 @@ class ConformalClassifier(_Conformal):
         weighting: `exponential` or `ball`. The three settings above imply it.
         exact: False gives the paper's form of NCP, which has no guarantee.
         step: Of `online`: how far a miss moves the threshold. Likewise `window` and `delay`.
+        delta: Of `abstain`: the chance that more than alpha of its answers are wrong.
     """
 
     method: str | Method | type[Method] = "cp"
@@ -200,6 +202,7 @@ class ConformalClassifier(_Conformal):
     penalty: float | None = None
     k_reg: int | None = None
     recalibration: str | None = None
+    delta: float = 0.1
     _task = "classification"
 
     def calibrate(
@@ -240,6 +243,10 @@ class ConformalClassifier(_Conformal):
         sets = self._method().predict(self._rows(logits, features, by, weights))
         assert isinstance(sets, LabelSets)
         return sets.members.cpu().numpy()
+
+    def accepts(self, logits: Any, features: Any = None) -> NDArray[np.bool_]:
+        """Return which rows `method="abstain"` answers with their top class, shape (n,)."""
+        return accepted(self._method().predict(self._rows(logits, features))).cpu().numpy()
 
     def p_values(
         self, logits: Any, features: Any = None, *, by: Any = None, weights: Any = None

@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from cardcp.conformal.abstain import Answers
 from cardcp.conformal.level_sets import LevelSets
 from cardcp.conformal.regions import Balls, Boxes, Intervals, LabelSets, Region
 from cardcp.prediction import ClassPrediction, NumberPrediction, Prediction
@@ -38,6 +39,9 @@ def by_row(prediction: Prediction, region: Region, y: Tensor) -> dict[str, Tenso
         outputs = p.topk(min(10, p.shape[1])).values
         kept = p.where(region.members, -1).topk(min(LISTED_CLASSES, p.shape[1]))
         rows["members"] = kept.indices.where(kept.values >= 0, -1).int()
+        if isinstance(region, Answers):
+            rows |= {"accepted": region.accepted, "confidence": region.confidence}
+            rows["right"] = prediction.label == y
     else:
         assert isinstance(region, Boxes | Intervals | Balls | LevelSets)
         assert isinstance(prediction, NumberPrediction)
@@ -128,6 +132,10 @@ def summary(rows: Rows, alpha: float, classes: Sequence[object] | None) -> dict[
         gaps = [abs(group.coverage - (1 - alpha)) for group in found["class"].values()]
         metrics["singleton_share"] = float((size == 1).mean())
         metrics["class_coverage_gap"] = float(np.mean(gaps))
+    if "accepted" in rows:
+        wrong = ~rows["right"][rows["accepted"]]
+        metrics["answered"] = len(wrong) / len(size)
+        metrics["answered_error"] = float(wrong.mean()) if len(wrong) else None
     metrics |= {key: float(rows[key].mean()) for key in ("span", "pieces", "side") if key in rows}
     for by, each in found.items():
         metrics[f"worst_{by}_coverage"] = min(group.coverage for group in each.values())

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from cardcp.batch import Batch
+from cardcp.conformal.extent import Extent
 from cardcp.data.images.imagenet import from_imagenet
 from cardcp.data.images.view import SMALL
 from cardcp.data.preprocessing import Preprocessing
@@ -93,6 +94,11 @@ class Model(nn.Module, ABC):
         """Return all the training rows at once, with x and y standardised."""
         rows = data.feature_cache.rows(data.ordered_dataloader())
         return rows._replace(x=rows.x[:], y=self.target.encode(rows.y))
+
+    @property
+    def extent(self) -> Extent | None:
+        """That of a table's training rows, if the model keeps it."""
+        return None
 
     def check_weights(self) -> None:
         """Refuse, unless `fit` heeds `data.weights`."""

@@ -1,12 +1,14 @@
 """CARD: a diffusion of the residual around a frozen f_φ, composed of four parts."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import torch
 from torch import Tensor
 
 from cardcp.batch import Batch
+from cardcp.conformal.extent import Extent
 from cardcp.data.loaders import row_dataloaders
 from cardcp.data.preprocessing import Preprocessing
 from cardcp.diffusion.denoiser import Denoiser, Encoding, HeldOut
@@ -19,7 +21,8 @@ from cardcp.models import budget
 from cardcp.models.base import MOST_VALIDATED, Backbone, MakeTrainer, Model, Parts
 from cardcp.models.prior import OutOfFold, Prior
 from cardcp.models.prior_only import new_prior
-from cardcp.prediction import Prediction
+from cardcp.models.widening import Widening
+from cardcp.prediction import ClassPrediction, LabelPrediction, Prediction
 from cardcp.progress import silent
 from cardcp.randomness import derive_seed
 from cardcp.targets import TARGETS, Target
@@ -38,6 +41,7 @@ class Card(Model):
     Made by hand, it takes bare tensors, and `PriorModule` and `DiffusionModule` train its parts.
 
     Attributes:
+        widening: For a table, how the uncertainty grows beyond the training rows.
         temperature: The paper's τ, for classes whose probabilities come from draws.
     """
 
@@ -45,6 +49,7 @@ class Card(Model):
     reads_any_x = True
     sampler = "closed_form"
     default_denoiser: ClassVar[str] = "mixture"  # what `denoiser=auto` means
+    widens: ClassVar[bool] = True
     recipe = DiffusionRecipe()
     temperature: Tensor
 
@@ -59,6 +64,7 @@ class Card(Model):
                 raise CardcpError(f"{type(part).__name__} must subclass cardcp.{kind.__name__}.")
         self.target, self.prior = target, prior
         self.denoiser = denoiser.attach(target, schedule, prior.inputs)
+        self.widening = Widening()
         self.register_buffer("temperature", torch.tensor(1.0))
 
     @classmethod
@@ -96,6 +102,8 @@ class Card(Model):
         self.prior.fit_once(data, make_trainer)
         seed, recipe = derive_seed(self.seed, "diffusion"), self.recipe
         out_of_fold, scale = self.prior.out_of_fold(data), self.prior.link.error_scale
+        if self.preprocessing.features and self.widens:
+            self.widening.fit(out_of_fold.rows, self.preprocessing)
         y = self.target.spread(out_of_fold.rows.y, scale, seed)
         out_of_fold = out_of_fold._replace(rows=out_of_fold.rows._replace(y=y))
         self.denoiser.prepare(y[resampled(torch.arange(len(y)), out_of_fold.rows.weight)], scale)
@@ -105,6 +113,10 @@ class Card(Model):
         self.validation_metrics = {"denoiser_kept": True}
         if folds.held_out.any():
             self._finish(out_of_fold.held_out(folds, self.target.outputs), data)
+
+    @property
+    def extent(self) -> Extent | None:
+        return self.widening.extent
 
     def check_weights(self) -> None:
         self.prior.check_weights()
@@ -144,8 +156,16 @@ class Card(Model):
     def _encode(self, x: Any) -> tuple[Prediction, Encoding]:
         if self.prior.training or self.denoiser.training:
             self.eval()
-        prior, conditions = self.prior.predict(x, self._keys)
-        return prior, self.denoiser.encode(conditions.x, conditions.f)
+        doubt = self.widening.doubt(x, self.preprocessing)
+        prior, (f, inputs, _) = self.prior.predict(x if doubt is None else doubt.x, self._keys)
+        if doubt is None:
+            return prior, self.denoiser.encode(inputs, f)
+        if isinstance(prior, ClassPrediction | LabelPrediction):
+            flat = replace(prior, logits=prior.logits * doubt.factor.to(prior.logits))
+            return flat, self.denoiser.flattened(inputs, f, doubt.factor.to(f))
+        encoding, target = self.denoiser.encode(inputs, f), self._diffusing
+        least = self.widening.least(doubt, encoding.centre, target.units)  # type: ignore[attr-defined]
+        return prior, self.denoiser.widened(encoding, doubt.variance.to(f), least.to(f))
 
     def _dataloaders(self, out_of_fold: OutOfFold, data: "Data", seed: int) -> tuple[Any, Folds]:
         """Return the loaders of the diffusion stage, and the rows that its members hold out."""
@@ -171,5 +191,6 @@ class Card(Model):
         self.denoiser.cpu()
         prediction, tau = target.tempered(prediction, y)
         self.temperature.fill_(tau)
+        self.widening.note_typical(prediction)
         self.validation_metrics = target.validation(prediction, y)
         self.validation_metrics |= {"denoiser_kept": kept, "denoiser_gain": gain}

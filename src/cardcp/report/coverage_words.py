@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from cardcp.conformal.chance import too_low
+from cardcp.report import abstaining
 from cardcp.report.formats import number, percent
 from cardcp.report.run_results import Result, RunResults
 from cardcp.report.tables import Table
@@ -38,6 +39,10 @@ def tested_rows(metrics: Mapping[str, Any]) -> str:
 def sentences(run_results: RunResults, calibration: Result) -> list[str]:
     """Say what happened on the test rows, what is guaranteed, and where coverage is lowest."""
     metrics, report = calibration.metrics, target_report(run_results)
+    splits = [SPLITS[key] for key in SPLITS if run_results.config["data"].get(key)]
+    if abstaining.abstains(metrics):
+        found = abstaining.outcome(metrics, tested_rows(metrics)) if metrics["n_test"] else ""
+        return [f"Abstaining ({calibration.name}). {abstaining.promise(metrics)} {found}", *splits]
     noun, measure = report.regions(calibration)
     subject = f"The {100 * (1 - metrics['alpha']):g}% {noun} ({calibration.name})"
     if not metrics["n_test"]:
@@ -53,10 +58,7 @@ def sentences(run_results: RunResults, calibration: Result) -> list[str]:
         first.append("Coverage is too low.")
     elif noun == "sets" and metrics["coverage"] > (metrics["chance_high"] or 1):
         first.append("Sets cover more where the likeliest answer alone is enough.")
-    said = [
-        " ".join(first),
-        *(SPLITS[key] for key in SPLITS if run_results.config["data"].get(key)),
-    ]
+    said = [" ".join(first), *splits]
     if calibration.fell_back:
         said.append(f"NCP fell back to plain CP, because {calibration.fell_back}.")
     if effective := metrics.get("effective_rows"):

@@ -7,6 +7,7 @@ from matplotlib.dates import ConciseDateFormatter
 from matplotlib.ticker import PercentFormatter
 
 from cardcp.conformal.chance import covered_count
+from cardcp.report.abstaining import abstains
 from cardcp.report.canvas import BLUE, GREY, PALE, RED, Plot, canvas, finish
 from cardcp.report.run_results import Result, RunResults
 
@@ -16,7 +17,7 @@ MOST_PERIODS, FEWEST_ROWS = 40, 50  # of the plot, and in each period
 def over_time(run_results: RunResults, results: list[Result]) -> Iterator[Plot]:
     """Plot the results' coverage along `data.time`, or else in the order of their rows."""
     time = run_results.config["data"].get("time")
-    if not results or not (time or "input" in results[-1].metrics):
+    if not results or not (time or "input" in results[-1].metrics) or abstains(results[-1].metrics):
         return
     covered = np.concatenate([each.rows["covered"] for each in results])
     along, label = np.arange(len(covered)) + 1.0, "rows, in the order in which they were evaluated"

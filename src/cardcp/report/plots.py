@@ -7,6 +7,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 from scipy.stats import binom
 
 from cardcp.metrics.coverage import Group, groups
+from cardcp.report import abstaining
 from cardcp.report.canvas import BLUE, GREY, PALE, RED, Plot, canvas, finish
 from cardcp.report.formats import PRIOR
 from cardcp.report.run_results import Result, RunResults
@@ -26,6 +27,9 @@ def model_plots(run_results: RunResults) -> Iterator[Plot]:
 
 def calibration_plots(run_results: RunResults, result: Result) -> Iterator[Plot]:
     if not result.metrics["n_test"] or result.metrics["size"] is None:
+        return
+    if abstaining.abstains(result.metrics):
+        yield abstaining.risk_coverage(result)
         return
     report, target = target_report(run_results), 1 - result.metrics["alpha"]
     yield from report.calibration_plots(result)

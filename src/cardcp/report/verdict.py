@@ -7,6 +7,7 @@ import numpy as np
 
 from cardcp.conformal.chance import LEVEL, covered_count, too_low
 from cardcp.metrics.coverage import groups
+from cardcp.report import abstaining
 from cardcp.report.coverage_words import tested_rows
 from cardcp.report.formats import moment, percent
 from cardcp.report.run_results import Result, RunResults
@@ -19,6 +20,7 @@ RECALIBRATE = (
     "Calibrate on recent labelled rows with cardcp-calibrate input=FILE. If labels keep coming, "
     "add method=online."
 )
+TEST_AGAIN = "Test it on more labelled rows with cardcp-evaluate input=FILE."
 UPDATE = "Update it more often, in smaller batches, with cardcp-calibrate input=FILE."
 
 
@@ -44,6 +46,8 @@ class _Part(NamedTuple):
 
 def findings(run_results: RunResults, result: Result) -> list[Finding]:
     """Return the findings on all rows, on parts of them and on groups, with the verdict first."""
+    if abstaining.abstains(result.metrics):
+        return [_of_answers(result.metrics)]
     parts = [*_failing_parts(run_results, result)]
     if not {"input", "calibrated_on"} & result.metrics.keys():
         parts += _of_groups(run_results.evaluations[0].metrics)
@@ -58,18 +62,31 @@ def problems(run_results: RunResults, result: Result) -> list[str]:
 
 def _overall(metrics: Mapping[str, Any], parts_pass: bool) -> Finding:
     target = f"a target of {100 * (1 - metrics['alpha']):g}%"
-    again = "Test it on more labelled rows with cardcp-evaluate input=FILE."
     if not metrics["n_test"]:
-        return Finding("open", f"Coverage is not tested yet, for {target}.", again)
+        return Finding("open", f"Coverage is not tested yet, for {target}.", TEST_AGAIN)
     found = f"{percent(metrics['coverage'])} of {tested_rows(metrics)} were covered, for {target}."
     if too_low(metrics):
         return Finding("fail", f"Coverage fails: {found}", _overall_remedy(metrics))
     if not parts_pass:
         return Finding("pass", f"In all, {found}")
     if 1 - metrics["alpha"] - metrics["coverage"] > SMALL_GAP:
-        return Finding("open", f"Too few rows to tell: {found}", again)
+        return Finding("open", f"Too few rows to tell: {found}", TEST_AGAIN)
     infinite = metrics["size"] is None and not metrics.get("side")
     return Finding("pass", f"Coverage holds: {found}" + " Some keep every y." * infinite)
+
+
+def _of_answers(metrics: Mapping[str, Any]) -> Finding:
+    if not metrics["n_test"]:
+        return Finding("open", "The error among the answers is not tested yet.", TEST_AGAIN)
+    found = abstaining.outcome(metrics, tested_rows(metrics))
+    if not metrics["answered"]:
+        return Finding("open", found, "Calibrate on more rows, or raise alpha.")
+    if too_low(metrics):
+        remedy = "Calibrate on recent labelled rows with cardcp-calibrate input=FILE."
+        return Finding("fail", f"Too many answers are wrong: {found}", remedy)
+    if metrics["answered_error"] - metrics["alpha"] > SMALL_GAP:
+        return Finding("open", f"Too few rows to tell: {found}", TEST_AGAIN)
+    return Finding("pass", f"The limit holds: {found}")
 
 
 def _failing_parts(run_results: RunResults, result: Result) -> Iterator[Finding]:

@@ -27,6 +27,7 @@ from cardcp.runs.cross_fitting import cross_calibrate
 from cardcp.runs.hidden_groups import hidden_groups
 from cardcp.runs.job import CALIBRATION_ROWS, TEST_ROWS, Job
 from cardcp.runs.naming import calibration_request, evaluation_folder
+from cardcp.runs.novelty import Novel, Watch
 from cardcp.runs.opening import predictor_of, with_calibration
 from cardcp.runs.predictor import NO_CONTEXT, Predictor
 from cardcp.runs.settings import CALIBRATION, SAMPLING, digest
@@ -180,6 +181,8 @@ def _test(
         predictor = predictor.replaced(method=deepcopy(predictor.method))
     found, extra = (cache.Columns(), cache.Columns()), dict[str, Tensor]()
 
+    novelty = predictor.novelty if job.settings["input"] is not None else None
+
     def chunks() -> Iterator[tuple[Columns, Columns]]:
         batches = _batches(job, predictor, part)
         for batch, prediction, region in predictor.regions(batches, context, "Evaluation"):
@@ -188,12 +191,19 @@ def _test(
                 own["point"] = prediction.mean if target.continuous else prediction.probabilities
             if own and not extra and not job.ranks.rank:
                 extra.update(_reverse_process(predictor, batch, own))
-            yield own, {} if region is None else target.covered_by_row(prediction, region, batch.y)
+            covered = {} if region is None else target.covered_by_row(prediction, region, batch.y)
+            yield (
+                own,
+                covered | (novelty(batch.x, prediction.features)._asdict() if novelty else {}),
+            )
 
     for parts in job.ranks.gathered(chunks()):
         for whole, columns in zip(found, parts, strict=True):
             whole.append(columns)
     own, covered = (each.whole() for each in found)
+    if novelty:
+        (watch := Watch(novelty)).add(Novel(*map(covered.pop, Novel._fields)))
+        job.ranks.first(watch.finish)
     features = job.data.preprocessing.features if isinstance(x, Tensor) else []
     plotted = {"x": x[:, 0]} if [column.kind for column in features] == ["number"] else {}
     names, time = [column.name for column in features], job.settings["data"].get("time")

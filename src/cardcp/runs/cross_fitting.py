@@ -7,7 +7,6 @@ import pandas as pd
 from torch import Tensor, nn
 
 from cardcp.conformal.cv_plus import CVPlus
-from cardcp.conformal.marginals import Marginals
 from cardcp.data.columns import Category
 from cardcp.data.preprocessing import Preprocessing
 from cardcp.data.rows import Rows
@@ -18,6 +17,7 @@ from cardcp.folds import Folds
 from cardcp.models.base import MakeTrainer
 from cardcp.randomness import derive_seed
 from cardcp.runs.fitting import untrained
+from cardcp.runs.novelty import Novelty
 from cardcp.runs.predictor import Predictor
 from cardcp.runs.registry import Registry
 
@@ -36,7 +36,8 @@ def cross_calibrate(
         held_out.append(fold.place(data.job_device).joined(fold.loader(*own), "Calibration"))
         predictor.folds = nn.ModuleList([*predictor.folds, fold.model])
     method.calibrate_folds(held_out)
-    method.input_marginals = vars(Marginals.of(rows.x))
+    novelty = Novelty.halved(rows.x, model.preprocessing)  # the model's extent saw these rows
+    method.novelty = novelty.tensors() if novelty else {}
     predictor.finish_calibration(held_out, exchangeable=True)
 
 

@@ -97,6 +97,8 @@ def calibrator_tensors(stored: dict[str, Tensor], description: Settings) -> dict
 
     from cardcp.conformal.neighbourhoods import WIDEST_IN_DOUBLE
 
+    # Format 2 kept quantiles of the inputs for a warning, which `novelty` has replaced.
+    stored = {name: value for name, value in stored.items() if not name.startswith("marginals/")}
     if not _is_old(description) or "grid" in stored or not {"features", "scores"} <= stored.keys():
         return stored
     features = stored["features"]

@@ -1,9 +1,7 @@
 """`predict`: a file of inputs in, and a file with a row for each out, a chunk at a time."""
 
 import math
-import re
-import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -14,7 +12,7 @@ import pandas as pd
 import torch
 
 from cardcp import tables
-from cardcp.conformal.marginals import Marginals
+from cardcp.conformal.abstain import Abstain, Answers
 from cardcp.conformal.number_scores import Density, HighestDensity
 from cardcp.conformal.risk import RiskControl
 from cardcp.data.new_rows import FROM_PYTHON, Chunk, HeldRows, unlabelled
@@ -22,15 +20,15 @@ from cardcp.data.rows import Rows
 from cardcp.data.tabular import names
 from cardcp.errors import CardcpError, check_number, warn
 from cardcp.prediction import RowContext, Segments
+from cardcp.report.abstaining import promise
 from cardcp.runs import events
 from cardcp.runs.job import Request
+from cardcp.runs.novelty import Novel, Watch
 from cardcp.runs.opening import open_predictor
 from cardcp.runs.predictor import Predictor
 from cardcp.runs.preparation import locate
 from cardcp.runs.settings import CALIBRATION, DIALECT, SAMPLING
 from cardcp.training.hardware import Hardware
-
-MOST_NAMED = 8  # columns, in a warning
 
 
 @dataclass(frozen=True)
@@ -44,6 +42,7 @@ class Written:
     by_share: bool = False  # whether the coverage is of each row's true labels
     enclosing: bool = False  # whether `lower` and `upper` are only the box around a region
     calibration: str | None = None
+    promise: str | None = None  # of method=abstain
 
 
 def predict(request: Request, hardware: Hardware) -> Written | None:
@@ -68,36 +67,28 @@ def predict(request: Request, hardware: Hardware) -> Written | None:
     preprocessing, keep = predictor.model.preprocessing, names(settings["keep"])
     more = predictor.columns.kinds(preprocessing)
     chunks = unlabelled(source, preprocessing, dialect, keep, request.progress, more)
-    chunks = _watched(_warning_once(chunks), predictor)
+    watch = Watch(novelty) if (novelty := predictor.novelty) else None
     coverage = 1 - method.score.alpha if method and method.guaranteed else None
     enclosing = method is not None and isinstance(method.score, Density | HighestDensity)
     name = predictor.calibration.get("name")
     written = Written(output, 0, [], coverage, isinstance(method, RiskControl), enclosing, name)
+    if isinstance(method, Abstain):
+        written = replace(written, promise=promise({"alpha": method.score.alpha, **vars(method)}))
 
     def frames() -> Iterator[pd.DataFrame]:
         nonlocal written
         with request.progress("Prediction", None):
-            for frame in ranks.map(partial(_frame, predictor, levels, above, hardware), chunks):
+            work = partial(_frame, predictor, levels, above, hardware)
+            for frame, novel in ranks.map(work, chunks):
+                if watch:
+                    watch.add(novel)
                 written = replace(written, rows=written.rows + len(frame), columns=[*frame.columns])
                 yield frame
 
     ranks.write(partial(tables.writing, output, settings["overwrite"]), frames())
+    if watch and not ranks.rank:
+        watch.finish()
     return None if ranks.rank else written
-
-
-def _warning_once(chunks: Iterator[Chunk]) -> Iterator[Chunk]:
-    """Drop a warning that an earlier chunk gave, whatever its count of rows."""
-    said = set()
-    while True:
-        with warnings.catch_warnings(record=True) as caught:
-            chunk = next(chunks, None)
-        for each in caught:
-            if (text := re.sub(r"^[\d,]+ of [\d,]+ rows \S+", "", str(each.message))) not in said:
-                said.add(text)
-                warnings.warn(each.message, stacklevel=1)
-        if chunk is None:
-            return
-        yield chunk
 
 
 def _files(request: Request) -> tuple[Path, Path]:
@@ -139,49 +130,36 @@ def _thresholds(above: Any, predictor: Predictor) -> dict[str, float]:
     return {f"p_above_{str(t).removesuffix('.0')}": float(t) for t in listed}
 
 
-def _watched(chunks: Iterable[Chunk], predictor: Predictor) -> Iterator[Chunk]:
-    """Pass the rows on, and at their end warn if they are unlike the calibration rows."""
-    if not predictor.method or not predictor.method.input_marginals:
-        yield from chunks
-        return
-    known = Marginals(**predictor.method.input_marginals)
-    batch, columns = known.emptied(), predictor.model.preprocessing.features
-    for chunk in chunks:
-        batch = batch.plus(chunk[0])
-        yield chunk
-    moved = (columns[place] for place in known.moved(batch))
-    # Dates always move on.
-    if found := [c.name for c in moved if c.kind != "date" and not getattr(c, "unused", None)]:
-        more = f" and {len(found) - MOST_NAMED} more" * (len(found) > MOST_NAMED)
-        warn(
-            f"These rows are unlike the calibration rows in {', '.join(found[:MOST_NAMED])}{more}, "
-            "so coverage may not hold. Check it with cardcp-evaluate once there are labels, or "
-            "calibrate for such rows with method.shift=."
-        )
-
-
 def _frame(
     predictor: Predictor,
     levels: list[float],
     above: dict[str, float],
     hardware: Hardware,
     chunk: Chunk,
-) -> pd.DataFrame:
-    (x, kept, read), parts = chunk, []
+) -> tuple[pd.DataFrame, Any]:
+    """Return the chunk's output, and its `Novel` if the calibration can tell."""
+    (x, kept, read), parts, novels, novelty = chunk, [], [], predictor.novelty
     # A file with no rows still gets its header, from one row that is then dropped.
     rows, context = (x, predictor.context(read)) if len(x) else _stand_in(predictor, x)
     data = HeldRows(given=Rows(rows, torch.zeros(len(rows))), known=predictor.model.preprocessing)
     data.job_device, data.batch_loading = hardware.device, hardware.loading
     batches = predictor.model.batches(data, "test", predictor.batch_size(len(rows)))
-    for _, prediction, region in predictor.regions(batches, context):
+    for batch, prediction, region in predictor.regions(batches, context):
         columns = predictor.target.table(prediction, region, levels)
         for name, t in above.items():
             below = events.cdf(predictor, prediction, torch.full_like(prediction.mean, t))
             columns[name] = 1 - below.numpy()
+        if isinstance(region, Answers):
+            columns["accepted"] = region.accepted.numpy()
+        if novelty:
+            novels.append(novel := novelty(batch.x, prediction.features))
+            columns["novelty"] = novel.p_value.numpy()
+            columns["novelty_column"] = pd.array(novelty.names(novel.column), "string")
         parts.append(pd.DataFrame(columns))
     frame = pd.concat(parts, ignore_index=True)[: len(x)]
     kept = kept.rename(columns={name: f"input_{name}" for name in frame})
-    return pd.concat([kept, frame], axis=1)
+    found = [torch.cat(each)[: len(x)] for each in zip(*novels, strict=True)]
+    return pd.concat([kept, frame], axis=1), Novel(*found) if found else None
 
 
 def _stand_in(predictor: Predictor, x: torch.Tensor) -> tuple[torch.Tensor, RowContext]:

@@ -5,6 +5,7 @@ import math
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import starmap
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,10 +14,11 @@ from torch import Tensor, nn
 
 from cardcp import files
 from cardcp.batch import Batch, has_rows, parts_of
+from cardcp.conformal.abstain import Answers
 from cardcp.conformal.base import Labelled, Method
 from cardcp.conformal.builtin import build_method, describe
 from cardcp.conformal.cv_plus import NEEDS_FOLDS, CVPlus
-from cardcp.conformal.marginals import Marginals
+from cardcp.conformal.extent import Extent
 from cardcp.conformal.methods import Naive, SplitCP
 from cardcp.conformal.number_scores import Quantile
 from cardcp.conformal.online import Online
@@ -39,6 +41,7 @@ from cardcp.randomness import derive_seed
 from cardcp.ranks import Ranks
 from cardcp.runs import by_hand, storage
 from cardcp.runs.calibrators import as_scored, save_calibrator
+from cardcp.runs.novelty import Novel, Novelty, Watch, surprises
 from cardcp.runs.settings import SAMPLING
 from cardcp.targets import Target
 
@@ -89,14 +92,20 @@ class Predictor(nn.Module):
     def columns(self) -> ContextColumns:
         return ContextColumns(**self.calibration.get("columns", {}))
 
+    @property
+    def novelty(self) -> Novelty | None:
+        tensors = self.method.novelty if self.method else None
+        return Novelty.restored(tensors, self.model.preprocessing) if tensors else None
+
     def forward(self, x: Any) -> dict[str, Tensor]:
         """Return tensors on the CPU, with a row for each of x's.
 
         Returns:
             For numbers `mean`, and once calibrated `lower` and `upper`, each (n, d). For classes
             `probabilities`, (n, C), and `label`, (n,), and once calibrated `set`, bool (n, C).
+            A calibration also gives `novelty`, (n,), and that of `abstain` gives `accepted`, (n,).
         """
-        found = [self._tensors(*each) for _, *each in self.regions(self.loader(x))]
+        found = [self._tensors(*each) for _, *each in self.watched(self.regions(self.loader(x)))]
         return {name: torch.cat([each[name] for each in found]) for name in found[0]}
 
     def calibrate(
@@ -243,15 +252,34 @@ class Predictor(nn.Module):
             prediction = replace(prediction, **own) if own else prediction
             yield batch, prediction, self.method and self._region(self.method, batch.x, prediction)
 
+    def watched(self, results: Iterable[tuple[Any, ...]]) -> Iterator[tuple[Any, ...]]:
+        """Add any `Novel` to each of `predictions` or `regions`, and at their end warn of many."""
+        watch = Watch(novelty) if (novelty := self.novelty) else None
+        for batch, prediction, *rest in results:
+            novel = watch.add(watch.novelty(batch.x, prediction.features)) if watch else None
+            yield batch, prediction, *rest, novel
+        if watch:
+            watch.finish()
+
     def joined(self, batches: Iterable[Batch], label: str) -> Labelled:
         """Return what calibration reads of all the ranks' rows, and their y, on every rank."""
-        pairs = self.predictions(batches, label)
-        own = ((_with_denoiser(prediction[:], None), batch.y) for batch, prediction in pairs)
-        if not (parts := list(self.ranks.gathered(own))):
+        return self._joined(batches, label, None)[:2]
+
+    def _joined(
+        self, batches: Iterable[Batch], label: str, extent: Extent | None
+    ) -> tuple[Prediction, Tensor, Tensor]:
+        """Also return the rows' surprises beside any `extent`."""
+
+        def own(batch: Batch, prediction: Prediction) -> tuple[Prediction, Tensor, Tensor]:
+            known = self.model.preprocessing
+            scores = surprises(extent, known, batch.x)[0] if extent else torch.empty(0)
+            return _with_denoiser(prediction[:], None), batch.y, scores
+
+        if not (parts := [*self.ranks.gathered(starmap(own, self.predictions(batches, label)))]):
             raise CardcpError("The data gave no rows. Give it some.")
-        predictions, ys = zip(*parts, strict=True)
+        predictions, ys, scores = zip(*parts, strict=True)
         denoiser = getattr(self.model, "denoiser", None)
-        return _with_denoiser(joined(predictions), denoiser), torch.cat(ys)
+        return _with_denoiser(joined(predictions), denoiser), torch.cat(ys), torch.cat(scores)
 
     # Calibration
 
@@ -265,12 +293,12 @@ class Predictor(nn.Module):
         """Fit `method` to rows that the model has never seen.
 
         Args:
-            table: The raw x of those rows, by which later rows can be seen to have drifted.
+            table: The raw x of those rows, if they are a table in memory.
             shift: The raw x of new rows, which are to be covered in their place.
         """
         method, known = self.method, self.model.preprocessing
         assert method
-        prediction, y = self.joined(batches, "Calibration")
+        prediction, y, scores = self._joined(batches, "Calibration", extent := self.model.extent)
         prediction = replace(prediction, **vars(context))
 
         def calibrated() -> Method:
@@ -278,8 +306,16 @@ class Predictor(nn.Module):
             if table is not None and shift is not None:
                 method.estimate_shift(inputs := known.encode_x(table), known.encode_x(shift))
             method.calibrate(replace(prediction, inputs=inputs), y)
-            if table is not None and context.weights is None:
-                method.input_marginals = vars(Marginals.of(table if shift is None else shift))
+            rows = table if shift is None else shift
+            if extent:
+                own = scores if shift is None else surprises(extent, known, shift)[0]
+                novelty: Novelty | None = Novelty(extent, known, own.sort().values)
+            elif rows is not None:
+                novelty = Novelty.halved(rows, known)
+            else:
+                novelty = Novelty.halved(prediction.features, None)
+            if novelty:
+                method.novelty = replace(novelty, warns=context.weights is None).tensors()
             return method
 
         self.method = self.ranks.first(calibrated)
@@ -301,7 +337,8 @@ class Predictor(nn.Module):
         assert self.method
         prediction, y = self.joined(batches, "Update")
         self.method.update(prediction, y, name)
-        self.method.input_marginals = {}
+        if novelty := self.novelty:
+            self.method.novelty = replace(novelty, warns=False).tensors()
         self._restrict_only_if_possible(y)
 
     def context(self, frame: Any) -> RowContext:
@@ -324,12 +361,15 @@ class Predictor(nn.Module):
         inferred = self.calibration.get("restricted", False)
         return restricted(region, self.model.preprocessing.units, inferred)
 
-    def _tensors(self, prediction: Any, region: Any) -> dict[str, Tensor]:
+    def _tensors(self, prediction: Any, region: Any, novel: Novel | None) -> dict[str, Tensor]:
         if self.target.continuous:
-            ends = {"lower": region.hull.lower, "upper": region.hull.upper} if self.method else {}
-            return {"mean": prediction.mean} | ends
-        sets = {"set": region.members} if self.method else {}
-        return {"probabilities": prediction.probabilities, "label": prediction.label} | sets
+            found = {"mean": prediction.mean}
+            found |= {"lower": region.hull.lower, "upper": region.hull.upper} if region else {}
+        else:
+            found = {"probabilities": prediction.probabilities, "label": prediction.label}
+            found |= {"set": region.members} if region else {}
+        found |= {"accepted": region.accepted} if isinstance(region, Answers) else {}
+        return found | ({"novelty": novel.p_value} if novel else {})
 
     def _checked(self, y: Tensor) -> Tensor:
         """Return a user's targets as numbers, shape (n, d), or as classes, shape (n,)."""

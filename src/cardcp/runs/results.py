@@ -10,6 +10,7 @@ from torch import Tensor
 
 from cardcp import files
 from cardcp.conformal import chance
+from cardcp.conformal.abstain import Abstain
 from cardcp.data.images.collections import Images
 from cardcp.data.images.view import View
 from cardcp.data.rows import Rows
@@ -125,6 +126,7 @@ def calibration_metrics(
     shift = asked["method"].get("shift") if method.shift_state else None
     further = vars(predictor.columns) | {
         "shift": shift and Path(shift).name,
+        "delta": method.delta if isinstance(method, Abstain) else None,
         "named": asked.get("named"),
         "calibrated_on": asked.get("input"),
         "n_effective": chance.effective_size(method, context.segments),

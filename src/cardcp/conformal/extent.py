@@ -1,0 +1,112 @@
+"""Where some reference rows lie, and how surprising a new row is beside them. It stores no row.
+
+A surprise is about -log of the share of like rows that are as extreme. There are two:
+
+- An input's, from its distance beyond the end of its range, in a tail that is taken as exponential.
+- The whole row's, from its Mahalanobis distance, which shows inputs that do not go together.
+
+They only rank rows. `Novelty` makes the ranks p-values, whatever the true tails are.
+Shapes: n rows, q inputs, k principal axes.
+"""
+
+import math
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+BLOCK = 5  # the fewest rows behind a stored value
+TAIL = 20  # rows that give a tail's scale
+LEAST_SCALE = 0.02  # of a tail, for standardised inputs
+LEAST_VARIANCE = 0.01  # along any axis, as a share of the inputs' mean variance
+MOST_AXES, ROWS_PER_AXIS = 64, 10
+ROUNDING = 1e-5  # so that a value which many rows share at an end is within the range
+MOST_ROWS = 4096  # that give the axes
+
+
+class Extent(NamedTuple):
+    """The reference rows' ranges, and their Gaussian.
+
+    Attributes:
+        ends: Of each range, shape (2, q): the mean of the `BLOCK` outermost values, moved out by
+            their spread. Infinite for an input whose range is not watched.
+        tails: The scale of each tail, shape (2, q).
+        mean: Shape (q,).
+        axes: A, shape (q, k), such that the precision matrix is proportional to I - A Aᵀ.
+        distance: The 90th percentile of the log distance, and the scale of its tail.
+        rows: Their number.
+    """
+
+    ends: Tensor
+    tails: Tensor
+    mean: Tensor
+    axes: Tensor
+    distance: Tensor
+    rows: Tensor
+
+    @classmethod
+    def of(cls, x: Tensor, ranged: Tensor) -> Self:
+        """Take shape (n, q), and a mask of the inputs whose ranges are watched."""
+        signs, count = x.new_tensor([-1.0, 1.0]).double()[:, None], min(TAIL, n := len(x))
+        top = torch.stack([x.T.topk(count, largest=high).values for high in (False, True)])
+        ends, inner = blended(top[..., :BLOCK].double()), top[..., -BLOCK:].double().mean(-1)
+        # In an exponential tail, the value of rank r lies about log r scales below the first.
+        tails = (ends - inner).abs() / math.log(TAIL / (BLOCK - 1))
+        spread = top[..., :BLOCK].double().std(-1, correction=0) * 2
+        ends = (ends + signs * spread.minimum(tails)).where(ranged, signs * math.inf)
+
+        x = x[:: math.ceil(len(x) / MOST_ROWS)].double().clamp(*ends)
+        mean = x.mean(0)
+        variances, vectors = _principal(x - mean, min(MOST_AXES, len(x) // ROWS_PER_AXIS))
+        total, rest = (x - mean).square().mean(0).sum(), max(1, x.shape[1] - len(variances))
+        floor = ((total - variances.sum()) / rest).maximum(
+            LEAST_VARIANCE * total / x.shape[1]
+        ) + 1e-12
+        axes = vectors * (1 - floor / variances.clamp(min=floor)).sqrt()
+        new = cls(ends, tails.clamp(min=LEAST_SCALE), mean, axes, ends, x.new_tensor(n))
+        distances = new._log_distances(x)[0]
+        start = distances.quantile(0.9)
+        scale = (10 * (distances - start).relu().mean()).clamp(min=0.1)
+        return new._replace(distance=torch.stack([start, scale]))
+
+    def beyond(self, x: Tensor) -> Tensor:
+        """Return how far each input lies below its range, and above it: shape (2, n, q)."""
+        return (torch.stack([self.ends[0] - x, x - self.ends[1]]) - ROUNDING).relu()
+
+    def input_surprises(self, beyond: Tensor) -> Tensor:
+        """Return shape (n, q), corrected for the number of inputs. It is 0 within the range."""
+        scales = (beyond / self.tails[:, None]).amax(0)
+        at_end = (self.rows / self.ends.isfinite().sum().clamp(min=1)).log()
+        return (scales + at_end.relu()).where(scales > 0, 0.0)
+
+    def row_surprises(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Return each row's, shape (n,), and how badly each input fits the others, (n, q)."""
+        distances, pull = self._log_distances(x.double().clamp(*self.ends))
+        start, scale = self.distance
+        misfits = pull.abs() / (1 - self.axes.square().sum(1)).clamp(min=1e-12).sqrt()
+        return math.log(10) + (distances - start) / scale, misfits
+
+    def _log_distances(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        centred = x - self.mean
+        pull = centred - centred @ self.axes @ self.axes.T
+        return (centred * pull).sum(1).clamp(min=1e-12).log(), pull
+
+
+def blended(values: Tensor) -> Tensor:
+    """Return a mean over the last axis, with uneven weights.
+
+    With even weights, the mean of evenly spaced values could equal one of them, and reveal it.
+    """
+    weights = torch.arange(2, values.shape[-1] + 2, device=values.device).double().sqrt()
+    return (values.double() @ (weights / weights.sum())).to(values.dtype)
+
+
+def _principal(x: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Return the largest variances of centred rows, and their axes as columns."""
+    if min(x.shape) <= 512 or not count:
+        _, sizes, rows = torch.linalg.svd(x, full_matrices=False)
+        return sizes[:count].square() / len(x), rows[:count].T
+    with torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(0)
+        _, sizes, axes = torch.svd_lowrank(x, count)
+    return sizes.square() / len(x), axes

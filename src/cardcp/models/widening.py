@@ -1,0 +1,144 @@
+"""Uncertainty that grows with a row's distance from a table's training rows.
+
+An input that lies δ standard deviations beyond its range adds the variance ρ δ (1 + δ / 8), and
+a value that training never had adds the variance that its column explains. `errors_beyond` learns
+both. Numbers are blurred by that variance, and logits are divided by √(1 + variance).
+A row within every range is left as it is.
+
+Shapes: n rows, p columns, q encoded inputs, d outputs.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from cardcp.batch import Batch
+from cardcp.conformal.extent import Extent
+from cardcp.data.given import GivenRows
+from cardcp.data.preprocessing import Preprocessing
+from cardcp.distributions.units import Decoded, Units
+from cardcp.training.extrapolation import errors_beyond
+
+MOST_NUMBERS = 2**23  # of the training rows that give the ranges
+SPLIT_ROWS = 2048
+HELD = 3.0  # f_φ reads a value as at most so many standard deviations beyond the range
+CURVE = 8.0  # standard deviations, from which the variance grows more as δ² than as δ
+SAFETY = 0.3  # the typical length is an estimate, so rows a whole sd away get this share more
+USUAL_REACH = 6.0  # the targets' range in standard deviations, where it is not known
+Z = 1.645  # half of a normal's central 90%
+MATTERS = 0.005  # the share of f's variance that an input must explain
+FLAGGED = math.log(20)  # the surprise from which a row is at least as wide as a typical one
+LEARNED = ("held", "rates", "unknown", "matters", "most", "typical")
+
+
+class Doubt(NamedTuple):
+    """What `Widening` makes of some raw rows.
+
+    Attributes:
+        x: The rows as f_φ should read them.
+        variance: To add, in f's units, shape (n, d).
+        flagged: The least length of an interval, as a share of the typical one, shape (n, d).
+    """
+
+    x: Tensor
+    variance: Tensor
+    flagged: Tensor
+
+    @property
+    def factor(self) -> Tensor:
+        """Of logits, shape (n, 1)."""
+        return (1 + self.variance.mean(1, keepdim=True)).rsqrt()
+
+
+class Widening(nn.Module):
+    """Until it is fitted, it finds no row unfamiliar, and has no state.
+
+    Its tensors are no buffers, since raw rows are on the CPU and in double precision on any device.
+
+    Attributes:
+        held: The least and the greatest raw value that f_φ reads, shape (2, p).
+        rates: As in `Errors`, as is `unknown`.
+        matters: From 0 to 1, whether each column matters to each output, shape (p, d).
+        most: The greatest variance to add, shape (d,).
+        typical: The median length of 90% intervals, in the targets' own units, shape (d,).
+    """
+
+    extent: Extent | None = None
+    held: Tensor
+    rates: Tensor
+    unknown: Tensor
+    matters: Tensor
+    most: Tensor
+    typical: Tensor
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        if self.extent:
+            own = self.extent._asdict() | {name: getattr(self, name) for name in LEARNED}
+            destination.update({prefix + name: value for name, value in own.items()})
+
+    def _load_from_state_dict(self, state: Any, prefix: str, *_: Any) -> None:
+        if f"{prefix}held" in state:
+            self.extent = Extent(*(state[prefix + name] for name in Extent._fields))
+            vars(self).update({name: state[prefix + name] for name in LEARNED})
+
+    def fit(self, rows: Batch, known: Preprocessing) -> None:
+        """Take the rows of an `OutOfFold`."""
+        familiar, target, d = known.familiar, known.target, known.outputs
+        order = torch.randperm(len(rows.y), generator=torch.Generator().manual_seed(0))
+        order = order[: max(SPLIT_ROWS, MOST_NUMBERS // (d + known.inputs))]
+        f, x, _ = rows.x[order].tensor_split([d, d + known.inputs], 1)
+        self.extent = extent = Extent.of(x * familiar.steady, familiar.ranged)
+        self.held = familiar.raw_ends(extent.ends + HELD * torch.tensor([[-1.0], [1.0]]))
+
+        f = f - f.mean(1, keepdim=True) if target.classes else f
+        x, f, y = x[:SPLIT_ROWS], f[:SPLIT_ROWS], target.y0(rows.y[order[:SPLIT_ROWS]])
+        self.rates, self.unknown = errors_beyond(x, f, y, familiar)
+        if not target.continuous:  # logits rise at about this rate, and must flatten faster
+            self.rates += self.unknown[familiar.owners]
+        self.matters = (self.unknown / (MATTERS * f.var(0)).clamp(min=1e-12)).clamp(max=1)
+        reach = target.reach or [USUAL_REACH if target.continuous else math.inf] * d
+        self.most = (torch.tensor(reach).double() / Z).square()  # an interval then holds every y
+        self.typical = torch.zeros_like(self.most)
+
+    def note_typical(self, held_out: Any) -> None:
+        """Take CARD's prediction of rows that it did not train on."""
+        own = getattr(held_out, "distribution", None)
+        if self.extent and isinstance(own, Decoded):
+            ends = own.unrounded[:200].quantiles(torch.tensor([0.05, 0.95], dtype=torch.float64))
+            self.typical = ends.diff(dim=1)[:, 0].median(0).values
+
+    def doubt(self, x: Any, known: Preprocessing) -> Doubt | None:
+        """Return None if every one of these raw rows is familiar."""
+        if (extent := self.extent) is None:
+            return None
+        familiar, beyond = known.familiar, extent.beyond(known.encode_x(x))
+        unseen = familiar.unseen(x) & ~familiar.learned
+        if not unseen.any() and not beyond.any():
+            return None
+        distances = familiar.by_column(beyond.amax(0))
+        surprises = familiar.by_column(extent.input_surprises(beyond))
+        far = _greatest(beyond + beyond**2 / CURVE, self.rates).amax(0)
+        variance = (far + unseen.double() @ self.unknown).minimum(self.most)
+        flagged = (surprises - FLAGGED + 1).clamp(0, 1).maximum(unseen)
+        flagged *= 1 + SAFETY * distances.maximum(unseen).clamp(max=1)
+        held = x.clamp(*self.held).where(distances > 0, x)
+        held = GivenRows.of(held, x.given) if isinstance(x, GivenRows) else held
+        return Doubt(held, variance, _greatest(flagged, self.matters))
+
+    def least(self, doubt: Doubt, centre: Tensor, units: Units) -> Tensor:
+        """Return the variance at which a normal round `centre`, (n, d), has the least length."""
+        sds = torch.logspace(-4, 0, 97, dtype=torch.float64)[:, None, None] * self.most.sqrt()
+        centre = centre.cpu().double()
+        lengths = units.bounded(centre + Z * sds) - units.bounded(centre - Z * sds)
+        steps = (lengths < doubt.flagged * self.typical).sum(0, keepdim=True)
+        return sds.expand_as(lengths).gather(0, steps.clamp(max=96))[0].square() * (steps[0] > 0)
+
+
+def _greatest(amounts: Tensor, weights: Tensor) -> Tensor:
+    """Return about the greatest of each row's weighted amounts, without forming them all.
+
+    Columns that move together would be counted several times in a sum.
+    """
+    return (amounts**16 @ weights**16) ** (1 / 16)
