@@ -16,9 +16,6 @@ import torch
 
 from benchmarks.harness import Finished, Targets, kept
 from cardcp import CardcpWarning, ConformalClassifier, Predictor
-from cardcp.report import confidence
-from cardcp.report.run_results import RunResults
-from cardcp.runs import storage
 
 PROTOCOLS = {  # further keys, the accuracy to reach, and the minutes allowed
     "fashion_mnist": ([], 0.925, 15),
@@ -37,7 +34,6 @@ def main() -> None:
     print(run.cost)
     for key in ("accuracy", "nll", "ece", "auroc"):
         print(f"{key:<9} f_φ {metrics[f'prior_{key}']:.4f}  CARD {metrics[key]:.4f}")
-    _print_confidence(run)
     sizes = _set_sizes(run)
 
     targets.check("minutes", run.cost.seconds / 60, high=minutes)
@@ -49,14 +45,6 @@ def main() -> None:
     ours, priors = (sizes[model, "cp", "raps"] for model in ("CARD", "f_φ"))
     targets.check("RAPS set size over f_φ's", ours - priors, high=0)
     targets.finish()
-
-
-def _print_confidence(run: Finished) -> None:
-    result = storage.load_result(run.folder, "")
-    preprocessing = storage.read_preprocessing(run.folder / "model")
-    table = confidence.table(RunResults({"model": {"kind": "card"}}, preprocessing, [result], []))
-    for line in (table.header, *table.rows):
-        print(" | ".join(line))
 
 
 def _set_sizes(run: Finished) -> dict[tuple[str, str, str], float]:

@@ -167,6 +167,8 @@ class ClassPrediction(Prediction):
         vote: The predicted class, shape (n,), if it is not simply the largest logit.
         draw: Makes the draws, which few callers need. None if the model has none.
         prior_logits: f_φ's logits, shape (n, C).
+        gaussian_draws: If the draws are one-hot by design, how many Gaussian ones replace them in
+            the measures of confidence. Otherwise 0.
     """
 
     logits: Tensor
@@ -174,6 +176,7 @@ class ClassPrediction(Prediction):
     vote: Tensor | None = None
     draw: Callable[[], ClassDraws] | None = None
     prior_logits: Tensor | None = None
+    gaussian_draws: int = 0
     dropped = ("vote", "draw", "prior_logits")
 
     @property

@@ -9,6 +9,8 @@ STAGES = ("prior", "refit", "diffusion")
 # The keys under `trainer` that are ours, and not passed to Lightning as they are.
 HARDWARE = ("accelerator", "devices", "num_nodes", "precision", "threads", "workers")
 
+# The keys of the confidence tables that hold a class's name.
+OF_A_CLASS = r"(prior_)?class_(?s:.*)_(accuracy|(in)?correct|by_piw|rejected|pavpu)"
 # The keys that cardcp writes to a model's or a calibration's metrics.json, or to a sweep's CSV.
 OUR_METRICS = re.compile(
     r"rmse|crps|nll|nll_card|qice|picp|energy|variogram|sum_coverage|accuracy|ece|auroc|pavpu|f1"
@@ -19,7 +21,7 @@ OUR_METRICS = re.compile(
     r"|n_(test|not_rejected|calibration|levels?|effective|updated|worst_.*|segment_.*)"
     r"|(prior|validation|constant|denoiser|published|new_groups|distinct_rows|best_class)_.*"
     r"|(worst_(class|decile|size|slab|label|level|rows)|coverage_(class|size|decile|segment)).*"
-    r"|size_segment_.*|.*_(sd|runs)"
+    r"|size_segment_.*|.*_(sd|runs)|auroc_(piw|t_test)|" + OF_A_CLASS
 )
 
 WORDS = {

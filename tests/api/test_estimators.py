@@ -99,6 +99,9 @@ def test_classes_come_back_as_given(houses, tmp_path):
     assert draws.mean(1) == pytest.approx(model.predict_proba(new[:20]), abs=0.1)
     assert table.index.equals(new.index) and (table.label == model.predict(new)).all()
     assert table.probability[table.rejected].min() > table.probability[~table.rejected].min()
+    assert np.allclose(draws.max(2), 1, atol=0.05) and table.piw.nunique() == len(new)
+    assert table.piw.corr(table.probability, method="spearman") < -0.9
+    pd.testing.assert_frame_equal(model.confidence(new[7:3:-1]), table[7:3:-1])
     with pytest.raises(CardcpError, match="'yurt', which is not one of"):
         model.calibrate(held_out, held_out.kind.replace("flat", "yurt"))
     model.save(tmp_path / "saved")

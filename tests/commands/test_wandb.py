@@ -117,7 +117,8 @@ def test_nothing_of_a_row_or_level_is_sent_unless_asked_for(call, tmp_path):
     sure = (x > 0) ^ ((clinic == "Rosewood") & (random.random(900) < 0.5))
     frame = pd.DataFrame({"x": x, "clinic": clinic, "y": np.where(sure, "Measles", "Mumps")})
     frame.to_csv("rows.csv", index=False)
-    keys = ["data=table", "data.path=rows.csv", "data.target=y", "data.test=0.3", "model=prior"]
+    keys = ["data=table", "data.path=rows.csv", "data.target=y", "data.test=0.3"]
+    keys += ["model.diffusion.epochs=1"]
     call("train", *keys, *SHORT, "method.by=clinic", "run=run", "logger=wandb").ok()
     call("evaluate", "run=run", "logger=wandb").ok()
 

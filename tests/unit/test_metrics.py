@@ -8,8 +8,8 @@ from torchmetrics.functional.regression import continuous_ranked_probability_sco
 
 from cardcp.conformal.chance import covered_count
 from cardcp.distributions.draws import Draws
-from cardcp.metrics import classification, coverage, regression
-from cardcp.prediction import ClassDraws, ClassPrediction, NumberPrediction
+from cardcp.metrics import coverage, regression
+from cardcp.prediction import NumberPrediction
 
 
 def normal(*shape, seed=0):
@@ -47,43 +47,6 @@ def test_crps_agrees_with_torchmetrics_and_the_gaussian_form():
     closed = regression.gaussian_crps(torch.zeros(1), torch.ones(1), y)
     torch.testing.assert_close(ours, closed, atol=0.05, rtol=0)
     assert regression.crps(torch.tensor([[[0.0], [2.0]]]), torch.tensor([[5.0]])) == 3
-
-
-def test_t_test_is_scipys_on_the_two_most_voted_classes():
-    draws = ClassDraws(torch.tensor([0.2, 0.6, 0.55]) + 0.2 * normal(6, 100, 3), temperature=0.5)
-    p = draws.probabilities.numpy()
-    expected = stats.ttest_rel(p[..., 1], p[..., 2], axis=1).pvalue
-    np.testing.assert_allclose(classification.t_test(draws), expected)
-
-
-def test_identical_draws_give_no_nan():
-    draws = ClassDraws(
-        torch.tensor([[1.0, 0, 0], [0.5, 0.5, 0]]).double()[:, None].repeat(1, 50, 1)
-    )
-    np.testing.assert_allclose(classification.t_test(draws), [0, 1], atol=1e-12)
-    assert (classification.piw(draws) == 0).all()
-
-
-def test_confidence_table_by_hand():
-    sure, torn = torch.tensor([[1.0, 0.0]] * 100), torch.eye(2).repeat(50, 1)
-    draws = ClassDraws(torch.stack([sure, sure, torn, torn]).double())
-    logits = torch.tensor([[0.9, 0.1]] * 2 + [[0.6, 0.4]] * 2).log()
-    prediction = ClassPrediction(logits, torch.arange(4), draw=lambda: draws, prior_logits=-logits)
-    metrics = classification.summary(classification.by_row(prediction, torch.tensor([0, 0, 0, 1])))
-    expected = {
-        "accuracy": 0.75,
-        "prior_accuracy": 0.25,
-        "nll": -math.log(0.9 * 0.9 * 0.6 * 0.4) / 4,
-        "ece": 0.1,
-        "piw_correct": 1 / 3,
-        "piw_incorrect": 1,
-        "accuracy_rejected": 1,
-        "accuracy_not_rejected": 0.5,
-        "n_not_rejected": 2,
-        "pavpu": 0.75,
-        "auroc": 5 / 6,
-    }
-    assert {key: metrics[key] for key in expected} == pytest.approx(expected, abs=1e-6)
 
 
 def test_chance_range_matches_a_simulation():

@@ -23,8 +23,6 @@ from cardcp.distributions.spline import MonotoneSpline
 from cardcp.distributions.units import Decoded
 from cardcp.errors import CardcpError, CardcpWarning
 from cardcp.folds import Folds
-from cardcp.metrics import classification
-from cardcp.prediction import ClassDraws
 from cardcp.targets import Regression
 
 RANDOM = np.random.default_rng(0)
@@ -143,17 +141,6 @@ def test_a_second_opinion_counts_only_if_it_helps():
         y = torch.multinomial((f + weight * g).softmax(1), 1, generator=generator)[:, 0]
         assert fit_blend(f, [g], y) == pytest.approx([1, weight], abs=0.07 * bool(weight))
     assert fit_blend(f[:99], [g[:99]], y[:99]) == [1, 0] and fit_blend(f, [noise], y)[1] < 0.05
-
-
-def test_plain_draws_follow_the_probabilities_and_piw_is_a_quantile_range():
-    p = torch.tensor([[0.7, 0.29, 0.01]])
-    draws = classification.one_hot_draws(p.log(), torch.tensor([5]), 20_000)
-    assert draws.y0.mean(1).tolist()[0] == pytest.approx(p[0].tolist(), abs=0.01)
-    assert classification.piw(draws).tolist() == [[1, 1, 0]]
-    for count in (2, 41, 100):
-        draws = ClassDraws(torch.from_numpy(RANDOM.normal(size=(3, count, 4))))
-        expected = np.diff(np.quantile(draws.closeness, [0.025, 0.975], axis=1), axis=0)[0]
-        np.testing.assert_allclose(classification.piw(draws), expected)
 
 
 def test_a_groups_own_targets_never_reach_its_inputs():

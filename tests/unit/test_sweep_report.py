@@ -158,12 +158,21 @@ def test_only_a_guaranteed_size_is_best_and_other_rows_are_kept_apart(add, tmp_p
     assert shown(tmp_path, "RMSE")[-1] == ["yacht, next", "1", "5.000"]
 
 
-def test_the_confidence_table(add, tmp_path):
-    metrics = {"accuracy": 0.9, "piw_correct": 0.01, "accuracy_by_piw": 0.8, "n_test": 10_000}
-    add({"data.kind": "fashion_mnist", "n_samples": 100}, **metrics)
-    header, accuracy, right, wrong, *_ = shown(tmp_path, "confidence")
-    assert (header[1:], accuracy[1:]) == (["card", "paper"], ["90.00", "91.79"])
-    assert (right[1:], wrong[1:]) == (["1.00", "0.67"], ["–", "3.2"])
+def test_the_confidence_tables_have_every_class_and_no_null_measure(add, tmp_path):
+    for split, unsure in enumerate([None, 0.5]):
+        line = {"accuracy": 0.9, "piw_correct": 0.01 + split / 50, "accuracy_by_piw": None}
+        line |= {"accuracy_not_rejected": unsure, "pavpu": 0.8}
+        own = {f"class_a_{i}_{key}": line[key] for i in range(50) for key in line} | line
+        add({"data.kind": "cifar10", "data.split": split}, auroc=0.8, auroc_t_test=0.9, **own)
+    header, ours, paper, *classes = shown(tmp_path, "PIW by class")
+    assert header == ["Class", "Accuracy", "PIW, right"] and len(classes) == 50
+    assert ours[1:] == classes[0][1:] == ["90.00 ± 0.00", "2.00 ± 1.41"]
+    assert (paper, classes[7][0]) == (["All, paper", "90.95", "2.37"], "a_7")
+    assert shown(tmp_path, "t-test by class")[1][2] == "50.00 (1)"
+    assert shown(tmp_path, "finding errors")[1] == ["card", "0.8000 ± 0.0000", "*0.9000 ± 0.0000*"]
+    show_tables(tmp_path, tmp_path / "all.tex")
+    latex = (tmp_path / "all.tex").read_text()
+    assert latex.count(r"a\_49 &") == latex.count("continued") == 2 and "class\\_a" not in latex
 
 
 def test_a_users_own_metric_has_a_table_and_a_column(add, tmp_path):

@@ -15,9 +15,8 @@ from cardcp.estimators.base import Array, CardEstimator, joined
 from cardcp.estimators.conformal import plain_number
 from cardcp.estimators.given import takes_as_dataset
 from cardcp.estimators.inputs import as_labels, as_numbers, dense
-from cardcp.metrics.classification import piw, t_test
+from cardcp.metrics import confidence
 from cardcp.prediction import ClassPrediction
-from cardcp.targets.classification import draws_of
 
 
 class CARDClassifier(ClassifierMixin, CardEstimator):  # type: ignore[misc]
@@ -79,6 +78,8 @@ class CARDClassifier(ClassifierMixin, CardEstimator):  # type: ignore[misc]
 
         The columns are the `label`, its `probability` and its `piw`, then the `p_value` of the
         t-test between the two most voted classes, and whether it `rejected` their being equal.
+        The default denoiser's draws for these are Gaussian around its probabilities. Any other's
+        are those of `sample`, and `piw` is NaN where they are all one-hot.
         """
         if not self.predictor_.target.classes:
             raise CardcpError("confidence is for one class a row. Use predict_proba or sample.")
@@ -93,6 +94,7 @@ class CARDClassifier(ClassifierMixin, CardEstimator):  # type: ignore[misc]
 
 
 def _confidence(prediction: ClassPrediction) -> torch.Tensor:
-    draws, label = draws_of(prediction), prediction.label[:, None]
-    own = (each.gather(1, label) for each in (prediction.probabilities, piw(draws)))
-    return torch.cat([label, *own, t_test(draws)[:, None]], 1)
+    label, found = prediction.label, confidence.measures(prediction)
+    probability = prediction.probabilities.gather(1, label[:, None])[:, 0]
+    width = found["label_piw"].where(~found["one_hot"], torch.nan)
+    return torch.stack([label, probability, width, found["p_value"]], 1)

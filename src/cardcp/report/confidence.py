@@ -1,43 +1,22 @@
-"""How sure the model is of single rows: the CARD paper's table, and its least certain images."""
+"""How sure the model is of single rows: the CARD paper's tables, and its least certain images."""
 
 import base64
 import io
 
-import torch
 from PIL import Image
 
-from cardcp.metrics.classification import extreme_classes
-from cardcp.report.formats import PRIOR, percent
-from cardcp.report.metric_names import CONFIDENCE, CONFIDENCE_NOTE
+from cardcp.report.confidence_tables import confidence_tables
+from cardcp.report.formats import percent
 from cardcp.report.run_results import RunResults
-from cardcp.report.tables import ABSENT, Table
+from cardcp.report.tables import Table
 from cardcp.report.targets import target_report
 
 
-def table(run_results: RunResults) -> Table:
-    """Return lines for all rows and the best and worst class: the model's, then f_φ's."""
-    result, classes = run_results.evaluations[0], run_results.preprocessing.target.names
-    if "piw" not in result.rows:
-        return Table([], [])
-
-    def cell(key: str, share: bool) -> str:
-        value = result.metrics.get(key)
-        return ABSENT if value is None else f"{100 * value:.2f}" if share else f"{value:,}"
-
-    best, worst = extreme_classes({k: torch.from_numpy(result.rows[k]) for k in ("y", "correct")})
-    groups = {
-        "": "All",
-        "best_class_": f"Best class: {classes[best]}",
-        "worst_class_": f"Worst class: {classes[worst]}",
-    }
-    rows = [
-        [label, source, *(cell(prefix + among + k, m.share) for k, m in CONFIDENCE.items())]
-        for among, label in groups.items()
-        for prefix, source in {"": run_results.model_name or "", "prior_": PRIOR}.items()
-        if f"{prefix}piw" in result.rows
-    ]
-    header = ["Rows", "Draws", *(metric.label for metric in CONFIDENCE.values())]
-    return Table(header, rows, words=(0, 1), notes=[CONFIDENCE_NOTE])
+def tables(run_results: RunResults) -> list[Table]:
+    """The paper's rows are of its data sets, so they do not stand beside those of an `input`."""
+    metrics = run_results.evaluations[0].metrics
+    data = "" if "input" in metrics else run_results.config["data"]["kind"]
+    return [*confidence_tables([metrics], run_results.model_name or "", data)]
 
 
 def uncertain_images(run_results: RunResults) -> list[dict[str, object]]:

@@ -37,21 +37,16 @@ METRICS = {
     "auroc": Metric("AUROC", "confidence tells right from wrong; higher is better", False, neg),
 }
 CONFIDENCE = {
-    "accuracy": Metric("Accuracy, %", share=True),
+    "accuracy": Metric("Accuracy", share=True),
     "piw_correct": Metric("PIW, right", share=True),
     "piw_incorrect": Metric("PIW, wrong", share=True),
-    "accuracy_by_piw": Metric("Accuracy by PIW, %", share=True),
-    "accuracy_rejected": Metric("Accuracy, sure, %", share=True),
-    "accuracy_not_rejected": Metric("Accuracy, unsure, %", share=True),
+    "accuracy_by_piw": Metric("By PIW", share=True),
+    "accuracy_rejected": Metric("If sure", share=True),
+    "accuracy_not_rejected": Metric("If unsure", share=True),
     "n_not_rejected": Metric("Unsure rows"),
-    "pavpu": Metric("PAvPU, %", share=True),
+    "pavpu": Metric("PAvPU", share=True),
 }
-CONFIDENCE_NOTE = (
-    "The CARD paper's table, beside the same for plain one-hot draws from f_φ. PIW is how much the "
-    "draws disagree about the true class, × 100. A row is sure if a t-test on its draws tells the "
-    "top two classes apart. PAvPU is the share of rows that are right and sure, or wrong and "
-    "unsure."
-)
+FINDS_ERRORS = {"auroc": "the top probability", "auroc_piw": "PIW", "auroc_t_test": "the t-test"}
 COVERAGE = {
     "worst_slab_coverage": Metric("Coverage in the worst slab of the features", share=True),
     "worst_decile_coverage": Metric("In the worst decile of the prediction", share=True),

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from cardcp.report.formats import PRIOR, number, percent
-from cardcp.report.metric_names import Metric, model_metrics
+from cardcp.report.metric_names import FINDS_ERRORS, Metric, model_metrics
 from cardcp.report.run_results import RunResults
 from cardcp.report.tables import ABSENT, Dim, Table
 from cardcp.report.targets import target_report
@@ -48,6 +48,11 @@ def remarks(run_results: RunResults) -> list[str]:
         said.append(f"The learned denoiser was {fate}.")
         if (gain := metrics.get("denoiser_gain")) is not None:
             said[-1] += f" On held-out rows, its gain over the closed form was {percent(gain)}."
+    aurocs = {name: metrics[k] for k, name in FINDS_ERRORS.items() if metrics.get(k) is not None}
+    if len(aurocs) > 1:
+        ranked = sorted(aurocs, key=aurocs.__getitem__, reverse=True)
+        listed = ", ".join(f"{name} {aurocs[name]:.4f}" for name in ranked)
+        said.append(f"AUROC for finding errors, best first: {listed}.")
     prefix = report.baseline if run_results.has_prior else ""
     if not metrics["n_test"]:
         said.append("No rows were held out for testing, so there are no metrics.")

@@ -17,7 +17,7 @@ from cardcp.diffusion.sampling import Sampling
 from cardcp.distributions.units import Units
 from cardcp.errors import CardcpError, check_count
 from cardcp.folds import Folds
-from cardcp.metrics import classification, coverage
+from cardcp.metrics import classification, confidence, coverage
 from cardcp.prediction import ClassDraws, ClassPrediction
 from cardcp.tables.levels import Levels
 from cardcp.targets.base import Columns, Link, Metrics, Reach, Target, set_columns, standardised
@@ -108,7 +108,8 @@ class Classification(Target):
 
         if (logits := denoiser.logits(encoding)) is None:
             return _by_vote(prior, draw())
-        return replace(prior, logits=logits.float().cpu(), draw=draw)
+        logits = logits.float().cpu()
+        return replace(prior, logits=logits, draw=draw, gaussian_draws=sampling.n_samples)
 
     def tempered(self, prediction: Any, y: Tensor) -> tuple[ClassPrediction, float]:
         if prediction.vote is None:
@@ -121,13 +122,15 @@ class Classification(Target):
         return "raps"
 
     def draws(self, prediction: ClassPrediction) -> Tensor:
-        return draws_of(prediction).y0
+        return confidence.own_draws(prediction).y0
 
     def by_row(self, prediction: Any, y: Tensor, significance: float = 0.05) -> Columns:
-        return classification.by_row(prediction, y, significance)
+        rows = classification.by_row(prediction, y)
+        return rows | (confidence.by_row(prediction, y, significance) if prediction.draw else {})
 
     def summary(self, rows: Mapping[str, Tensor], seen: Tensor) -> Metrics:
-        return classification.summary(rows) | classification.of_constant(seen, rows["y"])
+        metrics = classification.summary(rows) | classification.of_constant(seen, rows["y"])
+        return metrics | (confidence.summary(rows, self.names) if "piw" in rows else {})
 
     def validation(self, prediction: Any, y: Tensor) -> Metrics:
         return super().validation(replace(prediction, draw=None), y)
@@ -170,12 +173,6 @@ def as_trained(labels: pd.Series, classes: Sequence[Any]) -> pd.Series:
     levels = Levels([word for word in words if isinstance(word, str)])
     found = [levels.find(v) if isinstance(v, str) else v for v in labels.tolist()]
     return pd.Series([words.get(v, v) for v in found], labels.index, object)
-
-
-def draws_of(prediction: ClassPrediction) -> ClassDraws:
-    if prediction.draw is None:
-        raise CardcpError('This model makes no draws. Use model="card".')
-    return prediction.draw()
 
 
 def _by_vote(prior: ClassPrediction, draws: ClassDraws) -> ClassPrediction:

@@ -26,9 +26,9 @@ from cardcp.report.plots import calibration_plots, model_plots
 from cardcp.report.run_results import RunResults
 from cardcp.report.sweep.results import data_label
 from cardcp.tracking.csv_files import read_curves
-from cardcp.words import STAGES
+from cardcp.words import OF_A_CLASS, STAGES
 
-NAMES_A_LEVEL = re.compile(r"(^|/)(coverage_class|(n|coverage|size)_segment)_")
+NAMES_A_LEVEL = re.compile(rf"(^|/)((coverage_class|(n|coverage|size)_segment)_|{OF_A_CLASS}$)")
 SAFE_TEXT = ("method", "score")  # any other metric that is text may quote the data
 SECONDS_TO_CONNECT = 15
 _unreachable: list[str] = []  # why wandb's server failed, so that this process tries it only once

@@ -2,10 +2,12 @@ r"""A sweep as LaTeX tables, to `\input` into a document that uses the package b
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 
 from cardcp.report.tables import Table
 
 MOST_ROWS = 20  # of a table of words, which must fit on a page
+PAGE_ROWS = 36  # of a table of numbers, which then continues on the next page
 SPELLINGS = {
     **{sign: f"\\{sign}" for sign in "&%$#_{}"},
     **{sign: f"{{{sign}}}" for sign in "[]*"},  # after \\ they would be its options
@@ -29,7 +31,18 @@ STYLES = {"bold": r"\textbf{%s}", "dim": r"\textit{%s}"}
 
 def as_latex(tables: Sequence[Table], legend: Sequence[str]) -> str:
     head = "".join(f"% {comment}\n" for comment in [r"Needs \usepackage{booktabs}.", *legend])
-    return "\n".join([head, *map(_table, tables)])
+    return "\n".join([head, *map(_pages, tables)])
+
+
+def _pages(table: Table) -> str:
+    """LaTeX holds only a few dozen waiting tables, so each full page is flushed."""
+    if len(table.header) == len(table.words) or len(table.rows) <= PAGE_ROWS:
+        return _table(table)
+    rest = replace(table, title=f"{table.title}, continued", notes=())
+    return "\\clearpage\n".join(
+        _table(replace(rest if start else table, rows=table.rows[start : start + PAGE_ROWS]))
+        for start in range(0, len(table.rows), PAGE_ROWS)
+    )
 
 
 def _table(table: Table) -> str:

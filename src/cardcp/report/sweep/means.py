@@ -9,19 +9,20 @@ from typing import Any
 
 import pandas as pd
 
-from cardcp.report.metric_names import CONFIDENCE, model_metrics
+from cardcp.report.metric_names import CONFIDENCE, FINDS_ERRORS, model_metrics
 from cardcp.report.sweep.results import Entry, bare
 
 MODEL = ["data", "model"]
 WORST = ["worst_slab_coverage", "worst_class_coverage", "worst_decile_coverage"]
 PUBLISHED = ("rmse", "rmse_sd", "nll_card", "nll_card_sd", "qice", "qice_sd", "side")
-AMONG = {"": "", "best_class_": "Best class: ", "worst_class_": "Worst class: "}  # key, label
+AMONG = ("", "best_class_", "worst_class_")
 
 
 def model_means(entries: Sequence[Entry]) -> pd.DataFrame:
     """Return a row for each data set and model, with any `published_` metrics."""
     own = [*model_metrics(entry.metrics for entry in entries)]
-    own = [*dict.fromkeys([*own, *(among + key for among in AMONG for key in CONFIDENCE)])]
+    confidence = (among + key for among in AMONG for key in CONFIDENCE)
+    own = [*dict.fromkeys([*own, *FINDS_ERRORS, *confidence])]
     keys = [*own, *(f"prior_{key}" for key in own)]
     runs = _runs(entries, [*keys, *(f"published_{key}" for key in PUBLISHED)])
     published = runs.filter(regex="^published_").groupby([runs.data, runs.model]).first()

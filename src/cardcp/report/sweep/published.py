@@ -2,6 +2,7 @@
 
 Left out are those whose protocol a run's files cannot confirm: Year, whose split may not be the
 paper's, CIFAR and ImageNet, and the NCP paper's, which need its authors' classifiers and splits.
+Only the tables of confidence cite the paper whatever the protocol, and say so.
 """
 
 from collections.abc import Mapping
@@ -48,6 +49,16 @@ def published(config: Mapping[str, Any], n_test: int) -> dict[str, float]:
     table = _table()
     for *_, key, mean, sd in table[(table.data == data) & (table.model == model)].to_numpy():
         found |= {f"published_{key}": mean, f"published_{key}_sd": sd}
+    return found
+
+
+def published_confidence(data: str) -> dict[str, dict[str, float]]:
+    """Return the paper's confidence metrics on a data set, by the label of their row."""
+    table, found = _table(), {}
+    for _, some in table[table.data == data].groupby("model"):
+        if "piw_correct" in (own := dict(zip(some.figure, some["mean"], strict=True))):
+            prior = f", f_φ {own['prior_accuracy']:.2%}" if "prior_accuracy" in own else ""
+            found[f"paper{prior}"] = own
     return found
 
 

@@ -7,10 +7,11 @@ from typing import Any
 
 import pandas as pd
 
+from cardcp.report.confidence_tables import confidence_tables
 from cardcp.report.formats import PRIOR
-from cardcp.report.metric_names import CONFIDENCE, CONFIDENCE_NOTE, Metric, model_metrics
-from cardcp.report.sweep.means import AMONG, MODEL, calibration_means, model_means
-from cardcp.report.sweep.results import Gap, SweepResults, bare, by_cause
+from cardcp.report.metric_names import Metric, model_metrics
+from cardcp.report.sweep.means import MODEL, calibration_means, model_means
+from cardcp.report.sweep.results import Entry, Gap, SweepResults, bare, by_cause
 from cardcp.report.tables import ABSENT, Bold, Dim, Table
 
 LEGEND = (
@@ -37,10 +38,9 @@ def tables(found: SweepResults) -> list[Table]:
     models, calibrations = model_means(found.evaluations), calibration_means(found.calibrations)
     metrics = model_metrics(entry.metrics for entry in found.evaluations)
     sides = {e.data: e.metrics.get("published_side") for e in found.evaluations}
-    confident = models[models.accuracy_by_piw.notna()]
     return [
         *(_metric_table(k, metric, models) for k, metric in metrics.items() if models[k].count()),
-        *(_confidence_table(some.to_dict("records")) for _, some in confident.groupby("data")),
+        *_confidence_tables(found.evaluations),
         *(
             _calibration_table(some.to_dict("records"), sides.get(some.data.iloc[0]))
             for _, some in calibrations.groupby([*MODEL, "input", "alpha"])
@@ -81,33 +81,11 @@ def _metric_table(key: str, metric: Metric, models: pd.DataFrame) -> Table:
     return Table(["data", "runs", *columns], rows, title)
 
 
-def _confidence_table(models: list[Row]) -> Table:
-    """Measure × model, each after its f_φ, and then the paper."""
-    columns = [
-        (PRIOR if prefix else row["model"], row, prefix)
-        for row in models
-        for prefix in ("prior_", "")
-        if pd.notna(row[f"{prefix}accuracy_by_piw"])
-    ]
-    paper = [row for row in models if pd.notna(row.get("published_accuracy"))][:1]
-    rows = [
-        [
-            among + metric.label,
-            *(
-                _mean(
-                    row, prefix + start + key, metric.share, 2 if metric.share else 1, row["runs"]
-                )
-                for _, row, prefix in columns
-            ),
-            *(_published(row, start + key, metric.share) for row in paper),
-        ]
-        for start, among in AMONG.items()
-        for key, metric in CONFIDENCE.items()
-    ]
-    rows.append(["Runs", *(str(row["runs"]) for _, row, _ in columns), *[""] * len(paper)])
-    header = ["", *(title for title, _, _ in columns), *["paper"] * len(paper)]
-    title = f"{models[0]['data']}: confidence in each answer"
-    return Table(header, rows, title, notes=[CONFIDENCE_NOTE])
+def _confidence_tables(entries: Sequence[Entry]) -> Iterator[Table]:
+    for data, model in sorted({(e.data, e.model) for e in entries}):
+        runs = [e.metrics for e in entries if (e.data, e.model) == (data, model)]
+        tested = [metrics for metrics in runs if metrics["n_test"]]
+        yield from confidence_tables(tested, bare(model), bare(data), f"{data}, model {model}: ")
 
 
 def _calibration_table(lines: list[Row], published_side: float | None) -> Table:
