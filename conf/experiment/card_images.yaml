@@ -1,6 +1,10 @@
 # @package _global_
-# The CARD paper's confidence table, from 100 draws an image. For its other data sets, run it again
-# with data=cifar100, for example, and the same runs=.
+# The CARD paper's PIW and t-test tables, from 100 draws an image of a learned diffusion on f_φ's
+# features. For its other data sets, run it again with data=cifar100, for example, and the same runs=.
+defaults:
+  - override /denoiser: paper_features
+  - override /sampler: blurred
+
 n_samples: 100
 alpha: 0.04  # at 0.1 the top class alone would be enough
 backbone:

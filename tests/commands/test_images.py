@@ -45,7 +45,7 @@ def test_a_folder_is_learned_reported_and_predicted(call, pets, draw_images, tmp
     metrics, page = read(pets / "metrics.json"), (pets / "report.html").read_text()
     assert min(metrics["accuracy"], metrics["prior_accuracy"]) > 0.9 and metrics["n_test"] == 36
     assert metrics["prior_accuracy_rejected"] > 0.9
-    assert page.count("An image of the class") == 12 and "Worst class" in page
+    assert page.count("An image of the class") == 12 and "PIW by class" in page
     assert "<script" not in page and "&lt;script&gt;" in page
 
     new = draw_images(tmp_path / "new", ["<script>", "=1+1"], 5, side=40, seed=1)
@@ -180,7 +180,15 @@ def test_the_experiment_ends_in_the_confidence_table(call, draw_images, tmp_path
     draw_images(tmp_path / "pets")
     short = "model.prior.epochs=1", "model.diffusion.epochs=1", "backbone=cnn", "backbone.width=4"
     out = call("train", "experiment=card_images", *PETS[:3], *short).ok().out
-    assert all(words in out for words in ("Accuracy by PIW", "Worst class", "f_φ  card cnn"))
+    assert all(words in out for words in ("PIW by class", "t-test by class", "f_φ  card cnn"))
+    latex = (tmp_path / "runs/report.tex").read_text()
+    assert all(latex.count(f"\n{name} &") == 2 for name in ("cat", "dog", "owl"))
+    model = load(next(tmp_path.glob("runs/*/card-*")))
+    files = sorted(tmp_path.glob("pets/*/1.png"))
+    draws, table = model.sample(files), model.confidence(files)
+    ends = np.quantile(-((draws - 1) ** 2), [0.025, 0.975], axis=1)
+    widths = (ends[1] - ends[0])[range(3), model.classes_.searchsorted(table.label)]
+    assert table.piw.to_numpy() == pytest.approx(widths, rel=1e-4)
 
 
 def test_a_backbone_for_other_data_is_refused(call, draw_images, tmp_path):

@@ -108,3 +108,23 @@ class PaperDenoiser(Denoiser):
         for size in (inputs, width, width):
             layers += [nn.Linear(size, width), nn.BatchNorm1d(width), nn.Softplus()]
         return nn.Sequential(*layers[:-1])
+
+
+class FeatureDenoiser(PaperDenoiser):
+    """For an image, x is f_φ's frozen features, as in the paper's runs on ImageNet.
+
+    Where f_φ also reads an image mirrored, f is the mean of its two sets of logits.
+    """
+
+    image_input = "mirrored"
+
+    def __init__(self, width: int = 128, depth: int = 3) -> None:
+        super().__init__(width, depth)
+
+    def setup(self, inputs: int, outputs: int) -> None:
+        super().setup(inputs, outputs)
+        self.inputs = inputs
+
+    def encode(self, x: Tensor, f: Tensor) -> Encoding:
+        x, mirrored = x.tensor_split([self.inputs], 1)
+        return super().encode(x, (f + mirrored) / 2 if mirrored.shape[1] else f)

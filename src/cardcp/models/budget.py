@@ -52,6 +52,7 @@ def has_own_loss(settings: Settings) -> bool:
 
 def diffusion(settings: Settings, data: "Data") -> dict[str, Any]:
     second_classifier = not data.preprocessing.features and not data.preprocessing.target.continuous
+    second_classifier &= settings["denoiser"]["kind"] != "paper_features"
     return (_image_diffusion if second_classifier else _table_diffusion)(settings, data)
 
 

@@ -39,6 +39,7 @@ class NetworkPrior(Prior):
 
     Attributes:
         shows: What a denoiser gets as x: `intermediate`, `features`, or small images' `pixels`.
+            `mirrored` is the features, and like `intermediate` adds any mirror image's logits.
         scale_details: Standardises the intermediate features.
         probe: For a frozen backbone whose own head does not fit, the linear head on its features.
     """
@@ -62,7 +63,7 @@ class NetworkPrior(Prior):
         *_, features, intermediate = self.widths
         pixels = self.view.channels * self.view.size**2 if self.view else 0
         widths = {"intermediate": intermediate, "features": features, "pixels": pixels}
-        self.inputs = widths[self.shows]
+        self.inputs = widths.get(self.shows, features)
         self.scale_features, self.scale_details = Standardise(features), Standardise(intermediate)
         self.probe = None
         if self.backbone.mode == "frozen" and self.backbone.head == "new":
@@ -169,7 +170,8 @@ class NetworkPrior(Prior):
 
     @property
     def _mirrors(self) -> bool:
-        return self.backbone.mirror and self.shows == "intermediate" and not self.target.continuous
+        wanted = self.shows in ("intermediate", "mirrored") and not self.target.continuous
+        return wanted and self.backbone.mirror
 
     def _run_backbone(self, x: Any) -> list[Tensor]:
         device = next(self.backbone.parameters()).device
