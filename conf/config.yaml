@@ -76,7 +76,7 @@ backbone: {_target_: null, widths: null, activation: null, dropout: null, waves:
            name: null, weights: null, mode: null, size: null, mirror: null}
 denoiser: {_target_: null, depth: null}
 schedule: {_target_: null, beta_start: null, beta_end: null}
-sampler: {steps: null, _target_: null}
+sampler: {steps: null, blur: null, _target_: null}
 method: {k: null, bandwidth: null, radius: null, weighting: null, exact: null,
          step: null, window: null, delay: null, folds: null, delta: null,
          by: null, weights: null, shift: null}

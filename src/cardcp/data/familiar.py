@@ -12,7 +12,7 @@ from torch import Tensor
 from cardcp.data.columns import PERIODS, Category, Column, Date, Number
 
 FAR_DAYS = 20 * PERIODS[-1]  # dates always move on, so only one this far away is taken as a mistake
-SAME = 1e-9  # a constant that is saved again may change by this share
+SAME = 1e-6  # a constant that is saved in single precision may change by this share
 
 
 class Familiar:

@@ -58,6 +58,9 @@ class CategoricalDenoiser(Denoiser):
     def encode(self, x: Tensor, f: Tensor) -> Encoding:
         return self._encoding(self._parts(x, f))
 
+    def flattened(self, x: Tensor, f: Tensor, factor: Tensor) -> Encoding:
+        return self._encoding([part * factor for part in self._parts(x, f)])
+
     def encode_held_out(self, rows: HeldOut) -> Encoding:
         return self._encoding(self._parts(rows.x, rows.f, rows.folds))
 

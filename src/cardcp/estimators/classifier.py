@@ -9,6 +9,7 @@ import torch
 from sklearn.base import ClassifierMixin
 from sklearn.utils.multiclass import check_classification_targets
 
+from cardcp.conformal.abstain import accepted
 from cardcp.data.names import is_default, plain
 from cardcp.errors import CardcpError
 from cardcp.estimators.base import Array, CardEstimator, joined
@@ -68,6 +69,10 @@ class CARDClassifier(ClassifierMixin, CardEstimator):  # type: ignore[misc]
     def predict_set(self, X: Any) -> Array:
         """Return which classes are in each row's calibrated set, shape (n, C)."""
         return joined(sets.members for _, sets in self._regions(self._inputs(X)))
+
+    def accepts(self, X: Any) -> Array:
+        """Return which rows `method="abstain"` answers with their `predict`, shape (n,)."""
+        return joined(accepted(sets) for _, sets in self._regions(self._inputs(X)))
 
     def sample(self, X: Any, n_samples: int = 100, random_state: Any = None) -> Array:
         """Return draws of the one-hot class, or of whole sets of labels, shape (n, N, C)."""

@@ -48,6 +48,7 @@ class CardPaper(Card):
     sampler = "ancestral"
     scaling = "plain"
     default_denoiser = "paper"
+    widens = False
 
     @classmethod
     def build(

@@ -46,12 +46,12 @@ class _Part(NamedTuple):
 
 def findings(run_results: RunResults, result: Result) -> list[Finding]:
     """Return the findings on all rows, on parts of them and on groups, with the verdict first."""
-    if abstaining.abstains(result.metrics):
-        return [_of_answers(result.metrics)]
-    parts = [*_failing_parts(run_results, result)]
+    abstains = abstaining.abstains(result.metrics)
+    parts = [] if abstains else [*_failing_parts(run_results, result)]
     if not {"input", "calibrated_on"} & result.metrics.keys():
         parts += _of_groups(run_results.evaluations[0].metrics)
-    overall = _overall(result.metrics, all(part.state == "pass" for part in parts))
+    parts_pass = all(part.state == "pass" for part in parts)
+    overall = _of_answers(result.metrics) if abstains else _overall(result.metrics, parts_pass)
     return sorted([overall, *parts], key=lambda each: ("fail", "open", "pass").index(each.state))
 
 

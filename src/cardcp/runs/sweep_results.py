@@ -107,13 +107,13 @@ def _calibration_name(config: Settings, asked: Settings, metrics: dict[str, Any]
     method, score = metrics["method"], metrics["score"]
     usual = select(config, SAMPLING) | {"method.kind": method, "score.kind": score}
     usual |= {"alpha": metrics["alpha"], "empty": "never", "method.exact": True}
-    usual |= {"method.folds": 5}
+    usual |= {"method.folds": 5, "method.delta": 0.1}
     unusual = [
         f"{key.removeprefix('method.').removeprefix('score.')}={value}"
         for key, value in select(asked, (*CALIBRATION, *SAMPLING)).items()
         if value is not None and value != usual.get(key)
     ]
-    name = method if method == "naive" else f"{method}-{score}"  # naive ignores the score
+    name = method if method in ("naive", "abstain") else f"{method}-{score}"  # they use no score
     return " ".join([name, *unusual])
 
 

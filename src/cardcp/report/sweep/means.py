@@ -32,7 +32,7 @@ def model_means(entries: Sequence[Entry]) -> pd.DataFrame:
 def calibration_means(entries: Sequence[Entry]) -> pd.DataFrame:
     """Return a row for each calibration of each model. `fell_back` counts runs."""
     by = [*MODEL, "input", "alpha", "calibration"]
-    keys = ["size", "coverage", "span", "side", *WORST]
+    keys = ["size", "coverage", "span", "side", *WORST, "answered", "answered_error"]
     runs = _runs(entries, [*keys, "alpha", "fell_back", "chance_low"])
     runs["guaranteed"] = runs.chance_low.notna()
     counts = runs.groupby(by).agg({"fell_back": "sum", "guaranteed": "all"})

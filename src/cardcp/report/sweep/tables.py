@@ -113,6 +113,10 @@ def _calibration_table(lines: list[Row], published_side: float | None) -> Table:
     title = f"{first['data']}, model {first['model']}, target {100 * (1 - first['alpha']):g}%"
     title += f", calibrated on {first['input']}" if first["input"] else ""
     header = ["", size, "coverage, %", "worst slab", f"worst {group}", "runs", "fell back"]
+    if any(pd.notna(line["answered"]) for line in lines):
+        header += ["answered, %", "their error, %"]
+        for row, line in zip(rows, lines, strict=True):
+            row += [_mean(line, key, True, 1) for key in ("answered", "answered_error")]
     return Table(header, rows, "Joint regions: " * joint + title, notes=[JOINT_NOTE] * cited)
 
 
