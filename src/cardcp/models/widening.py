@@ -132,7 +132,8 @@ class Widening(nn.Module):
         sds = torch.logspace(-4, 0, 97, dtype=torch.float64)[:, None, None] * self.most.sqrt()
         centre = centre.cpu().double()
         lengths = units.bounded(centre + Z * sds) - units.bounded(centre - Z * sds)
-        steps = (lengths < doubt.flagged * self.typical).sum(0, keepdim=True)
+        rounding = (2 * (doubt.flagged - 1) / SAFETY).clamp(0, 1) * units.whole  # may cost up to 1
+        steps = (lengths < doubt.flagged * self.typical + rounding).sum(0, keepdim=True)
         return sds.expand_as(lengths).gather(0, steps.clamp(max=96))[0].square() * (steps[0] > 0)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import yaml
 
 from cardcp.report import confidence, coverage_words, summary
+from cardcp.report.abstaining import abstains
 from cardcp.report.canvas import Plot, styled
 from cardcp.report.history import over_time
 from cardcp.report.metric_names import COVERAGE
@@ -77,7 +78,7 @@ def _section(run_results: RunResults, result: Result, with_plots: bool) -> dict[
             *coverage_words.sentences(run_results, result),
             *problems(run_results, result),
         ],
-        "tables": [coverage_words.segments(result), Table([], rows)],
+        "tables": [coverage_words.segments(result), Table([], [] if abstains(metrics) else rows)],
         "images": _images(run_results, result, plots) if with_plots else [],
     }
 

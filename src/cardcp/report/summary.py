@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from cardcp.report.abstaining import abstains, promise
 from cardcp.report.formats import PRIOR, number, percent
 from cardcp.report.metric_names import FINDS_ERRORS, Metric, model_metrics
 from cardcp.report.run_results import RunResults
@@ -68,7 +69,9 @@ def in_plain_words(run_results: RunResults) -> list[str]:
     """Say what the model gives and how it did, to a reader who knows none of the methods."""
     result, report = run_results.evaluations[0], target_report(run_results)
     said = [f"For each new row, the model gives a best guess of {report.subject}."]
-    if run_results.calibrations:
+    if run_results.calibrations and abstains(first := run_results.calibrations[0].metrics):
+        said[0] += f" It declines to answer where it is unsure. {promise(first)}"
+    elif run_results.calibrations:
         said[0] += (
             f" It also gives {report.region}, which is meant to hold "
             f"{report.promise(run_results.calibrations[0])}. That is for rows like those that it "
