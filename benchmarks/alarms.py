@@ -24,7 +24,7 @@ from cardcp.conformal.number_scores import Residual
 from cardcp.conformal.online import Online
 from cardcp.data.download import data_folders
 from cardcp.prediction import NumberPrediction, Segments
-from cardcp.runs.novelty import Novelty, Watch, surprises
+from cardcp.runs.novelty import Novelty, Watch
 
 SIZES = [(n, m) for n in (50, 1000) for m in (10, 100, 5000)]
 REPEATS = 1000
@@ -40,13 +40,12 @@ def false_alarms(rows: pd.DataFrame, n: int, m: int) -> dict[str, float]:
     card = (
         CARDRegressor(prior_epochs=2, diffusion_epochs=1).fit(x[:3000], y[:3000]).predictor_.model
     )
-    extent, known, found = card.extent, card.preprocessing, []
-    assert extent
-    scores = surprises(extent, known, x)[0]
+    assert card.extent
+    novelty, found = Novelty.of_training(card.extent, card.preprocessing), []
     for _ in range(REPEATS):
         order = torch.tensor(3000 + random.choice(len(x) - 3000, n + m + 300, replace=False))
         old, new, between = order.split([n, m, 300])
-        watch = Watch(Novelty(extent, known, scores[old].sort().values))
+        watch = Watch(novelty.scoring(x[old]))
         novel = watch.add(watch.novelty(x[new]))
         with warnings.catch_warnings(record=True, action="always") as said:
             watch.finish()
@@ -75,6 +74,7 @@ def run(name: str, *arguments: str) -> "subprocess.CompletedProcess[str]":
 
 
 if __name__ == "__main__":
+    warnings.simplefilter("ignore")
     targets, years = Targets(), sorted((data_folders(None)[0] / "gas_turbine").glob("gt_*.csv"))
     rows = pd.concat(map(pd.read_csv, years)).drop(columns="CO").sample(frac=1, random_state=0)
     shares = pd.DataFrame({size: false_alarms(rows, *size) for size in SIZES}).T

@@ -61,6 +61,17 @@ def test_too_few_rows_answer_nothing_and_say_how_many_are_needed():
         assert not model.calibrate(logits, np.arange(114) % 5).accepts(logits).any()
 
 
+@pytest.mark.parametrize(
+    ("n", "alpha"), [(44, 0.1), (100, 0.1), (300, 0.1), (300, 0.02), (600, 0.02)]
+)
+def test_a_modest_classifier_that_is_always_right_answers_everything(n, alpha):
+    random = np.random.default_rng(0)
+    logits = np.eye(10)[labels := np.arange(n) % 10] + 0.1 * random.normal(size=(n, 10))
+    assert (
+        ConformalClassifier("abstain", alpha=alpha).calibrate(logits, labels).accepts(logits).all()
+    )
+
+
 def test_a_set_is_the_top_class_or_every_class_and_is_saved(tmp_path):
     logits, labels = classifier(2000)
     ConformalClassifier("abstain", delta=0.05).calibrate(logits, labels).save(tmp_path / "saved")

@@ -1,5 +1,6 @@
 """Rows unlike the training rows get wider predictions, small p-values and a warning."""
 
+import copy
 import warnings
 
 import numpy as np
@@ -144,6 +145,49 @@ def test_a_model_without_an_extent_halves_its_calibration_rows():
         plain.calibrate(X[:9], Y[:9]).novelty(X)
     found = plain.calibrate(*CALIBRATION).novelty(X.assign(size=-999))
     assert (found.column == "size").all() and (found.p_value == 1 / 201).all()
+
+
+def test_a_column_that_has_moved_on_hides_no_other(model):
+    later = [x.assign(shelf=x.shelf + 100, year=2021.0) for x in (CALIBRATION[0], X)]
+    with pytest.warns(CardcpWarning, match="unlike the training rows in shelf, year"):
+        moved = copy.copy(model).calibrate(later[0], CALIBRATION[1])
+    assert (moved.novelty(later[1]).p_value <= 0.05).mean() < 0.1
+    found = moved.novelty(later[1].assign(grade="superb"))
+    assert (found.column == "grade").mean() > 0.95 and found.p_value.max() < 0.02
+
+
+def test_a_sentinel_in_training_does_not_stretch_the_range():
+    x = TRAIN[0][["size"]].copy()
+    x.iloc[0] = -999
+    fitted = CARDRegressor(**QUICK).fit(x, TRAIN[0]["size"] + np.sin(np.arange(600)) / 3)
+    usual, wrong = (fitted.sample(X[["size"]] / k, 100).std(1) for k in (1, 10))
+    assert wrong.min() > 1.25 * np.median(usual)
+
+
+def test_cv_plus_keeps_its_level_on_a_sparse_table():
+    random = np.random.default_rng(0)
+    x, y = random.random((500, 200)) * (random.random((500, 200)) < 0.01), random.normal(size=100)
+    fitted = CARDRegressor(model="prior", prior_epochs=1).fit_calibrate(x[:100], y, folds=2)
+    assert (fitted.novelty(x[100:]).p_value <= 0.05).mean() < 0.12
+
+
+def test_a_misspelt_column_of_many_rare_levels_is_named():
+    random = np.random.default_rng(0)
+    x = pd.DataFrame({"town": random.zipf(1.4, 1500).astype(str), "a": random.normal(size=1500)})
+    x["town"] = "t" + x.town
+    fitted = CARDRegressor(prior_epochs=1, diffusion_epochs=1, categorical=["town"])
+    fitted.fit(x[:600], x.a[:600]).calibrate(x[600:1100], x.a[600:1100])
+    with pytest.warns(CardcpWarning, match="unlike the calibration rows in town"):
+        fitted.predict(x[1100:].assign(town="zz" + x.town))
+
+
+def test_new_groups_of_like_rows_raise_no_alarm():
+    x = np.random.default_rng(0).normal(size=(500, 2)).repeat(10, 0)
+    groups, fitted = np.arange(5000) // 10, CARDRegressor(prior_epochs=1, diffusion_epochs=1)
+    fitted.fit(x[:600], x[:600, 0], groups=groups[:600])
+    fitted.calibrate(x[600:1000], x[600:1000, 0], groups=groups[600:1000])
+    with warnings.catch_warnings(action="error"):
+        assert len([fitted.predict(part) for part in np.split(x[1000:], 10)]) == 10
 
 
 def test_any_other_x_is_judged_by_its_features():

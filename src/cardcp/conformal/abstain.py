@@ -25,7 +25,8 @@ from cardcp.randomness import derive_seed
 
 TUNING = 0.125  # the share of the spare rows that give the thresholds and the temperature
 FEWEST_FOR_TEMPERATURE = 50
-STRICTER = 0.15  # the share of δ for thresholds before the most promising one, in case it fails
+# Shares of δ for the thresholds before the most promising one, and for answering every row.
+STRICTER, LAXEST = 0.1, 0.05
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,7 @@ class Abstain(Method):
 
         confidence, wrong = self._confidence(prediction).cpu(), (prediction.label != y).cpu()
         tuning, rest, self.n_level = tuning.cpu(), rest.cpu(), n - count
-        thresholds, levels = _sequence(confidence[tuning], wrong[tuning], self.n_level, alpha)
+        thresholds, levels = _sequence(confidence[tuning], wrong[tuning], alpha, needed / len(rest))
         found = learn_then_test(
             confidence[rest], wrong[rest], thresholds, self.delta * levels, alpha
         )
@@ -140,21 +141,26 @@ def learn_then_test(
     return found
 
 
-def _sequence(confidence: Tensor, wrong: Tensor, n: int, alpha: float) -> tuple[Tensor, Tensor]:
-    """From tuning rows, return the thresholds to test on n others, and their shares of δ.
+def _sequence(
+    confidence: Tensor, wrong: Tensor, alpha: float, least: float
+) -> tuple[Tensor, Tensor]:
+    """From tuning rows, return the thresholds to test, and their shares of δ.
 
-    Most of δ starts where the test is likeliest to pass. The tuning rows' own errors are too few to
-    show where that is, so they are averaged with what the probabilities expect.
+    Most of δ starts where the test is likeliest to pass, which needs a share `least` of the rows
+    answered. The tuning rows' own errors are too few to show where that is. So they are averaged
+    with what the probabilities expect, unless that would leave no hope.
     """
     falling, order = confidence.sort(descending=True)
     thresholds = pad(falling[:-1].lerp(falling[1:], 0.5), (0, 1), value=-math.inf)
     levels = torch.zeros_like(thresholds)
     if len(thresholds) == 1:
         return thresholds, levels + 1
-    counts = torch.arange(1, len(falling) + 1)
-    errors = ((-falling).sigmoid() + wrong[order]).cumsum(0) / counts / 2
-    answers = n * counts / len(counts)
-    start = int(((alpha - errors) * answers.sqrt()).argmax())
-    levels[: start + 1] = STRICTER / (start + 1)
-    levels[start] += 1 - STRICTER
+    counts, first = torch.arange(1, len(falling) + 1), int(least * len(falling))
+    seen = wrong[order].cumsum(0) / counts
+    errors = (seen + (-falling).sigmoid().cumsum(0) / counts) / 2
+    errors = errors if (errors[first:] < alpha).any() else seen
+    start = first + int(((alpha - errors) * counts.sqrt())[first:].argmax())
+    levels[first : start + 1] = STRICTER / (start + 1 - first)
+    levels[start] += 1 - STRICTER - LAXEST
+    levels[-1] += LAXEST
     return thresholds, levels

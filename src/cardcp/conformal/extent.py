@@ -17,6 +17,7 @@ from torch import Tensor
 
 BLOCK = 5  # the fewest rows behind a stored value
 TAIL = 20  # rows that give a tail's scale
+STRAY = 5.0  # times the spread of the rest of a tail, or times a tenth of a standard deviation
 LEAST_SCALE = 0.02  # of a tail, for standardised inputs
 LEAST_VARIANCE = 0.01  # along any axis, as a share of the inputs' mean variance
 MOST_AXES, ROWS_PER_AXIS = 64, 10
@@ -49,10 +50,11 @@ class Extent(NamedTuple):
         """Take shape (n, q), and a mask of the inputs whose ranges are watched."""
         signs, count = x.new_tensor([-1.0, 1.0]).double()[:, None], min(TAIL, n := len(x))
         top = torch.stack([x.T.topk(count, largest=high).values for high in (False, True)])
-        ends, inner = blended(top[..., :BLOCK].double()), top[..., -BLOCK:].double().mean(-1)
+        top = _without_strays(top.double() * signs[..., None]) * signs[..., None]
+        ends, inner = blended(top[..., :BLOCK]), top[..., -BLOCK:].mean(-1)
         # In an exponential tail, the value of rank r lies about log r scales below the first.
         tails = (ends - inner).abs() / math.log(TAIL / (BLOCK - 1))
-        spread = top[..., :BLOCK].double().std(-1, correction=0) * 2
+        spread = top[..., :BLOCK].std(-1, correction=0) * 2
         ends = (ends + signs * spread.minimum(tails)).where(ranged, signs * math.inf)
 
         x = x[:: math.ceil(len(x) / MOST_ROWS)].double().clamp(*ends)
@@ -99,6 +101,15 @@ def blended(values: Tensor) -> Tensor:
     """
     weights = torch.arange(2, values.shape[-1] + 2, device=values.device).double().sqrt()
     return (values.double() @ (weights / weights.sum())).to(values.dtype)
+
+
+def _without_strays(top: Tensor) -> Tensor:
+    """Draw in the first of some falling values, where they lie far beyond all the others.
+
+    Otherwise one code such as -999 in a training row would stretch the range over every mistake.
+    """
+    last = top[..., :BLOCK][..., -1:]
+    return top.minimum(last + (STRAY * (last - top[..., -1:])).clamp(min=STRAY * 0.1))
 
 
 def _principal(x: Tensor, count: int) -> tuple[Tensor, Tensor]:

@@ -92,7 +92,6 @@ class DataModule(Data):
             self.groups = torch.from_numpy(pd.factorize(frame[self.group].iloc[parts[0]])[0])
         if weights is not None and np.ptp(own := weights / weights.max()) > 1e-9:
             self.weights = torch.from_numpy(own / own.mean())
-        self.preprocessing.parse(frame.iloc[np.concatenate(parts[1:])])  # warns of unseen values
         self.describe(reading)
 
     def describe(self, reading: tables.Reading) -> None:

@@ -93,7 +93,8 @@ class Widening(nn.Module):
         self.held = familiar.raw_ends(extent.ends + HELD * torch.tensor([[-1.0], [1.0]]))
 
         f = f - f.mean(1, keepdim=True) if target.classes else f
-        x, f, y = x[:SPLIT_ROWS], f[:SPLIT_ROWS], target.y0(rows.y[order[:SPLIT_ROWS]])
+        x, f = x[:SPLIT_ROWS].clamp(*extent.ends.to(x)), f[:SPLIT_ROWS]
+        y = target.y0(rows.y[order[:SPLIT_ROWS]])
         self.rates, self.unknown = errors_beyond(x, f, y, familiar)
         if not target.continuous:  # logits rise at about this rate, and must flatten faster
             self.rates += self.unknown[familiar.owners]

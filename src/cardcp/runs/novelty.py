@@ -3,11 +3,12 @@
 A row's p-value is (1 + the calibration rows that are at least as surprising) / (n + 1), as in
 Bates, Candès, Lei, Romano and Sesia (2023). For a row like them, P(p ≤ α) ≤ α. That needs an
 `Extent` of other rows: the model's own, of its training rows, or else one of half of these.
+The latter also serves where the calibration rows have left the training rows, as later years do.
 """
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Self
 
 import torch
@@ -15,13 +16,14 @@ from scipy.special import betaln
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from cardcp.conformal.extent import BLOCK, Extent
+from cardcp.conformal.extent import BLOCK, TAIL, Extent
 from cardcp.data.preprocessing import Preprocessing
 from cardcp.errors import warn
 
 BEYOND_ALL = 5.0  # added to the surprise of a value that no training row had
 CLEAR = math.log(20)  # an input of this surprise is blamed, however the others fit together
-CHANCES = {0.0: 0.005, 0.05: 0.0025, 0.25: 0.0025}  # of a false warning, at each p-value counted
+CHANCES = {0.0: 0.005, 0.05: 0.001, 0.25: 0.001, 0.5: 0.001}  # of a false warning, at each p-value
+MOVED = 0.2  # a column has moved if this share of the calibration rows is new to it
 MOST_NAMED = 8  # columns, in a warning
 NO_COLUMN = -1
 
@@ -39,43 +41,87 @@ class Novelty:
 
     Attributes:
         table: The encoding of a table's raw rows. Without it, the rows are f_φ's features.
+        shares: How often each of its columns has a value that training never had, shape (p,).
+            A column whose share is 1 is not watched.
         scores: The calibration rows' surprises, sorted.
         warns: False if the method allows for rows unlike these.
+        grouped: Whether rows come in groups, so that their p-values are not independent.
     """
 
     extent: Extent
     table: Preprocessing | None
-    scores: Tensor
+    shares: Tensor
+    scores: Tensor = field(default_factory=lambda: torch.empty(0))
     warns: bool = True
+    grouped: bool = False
 
     @classmethod
-    def halved(cls, rows: Tensor | None, table: Preprocessing | None) -> Self | None:
-        """Let half of some rows give the extent, and the others the scores, if there are enough."""
+    def of_training(cls, extent: Extent, table: Preprocessing) -> Self:
+        """Return one that has yet to get its scores."""
+        return cls(extent, table, table.familiar.shares)
+
+    @classmethod
+    def halved(
+        cls, rows: Tensor | None, table: Preprocessing | None, trained: bool = False
+    ) -> Self | None:
+        """Let half of some rows give the extent, and the others the scores, if there are enough.
+
+        Rows that `trained` the encoding set the scale of a nearly constant column, and look more
+        usual there than new rows would. So such columns are not watched.
+        """
         if rows is None or len(rows) < 2 * BLOCK:
             return None
         order = torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))
-        inputs = _inputs(rows[order[::2]], table)
+        first, shares = rows[order[::2]], torch.empty(0)
+        if table:
+            shares = table.familiar.shares.maximum(table.familiar.unseen(first).double().mean(0))
+            if trained:
+                varied = (rows != rows.mode(0).values).sum(0)
+                shares[varied < min(TAIL, len(rows) / 4)] = 1
+        inputs = _inputs(first, table, shares)
         ranged = table.familiar.ranged if table else torch.zeros(inputs.shape[1], dtype=torch.bool)
-        extent = Extent.of(inputs, ranged)
-        return cls(extent, table, surprises(extent, table, rows[order[1::2]])[0].sort().values)
+        return cls(Extent.of(inputs, ranged), table, shares).scoring(rows[order[1::2]])
 
     @classmethod
     def restored(cls, tensors: Mapping[str, Tensor], known: Preprocessing) -> Self:
         extent = Extent(*(tensors[name] for name in Extent._fields))
-        table = known if tensors["of_table"] else None
-        return cls(extent, table, tensors["scores"], bool(tensors["warns"]))
+        table, flags = known if len(tensors["shares"]) else None, tensors["flags"].tolist()
+        return cls(extent, table, tensors["shares"], tensors["scores"], *flags)
 
     def tensors(self) -> dict[str, Tensor]:
-        flags = {"of_table": self.table is not None, "warns": self.warns}
-        own = {name: torch.tensor(flag) for name, flag in flags.items()}
-        return self.extent._asdict() | own | {"scores": self.scores}
+        flags = torch.tensor([self.warns, self.grouped])
+        return self.extent._asdict() | {
+            "shares": self.shares,
+            "scores": self.scores,
+            "flags": flags,
+        }
+
+    def scoring(self, rows: Tensor) -> Self:
+        """Return it with these as the calibration rows."""
+        return replace(self, scores=self.surprises(rows)[0].sort().values)
 
     def __call__(self, x: Tensor, features: Tensor | None = None) -> Novel:
         rows = x if self.table else features
         assert rows is not None
-        scores, columns = surprises(self.extent, self.table, rows)
-        total = len(self.scores) + 1
+        (scores, columns), total = self.surprises(rows), len(self.scores) + 1
         return Novel((total - torch.searchsorted(self.scores, scores)).double() / total, columns)
+
+    def surprises(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """Return each row's score, and the column to blame.
+
+        The score has single precision, so that equal rows tie in any batches.
+        """
+        extent = self.extent
+        whole, misfits = extent.row_surprises(inputs := _inputs(rows, self.table, self.shares))
+        if self.table is None:
+            return whole.float(), torch.full((len(whole),), NO_COLUMN)
+        familiar = self.table.familiar
+        of_unseen = (-self.shares.log()).clamp(max=extent.rows.log() + BEYOND_ALL)
+        own = familiar.by_column(extent.input_surprises(extent.beyond(inputs)))
+        worst, column = own.maximum(familiar.unseen(rows) * of_unseen).max(1)
+        is_clear = (worst > 0) & (worst >= whole.clamp(max=CLEAR))
+        column = column.where(is_clear, familiar.owners[misfits.argmax(1)])
+        return whole.maximum(worst.where(worst > 0, -math.inf)).float(), column
 
     def names(self, columns: Tensor) -> list[str | None]:
         features = self.table.features if self.table else []
@@ -100,15 +146,17 @@ class Watch:
     def finish(self) -> None:
         """Warn if more rows are novel than chance allows."""
         total, m = len(self.novelty.scores) + 1, self.rows
-        tests = zip(CHANCES.values(), self.ranks.tolist(), self.counts.T, strict=True)
-        found = [
-            (int(counts.sum()), rank, counts)
-            for chance, rank, counts in tests
-            if self.novelty.warns and at_least(int(counts.sum()), m, rank, total) <= chance
-        ]
+        if not self.novelty.warns:
+            return
+        found = []
+        for level, rank, counts in zip(CHANCES, self.ranks.tolist(), self.counts.T, strict=True):
+            count = int(counts.sum())
+            is_clear = not self.novelty.grouped or (level <= 0.05 and count > m / 2)
+            if is_clear and at_least(count, m, rank, total) <= CHANCES[level]:
+                found.append((count, rank, counts))
         if not found:
             return
-        count, rank, counts = found[0]
+        count, rank, counts = max(found, key=lambda each: each[0] - m * each[1] / total)
         warn(
             f"{count:,} of {m:,} rows are unlike the calibration rows{self._blamed(counts)}, where "
             f"chance explains {m * rank / total:,.1f}. Coverage may not hold for them. Look for "
@@ -117,31 +165,50 @@ class Watch:
         )
 
     def _blamed(self, counts: Tensor) -> str:
+        if self.novelty.table is None:
+            return ""
         order = counts.argsort(descending=True, stable=True)
-        names = (
-            self.novelty.names(order[counts[order] > counts.max() / 4])
-            if self.novelty.table
-            else []
-        )
-        more = f" and {len(names) - MOST_NAMED} more" * (len(names) > MOST_NAMED)
-        return f" in {', '.join(map(str, names[:MOST_NAMED]))}{more}" if names else ""
+        return f" in {_listed(self.novelty.names(order[counts[order] > counts.max() / 4]))}"
 
 
-def surprises(extent: Extent, table: Preprocessing | None, rows: Tensor) -> tuple[Tensor, Tensor]:
-    """Return each row's score, and the column to blame.
+def calibrated_novelty(
+    own: Novelty | None,
+    scores: Tensor,
+    rows: Tensor | None,
+    known: Preprocessing,
+    features: Tensor | None,
+) -> Novelty | None:
+    """Judge by a model's `own` extent where that serves, and else by half of the rows.
 
-    The score has single precision, so that equal rows tie in any batches.
+    Args:
+        scores: The calibration rows' by `own`, if they were streamed.
+        rows: The raw rows, if they are a table in memory.
     """
-    whole, misfits = extent.row_surprises(inputs := _inputs(rows, table))
-    if table is None:
-        return whole.float(), torch.full((len(whole),), NO_COLUMN)
-    familiar = table.familiar
-    of_unseen = (-familiar.shares.log()).clamp(max=extent.rows.log() + BEYOND_ALL)
-    own = familiar.by_column(extent.input_surprises(extent.beyond(inputs)))
-    worst, column = own.maximum(familiar.unseen(rows) * of_unseen).max(1)
-    is_clear = (worst > 0) & (worst >= whole.clamp(max=CLEAR))
-    column = column.where(is_clear, familiar.owners[misfits.argmax(1)])
-    return whole.maximum(worst.where(worst > 0, -math.inf)).float(), column
+    if rows is None:
+        return replace(own, scores=scores.sort().values) if own else Novelty.halved(features, None)
+    if _have_moved(rows, known, own.extent if own else None) or not own:
+        return Novelty.halved(rows, known)
+    return own.scoring(rows)
+
+
+def _have_moved(rows: Tensor, table: Preprocessing, extent: Extent | None) -> bool:
+    """Return whether calibration rows have left the training rows, and warn if most have."""
+    familiar, n = table.familiar, len(rows)
+    is_new = familiar.unseen(rows) & ~familiar.learned
+    if extent:
+        is_new |= familiar.by_column(extent.beyond(table.encode_x(rows)).amax(0)) > 0
+    counts = is_new.sum(0)
+    if most := [c.name for c, k in zip(table.features, counts, strict=True) if k > n / 2 + BLOCK]:
+        warn(
+            f"Most calibration rows are unlike the training rows in {_listed(most)}. Coverage is "
+            "then for rows like these. Unless that is meant, check their units and spellings."
+        )
+    return bool(counts.max() > MOVED * n + BLOCK)
+
+
+def _listed(names: Sequence[object]) -> str:
+    more = f" and {len(names) - MOST_NAMED} more" * (len(names) > MOST_NAMED)
+    return ", ".join(map(str, names[:MOST_NAMED])) + more
 
 
 def at_least(count: int, rows: int, rank: int, total: int) -> float:
@@ -157,10 +224,11 @@ def at_least(count: int, rows: int, rank: int, total: int) -> float:
     return torch.from_numpy(logs).exp().sum().item()
 
 
-def _inputs(rows: Tensor, table: Preprocessing | None) -> Tensor:
+def _inputs(rows: Tensor, table: Preprocessing | None, shares: Tensor) -> Tensor:
     """A table's inputs but for its dates, or the features' direction beside their log length."""
     if table:
-        return (table.encode_x(rows) * table.familiar.steady).double()
+        watched = table.familiar.steady & (shares < 1)[table.familiar.owners]
+        return (table.encode_x(rows) * watched).double()
     rows = rows.double()
     lengths = rows.norm(dim=1, keepdim=True).clamp(min=1e-12).log() / math.sqrt(rows.shape[1])
     return torch.cat([normalize(rows), lengths], 1)

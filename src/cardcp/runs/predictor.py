@@ -18,7 +18,6 @@ from cardcp.conformal.abstain import Answers
 from cardcp.conformal.base import Labelled, Method
 from cardcp.conformal.builtin import build_method, describe
 from cardcp.conformal.cv_plus import NEEDS_FOLDS, CVPlus
-from cardcp.conformal.extent import Extent
 from cardcp.conformal.methods import Naive, SplitCP
 from cardcp.conformal.number_scores import Quantile
 from cardcp.conformal.online import Online
@@ -41,7 +40,7 @@ from cardcp.randomness import derive_seed
 from cardcp.ranks import Ranks
 from cardcp.runs import by_hand, storage
 from cardcp.runs.calibrators import as_scored, save_calibrator
-from cardcp.runs.novelty import Novel, Novelty, Watch, surprises
+from cardcp.runs.novelty import Novel, Novelty, Watch, calibrated_novelty
 from cardcp.runs.settings import SAMPLING
 from cardcp.targets import Target
 
@@ -266,13 +265,12 @@ class Predictor(nn.Module):
         return self._joined(batches, label, None)[:2]
 
     def _joined(
-        self, batches: Iterable[Batch], label: str, extent: Extent | None
+        self, batches: Iterable[Batch], label: str, novelty: Novelty | None
     ) -> tuple[Prediction, Tensor, Tensor]:
-        """Also return the rows' surprises beside any `extent`."""
+        """Also return the rows' surprises, if a `novelty` is to judge them as they pass."""
 
         def own(batch: Batch, prediction: Prediction) -> tuple[Prediction, Tensor, Tensor]:
-            known = self.model.preprocessing
-            scores = surprises(extent, known, batch.x)[0] if extent else torch.empty(0)
+            scores = novelty.surprises(batch.x)[0] if novelty else torch.empty(0)
             return _with_denoiser(prediction[:], None), batch.y, scores
 
         if not (parts := [*self.ranks.gathered(starmap(own, self.predictions(batches, label)))]):
@@ -298,7 +296,8 @@ class Predictor(nn.Module):
         """
         method, known = self.method, self.model.preprocessing
         assert method
-        prediction, y, scores = self._joined(batches, "Calibration", extent := self.model.extent)
+        own = Novelty.of_training(extent, known) if (extent := self.model.extent) else None
+        prediction, y, scores = self._joined(batches, "Calibration", own if table is None else None)
         prediction = replace(prediction, **vars(context))
 
         def calibrated() -> Method:
@@ -307,15 +306,9 @@ class Predictor(nn.Module):
                 method.estimate_shift(inputs := known.encode_x(table), known.encode_x(shift))
             method.calibrate(replace(prediction, inputs=inputs), y)
             rows = table if shift is None else shift
-            if extent:
-                own = scores if shift is None else surprises(extent, known, shift)[0]
-                novelty: Novelty | None = Novelty(extent, known, own.sort().values)
-            elif rows is not None:
-                novelty = Novelty.halved(rows, known)
-            else:
-                novelty = Novelty.halved(prediction.features, None)
-            if novelty:
-                method.novelty = replace(novelty, warns=context.weights is None).tensors()
+            if novelty := calibrated_novelty(own, scores, rows, known, prediction.features):
+                warns = context.weights is None
+                method.novelty = replace(novelty, warns=warns, grouped=method.grouped).tensors()
             return method
 
         self.method = self.ranks.first(calibrated)
