@@ -230,7 +230,7 @@ def test_the_readme_lists_every_page():
 
 def test_the_readme_says_what_coverage_needs_and_what_card_does_not_know():
     limits = " ".join(PAGES["README.md"].read_text().partition("## Limits")[2].split())
-    assert "exchangeable" in limits and "noise in y, not its own ignorance" in limits
+    assert "exchangeable" in limits and "sure and wrong" in limits
 
 
 def test_the_python_for_ones_own_trainer(few_steps, tmp_path, monkeypatch):
