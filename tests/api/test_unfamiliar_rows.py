@@ -191,17 +191,18 @@ def test_new_groups_of_like_rows_raise_no_alarm():
 
 
 def test_any_other_x_is_judged_by_its_features():
-    x = torch.randn(900, 6, 2, generator=torch.Generator().manual_seed(0))
+    torch.manual_seed(0)
+    x = torch.randn(900, 6, 2)
     layers = torch.nn.Flatten(), torch.nn.Linear(12, 16), torch.nn.ReLU(), torch.nn.Linear(16, 1)
     fitted = CARDRegressor(
         backbone=torch.nn.Sequential(*layers), prior_epochs=2, diffusion_epochs=1
     )
     fitted.fit(x[:300], x[:300, 0, 0]).calibrate(x[300:600], x[300:600, 0, 0])
-    usual, odd = fitted.novelty(x[600:]), fitted.novelty(x[600:] + 5)
+    usual, odd = fitted.novelty(x[600:]), fitted.novelty(x[600:] + 9)
     assert (usual.p_value <= 0.05).mean() < 0.12 and (odd.p_value <= 0.05).mean() > 0.9
     assert odd.column.isna().all()
     with pytest.warns(CardcpWarning, match="unlike the calibration rows, where"):
-        assert fitted.predictor_(x[600:] + 5)["novelty"].tolist() == odd.p_value.tolist()
+        assert fitted.predictor_(x[600:] + 9)["novelty"].tolist() == odd.p_value.tolist()
 
 
 @given(st.integers(1, 300), st.integers(2, 500), st.floats(0, 1), st.floats(0, 0.5))

@@ -23,7 +23,9 @@ from cardcp.training.extrapolation import errors_beyond
 
 MOST_NUMBERS = 2**23  # of the training rows that give the ranges
 SPLIT_ROWS = 2048
-HELD = 3.0  # f_φ reads a value as at most so many standard deviations beyond the range
+# f_φ reads an idle input as at most so many standard deviations beyond its range. One that explains
+# all of f may go eleven times as far, since its trend is then the best guess.
+HELD = 3.0
 CURVE = 8.0  # standard deviations, from which the variance grows more as δ² than as δ
 SAFETY = 0.3  # the typical length is an estimate, so rows a whole sd away get this share more
 USUAL_REACH = 6.0  # the targets' range in standard deviations, where it is not known
@@ -90,7 +92,6 @@ class Widening(nn.Module):
         order = order[: max(SPLIT_ROWS, MOST_NUMBERS // (d + known.inputs))]
         f, x, _ = rows.x[order].tensor_split([d, d + known.inputs], 1)
         self.extent = extent = Extent.of(x * familiar.steady, familiar.ranged)
-        self.held = familiar.raw_ends(extent.ends + HELD * torch.tensor([[-1.0], [1.0]]))
 
         f = f - f.mean(1, keepdim=True) if target.classes else f
         x, f = x[:SPLIT_ROWS].clamp(*extent.ends.to(x)), f[:SPLIT_ROWS]
@@ -98,7 +99,10 @@ class Widening(nn.Module):
         self.rates, self.unknown = errors_beyond(x, f, y, familiar)
         if not target.continuous:  # logits rise at about this rate, and must flatten faster
             self.rates += self.unknown[familiar.owners]
-        self.matters = (self.unknown / (MATTERS * f.var(0)).clamp(min=1e-12)).clamp(max=1)
+        shares = self.unknown / f.var(0).clamp(min=1e-12)
+        self.matters = (shares / MATTERS).clamp(max=1)
+        margins = HELD * (1 + 10 * shares.amax(1).clamp(max=1))[familiar.owners]
+        self.held = familiar.raw_ends(extent.ends + margins * torch.tensor([[-1.0], [1.0]]))
         reach = target.reach or [USUAL_REACH if target.continuous else math.inf] * d
         self.most = (torch.tensor(reach).double() / Z).square()  # an interval then holds every y
         self.typical = torch.zeros_like(self.most)
