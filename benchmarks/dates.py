@@ -48,7 +48,7 @@ RESTATED = {"arrival_date": ["arrival_date_num"]}  # the run without a date must
 def main() -> None:
     targets, keys = Targets(), [each for each in sys.argv[1:] if "=" in each]
     for name in [each for each in sys.argv[1:] if each not in keys] or TABLES:
-        table, rmse = TABLES[name], []
+        table, rmse, covered = TABLES[name], [], []
         dates = ",".join([table.date, *RESTATED.get(table.date, [])])
         with tempfile.TemporaryDirectory() as folder:
             write(table, path := Path(folder, f"{name}.csv"))
@@ -57,10 +57,14 @@ def main() -> None:
                 with trained("data=table", *common, f"data.ignore=[{ignored}]", *keys) as run:
                     rmse.append(run.metrics["rmse"])
                     [calibration] = run.folder.glob("calibration/*/metrics.json")
-                    coverage = json.loads(calibration.read_text())["coverage"]
-                found = f"RMSE {rmse[-1]:.4g}, coverage {coverage:.1%}"
+                    tested = json.loads(calibration.read_text())
+                    covered.append(tested["coverage"])
+                found = (
+                    f"RMSE {rmse[-1]:.4g}, coverage {covered[-1]:.1%}, length {tested['size']:.4g}"
+                )
                 print(f"{name}, {label} the date: {found}, {run.cost}", flush=True)
-        targets.check(f"{name}: RMSE with the date over that without", rmse[0] / rmse[1], high=1.1)
+        targets.check(f"{name}: RMSE with the date over that without", rmse[0] / rmse[1], high=1.02)
+        targets.check(f"{name}: coverage", covered[0], 0.85)
         if table.source == HOTEL[0]:
             targets.check(f"{name}: RMSE", rmse[0], high=35)
     targets.finish()

@@ -60,6 +60,17 @@ def test_a_segment_is_named_with_the_key_that_mends_it(call):
     assert "fails" not in call("calibrate", "run=run", "method.by=region").ok().out
 
 
+def test_a_split_by_time_allows_for_errors_that_came_before_the_calibration_rows(call):
+    random, day = np.random.default_rng(0), np.arange(2000)
+    stormy = (day >= 1800) | ((day >= 1080) & (day < 1260))  # the test rows, and a training period
+    x, noise = random.normal(size=(2, 2000))
+    write(x=x, day=day, y=x + noise * np.where(stormy, 2, 0.5))
+    keys = "data.time=day", "data.ignore=[day]"
+    assert "the greatest of 5 past periods'" in call("train", *QUICK, *keys).ok().out
+    (path,) = Path("run/calibration").glob("*/metrics.json")
+    assert json.loads(path.read_text())["coverage"] == pytest.approx(0.9, abs=0.07)
+
+
 def test_the_latest_period_is_named_and_the_constant_is_the_training_rows(call):
     random = np.random.default_rng(0)
     x, day = random.normal(size=3000), np.arange(3000)

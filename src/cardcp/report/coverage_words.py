@@ -59,6 +59,10 @@ def sentences(run_results: RunResults, calibration: Result) -> list[str]:
     elif noun == "sets" and metrics["coverage"] > (metrics["chance_high"] or 1):
         first.append("Sets cover more where the likeliest answer alone is enough.")
     said = [" ".join(first), *splits]
+    if (periods := metrics.get("periods", 0)) > 1:
+        said.append(
+            f"To allow for drift, the threshold is the greatest of {periods} past periods'."
+        )
     if calibration.fell_back:
         said.append(f"NCP fell back to plain CP, because {calibration.fell_back}.")
     if effective := metrics.get("effective_rows"):

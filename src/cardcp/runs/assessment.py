@@ -30,6 +30,7 @@ from cardcp.runs.naming import calibration_request, evaluation_folder
 from cardcp.runs.novelty import Novel, Watch
 from cardcp.runs.opening import predictor_of, with_calibration
 from cardcp.runs.predictor import NO_CONTEXT, Predictor
+from cardcp.runs.rolling import allow_for_drift
 from cardcp.runs.settings import CALIBRATION, SAMPLING, digest
 from cardcp.targets.base import Columns
 
@@ -130,6 +131,7 @@ def _calibrated(job: Job, predictor: Predictor) -> Predictor:
         table = _table(job, "calibration").x if wanted else None
         context = job.context(CALIBRATION_ROWS, job.columns)
         predictor.fit_method(_batches(job, predictor, "calibration"), context, table, job.shift)
+        allow_for_drift(job, predictor)
         return predictor
     training = _table(job, "train")
     rows, groups = Rows(*training[:2]), training.group if data.brings_groups else data.groups

@@ -8,7 +8,6 @@ import re
 import warnings
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import numpy as np
@@ -17,17 +16,17 @@ import torch
 from numpy.typing import NDArray
 from scipy.stats import mannwhitneyu, rankdata
 
-from cardcp import files, tables
+from cardcp import files
 from cardcp.conformal.methods import SplitCP
 from cardcp.conformal.threshold import rows_needed
 from cardcp.data.rows import Rows
 from cardcp.data.splits import Numbers
-from cardcp.data.tabular import DataModule, Frame, names
+from cardcp.data.tabular import DataModule, names
 from cardcp.data.trained_on import recurrence
 from cardcp.data.user_table import UserTable
 from cardcp.errors import CardcpError
-from cardcp.runs.fitting import untrained
 from cardcp.runs.job import Job
+from cardcp.runs.retraining import retrained
 
 NAMED_AS_GROUP = re.compile(
     r"(?i:(.*[ _.-])?(id|uuid|guid)|id[ _.-].*)|.*[a-z]I[Dd]"
@@ -41,20 +40,6 @@ LEAST_GAP = 0.03
 METRICS = ("group_column", "new_groups_", "distinct_rows_")
 
 
-@dataclass(kw_only=True, eq=False, repr=False)
-class _Resplit(Frame):
-    """A table that has been read, with given parts."""
-
-    understood_as: tables.Reading
-    parts: list[Numbers]
-
-    def reading(self) -> tables.Reading:
-        return self.understood_as
-
-    def _parts(self, frame: pd.DataFrame) -> list[Numbers]:
-        return self.parts
-
-
 def hidden_groups(job: Job) -> dict[str, Any]:
     """Return how new groups are covered: those of one column, and those of duplicate rows."""
     data = job.data
@@ -66,11 +51,11 @@ def hidden_groups(job: Job) -> dict[str, Any]:
     if job.ranks.first((path := job.run.path / "metrics.json").exists):  # once for each model
         return {k: v for k, v in files.read_json(path).items() if k.startswith(METRICS)}
     found: dict[str, Any] = {}
-    reading, frame, parts = job.table
+    _, frame, parts = job.table
     with warnings.catch_warnings(action="ignore"):  # they were given for the run itself
         for name, groups, is_plain in _suspects(data, frame, parts):
             with suppress(CardcpError):  # the rest of the table cannot be trained on
-                own = _on_new_groups(job, data, reading, parts, groups)
+                own = _on_new_groups(job, data, parts, groups)
                 if own and (is_plain or own["too_low"]):
                     key = "distinct_rows" if name is None else "new_groups"
                     found |= {f"{key}_{k}": v for k, v in own.items()}
@@ -133,7 +118,7 @@ def _alike_by_chance(groups: Numbers, rows: Rows, data: DataModule) -> float:
 
 
 def _on_new_groups(
-    job: Job, data: DataModule, reading: tables.Reading, parts: list[Numbers], groups: Numbers
+    job: Job, data: DataModule, parts: list[Numbers], groups: Numbers
 ) -> dict[str, Any]:
     """Train and calibrate without some groups. Return how those are covered."""
     is_new = np.random.default_rng(data.split).permutation(groups.max() + 1)[groups] % HELD_OUT == 0
@@ -142,19 +127,8 @@ def _on_new_groups(
     score = job.calibrator().score
     if len(parts[1]) < rows_needed(score.alpha) or not len(tested):
         return {}
-    keys = {each.name: getattr(data, each.name) for each in fields(DataModule)}
-    rest = _Resplit(**keys, frame=reading.frame, understood_as=reading, parts=parts)
-    rest._gives = data._gives
-    rest.setup()
-    rest.preprocessing = replace(rest.preprocessing, discrete=data.preprocessing.discrete)
-
-    def progress(label: str, total: int | None) -> Any:
-        return job.request.progress("Group check", total)
-
-    rest.job_ranks, rest.job_device, rest.progress = data.job_ranks, data.job_device, progress
-    predictor = untrained(job.settings, rest, job.registry)
-    predictor.model.fit(rest, job.trainer_maker(resumable=False, progress=progress))
-    predictor.place(data.job_device).method = SplitCP(score, job.settings["seed"])
+    predictor, rest = retrained(job, data, parts, "Group check")
+    predictor.method = SplitCP(score, job.settings["seed"])
     predictor.fit_method(predictor.loader(*rest.calibration_rows))
     chunks = (
         predictor.target.covered_by_row(prediction, region, batch.y)["covered"]

@@ -127,6 +127,7 @@ def calibration_metrics(
     further = vars(predictor.columns) | {
         "shift": shift and Path(shift).name,
         "delta": method.delta if isinstance(method, Abstain) else None,
+        "periods": asked.get("periods"),
         "named": asked.get("named"),
         "calibrated_on": asked.get("input"),
         "n_effective": chance.effective_size(method, context.segments),
