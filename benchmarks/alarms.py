@@ -24,7 +24,8 @@ from cardcp.conformal.number_scores import Residual
 from cardcp.conformal.online import Online
 from cardcp.data.download import data_folders
 from cardcp.prediction import NumberPrediction, Segments
-from cardcp.runs.novelty import Novelty, Watch
+from cardcp.runs.novelty import Novelty
+from cardcp.runs.watch import Watch
 
 SIZES = [(n, m) for n in (50, 1000) for m in (10, 100, 5000)]
 REPEATS = 1000

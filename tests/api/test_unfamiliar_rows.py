@@ -13,7 +13,7 @@ from scipy.stats import betabinom
 
 from cardcp import CARDClassifier, CardcpError, CardcpWarning, CARDRegressor, load
 from cardcp.distributions.factors import FactorMixture
-from cardcp.runs.novelty import at_least
+from cardcp.runs.watch import at_least
 
 QUICK = {"prior_epochs": 25, "diffusion_epochs": 8}
 

@@ -68,7 +68,7 @@ def test_images_train_in_mixed_precision(call, draw_images, tmp_path, monkeypatc
     assert read("run/metrics.json")["prior_accuracy"] > 0.9
     call("predict", "run=run", "input=pets", "output=gpu.csv").ok()
     call("predict", "run=run", "input=pets", "output=cpu.csv", "trainer=cpu").ok()
-    on_gpu, on_cpu = (pd.read_csv(f"{name}.csv").iloc[:, 3:] for name in ("gpu", "cpu"))
+    on_gpu, on_cpu = (pd.read_csv(f"{name}.csv").iloc[:, 3:-2] for name in ("gpu", "cpu"))
     np.testing.assert_allclose(on_gpu, on_cpu, atol=0.02)
 
 

@@ -56,7 +56,7 @@ def test_a_folder_is_learned_reported_and_predicted(call, pets, draw_images, tmp
     assert written.novelty.between(0, 1).all() and written.novelty_column.isna().all()
     assert written.label.tolist() == [path.split("/")[0] for path in written.path]
     model = load(pets)
-    assert model.predict_proba(new) == pytest.approx(written.iloc[:, 3:].to_numpy(), abs=1e-6)
+    assert model.predict_proba(new) == pytest.approx(written.iloc[:, 3:-2].to_numpy(), abs=1e-6)
     assert model.predict([new / "=1+1/3.png"]).tolist() == ["=1+1"]
     assert "10 rows of new" in call("evaluate", "run=run", "input=new").ok().out
 

@@ -12,7 +12,8 @@ from cardcp.conformal.number_scores import Residual
 from cardcp.data.columns import Category, Number
 from cardcp.prediction import NumberPrediction
 from cardcp.report.worst_rows import worst_rows
-from cardcp.runs.novelty import Novelty, Watch
+from cardcp.runs.novelty import Novelty
+from cardcp.runs.watch import Watch
 
 
 @pytest.mark.parametrize(("n", "m"), [(20, 5), (30, 3000), (1000, 30), (300, 300)])

@@ -27,11 +27,12 @@ from cardcp.runs.cross_fitting import cross_calibrate
 from cardcp.runs.hidden_groups import hidden_groups
 from cardcp.runs.job import CALIBRATION_ROWS, TEST_ROWS, Job
 from cardcp.runs.naming import calibration_request, evaluation_folder
-from cardcp.runs.novelty import Novel, Watch
+from cardcp.runs.novelty import Novel
 from cardcp.runs.opening import predictor_of, with_calibration
 from cardcp.runs.predictor import NO_CONTEXT, Predictor
 from cardcp.runs.rolling import allow_for_drift
 from cardcp.runs.settings import CALIBRATION, SAMPLING, digest
+from cardcp.runs.watch import Watch
 from cardcp.targets.base import Columns
 
 PATHS, STEPS = 100, 50  # of the reverse process that the report plots

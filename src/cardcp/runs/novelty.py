@@ -1,4 +1,4 @@
-"""Conformal p-values for how unlike the calibration rows a new row is, and the warning of many.
+"""Conformal p-values for how unlike the calibration rows a new row is.
 
 A row's p-value is (1 + the calibration rows that are at least as surprising) / (n + 1), as in
 Bates, Candès, Lei, Romano and Sesia (2023). For a row like them, P(p ≤ α) ≤ α. That needs an
@@ -12,20 +12,20 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Self
 
 import torch
-from scipy.special import betaln
 from torch import Tensor
 from torch.nn.functional import normalize
 
 from cardcp.conformal.extent import BLOCK, TAIL, Extent
 from cardcp.data.preprocessing import Preprocessing
 from cardcp.errors import warn
+from cardcp.report.formats import shortened
 
 BEYOND_ALL = 5.0  # added to the surprise of a value that no training row had
 CLEAR = math.log(20)  # an input of this surprise is blamed, however the others fit together
-CHANCES = {0.0: 0.005, 0.05: 0.001, 0.25: 0.001, 0.5: 0.001}  # of a false warning, at each p-value
 MOVED = 0.2  # a column has moved if this share of the calibration rows is new to it
 MOST_NAMED = 8  # columns, in a warning
 NO_COLUMN = -1
+NUMBERS = 2**22  # of the rows that are scored at once
 
 
 class Novel(NamedTuple):
@@ -98,7 +98,8 @@ class Novelty:
 
     def scoring(self, rows: Tensor) -> Self:
         """Return it with these as the calibration rows."""
-        return replace(self, scores=self.surprises(rows)[0].sort().values)
+        scores = torch.cat([self.surprises(some)[0] for some in _chunks(rows)])
+        return replace(self, scores=scores.sort().values)
 
     def __call__(self, x: Tensor, features: Tensor | None = None) -> Novel:
         rows = x if self.table else features
@@ -128,49 +129,6 @@ class Novelty:
         return [None if j == NO_COLUMN else features[j].name for j in columns.tolist()]
 
 
-class Watch:
-    """Counts the novel rows of a file or a call, a batch at a time."""
-
-    def __init__(self, novelty: Novelty) -> None:
-        self.novelty, self.rows, total = novelty, 0, len(novelty.scores) + 1
-        self.ranks = torch.tensor([max(1, math.floor(level * total)) for level in CHANCES])
-        columns = len(novelty.table.features) if novelty.table else 1
-        self.counts = torch.zeros(columns, len(CHANCES), dtype=torch.long)
-
-    def add(self, novel: Novel) -> Novel:
-        ranks = (novel.p_value * (len(self.novelty.scores) + 1)).round()
-        self.counts.index_add_(0, novel.column.clamp(min=0), (ranks[:, None] <= self.ranks).long())
-        self.rows += len(ranks)
-        return novel
-
-    def finish(self) -> None:
-        """Warn if more rows are novel than chance allows."""
-        total, m = len(self.novelty.scores) + 1, self.rows
-        if not self.novelty.warns:
-            return
-        found = []
-        for level, rank, counts in zip(CHANCES, self.ranks.tolist(), self.counts.T, strict=True):
-            count = int(counts.sum())
-            is_clear = not self.novelty.grouped or (level <= 0.05 and count > m / 2)
-            if is_clear and at_least(count, m, rank, total) <= CHANCES[level]:
-                found.append((count, rank, counts))
-        if not found:
-            return
-        count, rank, counts = max(found, key=lambda each: each[0] - m * each[1] / total)
-        warn(
-            f"{count:,} of {m:,} rows are unlike the calibration rows{self._blamed(counts)}, where "
-            f"chance explains {m * rank / total:,.1f}. Coverage may not hold for them. Look for "
-            "wrong units, spellings or codes for missing values in the rows of least novelty "
-            "p-value, or calibrate on rows like them."
-        )
-
-    def _blamed(self, counts: Tensor) -> str:
-        if self.novelty.table is None:
-            return ""
-        order = counts.argsort(descending=True, stable=True)
-        return f" in {_listed(self.novelty.names(order[counts[order] > counts.max() / 4]))}"
-
-
 def calibrated_novelty(
     own: Novelty | None,
     scores: Tensor,
@@ -194,34 +152,23 @@ def calibrated_novelty(
 def _have_moved(rows: Tensor, table: Preprocessing, extent: Extent | None) -> bool:
     """Return whether calibration rows have left the training rows, and warn if most have."""
     familiar, n = table.familiar, len(rows)
-    is_new = familiar.unseen(rows) & ~familiar.learned
-    if extent:
-        is_new |= familiar.by_column(extent.beyond(table.encode_x(rows)).amax(0)) > 0
-    counts = is_new.sum(0)
+    counts = torch.zeros(len(table.features))
+    for some in _chunks(rows):
+        is_new = familiar.unseen(some) & ~familiar.learned
+        if extent:
+            is_new |= familiar.by_column(extent.beyond(table.encode_x(some)).amax(0)) > 0
+        counts += is_new.sum(0)
     if most := [c.name for c, k in zip(table.features, counts, strict=True) if k > n / 2 + BLOCK]:
+        named = shortened(most[:MOST_NAMED], len(most))
         warn(
-            f"Most calibration rows are unlike the training rows in {_listed(most)}. Coverage is "
+            f"Most calibration rows are unlike the training rows in {named}. Coverage is "
             "then for rows like these. Unless that is meant, check their units and spellings."
         )
     return bool(counts.max() > MOVED * n + BLOCK)
 
 
-def _listed(names: Sequence[object]) -> str:
-    more = f" and {len(names) - MOST_NAMED} more" * (len(names) > MOST_NAMED)
-    return ", ".join(map(str, names[:MOST_NAMED])) + more
-
-
-def at_least(count: int, rows: int, rank: int, total: int) -> float:
-    """Return the chance that `count` or more of some `rows` have a p-value up to rank / total.
-
-    They share the calibration rows, so their number is beta-binomial.
-    """
-    if count * total <= rows * rank:
-        return 1.0  # which is no more than is expected, and far from any level
-    k = torch.arange(count, rows + 1).double().numpy()
-    ways = -math.log(rows + 1) - betaln(k + 1, rows - k + 1)
-    logs = ways + betaln(k + rank, rows - k + total - rank) - betaln(rank, total - rank)
-    return torch.from_numpy(logs).exp().sum().item()
+def _chunks(rows: Tensor) -> Sequence[Tensor]:
+    return rows.split(max(1, NUMBERS // rows.shape[1]))
 
 
 def _inputs(rows: Tensor, table: Preprocessing | None, shares: Tensor) -> Tensor:

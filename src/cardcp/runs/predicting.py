@@ -23,11 +23,12 @@ from cardcp.prediction import RowContext, Segments
 from cardcp.report.abstaining import promise
 from cardcp.runs import events
 from cardcp.runs.job import Request
-from cardcp.runs.novelty import Novel, Watch
+from cardcp.runs.novelty import Novel
 from cardcp.runs.opening import open_predictor
 from cardcp.runs.predictor import Predictor
 from cardcp.runs.preparation import locate
 from cardcp.runs.settings import CALIBRATION, DIALECT, SAMPLING
+from cardcp.runs.watch import Watch
 from cardcp.training.hardware import Hardware
 
 

@@ -40,8 +40,9 @@ from cardcp.randomness import derive_seed
 from cardcp.ranks import Ranks
 from cardcp.runs import by_hand, storage
 from cardcp.runs.calibrators import as_scored, save_calibrator
-from cardcp.runs.novelty import Novel, Novelty, Watch, calibrated_novelty
+from cardcp.runs.novelty import Novel, Novelty, calibrated_novelty
 from cardcp.runs.settings import SAMPLING
+from cardcp.runs.watch import Watch
 from cardcp.targets import Target
 
 LARGEST_BATCH = 1024  # rows, where they are cut from rows in memory
