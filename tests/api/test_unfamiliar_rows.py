@@ -74,6 +74,10 @@ def test_a_changed_constant_and_a_placeholder_date_are_named(model, column, valu
     assert (found.column == column).all() and found.p_value.max() < 0.01
 
 
+def test_rows_in_the_wrong_unit_are_still_mostly_covered(model):
+    assert model.covers(X.assign(size=X["size"] / 10, weight=X.weight / 1000), Y).mean() > 0.7
+
+
 def test_inputs_that_do_not_go_together_are_found(model):
     found = model.novelty(X.assign(size=4.5, weight=2.5))
     assert found.p_value.max() < 0.05 and {*found.column} <= {"size", "weight"}

@@ -125,6 +125,8 @@ class Widening(nn.Module):
         distances = familiar.by_column(beyond.amax(0))
         surprises = familiar.by_column(extent.input_surprises(beyond))
         far = _greatest(beyond + beyond**2 / CURVE, self.rates).amax(0)
+        # A value far out is likely a mistake, which misleads f_φ by the slope times the distance.
+        far = far.maximum(((distances - 1).relu() @ self.unknown.sqrt()).square())
         variance = (far + unseen.double() @ self.unknown).minimum(self.most)
         flagged = (surprises - FLAGGED + 1).clamp(0, 1).maximum(unseen)
         flagged *= 1 + SAFETY * distances.maximum(unseen).clamp(max=1)
