@@ -36,7 +36,7 @@ keep: null        # input columns for it to pass through
 
 alpha: 0.1        # the share of misses allowed
 empty: never      # never, pad or allow
-n_samples: null   # draws a row: 1,000 for numbers, 100 for classes
+n_samples: null   # draws a row: 1,000 for numbers, 100 for classes, 200 for a forecast
 
 data:
   root: null      # $CARDCP_DATA, else the user's cache folder
@@ -73,7 +73,8 @@ model:
   diffusion: {epochs: null, batch_size: null, lr: null, timesteps: null}
 prior: {_target_: null}
 backbone: {_target_: null, widths: null, activation: null, dropout: null, waves: null,
-           name: null, weights: null, mode: null, size: null, mirror: null}
+           name: null, weights: null, mode: null, size: null, mirror: null,
+           width: null, depth: null}
 denoiser: {_target_: null, depth: null}
 schedule: {_target_: null, beta_start: null, beta_end: null}
 sampler: {steps: null, blur: null, _target_: null}

@@ -1,1 +1,2 @@
-# The model chooses: raps for classification, quantile for regression, residual for a point predictor.
+# The model chooses: raps for classification, quantile for regression, residual for a point
+# predictor, and band for a forecast.

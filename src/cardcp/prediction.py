@@ -14,7 +14,7 @@ from torch import Tensor
 
 from cardcp.rowwise import Rowwise
 
-Task = Literal["regression", "classification", "multilabel"]
+Task = Literal["regression", "classification", "multilabel", "forecast"]
 
 
 class Distribution(Protocol):
@@ -126,6 +126,81 @@ class NumberPrediction(Prediction):
     prior_mean: Tensor | None = None
     bounds: Tensor | None = None
     shared = ("error_scale",)
+
+
+@dataclass(frozen=True)
+class Scales(Rowwise):
+    """What each window's own past shows of each target: every field has shape (n, d).
+
+    Its methods take values of shape (n, …, H d), step after step.
+    """
+
+    centre: Tensor
+    scale: Tensor
+    low: Tensor
+    high: Tensor
+    whole: Tensor
+
+    def tiled(self, field: Tensor, values: Tensor) -> Tensor:
+        """Return a field in a shape that broadcasts to the values'."""
+        field = field.tile(values.shape[-1] // field.shape[-1])
+        return field.view(*field.shape[:-1], *[1] * (values.ndim - field.ndim), -1)
+
+    def by_step(self, values: Tensor) -> Tensor:
+        """Return shape (n, …, H, d)."""
+        return values.unflatten(-1, (-1, self.scale.shape[-1]))
+
+    def decoded(self, scaled: Tensor) -> Tensor:
+        return self.tiled(self.centre, scaled) + self.tiled(self.scale, scaled) * scaled
+
+    def bounded(self, values: Tensor, cell: float = 0.0) -> Tensor:
+        """Keep values within the bounds, or whole numbers within a `cell` of them."""
+        ends = self.low - cell * self.whole, self.high + cell * self.whole
+        return values.clamp(*(self.tiled(end, values) for end in ends))
+
+    def possible(self, values: Tensor) -> Tensor:
+        return self.bounded(values.round().where(self.tiled(self.whole, values), values)) + 0.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class PathPrediction(NumberPrediction):
+    """A forecast of H steps of d targets from each of n windows. Its outputs are those H d values.
+
+    Attributes:
+        paths: The draws before any are rounded, shape (n, N, H d).
+        prior_sd: f_φ's own, if it is taken as a Gaussian.
+        naive: The seasonal naive forecast, with `naive_sd`.
+        series: A hash of each window's series, shape (n,).
+        origins: The number on the clock of its horizon's first step, and in `periods` its time.
+        scores: Those of the true y, which calibration keeps in place of the draws.
+    """
+
+    scales: Scales
+    paths: Tensor | None = None
+    prior_sd: Tensor | None = None
+    naive: Tensor | None = None
+    naive_sd: Tensor | None = None
+    series: Tensor | None = None
+    origins: Tensor | None = None
+    periods: Tensor | None = None
+    scores: Tensor | None = None
+
+    @property
+    def draws(self) -> Tensor:
+        assert self.distribution is not None
+        return self.distribution.draws
+
+    @property
+    def horizons(self) -> Tensor:
+        """A number for each window. Those that share one overlap."""
+        if self.series is None or self.origins is None:
+            return torch.arange(len(self))
+        return self.series + self.origins // self.scales.by_step(self.mean).shape[1]
+
+    def without_gaps(self, y: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the draws, (n, N, H, d), and y, (n, H, d), both with the mean in y's gaps."""
+        draws = self.draws.where(~y.isnan()[:, None], self.mean[:, None])
+        return self.scales.by_step(draws), self.scales.by_step(y.where(~y.isnan(), self.mean))
 
 
 @dataclass(frozen=True)

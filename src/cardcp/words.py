@@ -17,10 +17,12 @@ OUR_METRICS = re.compile(
     r"|hamming_loss|piw_(in)?correct|accuracy_(by_piw|(not_)?rejected)|group_column|input"
     r"|coverage|size|side|span|pieces|risk|alpha|method|score|fell_back|chance_(low|high)"
     r"|(all_labels|running)_coverage|(singleton|infinite)_share|class_coverage_gap|effective_rows"
+    r"|wql|(independent_)?total_crps|naive_.*|(path|total|max|min)_(coverage|size)|n_distinct"
     r"|name|data|model|calibration|runs|split|splits|guaranteed|failed|missing|skipped"
     r"|n_(test|not_rejected|calibration|levels?|effective|updated|worst_.*|segment_.*)"
     r"|(prior|validation|constant|denoiser|published|new_groups|distinct_rows|best_class)_.*"
     r"|(worst_(class|decile|size|slab|label|level|rows)|coverage_(class|size|decile|segment)).*"
+    r"|coverage_(step|period)_.*"
     r"|size_segment_.*|.*_(sd|runs)|auroc_(piw|t_test)|" + OF_A_CLASS
 )
 

@@ -62,7 +62,7 @@ def explain(understood: Sequence[tuple[str, str]]) -> None:
 
 
 def show(outcome: "Outcome | Written") -> None:
-    from cardcp.report import coverage_words, summary, verdict  # too slow to import for --help
+    from cardcp.report import coverage_words, summary, targets, verdict  # too slow for --help
     from cardcp.runs.predicting import Written
 
     if isinstance(outcome, Written):
@@ -80,6 +80,10 @@ def show(outcome: "Outcome | Written") -> None:
     else:
         show_table(out, summary.comparison(run_results))
         sentences = summary.remarks(run_results) + (sentences or [coverage_words.NOT_CALIBRATED])
+    for result in run_results.calibrations:
+        for table in targets.target_report(run_results).tables(result):
+            out.print()
+            show_table(out, table)
     out.print()
     for sentence in sentences:
         out.print(sentence.translate(CONTROLS), soft_wrap=not out.is_terminal)

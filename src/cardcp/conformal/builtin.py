@@ -11,6 +11,8 @@ from typing import Any
 from torch import Tensor
 
 from cardcp.conformal.abstain import Abstain
+from cardcp.conformal.band_methods import BAND_METHODS, for_bands
+from cardcp.conformal.bands import BandScore
 from cardcp.conformal.base import Method, own_keys
 from cardcp.conformal.class_scores import APS, LAC, RAPS, SAPS
 from cardcp.conformal.cv_plus import CVPlus
@@ -42,6 +44,7 @@ SCORES: dict[str, type[Score]] = {
     "density": Density,
     "worst_label": WorstLabel,
     "hdr": HighestDensity,
+    "band": BandScore,
 }
 _DEFAULTS = {"alpha": 0.1, "empty": "never", "seed": 0}
 
@@ -53,7 +56,7 @@ def new_method(method: type[Method], score: type[Score], settings: Mapping[str, 
     """
     keys = {g: {k: v for k, v in settings[g].items() if k != "kind"} for g in ("method", "score")}
     keys["score"] |= {key: settings[key] for key in ("alpha", "empty") if key in settings}
-    return method(score(**keys["score"]), settings["seed"], **keys["method"])
+    return _for_score(method, score)(score(**keys["score"]), settings["seed"], **keys["method"])
 
 
 def build_method(
@@ -116,7 +119,7 @@ def build_method(
 def name_of(part: Method | Score) -> str:
     """Return the kind under which it is stored. A user's class is never imported by this name."""
     ours, own = {**METHODS, **SCORES}, type(part).__name__
-    names = (name for name, cls in ours.items() if cls is type(part))
+    names = (name for name, cls in ours.items() if type(part) in (cls, BAND_METHODS.get(cls)))
     return next(names, f"own_{own}" if own in ours else own)
 
 
@@ -141,6 +144,10 @@ def restored(
     method.segments = fitted.get("segments", {})
     method.restore(tensors)
     return method
+
+
+def _for_score(method: type[Method], score: type[Score]) -> type[Method]:
+    return for_bands(method) if issubclass(score, BandScore) else method
 
 
 def _class(group: str, given: Any, base: type, named: Mapping[str, type]) -> type:

@@ -4,6 +4,7 @@ A threshold at rank k among n scores covers a share Beta(k, n + 1 - k) of new ro
 of covered test rows is beta-binomial. Other thresholds count as one from an effective n.
 """
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -36,7 +37,10 @@ def effective_size(method: Method, segments: Segments | None) -> float | None:
 def covered_count(metrics: Mapping[str, Any]) -> Any:
     """Return the distribution of the number of covered rows, given a calibration's metrics."""
     alpha, n, n_test = metrics["alpha"], metrics["n_level"], metrics["n_test"]
-    if effective := metrics.get("n_effective"):
+    effective = metrics.get("n_effective")
+    if distinct := metrics.get("n_distinct"):  # windows that overlap count for less
+        effective = 1 / (1 / (effective or n or math.inf) + max(1e-9, 1 / distinct - 1 / n_test))
+    if effective:
         return betabinom(n_test, (1 - alpha) * (effective + 1), alpha * (effective + 1))
     if metrics["method"] == "naive" or not n:
         return binom(n_test, 1 - alpha)

@@ -14,6 +14,7 @@ among T rows is at most alpha + O(1/T), on any sequence.
 import math
 from dataclasses import dataclass
 from itertools import islice
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -127,7 +128,7 @@ class Online(Method):
         # The mean of the highest share alpha of the scores is in proportion to the interval score.
         chosen = scores.topk(math.ceil(alpha * len(scores)), 0).values.mean(0).argmin()
         latest = scores[-self._memory // 3 :, chosen]
-        pushed = _pushed_threshold if is_box else _pushed_level
+        pushed = pushed_threshold if is_box else _pushed_level
         entry = {
             "seen": torch.tensor(seen + len(y)),
             "batches": torch.tensor(0 if batch is None else derive_seed(batch)),
@@ -139,12 +140,16 @@ class Online(Method):
         totals = {"misses": state["misses"] + misses, "excess": excess, "lag": lag}
         self.state = history | totals | {"scores": scores, "residuals": residuals}
 
+    def unlearned(self, x: Any) -> Tensor:
+        """Return which of these rows `update` should get. Only windows can be known again."""
+        return torch.ones(len(x), dtype=torch.bool)
+
     def knows(self, batch: str) -> bool:
         """Whether a batch of this name has been given."""
         return derive_seed(batch) in self.state["batches"].tolist()
 
     def fitted(self) -> dict[str, object]:
-        seen, misses = int(self.state["seen"][-1]), int(self.state["misses"])
+        seen, misses = int(self.state["seen"][-1]), float(self.state["misses"])
         coverage = 1 - misses / seen if seen else None
         return super().fitted() | {"n_updated": seen, "running_coverage": coverage}
 
@@ -187,7 +192,7 @@ class Online(Method):
         return torch.cat([0 * medians[:1], medians / 2, medians, middles, both])
 
 
-def _pushed_threshold(scores: Tensor, alpha: float, push: float) -> Tensor:
+def pushed_threshold(scores: Tensor, alpha: float, push: float) -> Tensor:
     """Average the quantiles of three windows, and keep up with a burst of the very latest."""
     if push >= 1:
         return scores.new_tensor(math.inf)

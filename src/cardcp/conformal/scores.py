@@ -43,6 +43,10 @@ class Score(ABC):
     def fallback_features(self, prediction: Any) -> Tensor:
         """Return Φ(x), shape (n, any), for a prediction that has no features."""
 
+    def reduced(self, prediction: Any, y: Tensor) -> Any:
+        """Return what calibration must keep of a batch's prediction."""
+        return prediction[:]
+
     def wants_tuning(self, prediction: Any) -> bool:
         """Whether some of these calibration rows should be spent on `tuned`."""
         return False

@@ -242,6 +242,9 @@ class Data(LightningDataModule, ABC):
                 f"data.split is {self.split}, which is out of range for this data set. "
                 + (f"Set it from 0 to {self.splits - 1}." if self.splits > 1 else "Set it to 0.")
             )
+        self._check_path()
+
+    def _check_path(self) -> None:
         if self.path is not None and not Path(self.path).exists():
             raise CardcpError(
                 f"data.path is {self.path}, which does not exist. Correct it, or leave it out."

@@ -84,6 +84,11 @@ class NewRows(Data):
             self.parts = shares.by_time(np.arange(float(n)))
         self.divide(rows, self.parts)
 
+    @staticmethod
+    def unlabelled(*arguments: Any) -> Iterator[Chunk]:
+        """Yield the rows that `predict` reads."""
+        return unlabelled(*arguments)
+
     def table(self, more: Mapping[str, Any]) -> pd.DataFrame:
         """Return the labelled rows' inputs and targets, and the columns of `more` kinds."""
         preprocessing, classes = self.preprocessing, self.preprocessing.classes

@@ -104,6 +104,15 @@ class Preprocessing:
         return self.target.task
 
     @property
+    def form(self) -> str:
+        """The kind of x, by which f_φ, its backbone and its recipe are chosen."""
+        return "images" if self.image else "tensors" if self.tensors else "table"
+
+    @property
+    def reads_columns(self) -> bool:
+        return bool(self.kinds)
+
+    @property
     def inputs(self) -> int:
         """The width of a network's input, for a table."""
         return sum(column.width for column in self.features)

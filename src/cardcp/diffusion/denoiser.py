@@ -75,10 +75,12 @@ class Denoiser(nn.Module):
         default_schedule: What `schedule=auto` means for it.
         image_input: What its x is for images: a backbone's `features`, `intermediate` features,
             or for small images their `pixels`.
+        latent: Further coordinates that it diffuses beside those of y. See `residuals`.
         arguments: Those of its constructor, which are saved beside its weights.
     """
 
     members: int = 1
+    latent: int = 0
     default_schedule: ClassVar[str] = "cosine"
     image_input: ClassVar[str] = "features"
     arguments: dict[str, Any]
@@ -134,6 +136,10 @@ class Denoiser(nn.Module):
         (a, b), (n, m, _) = self.schedule.scales(t), r_t.shape
         time = (torch.as_tensor(t).to(r_t) / self.schedule.timesteps).expand(n, m)[..., None]
         return a * r_t - b * self.velocity(r_t, time, context[:, None].expand(n, m, -1))
+
+    def residuals(self, r: Tensor, context: Tensor) -> Tensor:
+        """Return (y - centre) / scale from the diffused points r, shape (n, m, d + `latent`)."""
+        return r
 
     def loss(self, x: Tensor, f: Tensor, y: Tensor, generator: torch.Generator) -> Tensor:
         """Return the loss on each row, shape (K, B). By default it is ‖v - v_θ‖² / d.

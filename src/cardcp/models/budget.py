@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from cardcp.data.cache import IN_MEMORY
+from cardcp.data.series.training import BATCHES
 from cardcp.errors import check_count, check_number
 from cardcp.models.prior import MOST_HELD_OUT
 from cardcp.networks.mlp import usual_waves
@@ -33,13 +34,13 @@ WIDE_SOAP = Steps(400, 0.5, 6000)
 ADAM = Steps(1000, 0.5, 12_000)
 DIFFUSION = Steps(200, 0.7, 6000)
 FROM_SCRATCH = Steps(2000, 0.3, 8000)  # a denoiser that starts from no mixture
+SERIES = Steps(500, 0.32, 5000)  # by the values, and not the rows
+PATHS = Steps(570, 0.7, 3000)  # by the horizons
 ADVERSARIAL = Steps(4000, 0.25, 20_000)
 
 
 def prior(settings: Settings, data: "Data") -> dict[str, Any]:
-    known = data.preprocessing
-    own = _image_prior if known.image else _own_prior if known.tensors else _table_prior
-    recipe = own(settings, data)
+    recipe = RECIPES[data.preprocessing.form](settings, data)
     if has_own_loss(settings):  # the tilings would draw f back to the mean
         recipe |= under("model.prior", {"noise_weighting": 0.0, "tiles": None})
     return recipe
@@ -53,7 +54,8 @@ def has_own_loss(settings: Settings) -> bool:
 def diffusion(settings: Settings, data: "Data") -> dict[str, Any]:
     second_classifier = not data.preprocessing.features and not data.preprocessing.target.continuous
     second_classifier &= settings["denoiser"]["kind"] != "paper_features"
-    return (_image_diffusion if second_classifier else _table_diffusion)(settings, data)
+    usual = {"series": _series_diffusion}.get(data.preprocessing.form, _table_diffusion)
+    return (_image_diffusion if second_classifier else usual)(settings, data)
 
 
 def diffusion_rows(settings: Settings, data: "Data") -> int:
@@ -162,6 +164,29 @@ def _image_diffusion(settings: Settings, data: "Data") -> dict[str, Any]:
     return under("model.diffusion", {"lr": 0.003, "width": 256, "members": 1, **steps})
 
 
+def _series_prior(settings: Settings, data: Any) -> dict[str, Any]:
+    """A long horizon has more values in each window, and so needs fewer windows and steps."""
+    values, horizon = data.training_values, data.horizon
+    steps = SERIES.base * (values / 1000) ** SERIES.power * min(1, 48 / horizon) ** 0.5
+    size = min(64 if values < 5000 else 192, 10_000 // horizon) // len(data.preprocessing.targets)
+    recipe: dict[str, Any] = {"members": 4, "validation": 0.2, "noise_weighting": 0.0}
+    recipe |= {"optimizer": "soap", "lr": 0.002, "ema": 0.98, "tolerance": 0.005, "neighbours": 0}
+    recipe |= {"batch_size": max(8, size), "epochs": math.ceil(min(steps, SERIES.most) / BATCHES)}
+    return under("model.prior", recipe) | {"backbone.kind": "series"}
+
+
+def _series_diffusion(settings: Settings, data: Any) -> dict[str, Any]:
+    """Windows overlap, so it goes by the horizons that do not. It soon learns a few by heart."""
+    rows, thousands = data.training_size, data.training_values / data.horizon / 1000
+    steps = _within(PATHS.base * thousands**PATHS.power, 150, PATHS.most)
+    size = max(16, min(256 // len(data.preprocessing.targets), rows // 4))
+    given = settings["model"]["diffusion"]["batch_size"]
+    size = size if given is None else check_count("model.diffusion.batch_size", given)
+    recipe = {"batch_size": size, "epochs": math.ceil(steps / math.ceil(0.85 * rows / size))}
+    recipe |= {"lr": round(0.004 * min(1, max(0.1, thousands)), 4), "width": 128, "members": 1}
+    return under("model.diffusion", recipe)
+
+
 def under(prefix: str, values: Settings) -> dict[str, Any]:
     return {f"{prefix}.{key}": value for key, value in values.items()}
 
@@ -186,3 +211,11 @@ def _image_batch(rows: int) -> int:
 
 def _within(epochs: float, fewest: int, most: int) -> int:
     return min(max(math.ceil(epochs), fewest), most)
+
+
+RECIPES = {
+    "table": _table_prior,
+    "images": _image_prior,
+    "tensors": _own_prior,
+    "series": _series_prior,
+}

@@ -147,7 +147,7 @@ class Card(Model):
         """Return y_t at each step of the reverse process of some `rows`: (n, N, steps + 1, d)."""
         prior, encoding = self._encode(x)
         paths = sampling.trajectory(self.denoiser, encoding[rows], prior.keys[rows])
-        return self._diffusing.decode_paths(paths)
+        return self._diffusing.decode_paths(paths, prior[rows])
 
     @property
     def _diffusing(self) -> Target:

@@ -45,6 +45,7 @@ def dropped_out(network: nn.Module, outputs: int, rows: Tensor) -> Tensor:
 class CardPaper(Card):
     """The paper's defaults, and its way of training: on in-sample residuals, to the last epoch."""
 
+    tasks = ("regression", "classification", "multilabel")
     sampler = "ancestral"
     scaling = "plain"
     default_denoiser = "paper"

@@ -14,6 +14,7 @@ from cardcp.folds import Folds
 from cardcp.models.base import MakeTrainer
 from cardcp.networks.members import Members
 from cardcp.networks.own import OwnBackbone, in_dtype, with_features
+from cardcp.networks.series import OwnForecasters
 from cardcp.prediction import Prediction
 from cardcp.randomness import key_columns
 from cardcp.targets import Target
@@ -179,7 +180,7 @@ class Prior(nn.Module):
         recipe, target = recipe or self.recipe, self.target
         settings = recipe.noise_weighting, int(self.seed), target.reach, recipe.loss
         module = PriorModule(network, target.task, *settings, **recipe.optimization)
-        own = "own" if isinstance(network, OwnBackbone | Members) else "ours"
+        own = "own" if isinstance(network, OwnBackbone | Members | OwnForecasters) else "ours"
         module.stage, kind = stage, "images" if hasattr(network, "view") else own
         fit_stage(module, loaders, folds, recipe.epochs, data, make_trainer, kind)
         return int(module.best_epoch)

@@ -12,19 +12,21 @@ from cardcp.models.estimator_prior import EstimatorPrior
 from cardcp.models.learner import Learner
 from cardcp.models.network_prior import NetworkPrior
 from cardcp.models.prior import Prior
+from cardcp.models.series_prior import SeriesPrior
 from cardcp.models.table_prior import TablePrior
 from cardcp.prediction import Prediction
-from cardcp.targets import TARGETS
 from cardcp.training.recipe import PriorRecipe
 
 if TYPE_CHECKING:
     from cardcp.data.base import Data, Part
 
+PRIORS: dict[str, Any] = {"images": NetworkPrior, "tensors": NetworkPrior, "series": SeriesPrior}
+
 
 class PriorOnly(Model):
     """For regression it is a point predictor."""
 
-    tasks = tuple(TARGETS)
+    tasks = ("regression", "classification", "multilabel")
     gives_distribution = False
     reads_any_x = True
 
@@ -64,6 +66,6 @@ def new_prior(
     """Return the f_φ for this kind of input. `shows` is a denoiser's `image_input`."""
     if isinstance(backbone, Learner):
         return EstimatorPrior(preprocessing, backbone, seed, PriorRecipe.of(keys))
-    if not preprocessing.features:
-        return NetworkPrior(preprocessing, backbone, seed, PriorRecipe.of(keys), shows)
-    return TablePrior(preprocessing, backbone, seed, PriorRecipe.of(keys))
+    if preprocessing.features:
+        return TablePrior(preprocessing, backbone, seed, PriorRecipe.of(keys))
+    return PRIORS[preprocessing.form](preprocessing, backbone, seed, PriorRecipe.of(keys), shows)

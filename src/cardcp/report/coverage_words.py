@@ -32,7 +32,8 @@ def heading(calibration: Result) -> str:
 
 
 def tested_rows(metrics: Mapping[str, Any]) -> str:
-    which = f"rows of {metrics['input']}" if "input" in metrics else "test rows"
+    rows = "windows" if "n_distinct" in metrics else "rows"
+    which = f"{rows} of {metrics['input']}" if "input" in metrics else f"test {rows}"
     return f"{metrics['n_test']:,} {which}"
 
 

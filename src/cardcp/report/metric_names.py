@@ -22,10 +22,13 @@ def _from_95(share: float) -> float:
 
 METRICS = {
     "rmse": Metric("RMSE", "error of the mean; lower is better"),
+    "wql": Metric("wQL", "error of the deciles; lower is better"),
     "accuracy": Metric("Accuracy", "higher is better", True, neg),
     "f1": Metric("F1", "overlap with the true labels; higher is better", False, neg),
     "hamming_loss": Metric("Hamming loss", "single labels wrong; lower is better", True),
     "crps": Metric("CRPS", "error of the distribution; lower is better"),
+    "total_crps": Metric("CRPS of the total", "in each series' own scale; lower is better"),
+    "independent_total_crps": Metric("The same, steps apart", "if the steps were independent"),
     "energy": Metric("Energy score", "error of the joint draws; lower is better"),
     "variogram": Metric("Variogram score", "error in their dependence; lower is better"),
     "nll": Metric("NLL", "surprise at the truth; lower is better"),

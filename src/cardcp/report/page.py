@@ -14,6 +14,7 @@ from cardcp.report.metric_names import COVERAGE
 from cardcp.report.plots import calibration_plots, model_plots
 from cardcp.report.run_results import Result, RunResults
 from cardcp.report.tables import Table
+from cardcp.report.targets import target_report
 from cardcp.report.templates import fill
 from cardcp.report.verdict import findings, problems
 
@@ -30,6 +31,7 @@ def render(run_results: RunResults, default: str | None = None) -> str:
         title=run_results.title,
         verdicts=[*_verdicts(run_results, default)],
         n_test=run_results.evaluations[0].metrics["n_test"],
+        report=target_report(run_results),
         has_prior=run_results.has_prior,
         in_short=summary.in_plain_words(run_results),
         table=summary.comparison(run_results),
@@ -78,7 +80,11 @@ def _section(run_results: RunResults, result: Result, with_plots: bool) -> dict[
             *coverage_words.sentences(run_results, result),
             *problems(run_results, result),
         ],
-        "tables": [coverage_words.segments(result), Table([], [] if abstains(metrics) else rows)],
+        "tables": [
+            coverage_words.segments(result),
+            *target_report(run_results).tables(result),
+            Table([], [] if abstains(metrics) else rows),
+        ],
         "images": _images(run_results, result, plots) if with_plots else [],
     }
 

@@ -33,7 +33,8 @@ def calibration_plots(run_results: RunResults, result: Result) -> Iterator[Plot]
         return
     report, target = target_report(run_results), 1 - result.metrics["alpha"]
     yield from report.calibration_plots(result)
-    for by, each in groups(result.rows, run_results.preprocessing.classes).items():
+    found = groups(result.rows, run_results.preprocessing.classes) if report.groups else {}
+    for by, each in found.items():
         if len(each) > 1:
             names = {name: name.replace("_up", "+").replace("_", "–") for name in each}
             shown = {names[name] if by == "size" else name: group for name, group in each.items()}

@@ -18,7 +18,8 @@ def comparison(run_results: RunResults) -> Table:
     for result in run_results.evaluations:
         if run_results.has_prior and (not columns or "input" in result.metrics):
             rows_name = f", {result.metrics['input']}" if columns else ""
-            columns.append((PRIOR + rows_name, "prior_", result.metrics))
+            rivals = target_report(run_results).rivals | {PRIOR: "prior_"}
+            columns += [(own + rows_name, key, result.metrics) for own, key in rivals.items()]
         if name:
             in_title = result is run_results.evaluations[0] and "input" in result.metrics
             ending = "" if in_title else result.name
@@ -43,7 +44,7 @@ def remarks(run_results: RunResults) -> list[str]:
     if metrics.get("constant_rmse") == 0:
         return ["Warning: the target is the same in every row, so there is nothing to learn."]
     if metrics.get("prior_crps") is not None:
-        said.append(f"Beyond its RMSE, {PRIOR} is evaluated as a Gaussian of one width.")
+        said.append(report.prior_noise)
     if (kept := metrics.get("denoiser_kept")) is not None:
         fate = "kept" if kept else "dropped, so the diffusion samples the closed form"
         said.append(f"The learned denoiser was {fate}.")
@@ -68,15 +69,17 @@ def remarks(run_results: RunResults) -> list[str]:
 def in_plain_words(run_results: RunResults) -> list[str]:
     """Say what the model gives and how it did, to a reader who knows none of the methods."""
     result, report = run_results.evaluations[0], target_report(run_results)
-    said = [f"For each new row, the model gives a best guess of {report.subject}."]
+    said = [f"For each new {report.row}, the model gives a best guess of {report.subject}."]
     if run_results.calibrations and abstains(first := run_results.calibrations[0].metrics):
         said[0] += f" It declines to answer where it is unsure. {promise(first)}"
     elif run_results.calibrations:
         said[0] += (
             f" It also gives {report.region}, which is meant to hold "
-            f"{report.promise(run_results.calibrations[0])}. That is for rows like those that it "
-            "learned from, taken together: it is no promise for any one."
+            f"{report.promise(run_results.calibrations[0])}. That is for {report.row}s like "
+            "those that it learned from, taken together: it is no promise for any one."
         )
     if n := result.metrics["n_test"]:
-        said.append(f"After training, it was tried on {n:,} rows. {report.plain_accuracy(result)}")
+        said.append(
+            f"After training, it was tried on {n:,} {report.row}s. {report.plain_accuracy(result)}"
+        )
     return said

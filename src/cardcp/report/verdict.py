@@ -11,6 +11,7 @@ from cardcp.report import abstaining
 from cardcp.report.coverage_words import tested_rows
 from cardcp.report.formats import moment, percent
 from cardcp.report.run_results import Result, RunResults
+from cardcp.report.targets import target_report
 
 SMALL_GAP = 0.05  # a part fails only if it is covered this much less than the target
 LATEST_SHARES = (0.1, 0.25, 0.5)  # of the rows, each of which is tried as the latest period
@@ -153,6 +154,9 @@ def _kinds(run_results: RunResults, result: Result) -> Iterator[tuple[list[_Part
 
     if latest := [*_latest(run_results, result)]:
         yield latest, len(latest), _overall_remedy(metrics)
+
+    for own_parts in target_report(run_results).parts(result):
+        yield [_Part(*each) for each in own_parts], len(own_parts), again
 
     prefix = "coverage_segment_"
     shares = {key.removeprefix(prefix): v for key, v in metrics.items() if key.startswith(prefix)}

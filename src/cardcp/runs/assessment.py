@@ -100,6 +100,11 @@ def update(job: Job, model: Model, folder: Path) -> bool:
     if batch is not None and (batch == predictor.calibration.get("batch") or method.knows(batch)):
         warn(f"{folder.name} has had the batch {batch} already, so these rows are skipped.")
         return False
+    rows = job.data.calibration_rows
+    if not (is_new := method.unlearned(rows.x)).any():
+        warn(f"{folder.name} has learned from all these values already, so they are skipped.")
+        return False
+    job.data.calibration_rows = rows if is_new.all() else rows.take(is_new)
     _check(job, predictor, folder, "calibration", evaluation_folder(job))
     predictor.update(_batches(job, predictor, "calibration"), batch)
     tested = storage.load_result(folder, "")
@@ -194,6 +199,7 @@ def _test(
                 own["point"] = prediction.mean if target.continuous else prediction.probabilities
             if own and not extra and not job.ranks.rank:
                 extra.update(_reverse_process(predictor, batch, own))
+                extra.update(target.plotted(prediction, batch.x))
             covered = {} if region is None else target.covered_by_row(prediction, region, batch.y)
             yield (
                 own,

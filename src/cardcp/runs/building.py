@@ -8,13 +8,14 @@ import torch
 from torch import nn
 
 from cardcp.data.preprocessing import Preprocessing
-from cardcp.errors import CardcpError
+from cardcp.errors import CardcpError, UnsuitableError
 from cardcp.models import boosting
 from cardcp.models.backbones import ImageBackbone
 from cardcp.models.base import Model
 from cardcp.models.learner import Learner
 from cardcp.networks.members import Members
 from cardcp.networks.own import OwnBackbone
+from cardcp.networks.series import OwnForecasters, SeriesMLP, Shape
 from cardcp.randomness import derive_seed
 from cardcp.runs.registry import Registry, copied, is_object
 from cardcp.runs.settings import Settings
@@ -25,8 +26,7 @@ def new_model(settings: Settings, preprocessing: Preprocessing, registry: Regist
     keys, seed = dict(settings["model"]), settings["seed"]
     cls, parts = model_class(settings, registry), partial(_part, settings, registry)
     del keys["kind"]
-    own = _own_backbone if preprocessing.tensors else _table_backbone
-    backbone: Any = partial(_image_backbone if preprocessing.image else own, settings, registry)
+    backbone: Any = partial(BACKBONES[preprocessing.form], settings, registry)
     if settings["prior"]["kind"] != "auto":
         backbone = _learner(settings, registry, preprocessing.task)
     with torch.random.fork_rng([]):
@@ -138,3 +138,26 @@ def _own_backbone(settings: Settings, registry: Registry, known: Preprocessing) 
     return OwnBackbone(
         own_module(settings, registry, known), known.outputs, known.tensors["features"]
     )
+
+
+def _series_backbone(
+    settings: Settings, registry: Registry, shape: Shape, members: int
+) -> nn.Module:
+    """A user's class gets those of `Shape`'s fields that it names. A frozen module is made once."""
+    if (cls := registry.cls("backbone", kind := settings["backbone"]["kind"])) is SeriesMLP:
+        return registry.build(settings, "backbone", shape, members)
+    if (registry.target("backbone", kind) or "").startswith("cardcp."):
+        raise UnsuitableError(f"backbone={kind} is not for series. Use backbone=auto.")
+    named = () if is_object(cls) else signature(cls).parameters.keys() - settings["backbone"].keys()
+    sizes = {name: size for name, size in shape._asdict().items() if name in named}
+    first = (new := partial(registry.build, settings, "backbone", **sizes))()
+    learns = any(parameter.requires_grad for parameter in first.parameters())
+    return OwnForecasters([first, *(new() for _ in range(learns * (members - 1)))], shape)
+
+
+BACKBONES: dict[str, Any] = {
+    "table": _table_backbone,
+    "images": _image_backbone,
+    "tensors": _own_backbone,
+    "series": _series_backbone,
+}

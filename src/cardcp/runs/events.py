@@ -11,7 +11,7 @@ from cardcp.runs.predictor import Predictor
 
 def check_cdf(predictor: Predictor, asked: str) -> None:
     """Refuse a model that has none, and warn if a calibration does not cover it."""
-    if not predictor.target.continuous or predictor.target.outputs > 1:
+    if predictor.target.task != "regression" or predictor.target.outputs > 1:
         raise CardcpError(f"{asked} is for a regression with one target. Leave it out.")
     if _pit(predictor) is None and not predictor.model.gives_distribution:
         raise CardcpError(

@@ -15,7 +15,7 @@ from cardcp import tables
 from cardcp.conformal.abstain import Abstain, Answers
 from cardcp.conformal.number_scores import Density, HighestDensity
 from cardcp.conformal.risk import RiskControl
-from cardcp.data.new_rows import FROM_PYTHON, Chunk, HeldRows, unlabelled
+from cardcp.data.new_rows import FROM_PYTHON, Chunk, HeldRows
 from cardcp.data.rows import Rows
 from cardcp.data.tabular import names
 from cardcp.errors import CardcpError, check_number, warn
@@ -26,7 +26,7 @@ from cardcp.runs.job import Request
 from cardcp.runs.novelty import Novel
 from cardcp.runs.opening import open_predictor
 from cardcp.runs.predictor import Predictor
-from cardcp.runs.preparation import locate
+from cardcp.runs.preparation import locate, new_rows_class
 from cardcp.runs.settings import CALIBRATION, DIALECT, SAMPLING
 from cardcp.runs.watch import Watch
 from cardcp.training.hardware import Hardware
@@ -67,7 +67,8 @@ def predict(request: Request, hardware: Hardware) -> Written | None:
     dialect = {key: settings["data"][key] for key in DIALECT}
     preprocessing, keep = predictor.model.preprocessing, names(settings["keep"])
     more = predictor.columns.kinds(preprocessing)
-    chunks = unlabelled(source, preprocessing, dialect, keep, request.progress, more)
+    read = new_rows_class(preprocessing).unlabelled
+    chunks = read(source, preprocessing, dialect, keep, request.progress, more)
     watch = Watch(novelty) if (novelty := predictor.novelty) else None
     coverage = 1 - method.score.alpha if method and method.guaranteed else None
     enclosing = method is not None and isinstance(method.score, Density | HighestDensity)
@@ -157,7 +158,7 @@ def _frame(
             columns["novelty"] = novel.p_value.numpy()
             columns["novelty_column"] = pd.array(novelty.names(novel.column), "string")
         parts.append(pd.DataFrame(columns))
-    frame = pd.concat(parts, ignore_index=True)[: len(x)]
+    frame = pd.concat(parts, ignore_index=True)[: len(kept)]
     kept = kept.rename(columns={name: f"input_{name}" for name in frame})
     found = [torch.cat(each)[: len(x)] for each in zip(*novels, strict=True)]
     return pd.concat([kept, frame], axis=1), Novel(*found) if found else None

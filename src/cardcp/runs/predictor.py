@@ -22,7 +22,7 @@ from cardcp.conformal.methods import Naive, SplitCP
 from cardcp.conformal.number_scores import Quantile
 from cardcp.conformal.online import Online
 from cardcp.conformal.predictive import pit_values
-from cardcp.conformal.support import is_possible, restricted
+from cardcp.conformal.support import is_possible
 from cardcp.data.context_columns import ContextColumns
 from cardcp.data.given import GivenRows
 from cardcp.data.images.collections import Images
@@ -272,7 +272,8 @@ class Predictor(nn.Module):
 
         def own(batch: Batch, prediction: Prediction) -> tuple[Prediction, Tensor, Tensor]:
             scores = novelty.surprises(batch.x)[0] if novelty else torch.empty(0)
-            return _with_denoiser(prediction[:], None), batch.y, scores
+            kept = self.method.score.reduced(prediction, batch.y) if self.method else prediction[:]
+            return _with_denoiser(kept, None), batch.y, scores
 
         if not (parts := [*self.ranks.gathered(starmap(own, self.predictions(batches, label)))]):
             raise CardcpError("The data gave no rows. Give it some.")
@@ -320,7 +321,7 @@ class Predictor(nn.Module):
 
     def finish_calibration(self, parts: Sequence[Labelled], exchangeable: bool) -> None:
         """Clip regions to y's support, and calibrate `cdf` if new rows are exchangeable."""
-        if self.method and self.target.continuous:
+        if self.method and self.target.task == "regression":
             seed, one = derive_seed(self.model.seed, "pit"), self.target.outputs == 1
             self.method.pit = pit_values(parts, seed) if exchangeable and one else {}
             self.calibration = self.calibration | {"restricted": True}
@@ -350,10 +351,9 @@ class Predictor(nn.Module):
             )
         else:
             region = method.predict(prediction)
-        if not self.target.continuous:
-            return region
-        inferred = self.calibration.get("restricted", False)
-        return restricted(region, self.model.preprocessing.units, inferred)
+        return self.model.preprocessing.target.restricted(
+            region, self.calibration.get("restricted", False)
+        )
 
     def _tensors(self, prediction: Any, region: Any, novel: Novel | None) -> dict[str, Tensor]:
         if self.target.continuous:

@@ -12,6 +12,7 @@ from cardcp.conformal.online import Online
 from cardcp.data.logits import Logits
 from cardcp.data.new_rows import NewRows
 from cardcp.data.preprocessing import Preprocessing
+from cardcp.data.series.new import NewSeries
 from cardcp.errors import CardcpError, UnsuitableError, check_count, warn
 from cardcp.runs import migration, resolution, sharing, storage
 from cardcp.runs import settings as keys
@@ -63,7 +64,7 @@ def prepare_with_input(request: Request, hardware: Hardware, *, calibrating: boo
         stored |= {key: described[key] for key in (*CALIBRATION, *SAMPLING)}
     asked = keys.inherit(stored, request.settings, set(request.named) - set(own))
     preprocessing = storage.read_preprocessing(run.model)
-    data = NewRows(
+    data = new_rows_class(preprocessing)(
         path=request.settings["input"],
         test=(given["test"] if "data.test" in request.named else 0) if calibrating else None,
         dialect={key: given[key] for key in DIALECT},
@@ -75,6 +76,10 @@ def prepare_with_input(request: Request, hardware: Hardware, *, calibrating: boo
     sharing.mind_known_rows(data, run.whole)
     settings = resolution.for_use(asked, preprocessing.target, request.registry)
     return _checked(Job(request, settings, [], data, run, hardware))
+
+
+def new_rows_class(known: Preprocessing) -> type[NewRows]:
+    return {"series": NewSeries}.get(known.form, NewRows)
 
 
 def locate(request: Request, hardware: Hardware) -> RunFolder:
@@ -147,7 +152,7 @@ def _own_encoding(asked: Settings) -> Preprocessing | None:
         return None
     config, stored = run.read_config(), storage.read_preprocessing(run.model)
     is_same = not differences(config, config | {"data": asked["data"]})
-    return stored if stored.features and is_same else None
+    return stored if stored.reads_columns and is_same else None
 
 
 def _source_encoding(asked: Settings) -> Preprocessing | None:
@@ -157,7 +162,7 @@ def _source_encoding(asked: Settings) -> Preprocessing | None:
         return None
     stored = storage.read_preprocessing(run.model)
     is_same = run.read_config()["data"]["kind"] == asked["data"]["kind"]
-    return stored if stored.features and is_same else None
+    return stored if stored.reads_columns and is_same else None
 
 
 def _as_trained(job: Job) -> Job:

@@ -72,11 +72,12 @@ def load_data(
         asked = _set_up_torch_data(asked, named, registry, data, hardware)
     else:  # the first rank downloads and checks any files
         asked = hardware.ranks.first_then_rest(lambda: _set_up(asked, named, registry, data))
-    if not trained and (bounds := asked["data"].get("bounds")) is not None:
+    applied = {key: asked["data"].get(key) for key in _applied(type(data))}
+    if not trained and (bounds := applied.get("bounds")) is not None:
         data.preprocessing = with_bounds(data, bounds)
     if asked["data"]["scaling"] == "none":
         data.preprocessing = card_paper.unscaled(data.preprocessing)
-    if not trained and is_discrete(data, asked["data"].get("discrete")):
+    if not trained and is_discrete(data, applied.get("discrete", False)):
         data.preprocessing = replace(data.preprocessing, discrete=True)
     if share := asked["data"].get("validation"):
         data.set_aside(share)
@@ -134,7 +135,8 @@ def _new_data(asked: Settings, registry: Registry) -> tuple[Settings, Data]:
     keys = {key: value for key, value in given.items() if key not in DIALECT or key in own}
     if not registry.has_file("data", kind):
         keys = {k: v for k, v in keys.items() if k in {*own, *shared, *APPLIED}}
-    passed = registry.instantiate({k: v for k, v in keys.items() if k not in ("kind", *APPLIED)})
+    later = ("kind", *_applied(cls))
+    passed = registry.instantiate({k: v for k, v in keys.items() if k not in later})
     if isinstance(cls, type) and issubclass(cls, Data):
         return asked | {"data": keys}, cls(**passed)
     if not is_object(cls):
@@ -143,6 +145,10 @@ def _new_data(asked: Settings, registry: Registry) -> tuple[Settings, Data]:
             cls = cls(**{key: value for key, value in passed.items() if key in own_keys})
     ours = {key: value for key, value in passed.items() if key in shared}
     return asked | {"data": keys}, TorchData(given=cls, **ours)
+
+
+def _applied(cls: Any) -> list[str]:
+    return [key for key in APPLIED if key not in getattr(cls, "applies_itself", ())]
 
 
 def _with_scaling(asked: Settings, registry: Registry) -> Settings:

@@ -140,7 +140,7 @@ def calibration_metrics(
         metrics["chance_low"], metrics["chance_high"] = ends.tolist()
     columns = {name: column.numpy() for name, column in rows.items()}
     metrics |= known.target.coverage_summary(columns, method.score.alpha)
-    del rows["projections"]
+    rows.pop("projections", None)
     if known.features and isinstance(tested.x, Tensor):
         metrics |= worst_rows(known.features, tested.x.numpy(), columns["covered"])
         metrics |= worst_level(

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from cardcp import files
 from cardcp.data.preprocessing import Preprocessing
+from cardcp.data.series.layout import Layout
 from cardcp.diffusion.schedule import Schedule
 from cardcp.models.base import Model
 from cardcp.models.card import Card
@@ -22,6 +23,7 @@ from cardcp.runs.tensors import read_tensors, write_tensors
 
 DESCRIBED, WEIGHTS = "model.json", "weights.safetensors"
 OWN_SCHEDULE = "alpha_bar"  # stored among the weights, so that it opens without its class
+PREPROCESSING: dict[str, type[Preprocessing]] = {"forecast": Layout}  # where a kind has its own
 
 
 def save_model(folder: Path, model: Model, settings: Settings) -> None:
@@ -56,7 +58,8 @@ def read_description(folder: Path) -> dict[str, Any]:
 
 def read_preprocessing(folder: Path) -> Preprocessing:
     try:
-        return Preprocessing.restored(read_description(folder)["preprocessing"])
+        stored = read_description(folder)["preprocessing"]
+        return PREPROCESSING.get(stored.get("kind"), Preprocessing).restored(stored)
     except (KeyError, TypeError) as error:
         raise files.damaged(folder / DESCRIBED, repr(error)) from error
 

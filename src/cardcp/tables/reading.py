@@ -50,6 +50,7 @@ def read_table(
     named: Sequence[str] = (),
     target: str | None = None,
     zone: str | None = None,
+    others: bool = True,
 ) -> Reading:
     """Read a CSV, Excel or Parquet file, guessing the kinds of the columns not in `kinds`.
 
@@ -57,6 +58,7 @@ def read_table(
         named: Further columns that the user names. These and `kinds` keep the user's spelling.
         target: A column whose levels, if it has any, are classes.
         zone: The time zone to convert all dates to. By default each keeps its local clock.
+        others: Whether to read the columns that are not named.
     """
     request = Request(dialect, names=frozenset(map(fold, kinds)))
     with opened(path, request, whole=True) as source:
@@ -65,13 +67,14 @@ def read_table(
             if len(places) == 1:
                 names[places[0]] = name
         forced = {names[place]: kinds[name] for name, place in _places(kinds, names).items()}
-        columns = _gather(source, names, forced)
+        unread = () if others else {*names} - {names[p] for p in _places(wanted, names).values()}
+        columns = _gather(source, names, forced, unread)
         index = names[0] if source.dialect.header and not source.header[0] else None
         kinds = _kinds(columns, forced, index)
         if source.dialect.separator and any(
             kind == "category" and len(columns[name].stored) for name, kind in kinds.items()
         ):
-            columns = _gather(source, names, kinds)  # `compact` lost the zero of a code like 1.10
+            columns = _gather(source, names, kinds, unread)  # `compact` lost the 0 of a code: 1.10
         reading = _convert(columns, kinds, source.dialect, None, zone, target)
     return replace(
         reading,
@@ -145,14 +148,17 @@ def interpret(
     return reading if names else replace(reading, frame=_frame({}, len(frame)))
 
 
-def _gather(source: Source, names: Sequence[str], forced: Mapping[str, Kind]) -> dict[str, Cells]:
+def _gather(
+    source: Source, names: Sequence[str], forced: Mapping[str, Kind], unread: Collection[str]
+) -> dict[str, Cells]:
     """Return every column whole, but for the empty margins that spreadsheets leave."""
-    parts: dict[str, list[Cells]] = {name: [] for name in names}
+    wanted = [(place, name) for place, name in enumerate(names) if name not in unread]
+    parts: dict[str, list[Cells]] = {name: [] for _, name in wanted}
     for chunk in source.chunks():
-        for place, name in enumerate(names):
+        for place, name in wanted:
             parts[name].append(_cells(source, chunk, place, name, forced.get(name)))
     columns, lines = {}, None
-    for place, name in enumerate(names):
+    for place, name in wanted:
         cells = join(parts.pop(name))
         lines = cells.lines if lines is None else lines
         is_margin = not source.header[place] and (source.dialect.header or name == names[-1])

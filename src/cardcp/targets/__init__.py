@@ -5,13 +5,14 @@ from cardcp.denoisers.mlp import MLPDenoiser
 from cardcp.diffusion.denoiser import Denoiser
 from cardcp.targets.base import Target
 from cardcp.targets.classification import Classification
+from cardcp.targets.forecast import Forecast
 from cardcp.targets.multilabel import Multilabel
 from cardcp.targets.regression import Regression
 
 __all__ = ["TARGETS", "Classification", "Regression", "Target"]
 
 TARGETS: dict[str, type[Target]] = {
-    kind.task: kind for kind in (Regression, Classification, Multilabel)
+    kind.task: kind for kind in (Regression, Classification, Multilabel, Forecast)
 }
 
 

@@ -119,8 +119,8 @@ class Target(ABC):
         """Undo `encode`."""
         return y
 
-    def decode_paths(self, y: Tensor) -> Tensor:
-        """Likewise for the reverse process, shape (n, N, steps + 1, d)."""
+    def decode_paths(self, y: Tensor, prior: Any) -> Tensor:
+        """Likewise for the reverse process, (n, N, steps + 1, d), given f_φ's prediction."""
         return self.decode(y)
 
     @staticmethod
@@ -225,6 +225,14 @@ class Target(ABC):
     def coverage_summary(self, rows: coverage.Rows, alpha: float) -> Metrics:
         """Return the metrics of a calibration."""
         return coverage.summary(rows, alpha, None)
+
+    def restricted(self, region: Any, inferred: bool) -> Any:
+        """Return the possible part of a region. See `conformal.support`."""
+        return region
+
+    def plotted(self, prediction: Any, x: Any) -> Columns:
+        """Return what only the report's plots need, of the first batch of test rows."""
+        return {}
 
     def plotted_output(self, rows: Mapping[str, Tensor], row: int) -> int:
         """Return the output whose reverse process the report shows, for a row of `by_row`'s."""

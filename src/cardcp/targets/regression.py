@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from cardcp.conformal.regions import Intervals
+from cardcp.conformal.support import restricted
 from cardcp.denoisers.mixture import MixtureDenoiser
 from cardcp.diffusion.denoiser import Denoiser, Encoding
 from cardcp.diffusion.joint import Joint
@@ -98,7 +99,7 @@ class Regression(Target):
     def decode(self, y: Tensor) -> Tensor:
         return self.units.rounded(self.units.bounded(y))
 
-    def decode_paths(self, y: Tensor) -> Tensor:
+    def decode_paths(self, y: Tensor, prior: Any) -> Tensor:
         paths = self.units.bounded(y)
         return torch.cat([paths[:, :, :-1], self.units.rounded(paths[:, :, -1:])], 2)
 
@@ -187,6 +188,9 @@ class Regression(Target):
 
     def summary(self, rows: Mapping[str, Tensor], seen: Tensor) -> Metrics:
         return regression.summary(rows) | regression.of_constant(seen, rows["y"])
+
+    def restricted(self, region: Any, inferred: bool) -> Any:
+        return restricted(region, self.units, inferred)
 
     def table(self, prediction: Any, region: Any, quantiles: Sequence[float]) -> dict[str, Any]:
         def at(levels: Sequence[float]) -> tuple[Tensor, ...]:

@@ -132,7 +132,7 @@ class DiffusionModule(Stage[Denoiser]):
             draws = sampling.draws(denoiser, denoiser.encode_held_out(rows), keys)
         target = self.target.diffusing(denoiser.error_scale.cpu())
         score = crps(target.decode(draws), target.decode(rows.y.cpu().double()))
-        self.log(f"{self.stage}/validation_crps", score.mean().float(), batch_size=1)
+        self.log(f"{self.stage}/validation_crps", score.nanmean().float(), batch_size=1)
 
     @property
     def _prior(self) -> Any:

@@ -23,7 +23,7 @@ def model_means(entries: Sequence[Entry]) -> pd.DataFrame:
     own = [*model_metrics(entry.metrics for entry in entries)]
     confidence = (among + key for among in AMONG for key in CONFIDENCE)
     own = [*dict.fromkeys([*own, *FINDS_ERRORS, *confidence])]
-    keys = [*own, *(f"prior_{key}" for key in own)]
+    keys = [*own, *(f"{rival}_{key}" for rival in ("prior", "naive") for key in own)]
     runs = _runs(entries, [*keys, *(f"published_{key}" for key in PUBLISHED)])
     published = runs.filter(regex="^published_").groupby([runs.data, runs.model]).first()
     return _means(runs, MODEL, keys).join(published).reset_index()
@@ -33,6 +33,7 @@ def calibration_means(entries: Sequence[Entry]) -> pd.DataFrame:
     """Return a row for each calibration of each model. `fell_back` counts runs."""
     by = [*MODEL, "input", "alpha", "calibration"]
     keys = ["size", "coverage", "span", "side", *WORST, "answered", "answered_error"]
+    keys += ["path_coverage", "total_coverage"]
     runs = _runs(entries, [*keys, "alpha", "fell_back", "chance_low"])
     runs["guaranteed"] = runs.chance_low.notna()
     counts = runs.groupby(by).agg({"fell_back": "sum", "guaranteed": "all"})

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
-OWN_FILES = ("table", "folder", "logits")
+OWN_FILES = ("table", "folder", "logits", "series")
 
 
 class Entry(NamedTuple):

@@ -59,6 +59,8 @@ def legend(found: SweepResults) -> list[str]:
 def _metric_table(key: str, metric: Metric, models: pd.DataFrame) -> Table:
     """Data × model. As in the paper, the baselines come first, and each CARD follows its f_φ."""
     models, columns = models[models[key].notna()], {}
+    for model in models.model[models[f"naive_{key}"].notna()][:1]:
+        columns["seasonal naive"] = model, f"naive_{key}"
     cards = {model for model in models.model if bare(model) in WITH_PRIOR}
     for model in sorted({*models.model}, key=lambda model: (model in cards, model)):
         if model in cards and models[f"prior_{key}"][models.model == model].count():
@@ -117,6 +119,10 @@ def _calibration_table(lines: list[Row], published_side: float | None) -> Table:
         header += ["answered, %", "their error, %"]
         for row, line in zip(rows, lines, strict=True):
             row += [_mean(line, key, True, 1) for key in ("answered", "answered_error")]
+    if pd.notna(first["path_coverage"]):
+        header[2:5] = ["a step, %", "the path, %", "the total, %"]
+        for row, line in zip(rows, lines, strict=True):
+            row[3:5] = [_mean(line, f"{key}_coverage", True, 1) for key in ("path", "total")]
     return Table(header, rows, "Joint regions: " * joint + title, notes=[JOINT_NOTE] * cited)
 
 

@@ -3,6 +3,7 @@
 from cardcp.report.run_results import RunResults
 from cardcp.report.targets.base import TargetReport
 from cardcp.report.targets.classification import ClassificationReport
+from cardcp.report.targets.forecast import ForecastReport
 from cardcp.report.targets.multilabel import MultilabelReport
 from cardcp.report.targets.regression import RegressionReport
 
@@ -10,6 +11,7 @@ REPORTS: dict[str, type[TargetReport]] = {
     "regression": RegressionReport,
     "classification": ClassificationReport,
     "multilabel": MultilabelReport,
+    "forecast": ForecastReport,
 }
 
 

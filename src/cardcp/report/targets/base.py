@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from typing import Any, ClassVar
 
 from cardcp.report.canvas import Plot
-from cardcp.report.formats import percent
+from cardcp.report.formats import PRIOR, percent
 from cardcp.report.run_results import Result, RunResults
+from cardcp.report.tables import Table
 
 
 class TargetReport(ABC):
@@ -17,12 +18,27 @@ class TargetReport(ABC):
         baseline: The prefix of the metrics that must beat a constant's.
         groups: The axis labels of coverage by group.
         notes: What a reader must know of the metrics.
+        rivals: The names of further columns beside f_φ's, and their metrics' prefixes.
+        row: What one is called.
+        caveat: What coverage does not promise.
     """
 
     region = "a short list of answers"
     baseline = "prior_"
-    groups: ClassVar = {"decile": "decile of the prediction", "size": "fifth of the rows, by size"}
+    groups: ClassVar[dict[str, str]] = {
+        "decile": "decile of the prediction",
+        "size": "fifth of the rows, by size",
+    }
     notes: ClassVar[tuple[str, ...]] = ()
+    rivals: ClassVar[dict[str, str]] = {}
+    prior_noise = f"Beyond its RMSE, {PRIOR} is evaluated as a Gaussian of one width."
+    row = "row"
+    caveat = (
+        "Coverage is an average over rows, not a promise for each one, and it holds only for rows "
+        "that are exchangeable with the calibration rows. On other rows the model can be sure and "
+        "wrong, so cardcp-predict gives each row a novelty p-value, which is small if the row is "
+        "unlike them."
+    )
 
     def __init__(self, run_results: RunResults) -> None:
         self.run_results, self.known = run_results, run_results.preprocessing
@@ -62,6 +78,14 @@ class TargetReport(ABC):
     def path_end(self, y: Any, output: int) -> tuple[str, float, str]:
         """Return the axis label of one output's reverse process, its truth, and any remark."""
         return self.known.targets[output].name, y[output], ""
+
+    def parts(self, calibration: Result) -> Iterator[list[tuple[str, int, float]]]:
+        """Yield further kinds of part for the verdict: each one's name, rows and coverage."""
+        yield from ()
+
+    def tables(self, calibration: Result) -> Iterator[Table]:
+        """Yield further tables of a calibration, for the terminal and the page."""
+        yield from ()
 
     @abstractmethod
     def answer(self, y: Any) -> str:

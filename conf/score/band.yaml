@@ -1,0 +1,2 @@
+# For forecasts: the distance from the draws' median, in units of their own central range.
+_target_: cardcp.conformal.bands.BandScore

@@ -1,0 +1,162 @@
+"""What `method=cp`, `online` and `naive` mean for a forecast: a threshold for each kind of band.
+
+Windows overlap, and series share their shocks, so they are not exchangeable and coverage is only
+approximate.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cardcp.conformal.bands import BandScore
+from cardcp.conformal.base import Method
+from cardcp.conformal.methods import Naive, SplitCP
+from cardcp.conformal.online import INTERVAL_CREDIT, LAGS, Online, pushed_threshold
+from cardcp.conformal.regions import Region
+from cardcp.conformal.threshold import rank, rows_needed
+from cardcp.errors import UnsuitableError, warn
+
+MISSES = 5  # that a threshold should rest on, among horizons that do not overlap
+CAUTION = 1.5  # standard errors of coverage, by which a band must be too wide to be narrowed
+
+
+@dataclass
+class BandCP(Method):
+    """Split CP on each column of `BandScore`. `n_level` counts horizons that do not overlap.
+
+    Neighbouring steps share a threshold, as far as they must for it to rest on enough misses.
+    """
+
+    @property
+    def guaranteed(self) -> bool:
+        return False
+
+    def calibrate(self, prediction: Any, y: Tensor) -> None:
+        self._check_context(prediction)
+        self.n_level, scores = len(prediction.horizons.unique()), self.score(prediction, y)
+        alpha, (steps, others) = self.score.alpha, scores.tensor_split([y.shape[1]], 1)
+        steps = prediction.scales.by_step(steps)
+        spans = min(max(1, int(self.n_level * alpha / MISSES)), steps.shape[1])
+        pooled = [
+            band_thresholds(span.flatten(0, 1), self.n_level, alpha, span.shape[1]).repeat(
+                span.shape[1]
+            )
+            for span in steps.tensor_split(spans, 1)
+        ]
+        self.state = {
+            "thresholds": torch.cat([*pooled, band_thresholds(others, self.n_level, alpha)])
+        }
+
+    def predict(self, prediction: Any) -> Region:
+        return self.score.region(prediction, self.state["thresholds"])
+
+
+def band_thresholds(scores: Tensor, distinct: int, alpha: float, pooled: int = 1) -> Tensor:
+    """Return each column's quantile, at the level that split CP takes among so many windows.
+
+    The model's own band has learned from all the training time, and these windows are of one
+    period. So it is narrowed only as far as they clearly show.
+
+    Args:
+        scores: Shape (windows × `pooled`, any), with NaN for a gap.
+        distinct: How many of the windows do not overlap.
+    """
+    windows, counts = len(scores) // pooled, (~scores.isnan()).sum(0)
+    if windows < rows_needed(alpha):
+        warn(
+            f"alpha={alpha} needs at least {rows_needed(alpha)} calibration windows, and there are "
+            f"{windows}, so the bands are infinite. Give longer series, or raise alpha."
+        )
+    ordered = scores.sort(0).values
+
+    def at(places: Tensor) -> Tensor:
+        found = ordered.gather(0, places.clamp(1, len(scores))[None] - 1)[0]
+        return found.where(places <= counts, math.inf).where(counts > 0, 1)
+
+    level = 1 - alpha + CAUTION * math.sqrt(alpha * (1 - alpha) / distinct)
+    plain = at((counts * rank(windows, alpha) + windows - 1) // windows)
+    return plain.maximum(at((counts * level).ceil().long()).clamp(max=1))
+
+
+@dataclass
+class OnlineBands(BandCP, Online):
+    """Each column's threshold follows its latest scores and its excess of misses, as in `Online`.
+
+    A window counts once: `state` has the latest origin that was learned, for each series.
+    """
+
+    def calibrate(self, prediction: Any, y: Tensor) -> None:
+        super().calibrate(prediction, y)
+        scores, none = self.score(prediction, y), torch.zeros(0).long()
+        self.state |= {
+            "scores": scores[-self._memory :].float(),
+            "push": 0 * scores[0].nan_to_num(0, 0),
+        }
+        self.state |= {"seen": torch.zeros(1).long(), "misses": torch.tensor(0.0).double()}
+        self.state |= {"batches": none, "series": none, "origins": none}
+        self._note_origins(prediction)
+
+    def update(self, prediction: Any, y: Tensor, batch: str | None = None) -> None:
+        state, alpha, new = self.state, self.score.alpha, self.score(prediction, y)
+        misses = (new > state["thresholds"]).double().where(~new.isnan(), math.nan)
+        push = state["push"] + (misses - alpha).nansum(0) / max(1 / self.step, LAGS * len(y))
+        push = push.clamp(min=-INTERVAL_CREDIT)
+        scores = torch.cat([state["scores"], new.float()])[-max(self._memory, len(y)) :]
+        latest = scores[-max(self._memory // 3, len(y)) :].double().T
+        moved = [
+            pushed_threshold(own, alpha, amount)
+            if len(own := each[~each.isnan()]) >= rows_needed(alpha)
+            else before
+            for each, amount, before in zip(latest, push.tolist(), state["thresholds"], strict=True)
+        ]
+        self.state |= {
+            "thresholds": torch.stack(moved).nan_to_num(math.inf, math.inf).clamp(min=0),
+            "scores": scores,
+            "push": push,
+            "seen": state["seen"] + len(y),
+            "misses": state["misses"] + misses[:, : y.shape[1]].nanmean(1).sum(),
+        }
+        self._note_origins(prediction)
+
+    def unlearned(self, x: Any) -> Tensor:
+        series, origins = self.state["series"], self.state["origins"]
+        places = torch.searchsorted(series, x.series_keys).clamp(max=len(series) - 1)
+        return (series[places] != x.series_keys) | (origins[places] < x.indices)
+
+    def _note_origins(self, prediction: Any) -> None:
+        series, origins = (
+            torch.cat([self.state[name], getattr(prediction, name)])
+            for name in ("series", "origins")
+        )
+        series, places = series.unique(return_inverse=True)
+        latest = series.scatter_reduce(0, places, origins, "amax", include_self=False)
+        self.state |= {"series": series, "origins": latest}
+
+
+@dataclass
+class NaiveBands(Naive):
+    """The draws' own central ranges."""
+
+    def check_fits(self, task: Any, has_distribution: bool) -> None:
+        Method.check_fits(self, task, has_distribution)
+
+    def predict(self, prediction: Any) -> Region:
+        assert isinstance(self.score, BandScore)
+        return self.score.own_region(prediction)
+
+
+BAND_METHODS: dict[type, type[Method]] = {SplitCP: BandCP, Online: OnlineBands, Naive: NaiveBands}
+
+
+def for_bands(asked: type[Method]) -> type[Method]:
+    """A user's own method is taken as it is."""
+    if asked in BAND_METHODS.values() or not asked.__module__.startswith("cardcp."):
+        return asked
+    if asked not in BAND_METHODS:
+        raise UnsuitableError(
+            "A forecast's bands need method=cp, online or naive. Use one of them."
+        )
+    return BAND_METHODS[asked]

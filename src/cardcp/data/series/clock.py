@@ -1,0 +1,149 @@
+"""The step between a series' times, the times that follow, and the calendar's inputs."""
+
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+Ticks = NDArray[np.int64]
+
+DAY = 86_400_000_000  # microseconds
+CYCLES = (1.0, 7.0, 365.2425)  # in days
+COMPACT = {"%Y%m%d": 8, "%Y%m": 6}  # dates that are written as whole numbers, and their digits
+
+
+class Times(NamedTuple):
+    """Whole numbers, or microseconds since 1970 on the local clock and in UTC."""
+
+    local: Ticks
+    instants: Ticks
+
+
+@dataclass(frozen=True)
+class Clock:
+    """A step is `size` units.
+
+    Attributes:
+        unit: `number`, `month` or `business day`; or the microsecond, on the `local` clock or as an
+            `instant`. Hours run evenly through a clock change, and days keep their local time.
+        zone: That of the times, if they have one.
+        month_end: Whether every date is the last of its month.
+        written: The format of dates that are written as whole numbers.
+    """
+
+    unit: str = "number"
+    size: int = 1
+    zone: str | None = None
+    month_end: bool = False
+    written: str | None = None
+
+    def fitted(self, times: Times, follows: NDArray[np.bool_]) -> "Clock":
+        """Take the commonest step between sorted rows, where one `follows` another in a series."""
+
+        def with_unit(unit: str) -> tuple["Clock", bool]:
+            steps = np.diff(replace(self, unit=unit).ticks(times))[follows]
+            sizes, counts = np.unique(steps[steps > 0], return_counts=True)
+            size = int(sizes[counts.argmax()]) if len(sizes) else 1
+            return replace(self, unit=unit, size=size), bool(
+                ((steps % size == 0) & (steps > 0)).all()
+            )
+
+        if self.unit == "number":
+            return with_unit("number")[0]
+        (local, is_local), (instant, is_instant) = with_unit("local"), with_unit("instant")
+        dates = pd.DatetimeIndex(times.local.view("M8[us]"))
+        in_weeks = is_local and local.size % (7 * DAY) == 0 and dates.day.nunique() > 1
+        if local.size >= 28 * DAY and not in_weeks:
+            return replace(with_unit("month")[0], month_end=bool(dates.is_month_end.all()))
+        if local.size == DAY and dates.day_of_week.max() < 5 and dates.nunique() > 5:
+            return with_unit("business day")[0]
+        if local.size >= DAY:
+            return local if is_local or not is_instant else instant
+        return instant if is_instant or not is_local else local
+
+    @property
+    def dated(self) -> bool:
+        return self.unit != "number"
+
+    @property
+    def days(self) -> float:
+        """About the length of a step of dates."""
+        return self.size * {"month": CYCLES[2] / 12, "business day": 1.4}.get(self.unit, 1 / DAY)
+
+    @property
+    def season(self) -> int:
+        """The steps in the shortest cycle of dates that holds two: an hour, day, week or year."""
+        cycles = (1 / 24, *CYCLES) if self.days < 1 / 288 else CYCLES
+        return next((n for days in cycles if 2 <= (n := round(days / self.days)) <= 366), 1)
+
+    def __str__(self) -> str:
+        if self.unit in ("local", "instant"):
+            return str(pd.Timedelta(self.size, "us").to_pytimedelta()).removesuffix(", 0:00:00")
+        return f"{self.size} {self.unit}{'s' * (self.size > 1)}" if self.dated else str(self.size)
+
+    def ticks(self, times: Times) -> Ticks:
+        """Count units. A Saturday or a Sunday is no business day, and counts as its Friday."""
+        dates = times.local.view("M8[us]")
+        if self.unit == "month":
+            return dates.astype("M8[M]").view(np.int64)
+        if self.unit == "business day":
+            return np.busday_count("1900-01-01", dates.astype("M8[D]") + 1)
+        return times.instants if self.unit == "instant" else times.local
+
+    def later(self, times: Times, steps: Ticks) -> "pd.Index[Any]":
+        """Return each time, so many steps on."""
+        units, dates = steps * self.size, times.local.view("M8[us]")
+        if not self.dated:
+            return pd.Index(times.local + units)
+        if self.unit == "instant":
+            found = pd.DatetimeIndex((times.instants + units).view("M8[us]"))
+            return found.tz_localize("UTC").tz_convert(self.zone) if self.zone else found
+        days = dates.astype("M8[D]")
+        if self.unit == "month":
+            months = days.astype("M8[M]")
+            day = np.timedelta64(31, "D") if self.month_end else days - months
+            moved = np.minimum(months + units + day, months + units + 1 - np.timedelta64(1, "D"))
+            return self.localised(moved + (dates - days))
+        if self.unit == "business day":
+            return self.localised(np.busday_offset(days, units, "backward") + (dates - days))
+        return self.localised((times.local + units).view("M8[us]"))
+
+    def localised(self, dates: Any) -> pd.DatetimeIndex:
+        """Put local times in the zone. One that a clock change repeats is taken as the later."""
+        standard = np.zeros(len(dates), bool)
+        return pd.DatetimeIndex(dates).tz_localize(self.zone, standard, "shift_forward")
+
+    def shown(self, times: "pd.Index[Any]") -> "pd.Index[Any]":
+        """Return times as the table writes them."""
+        if self.written is None:
+            return times
+        return pd.DatetimeIndex(times).strftime(self.written).astype("int64")
+
+
+def in_days(times: "pd.Index[Any]") -> NDArray[np.float64]:
+    """Return dates as days since 1970 on the local clock, and numbers as they are."""
+    if not isinstance(times, pd.DatetimeIndex):
+        return times.to_numpy(np.float64)
+    return times.tz_localize(None).as_unit("us").to_numpy().view(np.int64) / DAY
+
+
+def calendar(times: "pd.Index[Any]", cycles: list[float]) -> NDArray[np.float32]:
+    """Return each cycle's sine and cosine, and with the week's a flag for Saturday and Sunday."""
+    days = in_days(times)[:, None]
+    angles, weekday = 2 * np.pi * days / np.array(cycles), (np.floor(days) + 3) % 7
+    weekend = [2.0 * (weekday == [5, 6])] if CYCLES[1] in cycles else []
+    return np.concatenate([np.sin(angles), np.cos(angles), *weekend], 1, dtype=np.float32)
+
+
+def compact_format(numbers: NDArray[np.float64]) -> str | None:
+    """Return the format of whole numbers that are all dates, such as 20241231 or 202412."""
+    for form, digits in COMPACT.items():
+        if 19 * 10 ** (digits - 2) <= numbers.min() and numbers.max() < 22 * 10 ** (digits - 2):
+            return form if compact_dates(np.unique(numbers), form).notna().all() else None
+    return None
+
+
+def compact_dates(numbers: NDArray[np.float64], form: str) -> pd.DatetimeIndex:
+    return pd.to_datetime(numbers.astype(np.int64).astype(str), format=form, errors="coerce")

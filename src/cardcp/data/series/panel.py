@@ -1,0 +1,191 @@
+"""Many series on a regular grid, end to end in one array. A step that has no row is a gap."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from cardcp.conformal.limits import check_size
+from cardcp.data.series.clock import Clock, Ticks, Times
+from cardcp.data.series.reading import Long, Roles
+from cardcp.errors import CardcpError
+from cardcp.randomness import derive_seed
+
+EVEN_RUN = 16  # so many equal gaps in a row, or half as many in a whole series, are another step
+SPARSEST, SMALL = 100, 10**6  # a grid may have this many steps for each row, or be small
+
+
+@dataclass(frozen=True)
+class Panel:
+    """S series, sorted by name, in T places: each series' own steps, and then one horizon.
+
+    Attributes:
+        names: The id columns as text, with a row for each series. Its index holds the number of
+            the series' first row in the table.
+        keys: A hash of each name, shape (S,).
+        first: The number on the clock of each series' first step.
+        starts: Its place in the arrays.
+        lengths: Its steps up to the origin of its next forecast.
+        values: Shape (T, d).
+        covariates: T rows, of which those that the table has are `given`.
+        rows: The series and the step of each of the table's rows, shape (2, n).
+    """
+
+    clock: Clock
+    horizon: int
+    names: pd.DataFrame
+    keys: Tensor
+    first: Tensor
+    starts: Tensor
+    lengths: Tensor
+    times: "pd.Index[Any]"
+    values: Tensor
+    covariates: pd.DataFrame
+    given: Tensor
+    rows: Tensor
+
+    @classmethod
+    def of(
+        cls, long: Long, roles: Roles, horizon: int, *, fits: bool, future: Long | None = None
+    ) -> Self:
+        """Sort the rows, and refuse times that lie on no one grid.
+
+        A series ends with its last row. But without a `future`, a horizon or more of last rows
+        that have no target are its future.
+
+        Args:
+            fits: Whether to find the step from these rows. If not, their clock knows it.
+        """
+        frame, times, n = long.reading.frame, long.times, len(long.reading.frame)
+        if future is not None:
+            frame = pd.concat([frame, future.reading.frame], ignore_index=True)
+            times = Times(*map(np.concatenate, zip(times, future.times, strict=True)))
+        codes = (
+            frame.groupby(roles.id).ngroup().to_numpy() if roles.id else np.zeros(len(frame), int)
+        )
+        last = np.full(codes.max() + 1, np.iinfo(np.int64).min)
+        np.maximum.at(last, codes[:n], times.instants[:n])
+        rows = np.lexsort((times.instants, codes))
+        is_new = (times.instants > last[codes]) & np.isin(codes, codes[:n])
+        rows = rows[(rows < n) | is_new[rows]]
+        codes, times = np.unique(codes[rows], return_inverse=True)[1], _take(times, rows)
+        heads = np.flatnonzero(np.diff(codes, prepend=-1))
+        names = frame[roles.id].iloc[np.minimum.reduceat(rows, heads)]
+        clock = long.clock.fitted(times, np.diff(codes) == 0) if fits else long.clock
+        index = _indices(clock, names, codes, times)
+
+        y, steps = frame[roles.target].to_numpy(np.float64)[rows], index - index[heads][codes]
+        check_size("The target", torch.from_numpy(y).nan_to_num())
+        lengths = np.maximum.reduceat(np.where(rows < n, steps + 1, 0), heads)
+        observed = np.maximum.reduceat(np.where(np.isnan(y).all(1), 0, steps + 1), heads)
+        if future is None:
+            lengths = np.where(lengths - observed >= horizon, observed, lengths)
+        sizes, kept = lengths + horizon, steps < (lengths + horizon)[codes]
+        starts, owners = sizes.cumsum() - sizes, np.repeat(np.arange(len(sizes)), sizes)
+        places, own = (starts[codes] + steps)[kept], np.arange(len(owners)) - starts[owners]
+        values = np.full((len(owners), y.shape[1]), np.nan)
+        values[places] = y[kept]
+        latest = np.maximum.reduceat(np.where(rows < n, np.arange(len(rows)), 0), heads)[owners]
+        keys = [derive_seed(*name) for name in names.to_numpy().tolist()]
+        return cls(
+            clock,
+            horizon,
+            names,
+            torch.tensor(keys),
+            torch.from_numpy(index[heads]),
+            torch.from_numpy(starts),
+            torch.from_numpy(lengths),
+            clock.later(_take(times, latest), own - steps[latest]),
+            torch.from_numpy(values),
+            frame[roles.known].iloc[rows[kept]].set_axis(places).reindex(range(len(owners))),
+            torch.zeros(len(owners), dtype=torch.bool).index_fill(
+                0, torch.from_numpy(places), True
+            ),
+            torch.from_numpy(np.stack([codes, steps])[:, rows.argsort()[:n]]),
+        )
+
+    @cached_property
+    def shares_clock(self) -> bool:
+        """Whether most series end together, and are not each numbered from the same start."""
+        ends = self.first + self.lengths
+        if not self.clock.dated and len(self.first.unique()) == 1:
+            return len(ends.unique()) == 1
+        return bool(ends.max() - ends.median() <= self.horizon)
+
+    @cached_property
+    def ends(self) -> Tensor:
+        """The steps from each series' start to now: the latest end of all, or else its own."""
+        return (self.first + self.lengths).max() - self.first if self.shares_clock else self.lengths
+
+    def has_values(self, series: Tensor, start: Tensor, stop: Tensor) -> Tensor:
+        """Return whether each target has a value from step `start` to before `stop`: (n, d)."""
+        start, stop = (
+            self.starts[series] + step.clamp(min=0).minimum(self.lengths[series])
+            for step in (start, stop)
+        )
+        return self._counts[stop] > self._counts[start]
+
+    def rows_before(self, stop: Tensor) -> NDArray[np.bool_]:
+        """Return which of the table's rows come before a step of their series, shape (S,)."""
+        return (self.rows[1] < stop[self.rows[0]]).numpy()
+
+    def name(self, series: int) -> str:
+        return _name(self.names, series)
+
+    def time(self, series: int, step: int) -> str:
+        return _text(self.clock, self.times[[int(self.starts[series]) + step]])
+
+    @cached_property
+    def _counts(self) -> Tensor:
+        counts = (~self.values.isnan()).cumsum(0, dtype=torch.int32)
+        return torch.cat([torch.zeros_like(counts[:1]), counts])
+
+
+def _indices(clock: Clock, names: pd.DataFrame, codes: Ticks, times: Times) -> Ticks:
+    """Return each sorted row's number on the clock."""
+
+    def refuse(rows: Any, fault: str) -> None:
+        for row in np.flatnonzero(rows)[:1]:
+            pair = _take(times, [row, row + 1])
+            shown = Clock("instant" if clock.dated else "number", 1, clock.zone)
+            before, at = (_text(clock, shown.later(pair, np.zeros(2, int))[[i]]) for i in (0, 1))
+            name = _name(names, codes[row])
+            raise CardcpError(f"{name[0].upper()}{name[1:]} {fault.format(before, at, clock)}")
+
+    ticks, follows = clock.ticks(times), np.diff(codes) == 0
+    steps, rest = np.divmod(np.diff(ticks), clock.size)
+    refuse(
+        follows & (np.diff(times.instants) == 0),
+        "has two rows at {1}. Keep one of them. If they are of different series, name the columns "
+        "that tell those apart as the id. If a clock change repeats that hour, give the time zone.",
+    )
+    mixed = "has mixed steps: it goes from {0} to {1}, and the usual step is {2}. Resample to one."
+    refuse(follows & ((rest != 0) | (steps == 0)), mixed)
+    runs = np.cumsum((np.diff(steps, prepend=0) != 0) | ~follows | ~np.roll(follows, 1))
+    length = np.bincount(runs)[runs]
+    is_whole = (length == np.bincount(codes)[codes[1:]] - 1) & (2 * length >= EVEN_RUN)
+    refuse(follows & (steps > 1) & ((length >= EVEN_RUN) | is_whole), mixed)
+    if (gaps := np.where(follows, steps, 0)).sum(dtype=float) > max(SMALL, SPARSEST * len(codes)):
+        refuse(
+            gaps == gaps.max(),
+            "jumps from {0} to {1}, at a step of {2}, so nearly all its steps are gaps. Correct "
+            "that time, or resample to a longer step.",
+        )
+    return ticks // clock.size
+
+
+def _take(times: Times, rows: Any) -> Times:
+    return Times(times.local[rows], times.instants[rows])
+
+
+def _name(names: pd.DataFrame, series: int) -> str:
+    return f"the series {', '.join(names.iloc[series])}".strip()
+
+
+def _text(clock: Clock, one: "pd.Index[Any]") -> str:
+    return str(clock.shown(one)[0]).removesuffix(" 00:00:00")

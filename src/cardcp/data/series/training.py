@@ -1,0 +1,142 @@
+"""The values that train, in blocks that folds can hold out, and the batches drawn from them."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from cardcp.batch import Batch
+from cardcp.data.loaders import Epochs
+from cardcp.data.rows import Rows
+from cardcp.data.series.simulated import simulated
+from cardcp.data.series.windows import Windows, scaled
+from cardcp.folds import Folds
+from cardcp.randomness import derive_seed
+from cardcp.ranks import Ranks
+
+BATCHES = 50  # in an epoch
+FEWEST_BLOCKS, USUAL_BLOCKS = 4, 12
+MOST_WINDOWS, MOST_NUMBERS = 40_000, 2**22  # that the diffusion learns from
+SHORTENED = 0.15  # the share of windows that lose their older past, as a new series lacks it
+ENOUGH, MOST_SIMULATED = 50, 0.7  # real horizons at which half of a batch is simulated; the most
+SIZE_POWER = 0.25  # a window counts as this power of its scale
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """Spans of time, counted back from the end of training. A fold holds out whole blocks.
+
+    Series at one time share their shocks, so holding out series would flatter a model. That is done
+    only where they are too short for blocks of two horizons.
+
+    Attributes:
+        windows: Any of the panel's.
+        until: Each series' first step that does not train. For one that has ended, it lies beyond.
+        size: The steps in a block, or 0 if each series is one.
+    """
+
+    windows: Windows
+    until: Tensor
+    size: int
+
+    @classmethod
+    def of(cls, windows: Windows, until: Tensor) -> Self:
+        spans, horizon = until.minimum(windows.panel.lengths), windows.layout.horizon
+        span = int(spans[spans > 1].median())
+        if span >= FEWEST_BLOCKS * 2 * horizon:
+            return cls(windows, until, max(2 * horizon, span // USUAL_BLOCKS))
+        has_many = (spans > 1).sum() >= 2 * FEWEST_BLOCKS
+        return cls(windows, until, 0 if has_many else max(1, span // FEWEST_BLOCKS))
+
+    @cached_property
+    def origins(self) -> Tensor:
+        """How many each series has."""
+        return (self.until.minimum(self.windows.panel.lengths) - 1).clamp(min=0)
+
+    def drawn(self, numbers: Tensor) -> Windows:
+        """Return windows by their numbers among all the origins."""
+        ends = self.origins.cumsum(0)
+        series = torch.searchsorted(ends, numbers, right=True)
+        return self.windows.at(series, numbers - (ends - self.origins)[series] + 1)
+
+    def of_steps(self, windows: Windows) -> Tensor:
+        """Return the block of each value of the horizons, (…, H d), or -1 if it does not train."""
+        layout = windows.layout
+        back = (self.until[windows.series] - 1 - windows.origins)[..., None]
+        back = back - torch.arange(layout.horizon).repeat_interleave(len(layout.targets))
+        blocks = back // self.size if self.size else windows.series[..., None].expand_as(back)
+        return blocks.where(back >= 0, -1)
+
+    def rows(self) -> Rows:
+        """Return some windows in random order, each with the values of its origin's block alone."""
+        layout, total = self.windows.layout, int(self.origins.sum())
+        most = min(MOST_WINDOWS, MOST_NUMBERS // layout.outputs)
+        order = torch.randperm(total, generator=torch.Generator().manual_seed(0))
+        windows = self.drawn(order[: 2 * most]).usable()
+        if len(self.until) < 2 * FEWEST_BLOCKS:  # their first steps say little of any later origin
+            windows = windows[windows.origins >= min(layout.context, int(self.origins.max())) // 4]
+        blocks = self.of_steps(windows)
+        y = windows.targets().where(own := blocks == blocks[:, :1], math.nan)
+        room = own.sum(1)
+        is_full = room >= (room.max() if self.size >= 2 * layout.horizon else room.median())
+        return Rows(windows, y).take((is_full & ~y.isnan().all(1)).nonzero()[:most, 0])
+
+    def held_out(self, rows: Rows, folds: Folds) -> Tensor:
+        """Return which blocks each member holds out, given the folds of `rows`: (K, blocks + 1).
+
+        The last column is for the block -1, on which none trains.
+        """
+        count = int(self.until.max()) // self.size + 1 if self.size else len(self.until)
+        held_out = torch.zeros(len(folds.held_out), count + 1, dtype=torch.bool)
+        held_out[:, self.of_steps(rows.x)[:, 0]], held_out[:, -1] = folds.held_out, True
+        return held_out
+
+
+@dataclass
+class WindowEpochs(Epochs):
+    """Batches of windows at random origins, with the leading axes (K, B).
+
+    A member's y is NaN in the blocks that it holds out. Ranks share each batch.
+    """
+
+    blocks: Blocks
+    held_out: Tensor
+    batch_size: int
+    seed: int
+    ranks: Ranks
+
+    def __len__(self) -> int:
+        return BATCHES
+
+    def __iter__(self) -> Iterator[Batch]:
+        seed = derive_seed(self.seed, "windows", self.epoch, self.ranks.rank)
+        generator = torch.Generator().manual_seed(seed)
+        return (self._batch(generator) for _ in range(BATCHES))
+
+    def _batch(self, generator: torch.Generator) -> Batch:
+        blocks, layout = self.blocks, self.blocks.windows.layout
+        shape = len(self.held_out), math.ceil(self.batch_size / self.ranks.size)
+        total, context = int(blocks.origins.sum()), layout.context
+        windows = blocks.drawn(torch.randint(total, shape, generator=generator))
+        (cut, y), steps = (windows.cut(), windows.targets()), blocks.of_steps(windows)
+        hidden = self.held_out.gather(1, steps.flatten(1) % self.held_out.shape[1])
+        y.masked_fill_(hidden.view_as(y), math.nan)
+        horizons = total * len(layout.targets) / layout.horizon
+        if made := int(shape[1] * min(MOST_SIMULATED, 1 / (1 + horizons / ENOUGH))):
+            values = simulated(cut.known[:, :made].flatten(0, 1), layout.shape, generator)
+            past, later = values.unflatten(0, (-1, made)).tensor_split([context], 2)
+            cut.past[:, :made], y[:, :made] = past + 0 * cut.past[:, :made], later.flatten(2)
+        lost = torch.rand(*shape, 1, 1, generator=generator) / SHORTENED * context
+        cut.past.masked_fill_(
+            (torch.arange(1, context + 1)[:, None] <= lost) & (lost < context), math.nan
+        )
+        y = scaled(y, scales := cut.scales(layout), torch.rand(y.shape, generator=generator))
+        y.masked_fill_(scales.tiled(cut.past.isnan().all(-2), y), math.nan)
+        weights = torch.ones(shape)
+        sizes = SIZE_POWER * scales.scale[:, made:].log().mean(-1)
+        weights[:, made:] = sizes.softmax(-1) * (shape[1] - made)
+        return Batch(cut.inputs(scales), y, weight=weights)
