@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from cardcp.diffusion.schedule import Schedule
     from cardcp.estimators.classifier import CARDClassifier
     from cardcp.estimators.conformal import ConformalClassifier, ConformalRegressor
+    from cardcp.estimators.forecaster import CARDForecaster
     from cardcp.estimators.loading import load
     from cardcp.estimators.regressor import CARDRegressor
     from cardcp.models.base import Model
@@ -36,6 +37,7 @@ __all__ = [
     "Batch",
     "Boxes",
     "CARDClassifier",
+    "CARDForecaster",
     "CARDRegressor",
     "Card",
     "CardcpError",
@@ -66,6 +68,7 @@ _HOMES = {
     "Batch": "batch",
     "Boxes": "conformal.regions",
     "CARDClassifier": "estimators.classifier",
+    "CARDForecaster": "estimators.forecaster",
     "CARDRegressor": "estimators.regressor",
     "Card": "models.card",
     "ClassScore": "conformal.class_scores",

@@ -2,10 +2,8 @@
 
 import copy
 import os
-import sys
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -13,11 +11,8 @@ from typing import Any, ClassVar, Self
 import numpy as np
 import pandas as pd
 import torch
-from numpy.typing import NDArray
-from sklearn.base import BaseEstimator
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
-from torch import Tensor
 
 from cardcp.batch import Batch
 from cardcp.conformal.builtin import build_method
@@ -25,28 +20,26 @@ from cardcp.conformal.cv_plus import CVPlus
 from cardcp.data.context_columns import ContextColumns
 from cardcp.data.items import is_torch_data
 from cardcp.data.trained_on import TrainedOn
-from cardcp.errors import CardcpError, check_choice, check_count, warn
-from cardcp.estimators.arguments import plain_arguments, seed_of, training_settings
+from cardcp.errors import CardcpError, warn
+from cardcp.estimators.arguments import plain_arguments, training_settings
 from cardcp.estimators.conformal import plain_number
 from cardcp.estimators.fitted import Fitted
 from cardcp.estimators.given import Inputs, as_dataset, read_inputs
 from cardcp.estimators.inputs import Schema, per_row
+from cardcp.estimators.trainable import Array, Trainable, joined
 from cardcp.models.card import Card
 from cardcp.prediction import RowContext, Task
-from cardcp.progress import Advance, Progress, ignore, silent
-from cardcp.randomness import derive_seed
+from cardcp.progress import silent
 from cardcp.runs.predictor import Predictor
 from cardcp.targets import TARGETS
-from cardcp.training.hardware import LARGE_TABLE, Hardware, available_cores, threads
 
-Array = NDArray[Any]
 NO_NOVELTY = (
     "This calibration cannot tell novel rows. Calibrate again, on ten rows or more. Unless x is a "
     "table, the model must also give features."
 )
 
 
-class CardEstimator(BaseEstimator):  # type: ignore[misc]
+class CardEstimator(Trainable):
     """Takes arrays, tensors, or data frames with their categories, dates and gaps as they are.
 
     X may also be a torch `Dataset`, `DataLoader` or `LightningDataModule` of (x, y), with no y. It
@@ -207,16 +200,6 @@ class CardEstimator(BaseEstimator):  # type: ignore[misc]
             check_is_fitted(self)
         return self._fitted.predictor
 
-    @property
-    def fitted_(self) -> dict[str, Any]:
-        """What calibration found, such as `segments`, `effective_rows` or `running_coverage`."""
-        return self.predictor_.method.fitted() if self.predictor_.method else {}
-
-    @property
-    def calibration_(self) -> str | None:
-        """The name of the calibration that `load` opened, until another is made."""
-        return self.predictor_.calibration.get("name")
-
     def covers(self, X: Any, y: Any = None) -> Array:
         """Return whether each row's calibrated set or region, of any shape, holds its y: (n,)."""
         regions = self._regions(self._inputs(X, y, "test"))
@@ -252,11 +235,6 @@ class CardEstimator(BaseEstimator):  # type: ignore[misc]
             batches = inputs.batches(predictor)
             paths = joined(card.trajectory(batch.x, predictor.sampling) for batch in batches)
         return self._shaped(paths[:, :n_samples])
-
-    @property
-    def validation_metrics_(self) -> dict[str, Any]:
-        """Metrics of held-out training rows, and whether the learned denoiser was kept."""
-        return dict(self.predictor_.model.validation_metrics)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write the model and its calibration to a new folder, or over an earlier save."""
@@ -305,23 +283,11 @@ class CardEstimator(BaseEstimator):  # type: ignore[misc]
     def _train(
         self, source: Any, schema: Schema | None = None, classes: Any = None, groups: Any = None
     ) -> Self:
-        """Train as a command does, but with no run folder."""
-        from cardcp.runs import fitting, resolution
-
         asked, registry = training_settings(self.get_params(deep=False), source)
-        asked["data"]["task"], hardware = self._task, self._hardware
-        with threads(hardware.threads_for(0)):
-            asked, data = resolution.load_data(asked, [], registry, self._progress, hardware)
-        if classes:
-            data.preprocessing = replace(data.preprocessing, classes=classes)
-        settings = resolution.for_training(asked, data, registry)
-        predictor = fitting.untrained(settings, data, registry)
-        with threads(hardware.threads_for(data.training_numbers)):
-            fitting.fit(predictor, data, self._make_trainer())
-        data.teardown("fit")
+        asked["data"]["task"] = self._task
+        predictor, data = self._trained(asked, registry, classes)
         schema = schema or Schema.restored(None, data.preprocessing)
         labels = None if groups is None else per_row("groups", groups, len(source.frame))
-        predictor = predictor.replaced(progress=silent)
         return self._keep(Fitted(predictor, TrainedOn.of(data.train_rows, labels), schema))
 
     def _keep(self, fitted: Fitted) -> Self:
@@ -357,14 +323,6 @@ class CardEstimator(BaseEstimator):  # type: ignore[misc]
             for batch, _, region, _ in predictor.watched(found):
                 yield batch, region
 
-    def _drawing(self, n_samples: Any, random_state: Any) -> Predictor:
-        """Return the predictor that draws independently for every row, equal rows too."""
-        count = check_count("n_samples", plain_number(n_samples))
-        seed = None if random_state is None else derive_seed(seed_of(random_state), "sample")
-        predictor = self.predictor_.place(self._hardware.device)
-        sampling = replace(predictor.sampling, n_samples=max(2, count))
-        return predictor.replaced(model=predictor.model.independent(seed), sampling=sampling)
-
     def _sample(self, x: Any, n_samples: int, random_state: Any) -> Array:
         predictor = self._drawing(n_samples, random_state)
         predictions = self._predictions(self._inputs(x), predictor)
@@ -376,41 +334,6 @@ class CardEstimator(BaseEstimator):  # type: ignore[misc]
         """Drop the last axis, if it is that of a lone target which had none."""
         return values[..., 0] if self._fitted.schema.flat and values.shape[-1] == 1 else values
 
-    @property
-    def _hardware(self) -> Hardware:
-        check_choice("device", self.device, ["auto", "cpu", "gpu"])
-        cores = min(available_cores(), torch.get_num_threads())
-        return Hardware(accelerator=self.device, cores=cores, workers=0)
-
-    @property
-    def _progress(self) -> Progress:
-        return _announced if self.verbose else silent
-
-    def _make_trainer(self) -> Any:
-        from cardcp.training.trainer import trainer_maker
-
-        return trainer_maker(self._hardware, dict(self.trainer or {}).copy, None, self._progress)
-
-    @contextmanager
-    def _working(self, predictor: Predictor, numbers: int = 0) -> Iterator[Predictor]:
-        """Yield the predictor on its device. Only large work gets more than one thread."""
-        hardware = self._hardware
-        with threads(
-            hardware.threads_for(numbers if predictor.model.preprocessing.features else LARGE_TABLE)
-        ):
-            predictor.place(hardware.device)
-            yield predictor.replaced(progress=_announced) if self.verbose else predictor
-
 
 def _plain(alpha: Any, options: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
     return plain_number(alpha), {key: plain_number(value) for key, value in options.items()}
-
-
-def joined(parts: Iterable[Tensor]) -> Array:
-    return torch.cat(list(parts)).numpy()
-
-
-@contextmanager
-def _announced(label: str, total: int | None) -> Iterator[Advance]:
-    print(f"{label}…", file=sys.stderr)
-    yield ignore

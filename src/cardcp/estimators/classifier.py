@@ -12,10 +12,11 @@ from sklearn.utils.multiclass import check_classification_targets
 from cardcp.conformal.abstain import accepted
 from cardcp.data.names import is_default, plain
 from cardcp.errors import CardcpError
-from cardcp.estimators.base import Array, CardEstimator, joined
+from cardcp.estimators.base import CardEstimator
 from cardcp.estimators.conformal import plain_number
 from cardcp.estimators.given import takes_as_dataset
 from cardcp.estimators.inputs import as_labels, as_numbers, dense
+from cardcp.estimators.trainable import Array, joined
 from cardcp.metrics import confidence
 from cardcp.prediction import ClassPrediction
 

@@ -11,9 +11,10 @@ from sklearn.utils import Tags
 
 from cardcp.conformal.regions import Balls, Intervals
 from cardcp.errors import CardcpError
-from cardcp.estimators.base import Array, CardEstimator, joined
+from cardcp.estimators.base import CardEstimator
 from cardcp.estimators.given import takes_as_dataset
 from cardcp.estimators.inputs import as_numbers
+from cardcp.estimators.trainable import Array, joined
 from cardcp.runs import events
 from cardcp.targets.regression import distribution_of
 
