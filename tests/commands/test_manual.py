@@ -10,6 +10,7 @@ from pathlib import Path
 
 import lightning.pytorch as pl
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
@@ -47,6 +48,9 @@ def named_files(tmp_path_factory, houses, draw_images):
         houses(seed=seed).to_csv(tmp_path / f"{name}.csv", index=False)
     flags = {name: random.integers(0, 2, 300) for name in ("urgent", "legal", "spam")}
     houses().assign(**flags).to_csv(tmp_path / "mail.csv", index=False)
+    for name, days in {"sales": 100, "later_sales": 110}.items():
+        sales = pd.DataFrame({"shop": 1, "day": range(days), "sold": random.poisson(5, days)})
+        sales.to_csv(tmp_path / f"{name}.csv", index=False)
     houses(5).to_excel(tmp_path / "new.xlsx", index=False)
     draw_images(tmp_path / "photos")
     draw_images(tmp_path / "unsorted", count=1)
@@ -143,6 +147,7 @@ def test_the_readmes_python(few_steps):
     logits = np.random.default_rng(0).normal(size=(300, 4))
     given = {"X": x[:100], "y": y[:100], "X_held_out": x[100:300], "y_held_out": y[100:300]}
     given |= {"X_new": x[300:], "logits": logits, "labels": logits.argmax(1), "new_logits": logits}
+    given["history"] = pd.DataFrame({"unique_id": "a", "ds": range(442), "y": y})
     names = python_example("README.md", **given)
     assert names["model"].covers(x[300:], y[300:]).mean() > 0.8
     assert np.corrcoef(names["draws"].mean(1), y[300:])[0, 1] > 0.5
@@ -172,6 +177,11 @@ def test_the_python_for_datasets(few_steps, tmp_path, monkeypatch):
 
 def test_the_python_for_unfamiliar_rows(few_steps):
     assert python_example("unfamiliar.md")["found"].column.tolist()[1:] == ["size", "grade"]
+
+
+def test_the_python_for_forecasts(few_steps):
+    names = python_example("forecasting.md")
+    assert names["paths"].shape == (20, 200, 7) and names["tested"].covered.mean() > 0.8
 
 
 def test_the_python_for_drift():

@@ -11,6 +11,7 @@ Train f_φ and the diffusion model, calibrate them, and evaluate them.
 
   cardcp-train data=table data.path=houses.csv data.target=price run=runs/houses
   cardcp-train data=folder data.path=photos run=runs/photos
+  cardcp-train data=series data.path=sales.csv data.horizon=7 data.id=shop
   cardcp-train -m data=yacht,energy model=card,prior 'data.split=range(5)'""",
     "calibrate": """\
 Add a calibration to a trained run, with no retraining.
@@ -38,7 +39,8 @@ Flags: -m sweeps over a,b; --cfg job lists every key; -cd DIR adds your configs.
 
 
 PREDICT = """\
-Predict for each row of a table, each image in a folder, or an .npz of logits.
+Predict for each row of a table, each image in a folder, or an .npz of logits,
+or forecast each series of a long table.
 
   cardcp-predict run=runs/houses input=new.csv output=predictions.csv
   cardcp-predict run=runs/houses input=new.xlsx keep=id 'quantiles=[0.1,0.5]'
