@@ -40,12 +40,12 @@ def main() -> None:
 def accuracy(targets: Targets, runs: Path) -> None:
     command("train", "experiment=forecasting", "denoiser.depth=2", f"runs={runs}")
     found = pd.DataFrame(results(path.parent, runs) for path in runs.glob("*/card-*/metrics.json"))
-    for name, seeds in found.groupby("data"):
-        mean = seeds.mean(numeric_only=True)
+    for name in sorted(set(found.data)):
+        mean = (seeds := found[found.data == name]).mean(numeric_only=True)
         print(f"\n{name}, {len(seeds)} seeds")
         print(seeds[[*SHOWN, *BANDS, *BANDS.values()]].agg(["mean", "std"]).T.round(4))
         if name in ACCURACY:
-            key, most = ACCURACY[str(name)]
+            key, most = ACCURACY[name]
             targets.check(f"{name}: {key}", mean[key], high=most)
         error = 2 * math.sqrt(0.9 * 0.1 / mean.n_distinct)  # of the horizons that do not overlap
         for key in BANDS:

@@ -217,6 +217,8 @@ TIMES = {
     "weeks": pd.date_range("2020-01-05", periods=66, freq="W"),
     "four weeks": pd.date_range("2020-01-05", periods=66, freq="28D"),
     "month ends": pd.date_range("2015-01-31", periods=66, freq="ME"),
+    "business month ends": pd.date_range("2015-01-30", periods=66, freq="BME"),
+    "business month starts": pd.date_range("2015-01-01", periods=66, freq="BMS"),
     "quarters": pd.date_range("2000-01-01", periods=66, freq="QS"),
     "years": pd.date_range("1950-01-01", periods=66, freq="YS"),
     "fives": pd.Index(range(-20, 310, 5)),
@@ -260,6 +262,7 @@ FAULTS = {
     "no column y": DAYS.drop(columns="y"),
     "have no ds": DAYS.assign(ds=DAYS.ds.mask(DAYS.index == 3)),
     "Too few values": DAYS.groupby("unique_id").head(12),
+    "several columns named y": pd.concat([DAYS, DAYS.y], axis=1),
     "has no rows": DAYS[:0],
     "pandas DataFrame": DAYS.to_numpy(),
 }
@@ -277,6 +280,7 @@ def test_a_fault_is_named(message):
         ({"horizon": 0}, "horizon"),
         ({"alpha": 1}, "alpha"),
         ({"method": "ncp"}, "cp, online or naive"),
+        ({"settings": {"data.seasn": 3}}, "Did you mean data.season"),
         ({"known": "y"}, "one role"),
         ({"backbone": nn.Linear(3, 1)}, "dict of past"),
         ({"settings": {"data.bounds": [0, 50]}}, "beyond data.bounds"),
@@ -295,6 +299,50 @@ def test_new_rows_must_keep_the_step(model):
     with pytest.raises(NotFittedError):
         clone(model).predict(EARLY)
     assert copy.deepcopy(model).predict(EARLY[:90]).equals(model.predict(EARLY[:90]))
+
+
+def test_dated_series_are_cut_at_one_time_however_they_end():
+    frame = long(walks(12, 112), pd.date_range("2024-01-01", periods=112))
+    step, number = frame.groupby("unique_id").cumcount(), frame.unique_id.str[1:].astype(int)
+    frame = frame[step < np.where(number == 0, 112, np.where(number < 8, 60, 100))]
+    changed = frame.assign(y=frame.y.where(step < 100, -5.5))
+    first, second = (tiny().fit(each) for each in (frame, changed))
+    pd.testing.assert_frame_equal(first.predict(frame), second.predict(frame))
+    assert first.backtest(frame, 1).origin.unique().tolist() == [frame.ds[93]]
+
+
+def test_a_few_new_series_or_one_refund_leave_the_bands_finite():
+    values = np.random.default_rng(0).poisson(20, (3, 150)).astype(float)
+    values[0, 135], values[1:, :-8] = -1, np.nan
+    fitted = tiny().fit(frame := long(values).dropna())
+    assert np.isfinite(fitted.predict(frame, band="path").upper).all()
+    above = fitted.predict_summary(frame, lambda path: (path > 20).sum())
+    assert (above[["lower", "upper"]] % 1 == 0).all(axis=None)
+
+
+@pytest.mark.parametrize("step", ["D", "6h"])
+def test_offsets_of_one_season_do_not_fix_the_zone(step):
+    times = pd.date_range(end="2023-04-06", periods=110, freq=step).tz_localize("Europe/Paris")
+    frame = one(times).astype({"ds": str})
+    fitted = tiny(id=None, context=8).fit(frame[:60])
+    assert fitted.predict(frame[:-H]).ds.tolist() == times[-H:].tolist()
+
+
+def test_a_spreadsheets_habits_are_read():
+    quarters = pd.period_range("2000", periods=66, freq="Q").astype(str)
+    frame = one(quarters).assign(event=[None, None, "fair"] * 22).rename(columns={"y": "sold "})
+    frame.loc[58, "sold "] = -999
+    own = {"id": None, "target": frame.columns[1:2], "known": "event"}
+    fitted = tiny(**own, settings={"data.missing": [-999]}).fit(frame[:60])
+    found = fitted.predict(frame[:60], frame[60:])
+    assert found.ds[0] == pd.Timestamp("2015-01-01") and found.lower.min() > 50
+
+
+def test_an_update_without_the_past_says_so():
+    online = tiny(method="online").fit(EARLY[:900])
+    with pytest.warns(CardcpWarning, match="with their past"):
+        online.update(WALKS[WALKS.ds.between(90, 100)])
+    assert not online.fitted_["n_updated"]
 
 
 def test_too_few_windows_give_infinite_bands():

@@ -82,6 +82,23 @@ def test_new_values_test_calibrate_and_update(call, run):
     assert cardcp.load(run, "moving").fitted_["n_updated"] == once > 0
 
 
+def test_a_later_calibration_is_never_tested_on_its_own_values(call, run):
+    (frame := sales(200)).to_csv("later.csv", index=False)
+    sales(214).to_csv("latest.csv", index=False)
+    call("calibrate", "run=run", "input=later.csv", "name=new").ok()
+    ran = call("evaluate", "run=run", "input=latest.csv", "calibration=new").ok()
+    assert "8 windows of latest.csv" in ran.out
+    loaded = cardcp.load(run, "new")
+    assert loaded.settings["model.prior.epochs"] == 1
+    changed = frame.assign(sold=frame.sold.where(frame.index < len(frame) - 28, 1000))
+    assert loaded.backtest(frame, 1).upper.equals(loaded.backtest(changed, 1).upper)
+
+
+def test_a_metric_of_ones_own_passes_over_gaps(call, run):
+    call("evaluate", "run=run", "+metrics.mae._target_=torchmetrics.MeanAbsoluteError").ok()
+    assert 0 < read(run / "metrics.json")["mae"] < read(run / "metrics.json")["rmse"]
+
+
 def test_the_test_values_reach_neither_the_model_nor_a_threshold(call, run):
     frame = pd.read_csv("sales.csv", dtype={"shop": str})
     frame["sold"] = frame.sold.where(frame.day < "2023-05-03", -0.5)

@@ -17,7 +17,14 @@ import pandas as pd
 from PIL import Image
 from sklearn.linear_model import Ridge
 
-from cardcp import CARDClassifier, CARDRegressor, ConformalClassifier, ConformalRegressor, load
+from cardcp import (
+    CARDClassifier,
+    CARDForecaster,
+    CARDRegressor,
+    ConformalClassifier,
+    ConformalRegressor,
+    load,
+)
 from cardcp.cli.main import train
 from cardcp.files import FORMAT_VERSION
 
@@ -49,7 +56,7 @@ COLUMNS = {name: json.loads(NEW[name].to_json(orient="values")) for name in NEW}
 def keep(name, model, x, given, *methods):
     if not (ROOT / name).exists():
         model.save(ROOT / name)
-    answers = {method: getattr(model, method)(x).tolist() for method in methods}
+    answers = {method: np.asarray(getattr(model, method)(x)).tolist() for method in methods}
     (ROOT / name / "expected.json").write_text(json.dumps({"x": given} | answers) + "\n")
 
 
@@ -101,6 +108,20 @@ def newer_estimators():
     keep("labels", model, NEW, COLUMNS, "predict_proba", "predict_set")
 
 
+def forecasters():
+    days = pd.date_range("2024-01-01", periods=64).strftime("%Y-%m-%d")
+    frame = pd.DataFrame({"ds": days, "offer": RANDOM.integers(0, 2, 64)})
+    frame["y"] = (
+        (RANDOM.normal(size=64).cumsum() + 3 * frame.offer).round(2).where(frame.index < 62)
+    )
+    keys = {"backbone.width": 3, "backbone.depth": 1, "model.prior.members": 2, "n_samples": 20}
+    keys |= {"model.diffusion.width": 3, "denoiser.depth": 1, "data.calibration": 12}
+    arguments = {"id": None, "known": "offer", "method": "online", "prior_epochs": 2}
+    model = CARDForecaster(2, 14, settings=keys, **arguments).fit(frame[:56]).update(frame)
+    given = {name: json.loads(frame[name][-20:].to_json(orient="values")) for name in frame}
+    keep("forecaster", model, pd.DataFrame(given), given, "predict_summary")
+
+
 def calibrators():
     logits, means = 2 * RANDOM.normal(size=(100, 4)).round(2), RANDOM.normal(size=100).round(2)
     labels = (logits + RANDOM.gumbel(size=logits.shape)).argmax(1)
@@ -144,5 +165,6 @@ if __name__ == "__main__":
         os.chdir(scratch)
         estimators()
         newer_estimators()
+        forecasters()
         calibrators()
         runs()

@@ -61,10 +61,10 @@ def test_a_band_holds_whatever_scores_within_its_threshold(seed, level, whole):
     assert bands.covers(y)[scores[:, -1] <= level].all() and (bands.path.lower >= 0).all()
 
 
-def test_an_impossible_value_scores_infinity_and_a_gap_nothing():
-    y = torch.tensor([[-1, 1, math.nan], [0, 0.5, 1], [0, 2, math.nan]]).double()
-    scores = BandScore(alpha=0.1)(predicted(walks(3, 50, 3, 0), 0, True), y)
-    assert scores[:2, -1].isinf().all() and scores[2, 3:].isfinite().all() and scores[2, 2].isnan()
+def test_a_gap_has_no_score_and_an_impossible_value_a_finite_one():
+    y = torch.tensor([[-1, 0.5, math.nan]]).double()
+    scores = BandScore(alpha=0.1)(predicted(walks(1, 50, 3, 0), 0, True), y)[0]
+    assert scores.isfinite().tolist() == [True, True, False, True, True, True, True]
 
 
 def test_a_threshold_is_split_cps_unless_it_narrows_the_band():

@@ -46,12 +46,33 @@ class BandCP(Method):
             )
             for span in steps.tensor_split(spans, 1)
         ]
-        self.state = {
-            "thresholds": torch.cat([*pooled, band_thresholds(others, self.n_level, alpha)])
-        }
+        thresholds = torch.cat([*pooled, band_thresholds(others, self.n_level, alpha)])
+        self.state = {"thresholds": thresholds}
+        self.state |= dict.fromkeys(("series", "origins"), torch.zeros(0).long())
+        self._note_origins(prediction)
 
     def predict(self, prediction: Any) -> Region:
         return self.score.region(prediction, self.state["thresholds"])
+
+    def unseen(self, x: Any) -> Tensor:
+        return self._latest(x) + x.layout.horizon <= x.indices
+
+    def _latest(self, x: Any) -> Tensor:
+        """Return the latest origin that was learned, of each window's series."""
+        series, origins = self.state["series"], self.state["origins"]
+        places = torch.searchsorted(series, x.series_keys).clamp(max=len(series) - 1)
+        return origins[places].where(series[places] == x.series_keys, -(2**62))
+
+    def _note_origins(self, prediction: Any) -> None:
+        if prediction.series is None:  # bare tensors have no names
+            return
+        series, origins = (
+            torch.cat([self.state[name], getattr(prediction, name)])
+            for name in ("series", "origins")
+        )
+        series, places = series.unique(return_inverse=True)
+        latest = series.scatter_reduce(0, places, origins, "amax", include_self=False)
+        self.state |= {"series": series, "origins": latest}
 
 
 def band_thresholds(scores: Tensor, distinct: int, alpha: float, pooled: int = 1) -> Tensor:
@@ -76,17 +97,15 @@ def band_thresholds(scores: Tensor, distinct: int, alpha: float, pooled: int = 1
         found = ordered.gather(0, places.clamp(1, len(scores))[None] - 1)[0]
         return found.where(places <= counts, math.inf).where(counts > 0, 1)
 
-    level = 1 - alpha + CAUTION * math.sqrt(alpha * (1 - alpha) / distinct)
+    known = distinct * counts.clamp(min=1).double() / len(scores)
+    level = 1 - alpha + CAUTION * (alpha * (1 - alpha) / known).sqrt()
     plain = at((counts * rank(windows, alpha) + windows - 1) // windows)
     return plain.maximum(at((counts * level).ceil().long()).clamp(max=1))
 
 
 @dataclass
 class OnlineBands(BandCP, Online):
-    """Each column's threshold follows its latest scores and its excess of misses, as in `Online`.
-
-    A window counts once: `state` has the latest origin that was learned, for each series.
-    """
+    """Each column's threshold follows its latest scores and excess of misses, as in `Online`."""
 
     def calibrate(self, prediction: Any, y: Tensor) -> None:
         super().calibrate(prediction, y)
@@ -96,8 +115,7 @@ class OnlineBands(BandCP, Online):
             "push": 0 * scores[0].nan_to_num(0, 0),
         }
         self.state |= {"seen": torch.zeros(1).long(), "misses": torch.tensor(0.0).double()}
-        self.state |= {"batches": none, "series": none, "origins": none}
-        self._note_origins(prediction)
+        self.state["batches"] = none
 
     def update(self, prediction: Any, y: Tensor, batch: str | None = None) -> None:
         state, alpha, new = self.state, self.score.alpha, self.score(prediction, y)
@@ -122,18 +140,7 @@ class OnlineBands(BandCP, Online):
         self._note_origins(prediction)
 
     def unlearned(self, x: Any) -> Tensor:
-        series, origins = self.state["series"], self.state["origins"]
-        places = torch.searchsorted(series, x.series_keys).clamp(max=len(series) - 1)
-        return (series[places] != x.series_keys) | (origins[places] < x.indices)
-
-    def _note_origins(self, prediction: Any) -> None:
-        series, origins = (
-            torch.cat([self.state[name], getattr(prediction, name)])
-            for name in ("series", "origins")
-        )
-        series, places = series.unique(return_inverse=True)
-        latest = series.scatter_reduce(0, places, origins, "amax", include_self=False)
-        self.state |= {"series": series, "origins": latest}
+        return self._latest(x) < x.indices
 
 
 @dataclass

@@ -8,7 +8,6 @@ summary of each target, and for the whole path, which is the greatest of its val
 Shapes: n windows, N draws, H steps, d targets.
 """
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple, Self
@@ -78,7 +77,7 @@ class Bands:
 class BandScore(Score):
     """Its scores and thresholds have H d columns, then d for each summary, then one for the path.
 
-    A gap in y has the score NaN. A value that the forecast holds impossible has an infinite one.
+    A gap in y has the score NaN.
     """
 
     task: ClassVar[Task] = "forecast"
@@ -90,17 +89,13 @@ class BandScore(Score):
     def __call__(self, prediction: PathPrediction, y: Tensor) -> Tensor:
         if prediction.scores is not None:
             return prediction.scores
-        scales, (steps, reach) = prediction.scales, self._steps(prediction)
-        impossible = (scales.possible(y) != y) & ~y.isnan()
-        own = steps.scores(y).masked_fill(impossible, math.inf)
-        draws, truth = prediction.without_gaps(y)
+        (steps, reach), (draws, truth) = self._steps(prediction, y), prediction.without_gaps(y)
         summaries = Spread.of(_summaries(draws), self.alpha).scores(_summaries(truth))
-        whole = own.nan_to_num(0, math.inf).amax(1, keepdim=True) / reach
-        is_odd = scales.by_step(impossible).any(1).repeat(1, len(SUMMARIES))
-        return torch.cat([own, summaries.masked_fill(is_odd, math.inf), whole], 1)
+        own = steps.scores(y)
+        return torch.cat([own, summaries, own.nan_to_num(0).amax(1, keepdim=True) / reach], 1)
 
     def region(self, prediction: PathPrediction, threshold: Tensor) -> Bands:
-        scales, (steps, reach) = prediction.scales, self._steps(prediction)
+        scales, (steps, reach) = prediction.scales, self._steps(prediction, prediction.mean)
         own, summary, whole = threshold.tensor_split([prediction.mean.shape[1], -1], -1)
         ends = Spread.of(_summaries(scales.by_step(prediction.draws)), self.alpha).ends(summary)
         pairs = zip(
@@ -122,11 +117,13 @@ class BandScore(Score):
     def fallback_features(self, prediction: PathPrediction) -> Tensor:
         return prediction.mean
 
-    def _steps(self, prediction: PathPrediction) -> tuple[Spread, Tensor]:
-        """Also return the greatest score that 1 - alpha of each window's own paths stay within."""
+    def _steps(self, prediction: PathPrediction, y: Tensor) -> tuple[Spread, Tensor]:
+        """Also return the greatest score that 1 - alpha of the paths keep to, outside y's gaps."""
         assert prediction.paths is not None
         steps = Spread.of(prediction.paths, self.alpha)
-        greatest = steps.scores(prediction.paths.transpose(0, 1)).amax(2).T[..., None]
+        greatest = (
+            (steps.scores(prediction.paths.transpose(0, 1)) * ~y.isnan()).amax(2).T[..., None]
+        )
         return steps, quantiles(greatest, [1 - self.alpha])[0].clamp(min=1)
 
 

@@ -81,6 +81,10 @@ class Method(ABC):
         """Learn from rows that were labelled after calibration."""
         raise UnsuitableError("Only method=online can be updated. Calibrate with it first.")
 
+    def unseen(self, x: Any) -> Tensor | None:
+        """Return which of these rows calibration saw nothing of, or None if it cannot tell."""
+        return None
+
     def p_values(self, prediction: ClassPrediction) -> Tensor:
         """Return each class's p-value, shape (n, C). A set is the classes above alpha."""
         raise UnsuitableError("Only method=cp, ncp and classwise give p-values. Use one of them.")

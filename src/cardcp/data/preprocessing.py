@@ -134,6 +134,10 @@ class Preprocessing:
         """Of the targets."""
         return units_of(self.targets, self.extremes, self.discrete)
 
+    def time_kind(self, name: str) -> str:
+        """Return how to show the values of the column that orders the rows."""
+        return self.kinds[name]
+
     def parse(self, frame: pd.DataFrame) -> Tensor:
         """Return raw rows, shape (n, p), from a frame whose columns are of their `kinds`."""
         x = np.empty((len(frame), len(self.features)))

@@ -237,7 +237,7 @@ def keep_given(data: Data, columns: str | None) -> None:
 
 def names(value: Any) -> list[str]:
     """Return the columns that a key names: none, one, or a list."""
-    listed = value if isinstance(value, list | tuple) else [] if value is None else [value]
+    listed = value if pd.api.types.is_list_like(value) else [] if value is None else [value]
     return [str(name) for name in listed]
 
 

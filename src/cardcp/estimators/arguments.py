@@ -37,7 +37,7 @@ def training_settings(arguments: Mapping[str, Any], data: Any) -> tuple[Settings
     known = [*flatten({part: settings[part] for part in (*MODEL[:-1], *SAMPLING)})]
     known = [key for key in known if not key.endswith(NOT_OURS)]
     for key in given:
-        if key.partition(".")[0] not in (*supplied, "prior"):
+        if key.partition(".")[0] not in (*supplied.keys() - {"data"}, "prior"):
             check_choice("A key of settings", key, [*known, *DATA_KEYS, LOSS])
     for stage in ("prior", "diffusion"):
         if arguments[f"{stage}_epochs"] is not None:

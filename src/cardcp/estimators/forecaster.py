@@ -23,9 +23,9 @@ from cardcp.data.series.layout import Layout
 from cardcp.data.series.reading import Source
 from cardcp.data.series.windows import Windows
 from cardcp.data.tabular import names
-from cardcp.errors import CardcpError, check_choice, check_count
+from cardcp.errors import CardcpError, check_choice, check_count, warn
 from cardcp.estimators import forecast_frames as frames
-from cardcp.estimators.arguments import plain_arguments, training_settings
+from cardcp.estimators.arguments import NOT_OURS, plain_arguments, training_settings
 from cardcp.estimators.conformal import plain_number
 from cardcp.estimators.fitted import ESTIMATOR
 from cardcp.estimators.path_functions import of_function
@@ -33,10 +33,13 @@ from cardcp.estimators.trainable import Array, Trainable, joined
 from cardcp.outputs import saved_folder
 from cardcp.prediction import PathPrediction
 from cardcp.progress import silent
+from cardcp.runs.folder import RunFolder
 from cardcp.runs.predictor import Predictor
+from cardcp.runs.settings import SAMPLING, Settings, select
 
 DATA = ("horizon", "context", "id", "time", "target", "known")  # arguments that are keys under data
-SERIES_KEYS = ("data.season", "data.calibration")
+SERIES_KEYS = ("data.season", "data.calibration", "data.discrete", "data.bounds", "data.missing")
+PARTS = ("backbone", "denoiser", "schedule")
 UNUSED = {"model": "card", "prior": "auto", "categorical": None}
 
 
@@ -98,14 +101,14 @@ class CARDForecaster(Trainable):
         }
         keys: dict[str, Any] = {key: plain_number(getattr(self, key)) for key in DATA}
         keys |= {key: names(keys[key]) for key in ("id", "target", "known")}
-        for key in (*SERIES_KEYS, "data.discrete", "data.bounds"):
-            keys[key.removeprefix("data.")] = plain_number(given.pop(key, None))
+        for key in [key for key in given if key.startswith("data.")]:
+            check_choice("A key of settings", key, SERIES_KEYS)
+            keys[key.removeprefix("data.")] = plain_number(given.pop(key))
         source, alpha = SeriesFrame(frame=_frame(history), test=0, **keys), plain_number(self.alpha)
-        build_method(
-            self.method, "band", alpha=alpha, options=options, automatic="band"
-        )  # to refuse
+        # Refuse a wrong method before any training.
+        build_method(self.method, "band", alpha=alpha, options=options, automatic="band")
         asked, registry = training_settings(self._arguments | {"settings": given}, source)
-        asked["data"] |= {"task": "forecast", "calibration": keys["calibration"]}
+        asked["data"] |= {"task": "forecast", "calibration": keys.get("calibration")}
         predictor, data = self._trained(asked, registry)
         predictor = predictor.with_method(self.method, "band", alpha, options)
         if not len(data.calibration_rows.y):
@@ -169,13 +172,12 @@ class CARDForecaster(Trainable):
 
     def update(self, history: pd.DataFrame) -> Self:
         """Move `method="online"` by the horizons that this history newly completes."""
-        if not isinstance(method := self.predictor_.method, OnlineBands):
+        if not isinstance(self.predictor_.method, OnlineBands):
             raise CardcpError('Only method="online" can be updated. Fit with it.')
         every = self._windows(history)
-        windows = every.arrived(every.panel.ends)
-        if len(windows := windows[method.unlearned(windows)]):
-            with self._working(self.predictor_) as predictor:
-                predictor.update(_batches(predictor, *windows.rows()))
+        if not len(windows := every.arrived(every.panel.ends)):
+            warn("This history has no horizon to learn from. Pass the new values with their past.")
+        self._learn(windows)
         return self
 
     def backtest(self, history: pd.DataFrame, windows: int = 5, band: str = "step") -> pd.DataFrame:
@@ -200,8 +202,7 @@ class CARDForecaster(Trainable):
             if len(some := every.between(stop, stop + horizon).in_order()):
                 forecasts = ((p, getattr(bands, band)) for p, bands in own._forecasts(some))
                 found.append(frames.tested(some, history, forecasts, own._score.alpha))
-            if isinstance(own.predictor_.method, OnlineBands):
-                own.update(history[every.panel.rows_before(stop + horizon)])
+            own._learn(every.arrived(stop + horizon))
         return pd.concat(found, ignore_index=True)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
@@ -216,7 +217,7 @@ class CARDForecaster(Trainable):
 
     @classmethod
     def _restored(cls, predictor: Predictor, folder: Path, supplied: Mapping[str, Any]) -> Self:
-        """A command's run has no arguments, but for what its model and calibration show."""
+        """A command's run gives the arguments that would train it again, as a backtest may."""
         layout: Any = predictor.model.preprocessing
         roles, asked = layout.roles, predictor.calibration
         arguments = vars(roles) | {"id": roles.id or None, "random_state": predictor.model.seed}
@@ -225,9 +226,9 @@ class CARDForecaster(Trainable):
         if (path := folder / ESTIMATOR).exists():
             stored = files.check_version(path, files.read_json(path))
             arguments |= stored.get("parameters", {}) | {"device": "auto"}
-        self = cls(
-            **arguments | {k: supplied[k] for k in ("backbone", "denoiser") if k in supplied}
-        )
+        elif (run := RunFolder(folder)).started:
+            arguments |= _chosen(run.read_config())
+        self = cls(**arguments | {k: supplied[k] for k in PARTS if k in supplied})
         self._predictor = predictor
         return self
 
@@ -275,14 +276,34 @@ class CARDForecaster(Trainable):
         """Return a forecaster that has seen nothing from `stop` on, and that may be updated."""
         method, unseen = self.predictor_.method, self._layout.unseen_from(tested.panel, True)
         is_new = bool((tested.origins >= unseen[tested.series]).all())
-        if isinstance(method, OnlineBands):
-            ending_there = tested.at(tested.series, tested.origins - self._layout.horizon + 1)
-            is_new &= bool(method.unlearned(ending_there).all())
+        is_new &= method is None or (fresh := method.unseen(tested)) is None or bool(fresh.all())
         own = copy.copy(self)
         if not is_new:
-            return own.fit(history[tested.panel.rows_before(stop)])
+            try:
+                return own.fit(history[tested.panel.rows_before(stop)])
+            except CardcpError as error:
+                raise CardcpError(
+                    "This forecaster has seen values of these windows, and a copy cannot be fitted "
+                    f"to the values before them. Lower windows. The fit said: {error}"
+                ) from error
         own._predictor = self.predictor_.replaced(method=copy.deepcopy(method))
         return own
+
+    def _learn(self, windows: Windows) -> None:
+        """Move an online calibration by those of these windows that are new to it."""
+        method = self.predictor_.method
+        if isinstance(method, OnlineBands) and len(new := windows[method.unlearned(windows)]):
+            with self._working(self.predictor_) as predictor:
+                predictor.update(_batches(predictor, *new.rows()))
+
+
+def _chosen(config: Settings) -> dict[str, Any]:
+    """Return the arguments for those of a run's keys that were not chosen automatically."""
+    keys = select(config, ("data", "model", *PARTS, *SAMPLING), config["automatic"])
+    parts = {name: keys.pop(f"{name}.kind", "auto") for name in (*PARTS, "sampler")}
+    wanted = (key for key in keys if key in SERIES_KEYS or not key.startswith("data."))
+    settings = {key: keys[key] for key in wanted if not key.endswith(NOT_OURS)}
+    return {"settings": settings | {"sampler": parts.pop("sampler")}, **parts}
 
 
 def _frame(history: Any) -> pd.DataFrame:

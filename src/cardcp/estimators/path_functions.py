@@ -9,6 +9,7 @@ from torch import Tensor
 
 from cardcp.conformal.band_methods import band_thresholds
 from cardcp.conformal.bands import Spread
+from cardcp.conformal.regions import Boxes
 from cardcp.data.series.windows import Windows
 from cardcp.errors import CardcpError
 from cardcp.prediction import PathPrediction
@@ -26,16 +27,19 @@ def of_function(
             "A function is calibrated on this history, which has no whole horizon after the values "
             "that trained. Pass a history that is as long as fit's, or longer."
         )
-    scores, horizons, y = [], [], latest.targets()
+    scores, horizons, y, are_whole = [], [], latest.targets(), True
     for each, _ in drawn(latest):
         truth, y = y.tensor_split([len(each)])
         draws, truth = each.without_gaps(truth)
-        spread = Spread.of(_applied(function, draws), alpha)
-        scores.append(spread.scores(_applied(function, truth[:, None])[:, 0]))
+        true = _applied(function, truth[:, None])[:, 0]
+        scores.append(Spread.of(_applied(function, draws), alpha).scores(true))
+        are_whole &= bool((true % 1 == 0).all())
         horizons.append(each.horizons)
     threshold = band_thresholds(torch.cat(scores), len(torch.cat(horizons).unique()), alpha)
     values = torch.cat([_applied(function, p.scales.by_step(p.draws)) for p, _ in drawn(windows)])
     box = Spread.of(values, alpha).ends(threshold)
+    if are_whole and (values % 1 == 0).all():
+        box = Boxes(box.lower.ceil().minimum(box.upper.floor()) + 0.0, box.upper.floor() + 0.0)
     found = {"mean": values.mean(1), "lower": box.lower, "upper": box.upper}
     return {name: column[:, 0].numpy() for name, column in found.items()}
 

@@ -24,7 +24,7 @@ def over_time(run_results: RunResults, results: list[Result]) -> Iterator[Plot]:
     dated = False
     if all("time" in each.rows for each in results):
         along, label = np.concatenate([each.rows["time"] for each in results]), time
-        dated = run_results.preprocessing.kinds[time] == "date"
+        dated = run_results.preprocessing.time_kind(time) == "date"
     order = along.argsort(stable=True)[: np.isfinite(along).sum()]
     if not len(order):
         return

@@ -192,7 +192,7 @@ def _latest(run_results: RunResults, result: Result) -> Iterator[_Part]:
         if times is None:
             name, rows = f"the last rows of {result.metrics['input']}", covered[-count:]
         elif np.isfinite(start := np.sort(np.nan_to_num(times, nan=-np.inf))[-count]):
-            shown = moment(start, run_results.preprocessing.kinds[column])
+            shown = moment(start, run_results.preprocessing.time_kind(column))
             name, rows = f"the latest period, where {column} ≥ {shown}", covered[times >= start]
         else:
             continue

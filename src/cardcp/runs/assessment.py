@@ -80,9 +80,13 @@ def assess(job: Job, model: Model, evaluation: Path | None, calibration: Path | 
 
 def check_calibrations(job: Job, model: Model, stored: Sequence[Path], evaluation: Path) -> None:
     """Evaluate stored calibrations on the job's rows, each with its own sampler."""
+    rows = job.data.test_rows
     for folder in sorted(stored, key=sequence_of):
         predictor = with_calibration(_predictor(job, model), folder, job.registry)
-        if same_rows(predictor.calibration.get("rows"), job.data.fingerprint):
+        unseen = predictor.method.unseen(rows.x) if predictor.method else None
+        job.data.test_rows = rows.take(unseen) if unseen is not None and unseen.any() else rows
+        is_same = same_rows(predictor.calibration.get("rows"), job.data.fingerprint)
+        if is_same if unseen is None else not unseen.any():
             warn(f"{folder.name} was calibrated on these very rows, so they are no test of it.")
         _check(job, predictor, folder, "test", evaluation)
 

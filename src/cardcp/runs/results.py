@@ -54,7 +54,9 @@ def save_evaluation(
         metrics |= target.summary(rows, seen)
         if "point" in rows:
             y = rows["y"] if target.continuous else rows["y"].long()
-            metrics |= measured(own_metrics(job), rows.pop("point"), y)
+            whole = ~y.reshape(len(y), -1).isnan().any(1)  # a horizon may have gaps
+            whole |= ~whole.any()
+            metrics |= measured(own_metrics(job), rows.pop("point")[whole], y[whole])
         rows = rows | extra
     if "confidence" in rows and data.preprocessing.image and isinstance(data.test_rows.x, Images):
         uncertain = rows["confidence"].argsort(stable=True)[:UNCERTAIN]

@@ -138,6 +138,8 @@ def _parse(text: str, dayfirst: bool) -> tuple[datetime | None, timedelta | None
     with suppress(ValueError):
         if re.fullmatch(rf"{_YEAR}|\d{{8}}", text):
             return datetime(int(text[:4]), int(text[4:6] or 1), int(text[6:] or 1)), None
+        if quarter := re.fullmatch(rf"({_YEAR})[- ]?[qQ]([1-4])", text):
+            return datetime(int(quarter[1]), 3 * int(quarter[2]) - 2, 1), None
         if parts := _PARTS.fullmatch(text):
             date, hour, minute, second, fraction, half, utc, sign, hours, minutes = parts.groups("")
             clock = int(hour) % 12 + 12 * (half.lower() == "pm") if half else int(hour or 0)

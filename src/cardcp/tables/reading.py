@@ -121,12 +121,13 @@ def interpret(
     trained: Dialect | None = None,
     *,
     zone: str | None = None,
+    missing: Sequence[str] | None = None,
 ) -> Reading:
     """Understand a data frame as `read_table` would a file, but trust its dtypes.
 
     With `trained`, these are new rows, and are read as by `stream_table`.
     """
-    missing = trained.missing if trained else None
+    missing = trained.missing if trained else missing
     chunk_rows(frame.shape[1])
     names = column_names([str(name) for name in frame.columns])
     forced = {names[place]: kinds[name] for name, place in _places(kinds, names).items()}

@@ -12,6 +12,12 @@ Ticks = NDArray[np.int64]
 DAY = 86_400_000_000  # microseconds
 CYCLES = (1.0, 7.0, 365.2425)  # in days
 COMPACT = {"%Y%m%d": 8, "%Y%m": 6}  # dates that are written as whole numbers, and their digits
+MONTH_DAYS = {
+    "last": pd.offsets.MonthEnd(),
+    "first": pd.offsets.MonthBegin(),
+    "last business": pd.offsets.BMonthEnd(),
+    "first business": pd.offsets.BMonthBegin(),
+}
 
 
 class Times(NamedTuple):
@@ -29,14 +35,14 @@ class Clock:
         unit: `number`, `month` or `business day`; or the microsecond, on the `local` clock or as an
             `instant`. Hours run evenly through a clock change, and days keep their local time.
         zone: That of the times, if they have one.
-        month_end: Whether every date is the last of its month.
+        month_day: Which of `MONTH_DAYS` every date is, if any.
         written: The format of dates that are written as whole numbers.
     """
 
     unit: str = "number"
     size: int = 1
     zone: str | None = None
-    month_end: bool = False
+    month_day: str | None = None
     written: str | None = None
 
     def fitted(self, times: Times, follows: NDArray[np.bool_]) -> "Clock":
@@ -45,10 +51,8 @@ class Clock:
         def with_unit(unit: str) -> tuple["Clock", bool]:
             steps = np.diff(replace(self, unit=unit).ticks(times))[follows]
             sizes, counts = np.unique(steps[steps > 0], return_counts=True)
-            size = int(sizes[counts.argmax()]) if len(sizes) else 1
-            return replace(self, unit=unit, size=size), bool(
-                ((steps % size == 0) & (steps > 0)).all()
-            )
+            clock = replace(self, unit=unit, size=int(sizes[counts.argmax()]) if len(sizes) else 1)
+            return clock, clock._fits(times, follows)
 
         if self.unit == "number":
             return with_unit("number")[0]
@@ -56,12 +60,25 @@ class Clock:
         dates = pd.DatetimeIndex(times.local.view("M8[us]"))
         in_weeks = is_local and local.size % (7 * DAY) == 0 and dates.day.nunique() > 1
         if local.size >= 28 * DAY and not in_weeks:
-            return replace(with_unit("month")[0], month_end=bool(dates.is_month_end.all()))
+            days = dates.unique()
+            fitting = (name for name, day in MONTH_DAYS.items() if all(map(day.is_on_offset, days)))
+            return replace(with_unit("month")[0], month_day=next(fitting, None))
         if local.size == DAY and dates.day_of_week.max() < 5 and dates.nunique() > 5:
             return with_unit("business day")[0]
         if local.size >= DAY:
             return local if is_local or not is_instant else instant
         return instant if is_instant or not is_local else local
+
+    def settled(self, times: Times, follows: NDArray[np.bool_]) -> "Clock":
+        """Let new rows tell the local clock from instants, which only a clock change can."""
+        other = replace(
+            self, unit={"local": "instant", "instant": "local"}.get(self.unit, self.unit)
+        )
+        return other if not self._fits(times, follows) and other._fits(times, follows) else self
+
+    def _fits(self, times: Times, follows: NDArray[np.bool_]) -> bool:
+        steps = np.diff(self.ticks(times))[follows]
+        return bool(((steps % self.size == 0) & (steps > 0)).all())
 
     @property
     def dated(self) -> bool:
@@ -103,8 +120,12 @@ class Clock:
         days = dates.astype("M8[D]")
         if self.unit == "month":
             months = days.astype("M8[M]")
-            day = np.timedelta64(31, "D") if self.month_end else days - months
+            day = np.timedelta64(31, "D") if "last" in (self.month_day or "") else days - months
             moved = np.minimum(months + units + day, months + units + 1 - np.timedelta64(1, "D"))
+            if self.month_day == "first business":
+                moved = np.busday_offset(months + units, 0, "forward")
+            elif self.month_day == "last business":
+                moved = np.busday_offset(moved, 0, "backward")
             return self.localised(moved + (dates - days))
         if self.unit == "business day":
             return self.localised(np.busday_offset(days, units, "backward") + (dates - days))

@@ -139,6 +139,9 @@ class Layout(Preprocessing):
         known += sum(column.width for column in self.covariates)
         return Shape(self.context, self.horizon, self.season, len(self.targets), known)
 
+    def time_kind(self, name: str) -> str:
+        return "date" if self.clock.dated else "number"
+
     def panel(self, history: Source, future: Source | None = None) -> Panel:
         """Read new rows as the training rows were read."""
         trained, kinds = tables.Dialect(**self.source), self.kinds

@@ -82,16 +82,15 @@ class Series(Data):
         tested = panel.ends - self.test
         trained = tested - self.calibration
         until = trained.clamp(min=0).minimum(panel.lengths)
-        everyone = torch.arange(len(until))
-        if (
-            until.max() < self.horizon + 2
-            or not panel.has_values(everyone, 0 * until, until).any(0).all()
-        ):
+        if until.max() < self.horizon + 2:
             raise CardcpError(
                 f"Too few values are left to train on: at most {int(until.max()):,} steps of a "
                 f"series, after {self.calibration:,} to calibrate and {self.test:,} to test. "
                 f"{self.horizon + 2:,} are needed. Give longer series, or a shorter horizon."
             )
+        has_values = panel.has_values(torch.arange(len(until)), 0 * until, until).any(0)
+        for name in (name for name, has in zip(roles.target, has_values, strict=True) if not has):
+            raise CardcpError(f"{name} has no value early enough to train on. Leave it out.")
         keys = {key: getattr(self, key) for key in ("context", "season", "discrete")}
         keys |= {"calibrated": self.calibration, "bounds": self._bounds(panel)}
         layout: Any = self.stored_preprocessing or Layout.of_training(
@@ -148,8 +147,10 @@ class Series(Data):
 
     def _spans(self, panel: Panel) -> tuple[int, int]:
         """Return the steps that test, and those that calibrate."""
-        horizon, count = self.horizon, len(panel.lengths)
-        length, wanted = int(panel.lengths.median()), math.ceil(WANTED / count) * self.horizon
+        horizon, lengths = self.horizon, panel.lengths.sort().values
+        length = int(lengths[(2 * lengths.cumsum(0) >= lengths.sum()).nonzero()[0]])  # by values
+        is_running = (panel.lengths > panel.ends - horizon) & (panel.lengths > 2 * horizon)
+        wanted = math.ceil(WANTED / (count := max(1, int(is_running.sum())))) * horizon
 
         def steps(given: Any, usual: int) -> int:
             if given is None:
@@ -212,7 +213,7 @@ class SeriesFrame(Series):
     frame: pd.DataFrame
 
     def source(self) -> Source:
-        return Source(self.frame)
+        return Source(self.frame, self._dialect)
 
 
 def panel_fingerprint(panel: Panel) -> str:

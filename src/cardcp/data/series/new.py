@@ -1,5 +1,6 @@
 """Series that a trained model reads from `input=`. It never meets a value that it trained on."""
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +13,7 @@ from cardcp.data.new_rows import Chunk, NewRows
 from cardcp.data.series.module import panel_fingerprint
 from cardcp.data.series.reading import Source
 from cardcp.data.series.windows import Windows
-from cardcp.errors import CardcpError
+from cardcp.errors import CardcpError, check_number
 
 CHUNK = 1024  # series at once
 
@@ -28,8 +29,8 @@ class NewSeries(NewRows):
         start = layout.unseen_from(panel, calibration=self.test is None)
         tested = start
         if self.test is not None:
-            share = (self.test * (panel.ends - start).max()).ceil().long()
-            tested = panel.ends - (share.clamp(min=horizon) if self.test else 0)
+            steps = self.test * (int((panel.ends - start).max()) if self.test < 1 else 1)
+            tested = panel.ends - (max(horizon, math.ceil(steps)) if self.test else 0)
         calibrating = windows.arrived(tested) if self.ordered else windows.latest(tested)
         self.train_rows = windows[:0].rows()
         self.calibration_rows = calibrating[: 0 if self.test is None else None].rows()
@@ -42,6 +43,9 @@ class NewSeries(NewRows):
         parts = self.train_rows, self.calibration_rows, self.test_rows
         self.parts = [np.arange(len(rows.y)) for rows in parts]
         self.fingerprint, self.task, self.learns = panel_fingerprint(panel), layout.task, False
+
+    def _check_keys(self) -> None:
+        check_number("data.test", self.test or 0, zero=True)
 
     @staticmethod
     def unlabelled(*arguments: Any) -> Iterator[Chunk]:

@@ -17,6 +17,7 @@ from cardcp.errors import CardcpError
 from cardcp.randomness import derive_seed
 
 EVEN_RUN = 16  # so many equal gaps in a row, or half as many in a whole series, are another step
+STRAYS = 0.1  # the share of series that may end before or after "now"
 SPARSEST, SMALL = 100, 10**6  # a grid may have this many steps for each row, or be small
 
 
@@ -76,7 +77,7 @@ class Panel:
         codes, times = np.unique(codes[rows], return_inverse=True)[1], _take(times, rows)
         heads = np.flatnonzero(np.diff(codes, prepend=-1))
         names = frame[roles.id].iloc[np.minimum.reduceat(rows, heads)]
-        clock = long.clock.fitted(times, np.diff(codes) == 0) if fits else long.clock
+        clock = (long.clock.fitted if fits else long.clock.settled)(times, np.diff(codes) == 0)
         index = _indices(clock, names, codes, times)
 
         y, steps = frame[roles.target].to_numpy(np.float64)[rows], index - index[heads][codes]
@@ -111,16 +112,21 @@ class Panel:
 
     @cached_property
     def shares_clock(self) -> bool:
-        """Whether most series end together, and are not each numbered from the same start."""
-        ends = self.first + self.lengths
-        if not self.clock.dated and len(self.first.unique()) == 1:
-            return len(ends.unique()) == 1
-        return bool(ends.max() - ends.median() <= self.horizon)
+        """Dates do. Whole numbers do not, if they count from one start and many end early."""
+        if self.clock.dated or len(self.first.unique()) > 1:
+            return True
+        return bool((self.lengths < self._now - self.first).double().mean() <= STRAYS)
 
     @cached_property
     def ends(self) -> Tensor:
-        """The steps from each series' start to now: the latest end of all, or else its own."""
-        return (self.first + self.lengths).max() - self.first if self.shares_clock else self.lengths
+        """The steps from each series' start to now, or with no shared clock to its own end."""
+        return self._now - self.first if self.shares_clock else self.lengths
+
+    @property
+    def _now(self) -> Tensor:
+        """The latest end, but for a few series that run ahead of the rest."""
+        ends = (self.first + self.lengths).sort(descending=True).values
+        return ends[int(STRAYS * len(ends))]
 
     def has_values(self, series: Tensor, start: Tensor, stop: Tensor) -> Tensor:
         """Return whether each target has a value from step `start` to before `stop`: (n, d)."""

@@ -12,6 +12,7 @@ import pandas as pd
 from cardcp import tables
 from cardcp.data.series.clock import Clock, Times, compact_dates, compact_format
 from cardcp.errors import CardcpError, suggestion
+from cardcp.tables.zones import offsets_in
 
 
 @dataclass(frozen=True)
@@ -75,9 +76,7 @@ class Source:
         self, roles: Roles, kinds: Mapping[str, Any], trained: tables.Dialect, clock: Clock
     ) -> Long:
         """Read the columns of `kinds` as they were read in training."""
-        zones = {name: trained.zones_of(name) for name in kinds}
-        zones[roles.time] = [clock.zone] if clock.zone else []
-        reading = self._read([*kinds], kinds, replace(trained, zones=zones))
+        reading = self._read([*kinds], kinds, trained)
         _complete(reading.frame, roles)
         return self._timed(reading, roles, clock)
 
@@ -99,13 +98,25 @@ class Source:
             instants = _whole(again[roles.time].to_numpy())
             if (instants == local).all():  # they were written without a zone
                 instants = _whole(clock.localised(values).tz_convert(None).to_numpy())
+            # Offsets of one season leave the zone open, until later rows show it.
+            utc, zones = instants.view("M8[us]"), reading.dialect.zones_of(roles.time)
+            fitting = (zone for zone in zones if (utc + offsets_in(zone, utc) == values).all())
+            clock = replace(clock, zone=next(fitting, clock.zone))
         return Long(reading, Times(local, instants), clock)
 
     def _read(
         self, names: list[str], kinds: Mapping[str, Any], trained: tables.Dialect | None = None
     ) -> tables.Reading:
         if isinstance(self.table, pd.DataFrame):
-            return tables.interpret(columns_of(self.table, names), kinds, trained)
+            frame, missing = columns_of(self.table, names), self.dialect.missing
+            read = tables.interpret(frame, kinds, trained, missing=missing)
+
+            def named(found: Any) -> dict[str, Any]:  # as they were, since it trims the names
+                return {names[[*read.frame].index(name)]: each for name, each in found.items()}
+
+            dialect = replace(read.dialect, zones=named(read.dialect.zones), missing=missing)
+            frame = read.frame.set_axis(names, axis=1)
+            return tables.Reading(frame, named(read.kinds), named(read.notes), "", dialect)
         if trained is None:
             return tables.read_table(self.table, self.dialect, kinds, named=names, others=False)
         chunks = tables.stream_table(self.table, self.dialect, kinds, [], trained)
@@ -119,6 +130,8 @@ def columns_of(frame: pd.DataFrame, names: list[str]) -> pd.DataFrame:
     frame = (frame.reset_index(levels) if levels else frame).rename(columns=str)
     for name in (name for name in names if name not in frame):
         raise CardcpError(f"The frame has no column {name}. {suggestion(name, frame.columns)}")
+    for name in (name for name in names if (frame.columns == name).sum() > 1):
+        raise CardcpError(f"The frame has several columns named {name}. Keep one of them.")
     periods = [name for name in names if isinstance(frame[name].dtype, pd.PeriodDtype)]
     return frame[names].assign(**{name: frame[name].dt.start_time for name in periods})
 

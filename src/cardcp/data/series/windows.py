@@ -131,7 +131,7 @@ class Windows:
         future = self.panel.has_values(
             self.series, self.origins, self.origins + self.layout.horizon
         )
-        return self[self._have_pasts & future.any(1)]
+        return self[self._have_pasts.all(1) & future.any(1)]
 
     def for_calibration(self) -> Self:
         """Keep as many as are worth their draws, at random and in order."""
@@ -146,22 +146,25 @@ class Windows:
 
     def arrived(self, stop: Tensor) -> Self:
         """Likewise for an online calibration: four origins a horizon, wherever a batch ends."""
-        stride = max(1, self.layout.horizon // 4)
-        return self.between(
-            self._recent(stop, 4), stop - (stop + self.panel.first) % stride, stride
-        )
+        stride, start = max(1, self.layout.horizon // 4), self._recent(stop, 4)
+        start = start.clamp(min=self.layout.context // 2)  # or a batch would lack its past
+        return self.between(start, stop - (stop + self.panel.first) % stride, stride)
 
     def checked(self) -> Self:
         """Refuse to forecast from no past, or without a covariate's future."""
         panel, layout = self.panel, self.layout
-        for row in (~self._have_pasts).nonzero()[:1, 0].tolist():
+        for row, j in (~self._have_pasts).nonzero()[:1].tolist():
             series, origin = int(self.series[row]), int(self.origins[row])
             raise CardcpError(
-                f"There is nothing to forecast {panel.name(series)} from: a target has no value in "
-                f"the {layout.context} steps before {panel.time(series, origin)}. Leave it out."
+                f"There is nothing to forecast {panel.name(series)} from: {layout.roles.target[j]} "
+                f"has no value in the {layout.context} steps before {panel.time(series, origin)}. "
+                "Leave that series out."
             )
-        lacking = panel.covariates.iloc[self._places().flatten().numpy()].isna().to_numpy()
-        for place, column in torch.from_numpy(lacking.copy()).nonzero()[:1].tolist():
+        places = self._places().flatten()
+        blank = torch.tensor(panel.covariates.iloc[places.numpy()].isna().to_numpy(bool))
+        is_level = [None in getattr(column, "levels", ()) for column in layout.covariates]
+        lacking = blank & ~(panel.given[places, None] & torch.tensor(is_level, dtype=torch.bool))
+        for place, column in lacking.nonzero()[:1].tolist():
             row, step = divmod(place, layout.horizon)
             series, name = int(self.series[row]), panel.covariates.columns[column]
             raise CardcpError(
@@ -228,7 +231,7 @@ class Windows:
     @property
     def _have_pasts(self) -> Tensor:
         start = self.origins - self.layout.context
-        return self.panel.has_values(self.series, start, self.origins).all(1)
+        return self.panel.has_values(self.series, start, self.origins)
 
     def _places(self, start: int = 0) -> Tensor:
         """Return the places from `start` steps after each origin to the horizon's end."""

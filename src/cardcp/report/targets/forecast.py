@@ -107,7 +107,7 @@ class ForecastReport(TargetReport):
 
     def _periods(self, result: Result) -> dict[str, str]:
         times, found = result.rows["time"], {}
-        kind = self.known.kinds[self.run_results.config["data"]["time"]]
+        kind = self.known.time_kind(self.run_results.config["data"]["time"])
         for i, some in enumerate(forecast.periods(times), 1):
             ends = (moment(end, kind)[:16] for end in (times[some].min(), times[some].max()))
             found[f"coverage_period_{i}"] = _range(*ends)
