@@ -34,7 +34,7 @@ def heading(calibration: Result) -> str:
 def tested_rows(metrics: Mapping[str, Any]) -> str:
     rows = "windows" if "n_distinct" in metrics else "rows"
     which = f"{rows} of {metrics['input']}" if "input" in metrics else f"test {rows}"
-    return f"{metrics['n_test']:,} {which}"
+    return "the steps of " * (rows == "windows") + f"{metrics['n_test']:,} {which}"
 
 
 def sentences(run_results: RunResults, calibration: Result) -> list[str]:

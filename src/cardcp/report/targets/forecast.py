@@ -40,9 +40,6 @@ class ForecastReport(TargetReport):
     def promise(self, calibration: Result) -> str:
         return f"the truth at {100 * (1 - calibration.metrics['alpha']):g} of every 100 steps"
 
-    def outcome(self, calibration: Result) -> str:
-        return f"covered {percent(calibration.metrics['coverage'])} of the steps"
-
     def plain_accuracy(self, result: Result) -> str:
         ours, naive = (number(result.metrics[key]) for key in ("rmse", "naive_rmse"))
         return (
@@ -118,7 +115,8 @@ class ForecastReport(TargetReport):
         for i, row in enumerate(charts["chart_rows"]):
             past, j = charts["chart_past"][i, :, i % d], i % d
             label = charts["chart_labels"][i].tobytes().decode(errors="ignore").strip()
-            figure, axes = canvas(f"steps: {label}", self.known.targets[j].name)
+            figure, axes = canvas("steps from the origin", self.known.targets[j].name)
+            axes.set_title(label, fontsize=8)
             truth = charts["y"][row, j::d]
             steps, level = np.arange(1, len(truth) + 1), 1 - bands.metrics.get("alpha", 0.05)
             for key, name, colour in (
