@@ -66,7 +66,7 @@ def test_a_split_by_time_allows_for_errors_that_came_before_the_calibration_rows
     x, noise = random.normal(size=(2, 2000))
     write(x=x, day=day, y=x + noise * np.where(stormy, 2, 0.5))
     keys = "data.time=day", "data.ignore=[day]"
-    assert "the greatest of 5 past periods'" in call("train", *QUICK, *keys).ok().out
+    assert "at least that of 5 past periods" in call("train", *QUICK, *keys).ok().out
     (path,) = Path("run/calibration").glob("*/metrics.json")
     assert json.loads(path.read_text())["coverage"] == pytest.approx(0.9, abs=0.07)
 

@@ -62,7 +62,7 @@ def sentences(run_results: RunResults, calibration: Result) -> list[str]:
     said = [" ".join(first), *splits]
     if (periods := metrics.get("periods", 0)) > 1:
         said.append(
-            f"To allow for drift, the threshold is the greatest of {periods} past periods'."
+            f"To allow for drift, the threshold is at least that of {periods} past periods."
         )
     if calibration.fell_back:
         said.append(f"NCP fell back to plain CP, because {calibration.fell_back}.")

@@ -2,8 +2,8 @@
 
 New rows lie further from the training rows than the calibration rows do, and one calm period says
 little of the next. So the model is also trained at an earlier origin, and scored on the rows that
-followed. Both models' rows are cut into periods, and the threshold is the greatest that any period
-needs. If k periods and the next are exchangeable, it suffices for the next with chance k / (k + 1).
+followed. Both models' rows are cut into periods, each of which needs a threshold. The one that is
+used is a prediction bound for the next period's, and is at least the greatest of them.
 """
 
 import warnings
@@ -11,6 +11,7 @@ from contextlib import suppress
 
 import numpy as np
 import torch
+from scipy.special import stdtrit
 from torch import Tensor
 
 from cardcp.conformal.methods import SplitCP
@@ -25,6 +26,7 @@ from cardcp.runs.predictor import Predictor
 from cardcp.runs.retraining import retrained
 
 PERIODS = 2  # of the calibration rows. The earlier origin is scored on one more
+CONFIDENCE = 0.9  # that the threshold suffices for the next period
 FEWEST_MISSES = 10  # that a period should have at level alpha, or its threshold is mostly noise
 
 
@@ -42,8 +44,21 @@ def allow_for_drift(job: Job, predictor: Predictor) -> None:
     if not job.source:  # another run's f_φ has seen the later rows
         with warnings.catch_warnings(action="ignore"), suppress(CardcpError):  # too few rows
             found += _at_earlier_origin(job, data, score, size * (PERIODS + 1) // PERIODS)
-    method.state["threshold"] = torch.stack([method.state["threshold"], *found]).max()
+    method.state["threshold"] = method.state["threshold"].maximum(
+        next_threshold(torch.stack(found))
+    )
     predictor.calibration["periods"] = len(found)
+
+
+def next_threshold(thresholds: Tensor) -> Tensor:
+    """Return Student's upper bound for one more period, mean + t s √(1 + 1/k), or their greatest.
+
+    The greatest of k exchangeable periods suffices for the next with chance k / (k + 1) alone.
+    """
+    if (k := len(thresholds)) < 3 or not thresholds.isfinite().all():
+        return thresholds.max()
+    reach = float(stdtrit(k - 1, CONFIDENCE)) * (1 + 1 / k) ** 0.5
+    return (thresholds.mean() + reach * thresholds.std()).maximum(thresholds.max())
 
 
 def _at_earlier_origin(job: Job, data: DataModule, score: Score, span: int) -> list[Tensor]:
