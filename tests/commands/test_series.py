@@ -119,6 +119,8 @@ def test_another_denoiser_shares_the_prior(call, run):
     call("train", *KEYS, "run=other", "model.prior.from=run", "denoiser=mixture").ok()
     ours, theirs = (read(run.parent / name / "metrics.json") for name in ("run", "other"))
     assert ours["prior_wql"] == theirs["prior_wql"] and ours["wql"] != theirs["wql"]
+    shorter = [key.replace("horizon=7", "horizon=3") for key in KEYS]
+    call("train", *shorter, "run=third", "model.prior.from=run").refused("horizon 7")
 
 
 def test_two_ranks_train_and_agree_with_one_on_the_result(call, run, torchrun):

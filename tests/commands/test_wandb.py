@@ -237,3 +237,13 @@ def test_lightnings_logger_by_its_target_keeps_its_own_arguments(call, pretend_o
 )
 def test_bad_names_are_refused(call, key, phrase):
     call("train", *PRIOR, f"logger.{key}").refused(phrase)
+
+
+def test_a_forecast_sends_its_curves_and_each_bands_coverage(call, tmp_path):
+    values = np.random.default_rng(0).normal(size=120).cumsum()
+    pd.DataFrame({"ds": range(120), "y": values}).to_csv("walk.csv", index=False)
+    asked = ["data=series", "data.path=walk.csv", "data.horizon=3", "model.prior.epochs=1"]
+    call("train", *asked, "model.diffusion.epochs=1", "n_samples=20", "logger=wandb").ok()
+    (run,) = logged(tmp_path)
+    assert {"wql", "naive_wql", "path_coverage", "total_coverage"} <= run.summary.keys()
+    assert any("diffusion/validation_crps" in row for row in run.history)

@@ -2,6 +2,7 @@
 
 import lightning.pytorch as pl
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from fake_device import CPU, DEVICE, MIXED, fake_device
@@ -179,3 +180,13 @@ def test_a_card_trained_by_hand(target, y, denoiser, moved, tmp_path):
     assert {value.device for value in card.state_dict().values()} == {home}
     loaded = cardcp.load(tmp_path / "saved", backbone_class=network)
     torch.testing.assert_close(loaded(x), predictor(x.to(DEVICE)))
+
+
+def test_a_forecaster_trains_and_draws_on_the_device():
+    values = torch.randn(2, 120, generator=RANDOM).cumsum(1).numpy()
+    frame = pd.DataFrame({"ds": pd.date_range("2024", periods=120), "a": values[0], "b": values[1]})
+    frame, steps = frame.drop([30, 31, 70]), Steps()
+    arguments = {"id": None, "target": ["a", "b"], "trainer": {"callbacks": [steps]}}
+    model = cardcp.CARDForecaster(3, **arguments, **SHORT).fit(frame)
+    assert np.isfinite(model.predict(frame).upper_b).all() and model.predictor_.device == DEVICE
+    assert {("prior", "training", DEVICE), ("diffusion", "training", DEVICE)} <= steps.seen

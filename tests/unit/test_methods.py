@@ -14,6 +14,7 @@ from cardcp.conformal.ncp import NCP
 from cardcp.conformal.neighbourhoods import Neighbourhoods, Reference, grid_of
 from cardcp.conformal.number_scores import Residual
 from cardcp.prediction import ClassPrediction, NumberPrediction
+from cardcp.runs.rolling import next_threshold
 
 
 def seeded(seed=0):
@@ -124,3 +125,10 @@ def test_naive_intervals_are_the_models_own():
     prediction, _ = draw_rows("regression", 500, seeded())
     size = Naive(Residual(alpha=0.1)).predict(prediction).size.mean().item()
     assert size == pytest.approx(0.7 * 2 * 1.645, rel=0.04)
+
+
+def test_the_bound_on_the_next_periods_threshold_holds_nine_times_in_ten():
+    periods = torch.randn(3000, 6, generator=seeded()).double()
+    held = [next_threshold(each[:5]) >= each[5] for each in periods]
+    assert torch.stack(held).double().mean() == pytest.approx(0.9, abs=0.02)
+    assert next_threshold(torch.tensor([1.0, 3.0])) == 3

@@ -147,7 +147,7 @@ def restored(
 
 
 def _for_score(method: type[Method], score: type[Score]) -> type[Method]:
-    return for_bands(method) if issubclass(score, BandScore) else method
+    return for_bands(method) if getattr(score, "task", None) == "forecast" else method
 
 
 def _class(group: str, given: Any, base: type, named: Mapping[str, type]) -> type:

@@ -49,7 +49,7 @@ class PathDenoiser(Denoiser):
         if not (horizon := getattr(self.target, "horizon", 0)):
             raise UnsuitableError("denoiser=paths is for series. Use denoiser=auto.")
         self.horizon, d, width = horizon, outputs // horizon, self.width
-        self.targets, self.latent = d, d * bool(self.depth)
+        self.targets, self.extra_coordinates = d, d * bool(self.depth)
         self.encoder = nn.Sequential(
             nn.Linear(inputs // d + horizon + d, width),
             nn.SiLU(),
@@ -112,7 +112,7 @@ class PathDenoiser(Denoiser):
         a, b = self.schedule.scales(t)
         return a * r_t - b * self._velocity(r_t, t, context) if self.depth else a * r_t
 
-    def residuals(self, r: Tensor, context: Tensor) -> Tensor:
+    def to_residuals(self, r: Tensor, context: Tensor) -> Tensor:
         z, size = r.unflatten(-1, (self.targets, -1)).tensor_split([self.horizon], -1)
         z = z * (SIZE_MEAN + SIZE_SD * size).clamp(-4, 6).exp() if self.depth else z
         z = self._mixed @ z * self._log_spectrum(context)[:, None].exp()

@@ -75,12 +75,12 @@ class Denoiser(nn.Module):
         default_schedule: What `schedule=auto` means for it.
         image_input: What its x is for images: a backbone's `features`, `intermediate` features,
             or for small images their `pixels`.
-        latent: Further coordinates that it diffuses beside those of y. See `residuals`.
+        extra_coordinates: How many it diffuses beside those of y. See `to_residuals`.
         arguments: Those of its constructor, which are saved beside its weights.
     """
 
     members: int = 1
-    latent: int = 0
+    extra_coordinates: int = 0
     default_schedule: ClassVar[str] = "cosine"
     image_input: ClassVar[str] = "features"
     arguments: dict[str, Any]
@@ -137,8 +137,8 @@ class Denoiser(nn.Module):
         time = (torch.as_tensor(t).to(r_t) / self.schedule.timesteps).expand(n, m)[..., None]
         return a * r_t - b * self.velocity(r_t, time, context[:, None].expand(n, m, -1))
 
-    def residuals(self, r: Tensor, context: Tensor) -> Tensor:
-        """Return (y - centre) / scale from the diffused points r, shape (n, m, d + `latent`)."""
+    def to_residuals(self, r: Tensor, context: Tensor) -> Tensor:
+        """Return (y - centre) / scale from the diffused points r, shape (n, m, any)."""
         return r
 
     def loss(self, x: Tensor, f: Tensor, y: Tensor, generator: torch.Generator) -> Tensor:

@@ -42,7 +42,10 @@ class Sampling:
         own: Base | None = denoiser.distribution(encoding, keys, self)
         if own is not None:
             return own
-        if not self.sampler.deterministic or encoding.centre.shape[1] + denoiser.latent > 1:
+        if (
+            not self.sampler.deterministic
+            or encoding.centre.shape[1] + denoiser.extra_coordinates > 1
+        ):
             return Draws(self.draws(denoiser, encoding, keys))
         parts = [
             self._trace(denoiser, rows)
@@ -54,7 +57,7 @@ class Sampling:
     def draws(self, denoiser: Denoiser, encoding: Encoding, keys: Tensor) -> Tensor:
         """Return draws of y, shape (n, N, d), each by a run of the sampler."""
         size, parts = max(1, _points(encoding) // self.n_samples), []
-        d = encoding.centre.shape[1] + denoiser.latent
+        d = encoding.centre.shape[1] + denoiser.extra_coordinates
         for context, some_keys in zip(encoding.context.split(size), keys.split(size), strict=True):
             random = RowRandom(some_keys.to(context.device), "draws")
             parts.append(self._solve(denoiser, context, partial(random.normal, self.n_samples, d)))
@@ -64,7 +67,11 @@ class Sampling:
     @torch.no_grad()
     def trajectory(self, denoiser: Denoiser, encoding: Encoding, keys: Tensor) -> Tensor:
         """Return y_t at each step of the sampler, from noise to a draw: (n, N, steps + 1, d)."""
-        path, context, d = [], encoding.context, encoding.centre.shape[1] + denoiser.latent
+        path, context, d = (
+            [],
+            encoding.context,
+            encoding.centre.shape[1] + denoiser.extra_coordinates,
+        )
         random = RowRandom(keys.to(context.device), "draws")
         own = denoiser.distribution(encoding, keys, self)
         exact = isinstance(own, Joint) and own.closed_form
@@ -78,7 +85,7 @@ class Sampling:
             return start.to(context)
 
         r0 = self.sampler(denoise, denoiser.schedule, noise)
-        r = torch.stack([denoiser.residuals(each, context) for each in (*path, r0)], 2)
+        r = torch.stack([denoiser.to_residuals(each, context) for each in (*path, r0)], 2)
         y = (encoding.centre[:, None, None] + encoding.scale[:, None, None] * r).cpu().double()
         if exact or isinstance(own, QuantileFunction):
             y[:, :, -1] = own.draws  # the same noise, without the solver's error
@@ -96,7 +103,7 @@ class Sampling:
     def _solve(self, denoiser: Denoiser, context: Tensor, noise: Noise) -> Tensor:
         denoise = partial(denoiser, context=context)
         r = self.sampler(denoise, denoiser.schedule, lambda: noise().to(context))
-        return denoiser.residuals(r, context).cpu().double()
+        return denoiser.to_residuals(r, context).cpu().double()
 
 
 def _points(encoding: Encoding) -> int:

@@ -96,6 +96,10 @@ class Series(Data):
         layout: Any = self.stored_preprocessing or Layout.of_training(
             panel, until, long, roles, **keys
         )
+        asked = {"roles": roles, "horizon": self.horizon, "clock": panel.clock} | keys
+        for key in ("roles", "horizon", "clock", "context"):  # those of `model.prior.from`
+            if asked[key] not in (None, getattr(layout, key)):
+                raise CardcpError(f"The stored f_φ has the {key} {getattr(layout, key)}. Match it.")
         self.preprocessing, self.task, windows = layout, layout.task, Windows.of(panel, layout)
         self.blocks = Blocks.of(windows, trained)
         self.train_rows = self.blocks.rows()
