@@ -76,7 +76,8 @@ def measure(variant: str, score: str, n: int, splits: int, empty: str = "allow")
 def combinations() -> Iterator[tuple[str, str]]:
     for variant in VARIANTS:
         for score, cls in SCORES.items():
-            if score != "hdr" and (variant != "classwise" or cls.task == "classification"):
+            reads_these_rows = score not in ("hdr", "band")  # they need several targets, or paths
+            if reads_these_rows and (variant != "classwise" or cls.task == "classification"):
                 yield variant, score
 
 

@@ -29,12 +29,10 @@ Evaluate a trained run again, on new labelled rows or with another sampler.
   cardcp-evaluate data=concrete sampler=ancestral n_samples=200""",
 }
 KEYS = """\
-Keys:
   alpha=0.1             the share of misses allowed
-  data.split=0          which split into training and test rows
   data.calibration=0.2  the share held out to calibrate on; 0 skips calibration
   run=FOLDER            the run, which supplies every key that you leave out
-  seed=0  overwrite=false  n_samples=  sampler.steps=  model.prior.epochs=
+  seed=0  data.split=0  overwrite=false  n_samples=  model.prior.epochs=
 Flags: -m sweeps over a,b; --cfg job lists every key; -cd DIR adds your configs."""
 
 
@@ -71,4 +69,4 @@ def help_text(command: str) -> str:
         )
         for group in (*GROUPS, "experiment")
     ]
-    return "\n".join([COMMANDS[command], "", "Choices:", *groups, "", KEYS])
+    return "\n".join([COMMANDS[command], "", *groups, "", KEYS])

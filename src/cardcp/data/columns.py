@@ -12,7 +12,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -290,6 +290,12 @@ def fit_column(name: str, values: pd.Series, outcomes: Tensor, robust: bool) -> 
     if values.dtype.kind in "mM":
         return Date.fit(name, numbers, "date" if values.dtype.kind == "M" else "time")
     return _fit_input(name, numbers, robust)
+
+
+def names(value: Any) -> list[str]:
+    """Return the columns that a key names: none, one, or a list."""
+    listed = value if pd.api.types.is_list_like(value) else [] if value is None else [value]
+    return [str(name) for name in listed]
 
 
 def as_numbers(values: pd.Series) -> NDArray[np.float64]:

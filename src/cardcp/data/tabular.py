@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from cardcp import tables
 from cardcp.data.base import Data
-from cardcp.data.columns import as_numbers
+from cardcp.data.columns import as_numbers, names
 from cardcp.data.given import Given
 from cardcp.data.preprocessing import Label, Preprocessing
 from cardcp.data.rows import Rows, table_fingerprint
@@ -233,12 +233,6 @@ def keep_given(data: Data, columns: str | None) -> None:
     """Have the rows carry the table's own columns: the `inputs`, or `all` with identifiers."""
     if isinstance(data, DataModule):
         data._gives = columns
-
-
-def names(value: Any) -> list[str]:
-    """Return the columns that a key names: none, one, or a list."""
-    listed = value if pd.api.types.is_list_like(value) else [] if value is None else [value]
-    return [str(name) for name in listed]
 
 
 def labelled(

@@ -7,8 +7,8 @@ from typing import Any
 import pandas as pd
 
 from cardcp import tables
-from cardcp.data.columns import FEWEST_ROWS, Category
-from cardcp.data.tabular import DataModule, names
+from cardcp.data.columns import FEWEST_ROWS, Category, names
+from cardcp.data.tabular import DataModule
 from cardcp.errors import CardcpError, suggestion
 
 

@@ -18,11 +18,11 @@ from cardcp.batch import Batch
 from cardcp.conformal.band_methods import OnlineBands
 from cardcp.conformal.bands import SUMMARIES, BandScore
 from cardcp.conformal.builtin import build_method
+from cardcp.data.columns import names
 from cardcp.data.loaders import InOrder
 from cardcp.data.series.layout import Layout
 from cardcp.data.series.reading import Source
 from cardcp.data.series.windows import Windows
-from cardcp.data.tabular import names
 from cardcp.errors import CardcpError, check_choice, check_count, warn
 from cardcp.estimators import forecast_frames as frames
 from cardcp.estimators.arguments import NOT_OURS, plain_arguments, training_settings

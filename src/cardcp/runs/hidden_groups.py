@@ -19,9 +19,10 @@ from scipy.stats import mannwhitneyu, rankdata
 from cardcp import files
 from cardcp.conformal.methods import SplitCP
 from cardcp.conformal.threshold import rows_needed
+from cardcp.data.columns import names
 from cardcp.data.rows import Rows
 from cardcp.data.splits import Numbers
-from cardcp.data.tabular import DataModule, names
+from cardcp.data.tabular import DataModule
 from cardcp.data.trained_on import recurrence
 from cardcp.data.user_table import UserTable
 from cardcp.errors import CardcpError

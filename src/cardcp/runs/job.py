@@ -16,11 +16,12 @@ from cardcp import tables
 from cardcp.conformal.base import Method
 from cardcp.conformal.builtin import new_method
 from cardcp.data.base import Data
+from cardcp.data.columns import names
 from cardcp.data.context_columns import ContextColumns
 from cardcp.data.new_rows import NewRows, unlabelled
 from cardcp.data.rows import same_rows
 from cardcp.data.splits import Numbers
-from cardcp.data.tabular import DataModule, labelled, names
+from cardcp.data.tabular import DataModule, labelled
 from cardcp.errors import CardcpError, UnsuitableError, check_choice
 from cardcp.models.base import MakeTrainer
 from cardcp.prediction import RowContext

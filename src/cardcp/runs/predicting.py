@@ -15,9 +15,9 @@ from cardcp import tables
 from cardcp.conformal.abstain import Abstain, Answers
 from cardcp.conformal.number_scores import Density, HighestDensity
 from cardcp.conformal.risk import RiskControl
+from cardcp.data.columns import names
 from cardcp.data.new_rows import FROM_PYTHON, Chunk, HeldRows
 from cardcp.data.rows import Rows
-from cardcp.data.tabular import names
 from cardcp.errors import CardcpError, check_number, warn
 from cardcp.prediction import RowContext, Segments
 from cardcp.report.abstaining import promise

@@ -14,12 +14,12 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from cardcp.data.columns import names
 from cardcp.data.download import data_folders
 from cardcp.data.images import imagenet, scan
 from cardcp.data.images.base import Collection, ImageData
 from cardcp.data.images.collections import ImageFiles
 from cardcp.data.rows import Rows
-from cardcp.data.tabular import names
 from cardcp.errors import CardcpError, warn
 from cardcp.progress import Progress
 

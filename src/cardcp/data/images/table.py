@@ -9,12 +9,12 @@ import numpy as np
 import pandas as pd
 
 from cardcp import tables
+from cardcp.data.columns import names
 from cardcp.data.images import scan
 from cardcp.data.images.base import Collection, ImageData
 from cardcp.data.images.collections import ImageFiles
 from cardcp.data.images.folder import warn_of_copies
 from cardcp.data.rows import HASH, Rows, fingerprint
-from cardcp.data.tabular import names
 from cardcp.data.user_table import UserTable
 from cardcp.errors import CardcpError, warn
 from cardcp.progress import Progress

@@ -13,6 +13,7 @@ from torch import Tensor
 from cardcp import tables
 from cardcp.batch import Batch
 from cardcp.data.base import Data, Part
+from cardcp.data.columns import names
 from cardcp.data.loaders import Epochs, InOrder, Kept
 from cardcp.data.rows import table_fingerprint
 from cardcp.data.series.layout import Layout
@@ -20,7 +21,6 @@ from cardcp.data.series.panel import Panel
 from cardcp.data.series.reading import Long, Roles, Source
 from cardcp.data.series.training import Blocks, WindowEpochs
 from cardcp.data.series.windows import WANTED, Windows, scaled
-from cardcp.data.tabular import names
 from cardcp.data.target_keys import checked_bounds, checked_discrete
 from cardcp.errors import CardcpError, UnsuitableError, check_count, check_number
 from cardcp.folds import Folds
