@@ -98,7 +98,15 @@ def flattened(x: Any) -> Tensor:
     """Return each row's numbers side by side, shape (n, p)."""
     if isinstance(x, Tensor) and x.ndim == 2:
         return x
-    return torch.cat([part.reshape(len(part), -1).double() for part in parts_of(x)], 1)
+    return torch.cat([part.reshape(part.shape[0], -1).double() for part in parts_of(x)], 1)
+
+
+def layout_of(x: Any) -> dict[str, list[Any]] | None:
+    """Return each tensor's dtype and a row's shape, by its key in a dict, or else under ""."""
+    parts = x if isinstance(x, Mapping) else {"": x}
+    if not all(isinstance(key, str) and isinstance(part, Tensor) for key, part in parts.items()):
+        return None
+    return {k: [str(v.dtype).removeprefix("torch."), *v.shape[1:]] for k, v in parts.items()}
 
 
 def x_keys(x: Any, n: int) -> Tensor:

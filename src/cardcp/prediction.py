@@ -58,6 +58,12 @@ class Segments:
     def __getitem__(self, rows: Tensor | slice) -> "Segments":
         return Segments(self.names[rows.cpu().numpy() if isinstance(rows, Tensor) else rows])
 
+    def places(self, known: Sequence[str]) -> Tensor:
+        """Return each row's place among some segments, or their number if it is in none."""
+        names, own = np.unique(self.names, return_inverse=True)
+        places = {name: place for place, name in enumerate(known)}
+        return torch.tensor([places.get(name, len(known)) for name in names.tolist()]).long()[own]
+
     def members(self) -> dict[str, Tensor]:
         """Return the numbers of each segment's rows."""
         names, counts = np.unique(self.names, return_counts=True)

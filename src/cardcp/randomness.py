@@ -14,6 +14,8 @@ from itertools import count
 import torch
 from torch import Tensor
 
+from cardcp.tracing import chunks, together
+
 _GOLDEN = 0x9E3779B97F4A7C15 - 2**64
 _MULTIPLIERS = (0xBF58476D1CE4E5B9 - 2**64, 0x94D049BB133111EB - 2**64)
 
@@ -29,23 +31,21 @@ def row_keys(x: Tensor, seed: int) -> Tensor:
 
     Values are rounded to single precision first, so the dtype they came in does not matter.
     """
-    weights = _column_weights(x.shape[1], x.device)
     sums = [  # adding zero turns -0.0 into 0.0, and NaN has many forms
-        (rows.float() + 0.0)
-        .nan_to_num_(math.inf)
-        .contiguous()
-        .view(torch.int32)
-        .long()
-        .mul_(weights)
-        .sum(1)
-        for rows in x.split(max(1, 2**16 // max(1, x.shape[1])))
+        _summed((rows.float() + 0.0).nan_to_num_(math.inf).contiguous().view(torch.int32).long())
+        for rows in chunks(x, 2**16 // max(1, x.shape[1]))
     ]
-    return _mix(torch.cat(sums) + derive_seed(seed))
+    return _mix(together(sums) + derive_seed(seed))
+
+
+def whole_keys(x: Tensor) -> Tensor:
+    """Likewise for rows of int64, which it overwrites."""
+    return _mix(_summed(x))
 
 
 def key_columns(keys: Tensor) -> Tensor:
     """Return 48 bits of each key as two columns of single precision, which `row_keys` can hash."""
-    return torch.stack([keys % 2**24, (keys >> 24) % 2**24], 1).float()
+    return (torch.stack([keys, keys >> 24], 1) & (2**24 - 1)).float()
 
 
 class Repeats:
@@ -71,11 +71,15 @@ class RowRandom:
         size = math.prod(shape)
         states = self._state + torch.arange(1, size + 1, device=self._state.device) * _GOLDEN
         self._state = states[:, -1:]
-        return ((_shift(_mix(states), 12).double() + 0.5) / 2**52).reshape(len(states), *shape)
+        return ((_shift(_mix(states), 12).double() + 0.5) / 2**52).reshape(states.shape[0], *shape)
 
     def normal(self, *shape: int) -> Tensor:
         """Return the next standard normal numbers, shape (n, *shape), in float64."""
         return (2 * self.uniform(*shape) - 1).erfinv() * math.sqrt(2)
+
+
+def _summed(x: Tensor) -> Tensor:
+    return x.mul_(_column_weights(x.shape[1], x.device)).sum(1)
 
 
 @cache

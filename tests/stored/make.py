@@ -108,6 +108,15 @@ def newer_estimators():
     keep("labels", model, NEW, COLUMNS, "predict_proba", "predict_set")
 
 
+def distilled():
+    x = (random := np.random.default_rng(0)).normal(size=(3200, 1)).round(2)
+    y = random.choice([-1, 1], 3200) + 0.1 * random.normal(size=3200)
+    settings = CARD | {"model.diffusion.components": 1, "model.diffusion.width": 16}
+    model = CARDRegressor(prior_epochs=2, diffusion_epochs=100, settings=settings)
+    assert model.fit(x[200:], y[200:]).validation_metrics_["denoiser_kept"]
+    keep("distilled", model.calibrate(x[:200], y[:200]), x[:4], x[:4].tolist(), "predict_interval")
+
+
 def forecasters():
     days = pd.date_range("2024-01-01", periods=64).strftime("%Y-%m-%d")
     frame = pd.DataFrame({"ds": days, "offer": RANDOM.integers(0, 2, 64)})
@@ -165,6 +174,7 @@ if __name__ == "__main__":
         os.chdir(scratch)
         estimators()
         newer_estimators()
+        distilled()
         forecasters()
         calibrators()
         runs()

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.distributions import Categorical, MixtureSameFamily, Normal
 
-from cardcp.denoisers.mixture import MixtureDenoiser
+from cardcp.denoisers.mixture import NARROWEST, MixtureDenoiser
 from cardcp.diffusion.samplers import ClosedForm, ProbabilityFlow
 from cardcp.diffusion.sampling import Sampling
 from cardcp.diffusion.schedule import Schedule
@@ -19,9 +19,12 @@ LEVELS = torch.tensor([1e-5, 0.01, 0.05, 0.3, 0.5, 0.77, 0.95, 1 - 1e-5], dtype=
 
 
 def mixtures(seed, n=30, components=6, n_samples=10):
-    """Rows with light, narrow and distant components."""
+    """Standardised rows with light, narrow and distant components."""
     a, b, c = torch.randn(3, n, components, generator=torch.Generator().manual_seed(seed)).double()
-    weights, means, sds = (3 * a).softmax(1), 2 * b, (1.5 * c - 1.5).exp().clamp(min=0.01)
+    weights, means, sds = (3 * a).softmax(1), 2 * b, (1.5 * c - 1.5).exp()
+    whole = MixtureSameFamily(Categorical(weights), Normal(means, sds))
+    means = (means - whole.mean[:, None]) / whole.stddev[:, None]
+    sds = (sds / whole.stddev[:, None]).clamp(min=NARROWEST)
     ones = torch.ones(n, 1).double()
     parts = FactorMixture.diagonal(weights.log(), means[..., None], sds[..., None] ** 2)
     exact = MixtureSameFamily(Categorical(weights), Normal(3 + 2 * means, 2 * sds))

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from scipy.special import bdtr
 from torch import Tensor
-from torch.nn.functional import one_hot, pad
+from torch.nn.functional import pad
 
 from cardcp.conformal.base import MOST_TUNING_ROWS, Method
 from cardcp.conformal.class_scores import ClassScore
@@ -101,7 +101,9 @@ class Abstain(Method):
         self._check_context(prediction)
         confidence = self._confidence(prediction)
         accepted = confidence >= self.state["threshold"].item()
-        top = one_hot(prediction.label, prediction.logits.shape[1]).bool()
+        top = prediction.label[:, None] == torch.arange(prediction.logits.shape[1]).to(
+            accepted.device
+        )
         return Answers(top | ~accepted[:, None], accepted, confidence)
 
     def _confidence(self, prediction: ClassPrediction) -> Tensor:

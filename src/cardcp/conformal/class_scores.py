@@ -19,6 +19,7 @@ from cardcp.conformal.temperature import fit_temperature
 from cardcp.conformal.threshold import FEWEST_ROWS_TO_TUNE, threshold
 from cardcp.errors import check_choice, check_count, check_number
 from cardcp.prediction import ClassPrediction, Task
+from cardcp.tracing import is_traced, together
 
 TIE_BREAK = 1e-12  # scores rise by at least this with each rank, so none are equal
 TUNED_RANKS = 200  # tuning looks no further down a row than this
@@ -65,16 +66,17 @@ class ClassScore(Score):
 
     def region(self, prediction: ClassPrediction, threshold: Tensor) -> LabelSets:
         """The threshold may also differ by class: shape (n, C)."""
-        members = torch.empty_like(prediction.logits, dtype=torch.bool)
+        parts = []
         for rows, ranking in self._rankings(prediction):
-            if threshold.ndim == 1:
-                members[rows] = ranking.top(self._counts(ranking, threshold[rows, None]))
+            own = threshold[rows, None] if threshold.ndim == 1 else threshold[rows]
+            if threshold.ndim == 1 and not is_traced():  # a shortcut, which ranks only the first
+                parts.append(ranking.top(self._counts(ranking, own)))
                 continue
             ranks, scores = self._by_class(ranking)
-            members[rows] = scores <= threshold[rows]
+            parts.append(members := scores <= own)
             if self.empty == "pad":
-                members[rows] |= (ranks == 0) & ~members[rows].any(1, keepdim=True)
-        return LabelSets(members)
+                parts[-1] = members | (ranks == 0) & ~members.any(1, keepdim=True)
+        return LabelSets(together(parts))
 
     def fallback_features(self, prediction: ClassPrediction) -> Tensor:
         """The ten largest probabilities, sorted: rows are near if they are equally hard."""
@@ -141,9 +143,7 @@ class ClassScore(Score):
     def _scores(self, p: Tensor, u: Tensor) -> Tensor:
         rank = torch.arange(1, p.shape[1] + 1).to(p)
         scores = self.formula(p, u, rank).add_(TIE_BREAK * rank).add_(TIE_BREAK * u)
-        if self.empty == "never":
-            scores[:, 0] = -math.inf
-        return scores
+        return scores.masked_fill_(rank == 1, -math.inf) if self.empty == "never" else scores
 
     def _counts(self, ranking: Ranking, threshold: Tensor) -> Tensor:
         """Return each set's size, looking no further down the rows than is needed."""

@@ -23,6 +23,7 @@ LEAST_VARIANCE = 0.01  # along any axis, as a share of the inputs' mean variance
 MOST_AXES, ROWS_PER_AXIS = 64, 10
 ROUNDING = 1e-5  # so that a value which many rows share at an end is within the range
 MOST_ROWS = 4096  # that give the axes
+SIDES = torch.tensor([-1.0, 1.0], dtype=torch.float64)[:, None, None]
 
 
 class Extent(NamedTuple):
@@ -73,7 +74,7 @@ class Extent(NamedTuple):
 
     def beyond(self, x: Tensor) -> Tensor:
         """Return how far each input lies below its range, and above it: shape (2, n, q)."""
-        return (torch.stack([self.ends[0] - x, x - self.ends[1]]) - ROUNDING).relu()
+        return torch.addcmul(-SIDES * self.ends[:, None] - ROUNDING, SIDES, x).relu()
 
     def input_surprises(self, beyond: Tensor) -> Tensor:
         """Return shape (n, q), corrected for the number of inputs. It is 0 within the range."""

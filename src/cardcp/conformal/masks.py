@@ -9,6 +9,8 @@ import math
 import torch
 from torch import Tensor
 
+from cardcp.tracing import may_have
+
 USUAL_FLOOR = -30.0
 MARGIN = 3  # a mask is this many times lower than the floor
 SMALLEST_PROBABILITY = 1e-30
@@ -30,7 +32,7 @@ def mask_floor(logits: Tensor) -> float:
 
 def fill_masked(logits: Tensor, floor: float) -> Tensor:
     """Put masked classes at the floor, or lower if need be to rank last. Rows are independent."""
-    if not len(logits) or logits.min() > max(MARGIN * floor, _LOG_ZERO + 1):
+    if not may_have(logits <= max(MARGIN * floor, _LOG_ZERO + 1)):
         return logits
     masked = (logits < MARGIN * floor) | _is_zero(logits)
     masked &= logits.amax(1, keepdim=True) > floor

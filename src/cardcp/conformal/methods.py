@@ -68,10 +68,17 @@ class SplitCP(Method):
     def _cutoffs(self, name: str, prediction: Prediction) -> Tensor:
         """Return the conformal quantile for each new row, shape (n,)."""
         if not self._check_as_calibrated(prediction):
-            return self.state[name].to(prediction.keys.device).expand(len(prediction))
+            return self.state[name].to(prediction.keys.device).expand(prediction.keys.shape)
+        if prediction.segments is not None and "row_weights" not in self.state:
+            self._warn_of_small({*prediction.segments.names.tolist()})
+            ranked = _ranked_values(self).split([*self.segments.values()])
+            each = torch.stack(
+                [threshold(own, self.score.alpha) for own in (*ranked, ranked[0][:0])]
+            )
+            return each[prediction.segments.places([*self.segments])].to(prediction.keys.device)
         table, weights = self._table(prediction)
         found = table.thresholds(weights, prediction.segments, self.score.alpha)
-        if "row_weights" in self.state and found.isposinf().any():
+        if found.isposinf().any():
             warn(
                 "Some rows weigh too much beside the calibration rows, so they keep every value of "
                 "y. Calibrate on more rows that are like them."
@@ -82,7 +89,7 @@ class SplitCP(Method):
         """Return the calibration split's values, and the weights of these new rows."""
         self._check_as_calibrated(prediction)
         if prediction.segments is not None:
-            self._warn_of_small(prediction.segments.members())
+            self._warn_of_small({*prediction.segments.names.tolist()})
         values, weights = _ranked_values(self), self._weights(prediction)
         known = self.state.get("row_weights", torch.ones_like(values))
         ones = torch.ones_like(prediction.keys, dtype=torch.float64)
@@ -149,8 +156,9 @@ class Classwise(Method):
             )
 
     def predict(self, prediction: Prediction) -> Region:
+        assert isinstance(prediction, ClassPrediction)
         values = self.state["thresholds"].to(prediction.keys.device)
-        return self.score.region(prediction, values.expand(len(prediction), -1))
+        return self.score.region(prediction, values.expand_as(prediction.logits))
 
     def p_values(self, prediction: ClassPrediction) -> Tensor:
         assert isinstance(self.score, ClassScore)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from cardcp.randomness import RowRandom
+from cardcp.tracing import is_traced
 
 CELLS = 2**18  # probabilities handled at once, to stay in cache
 
@@ -21,7 +22,7 @@ class Ranking:
     def __init__(self, logits: Tensor, keys: Tensor, temperature: float) -> None:
         self.p, self.keys = (logits.float() / temperature).softmax(1), keys
         self.classes = logits.shape[1]
-        on_cpu = self.p.device.type == "cpu"  # where NumPy sorts ten times as fast as torch
+        on_cpu = self.p.device.type == "cpu" and not is_traced()  # NumPy sorts ten times as fast
         self.rising = torch.from_numpy(np.sort(self.p.numpy())) if on_cpu else self.p.sort()[0]
         self.u = RowRandom(keys, "score").uniform(1)
 
@@ -59,6 +60,6 @@ class Ranking:
 def rankings(logits: Tensor, keys: Tensor, temperature: float) -> Iterator[tuple[slice, Ranking]]:
     """Rank any number of rows, a slice at a time."""
     size = max(1, CELLS // logits.shape[1])
-    for start in range(0, max(1, len(logits)), size):
-        rows = slice(start, start + size)
+    starts = () if is_traced() else range(0, len(logits), size)
+    for rows in [slice(start, start + size) for start in starts] or [slice(None)]:
         yield rows, Ranking(logits[rows], keys[rows], temperature)

@@ -16,6 +16,7 @@ from cardcp.data.label_order import label_misfit
 from cardcp.data.names import is_default, labels_of, listed
 from cardcp.errors import CardcpError, warn
 from cardcp.tables.spelling import find_each
+from cardcp.tracing import may_have
 
 LARGEST_LOGIT = 1e30  # single precision holds it at any temperature
 REMEDY = "Pass classes=, or save classes in the .npz, with each column's label in order."
@@ -89,34 +90,30 @@ class ClassOutputs:
         How a row is read depends on that row and on calibration, never on the rows beside it.
         """
         outputs = as_matrix("logits", self._in_order(named(values)), width=self.columns, masks=True)
-        unit = _in_unit_range(outputs)
-        if self.probabilities and not unit.all():
-            raise CardcpError(
-                "Calibration had probabilities, but these values do not all lie from 0 to 1. "
-                "Pass probabilities here too."
-            )
-        if self.columns == 1:
-            first = 1 - outputs if self.probabilities else 0 * outputs.nan_to_num()
-            outputs = torch.cat([first, outputs], 1)
-        if self.probabilities:
-            return _log(outputs)
-        if (void := (top := outputs.amax(1)) < -LARGEST_LOGIT).any():
-            raise CardcpError(
-                f"Row {int(void.nonzero()[0])} of logits (counting from 0) rules out every class. "
-                "Remove it, or allow it one."
-            )
-        check_size("logits", top, LARGEST_LOGIT)
-        # The more classes, the more rounding there is in a sum, and the less chance in this test.
-        tolerance = min(0.5, 0.001 * self.columns**2) if self.columns > 1 else -1
-        stray = (outputs.amin(1) >= 0) & ((outputs.sum(1) - 1).abs() <= tolerance)
-        if unit.all() and self.unit_share ** int((~stray).sum()) < 1e-4 and outputs.any():
+        if self.refused(outputs).any():
+            self._refuse(outputs)
+        unit, stray = _in_unit_range(outputs).all(), self._are_probabilities(outputs)
+        is_odd = unit and self.unit_share ** int((~stray).sum()) < 1e-4 and outputs.any()
+        if is_odd and not self.probabilities:
             warn(
                 "Calibration had logits, so these values are read as logits, but they all lie from "
                 "0 to 1. If they are probabilities, nothing is guaranteed: pass logits here too."
             )
-        return (
-            _log(outputs).where(stray[:, None], outputs.float()) if stray.any() else outputs.float()
-        )
+        return self.converted(outputs)
+
+    def refused(self, outputs: Tensor) -> Tensor:
+        """Return which rows cannot be read, of outputs that are finite or -∞."""
+        if self.probabilities:
+            return ~_in_unit_range(outputs)
+        return self._all_classes(outputs).amax(1).abs() > LARGEST_LOGIT
+
+    def converted(self, outputs: Tensor) -> Tensor:
+        """Return the logits of outputs that are not `refused`."""
+        both = self._all_classes(outputs)
+        if self.probabilities:
+            return _log(both)
+        stray = self._are_probabilities(outputs)
+        return _log(both).where(stray[:, None], both.float()) if may_have(stray) else both.float()
 
     def filled(self, logits: Tensor) -> Tensor:
         """Put the masked classes of `unfilled` logits at the floor."""
@@ -125,7 +122,8 @@ class ClassOutputs:
         if self.columns > 1 or self.probabilities:
             return fill_masked(logits, self.floor)
         gap = fill_masked(_from_top(logits), self.floor).amin(1, keepdim=True)
-        return gap.copysign(logits).where(logits != 0, logits)  # a huge logit masks the first class
+        signed = -gap * logits.sign()  # a huge logit masks the first class
+        return signed.where(logits != 0, logits)
 
     def misfit(self, logits: Tensor, labels: Any) -> str | None:
         """Return why the labels do not fit these columns, if they do not."""
@@ -152,6 +150,30 @@ class ClassOutputs:
                 f"The label {error} is not among the model's classes, {listed(self.classes)}. "
                 + remedy
             ) from None
+
+    def _all_classes(self, outputs: Tensor) -> Tensor:
+        if self.columns > 1:
+            return outputs
+        first = 1 - outputs if self.probabilities else torch.zeros_like(outputs)
+        return torch.cat([first, outputs], 1)
+
+    def _are_probabilities(self, outputs: Tensor) -> Tensor:
+        """With more classes, a sum has more rounding, and is less often near 1 by chance."""
+        tolerance = min(0.5, 0.001 * self.columns**2) if self.columns > 1 else -1
+        return (outputs.amin(1) >= 0) & ((outputs.sum(1) - 1).abs() <= tolerance)
+
+    def _refuse(self, outputs: Tensor) -> None:
+        if self.probabilities:
+            raise CardcpError(
+                "Calibration had probabilities, but these values do not all lie from 0 to 1. "
+                "Pass probabilities here too."
+            )
+        if (void := (top := self._all_classes(outputs).amax(1)) < -LARGEST_LOGIT).any():
+            raise CardcpError(
+                f"Row {int(void.nonzero()[0])} of logits (counting from 0) rules out every class. "
+                "Remove it, or allow it one."
+            )
+        check_size("logits", top, LARGEST_LOGIT)
 
     def _in_order(self, values: Any) -> Any:
         """Columns that are named after the classes are put in the classes' order."""

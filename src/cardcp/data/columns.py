@@ -95,22 +95,18 @@ class Numbers:
     def __init__(self, columns: Sequence[Number]) -> None:
         stored = [[c.centre, c.knee or 1.0, c.mean, c.scale] for c in columns]
         self.centre, self.knee, self.mean, self.scale = torch.tensor(stored, dtype=torch.float64).T
-        self.heavy, self.unused, self.gaps = (
-            [j for j, column in enumerate(columns) if getattr(column, name)]
-            for name in ("knee", "unused", "gaps")
-        )
+        heavy, unused = ([bool(getattr(c, key)) for c in columns] for key in ("knee", "unused"))
+        self.heavy, self.unused = (torch.tensor(m) if any(m) else None for m in (heavy, unused))
+        self.gaps = torch.tensor([j for j, c in enumerate(columns) if c.gaps], dtype=torch.long)
 
     def encode(self, values: Tensor) -> Tensor:
         """Return each column's input, and then a flag for each that has `gaps`."""
         z = values - self.centre
-        if self.heavy:
-            z[:, self.heavy] = (z / self.knee)[:, self.heavy].asinh()
+        z = z if self.heavy is None else (z / self.knee).asinh().where(self.heavy, z)
         z = z.sub_(self.mean).div_(self.scale).clamp_(-FARTHEST, FARTHEST)
-        if self.gaps:
-            z = torch.cat([z, z[:, self.gaps].isnan()], 1)
-        if self.unused:
-            z[:, self.unused] = 0
-        return z.nan_to_num_()
+        missing = z.isnan()
+        z.masked_fill_(missing if self.unused is None else missing | self.unused, 0.0)
+        return torch.cat([z, missing[:, self.gaps].to(z)], 1) if len(self.gaps) else z
 
 
 @dataclass(frozen=True)

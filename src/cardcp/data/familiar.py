@@ -30,6 +30,7 @@ class Familiar:
     def __init__(self, columns: Sequence[Column]) -> None:
         self._columns, widths = columns, torch.tensor([c.width for c in columns], dtype=torch.long)
         self.owners, firsts = torch.repeat_interleave(widths), widths.cumsum(0) - widths
+        self._firsts = None if len(firsts) == len(self.owners) else firsts
         self.ranged = torch.zeros(len(self.owners), dtype=torch.bool)
         self.ranged[firsts[[isinstance(c, Number) and not c.unused for c in columns]]] = True
         self.steady = torch.tensor([c.kind != "date" for c in columns])[self.owners]
@@ -49,8 +50,8 @@ class Familiar:
         return (x < self._low) | (x > self._high) | (x.isnan() & self._gapless)
 
     def by_column(self, values: Tensor) -> Tensor:
-        """Sum values of the inputs, shape (n, q), within each column: shape (n, p)."""
-        return values.new_zeros(len(values), len(self.shares)).index_add(1, self.owners, values)
+        """Take values of the inputs, (n, q), that are 0 unless `ranged`. Return the columns'."""
+        return values if self._firsts is None else values[:, self._firsts]
 
     def raw_ends(self, ends: Tensor) -> Tensor:
         """Turn the inputs' ends, (2, q), into the columns', (2, p). Only numbers' are finite."""

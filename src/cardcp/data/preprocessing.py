@@ -17,6 +17,7 @@ from cardcp.data.target_columns import TargetColumn, fit_targets, units_of
 from cardcp.distributions.units import Units
 from cardcp.prediction import Task
 from cardcp.targets import TARGETS, Target
+from cardcp.tracing import together
 
 MOST_OUTCOMES = 8  # targets or classes, on which a category's effect is measured
 
@@ -37,8 +38,8 @@ class Preprocessing:
         kind: The task. Without one, it is classification if there are classes, else regression.
         discrete: Whether the target is a whole number.
         given: The form of the user's own X, if f_φ may read that.
-        tensors: If a user's backbone reads x as it is: the `shape` of a row, where x is one tensor,
-            and the width of the backbone's `features`.
+        tensors: If a user's backbone reads x as it is: the width of its `features`, and as
+            `inputs` the dtype and a row's shape of each tensor, where x is one or a dict of them.
     """
 
     features: list[Column]
@@ -165,19 +166,19 @@ class Preprocessing:
                 encoded.append(column.encode_training(x[:, j], outcomes, own))
             else:
                 encoded.append(self.features[j].encode(x[:, j]).float())
-        return torch.cat(encoded, 1).index_select(1, order)
+        return together(encoded, 1) if order is None else torch.cat(encoded, 1)[:, order]
 
     def encode_y(self, y: Tensor) -> Tensor:
         return self.target.encode(y)
 
     @cached_property
-    def _layout(self) -> tuple[Numbers | None, list[int], list[int], Tensor]:
-        """The numbers' encoder, their places, the other columns', and the order of all inputs."""
+    def _layout(self) -> tuple[Numbers | None, list[int], list[int], Tensor | None]:
+        """The numbers' encoder, their places, the other columns', and any reordering of inputs."""
         numbers = {j: c for j, c in enumerate(self.features) if isinstance(c, Number)}
         others = [j for j in range(len(self.features)) if j not in numbers]
         owners = [*numbers, *(j for j, column in numbers.items() if column.gaps)]
         owners += [j for j in others for _ in range(self.features[j].width)]
-        order = torch.tensor(owners, dtype=torch.long).argsort(stable=True)
+        order = None if owners == sorted(owners) else torch.tensor(owners).argsort(stable=True)
         return Numbers([*numbers.values()]) if numbers else None, [*numbers], others, order
 
     @cached_property

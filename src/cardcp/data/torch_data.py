@@ -13,7 +13,7 @@ from lightning.pytorch import LightningDataModule
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from cardcp.batch import Batch
+from cardcp.batch import Batch, layout_of
 from cardcp.data.base import Data, Part
 from cardcp.data.datamodules import has_loader, hooks_of, set_up, stages_of
 from cardcp.data.images.base import Collection
@@ -313,8 +313,7 @@ class TorchData(Data):
         names = ["y"] if target.classes else [*target.names]
         known = Preprocessing.fit(pd.DataFrame(), self.train_rows.y, names, target, robust)
         if self.form == "raw":
-            shape = [*found.first.shape[1:]] if isinstance(found.first, Tensor) else None
-            return replace(known, tensors={"shape": shape})
+            return replace(known, tensors={"inputs": layout_of(found.first)})
         for part, other in self._surveys.items():
             if other.shapes != found.shapes:
                 raise CardcpError(

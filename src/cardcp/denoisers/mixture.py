@@ -3,30 +3,36 @@
 An encoder reads x and f once per row and proposes a Gaussian mixture for the residual. That
 mixture's ideal denoiser is known, so modes and uneven noise cost no diffusion training at all. A
 small network of r_t and t then corrects its velocity, starting from zero, by the denoising loss.
-It learns what the mixture cannot represent, such as how several targets move together.
+It learns what the mixture cannot represent. For one target, a correction that is worth keeping is
+then distilled into a richer mixture, whose quantiles have a closed form again.
 """
 
 import math
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import silu
+from torch.nn.functional import pad, silu
 
+from cardcp.denoisers.distilled import ROWS, Student
 from cardcp.diffusion.denoiser import Denoiser, Encoding, HeldOut
-from cardcp.diffusion.samplers import ClosedForm
+from cardcp.diffusion.samplers import ClosedForm, ProbabilityFlow
 from cardcp.diffusion.sampling import Sampling
 from cardcp.distributions.factors import FactorMixture
 from cardcp.distributions.mixture_quantiles import MixtureQuantiles
 from cardcp.distributions.units import Units
 from cardcp.distributions.warp import BUMP
 from cardcp.networks.mlp import MLP, usual_waves
+from cardcp.tracing import precise
 
 LOG_SD_RANGE = (-9.0, 5.0)  # of a component, in units of f_φ's error
 NARROWEST = 0.01  # in units of the whole mixture's sd; the samplers cannot resolve less
 FAR = 1e6  # the end of a gap that lies on a bound
 COMMON = 0.1  # the share of rows for which a whole number gets a component of its own
+LEAST_GAIN = 0.01  # in the held-out denoising loss, for which a correction is worth its cost
+TEACHER = ProbabilityFlow(16)
 NOISINGS = 2  # times that each training row is noised in a step
 SHIFTS = (1.0, 0.75, 0.5, 0.25, 0.0)  # factors of the mixture's mean that `finish` tries
 SPREADS = (1.0, 1.03, 1.06, 1.1, 1.15, 1.2, 1.3)  # and of its sd
@@ -71,7 +77,9 @@ class MixtureDenoiser(Denoiser):
         self.exit = nn.Linear(width, targets)
         for layer in (self.condition, self.entry, self.hidden, self.exit):
             layer.requires_grad_(self._corrects)  # DDP would wait for an unused layer's gradients
+        self.student: Student | None = None
         self._start_as_gaussian()
+        self.register_load_state_dict_pre_hook(MixtureDenoiser._expect_student)
         self.register_load_state_dict_post_hook(MixtureDenoiser._note_atom)
 
     def prepare(self, y: Tensor, error_scale: Tensor) -> None:
@@ -94,7 +102,7 @@ class MixtureDenoiser(Denoiser):
 
         On few rows the members' means are noisy and their variances too small. So the mean may be
         shrunk towards f, and the sd increased. The correction network is dropped unless its gain
-        exceeds two standard errors.
+        exceeds both `LEAST_GAIN` and two standard errors.
         """
         x, f, y, folds = rows
         inputs, (members, own) = torch.cat([x, f], -1), folds.held_out.nonzero(as_tuple=True)
@@ -109,22 +117,28 @@ class MixtureDenoiser(Denoiser):
         own = folds.held_out[0]
         first = self._encoding(_adjusted(mixtures[0, own], self.adjustment), inputs[own], f[own])
         start, learned = self._losses(first, y[own], 32, generator)
-        gains = start - learned
-        kept = len(gains) > 1 and bool(gains.mean() > 2 * gains.std() / math.sqrt(len(gains)))
-        if not kept:
+        gains = (start - learned) / start.mean()
+        noise = gains.std() / math.sqrt(len(gains)) if len(gains) > 1 else math.inf
+        kept = bool(gains.mean() > max(LEAST_GAIN, 2 * noise))
+        if kept and self.targets == 1:
+            self._distil(x[:ROWS], f[:ROWS], generator)
+        if not kept or self.student:
             self.exit.weight.zero_()
             self.exit.bias.zero_()
-        return kept, (gains.mean() / start.mean()).item()
+        return kept, gains.mean().item()
 
     def encode(self, x: Tensor, f: Tensor) -> Encoding:
-        mixtures = self._mixtures(inputs := torch.cat([x, f], -1))
-        if self.adjustment.tolist() != [1, 1]:
-            mixtures = _adjusted(mixtures, self.adjustment)
-        return self._encoding(mixtures.pooled(), inputs if self.exit.weight.any() else None, f)
+        mixture = self._pooled(inputs := torch.cat([x, f], -1))
+        mixture = self.student(inputs, mixture) if self.student else mixture
+        return self._encoding(mixture, inputs if self.exit.weight.any() else None, f)
 
     def encode_held_out(self, rows: HeldOut) -> Encoding:
-        own = self._mixtures(inputs := torch.cat([rows.x, rows.f], -1))[rows.places]
-        return self._encoding(_adjusted(own, self.adjustment), inputs, rows.f)
+        mixtures = self._mixtures(inputs := torch.cat([rows.x, rows.f], -1))
+        own = _adjusted(mixtures[rows.places], self.adjustment)
+        if self.student:  # it reads K members, so the one that held a row out stands for them all
+            members = own.map(lambda part: part.expand(self.members, *part.shape))
+            own = self.student(inputs, members.pooled())
+        return self._encoding(own, inputs, rows.f)
 
     def widened(self, encoding: Encoding, variance: Tensor, least: Tensor) -> Encoding:
         context, unit = encoding.context, encoding.scale.square()
@@ -138,7 +152,7 @@ class MixtureDenoiser(Denoiser):
         """With one target and no correction, the reverse process would only return the mixture."""
         if self.targets > 1 or self.exit.weight.any() or type(sampling.sampler) is not ClosedForm:
             return None
-        own = encoding.map(lambda part: part.detach().cpu().double())
+        own = encoding.map(precise)
         mixture = self._mixture_in(own.context)
         return MixtureQuantiles(mixture, own.centre, own.scale, keys, sampling.n_samples)
 
@@ -163,6 +177,34 @@ class MixtureDenoiser(Denoiser):
         # The units change as the mixture learns. Subtracting its loss makes epochs comparable.
         return torch.cat([likelihood[:1] + len(x) * (learned - start), likelihood[1:]])
 
+    def _pooled(self, inputs: Tensor) -> FactorMixture:
+        mixtures = self._mixtures(inputs)
+        is_plain = self.adjustment.tolist() == [1, 1]
+        return (mixtures if is_plain else _adjusted(mixtures, self.adjustment)).pooled()
+
+    def _distil(self, x: Tensor, f: Tensor, generator: torch.Generator) -> None:
+        self.student, inputs = None, torch.cat([x, f], -1)
+        own, student = self.encode(x, f), self._new_student()
+
+        def teacher(z: Tensor) -> Tensor:
+            parts = zip(own.context.split(128), z.split(128), strict=True)
+            r = [
+                TEACHER(partial(self, context=c), self.schedule, start.clone) for c, start in parts
+            ]
+            y = own.centre[:, None] + own.scale[:, None] * torch.cat(r)
+            return (y - f[:, None]) / self.error_scale
+
+        student.fit(inputs, self._pooled(inputs), teacher, generator)
+        self.student = student
+
+    def _new_student(self) -> Student:
+        inputs = next(self.condition.parameters()).shape[1]
+        return Student(inputs, self.members * self.components, self.width).to(self.exit.weight)
+
+    def _expect_student(self, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+        has_one = any(name.startswith(f"{prefix}student.") for name in state)
+        self.student = self._new_student() if has_one else None
+
     def _note_atom(self, *_: Any) -> None:
         """Keep this in Python, so that no training step waits to read it from the device."""
         self._pins_atom = bool(self.atom.isfinite())
@@ -178,10 +220,13 @@ class MixtureDenoiser(Denoiser):
     def _encoding(self, mixture: FactorMixture, inputs: Tensor | None, f: Tensor) -> Encoding:
         """Standardise each row's mixture. Without `inputs`, the correction's context is zero."""
         mean, sd = mixture.moments()
-        mixture = mixture.affine(-mean / sd, 1 / sd)
-        mixture = replace(mixture, variances=mixture.variances.clamp(min=NARROWEST**2))
-        condition = f.new_zeros(len(f), self.width) if inputs is None else self.condition(inputs)
-        context = torch.cat([condition, mixture.packed()], 1)
+        means = (mixture.means - mean[:, None]) / (unit := sd[:, None])
+        variances = (mixture.variances / unit.square()).clamp(min=NARROWEST**2)
+        own = replace(mixture, means=means, variances=variances).packed()
+        if inputs is None:
+            context = pad(own, (self.width, 0))
+        else:
+            context = torch.cat([self.condition(inputs), own], 1)
         return Encoding(context, f + self.error_scale * mean, self.error_scale * sd)
 
     def _mixture_in(self, context: Tensor) -> FactorMixture:

@@ -91,7 +91,7 @@ class PathDenoiser(Denoiser):
         s starts as an AR(1)'s, whose memory is the longer the more f_φ's scale grows with the step.
         """
         log_scale, rest = x.unflatten(1, (self.targets, -1)).tensor_split([self.horizon], -1)
-        which = torch.eye(self.targets).to(f).expand(len(f), -1, -1)
+        which = torch.eye(self.targets).to(f).expand(f.shape[0], -1, -1)
         h = self.encoder(torch.cat([log_scale / 2, rest, drawn_in(self._by_target(f)), which], -1))
         own = self.head(h).float().unflatten(-1, (2, -1)) + PACE * self.shared
         by_step, log_s = own.clamp(-5, 5).unbind(-2)

@@ -16,6 +16,7 @@ from cardcp.distributions.units import Base
 from cardcp.errors import check_count
 from cardcp.progress import Advance, ignore
 from cardcp.randomness import RowRandom
+from cardcp.tracing import chunks, together
 
 POINTS = 4096  # residuals denoised at once. A GPU needs more to be kept busy
 GPU_POINTS = 32_768
@@ -56,13 +57,15 @@ class Sampling:
 
     def draws(self, denoiser: Denoiser, encoding: Encoding, keys: Tensor) -> Tensor:
         """Return draws of y, shape (n, N, d), each by a run of the sampler."""
-        size, parts = max(1, _points(encoding) // self.n_samples), []
+        size, parts = _points(encoding) // self.n_samples, []
         d = encoding.centre.shape[1] + denoiser.extra_coordinates
-        for context, some_keys in zip(encoding.context.split(size), keys.split(size), strict=True):
+        for context, some_keys in zip(
+            chunks(encoding.context, size), chunks(keys, size), strict=True
+        ):
             random = RowRandom(some_keys.to(context.device), "draws")
             parts.append(self._solve(denoiser, context, partial(random.normal, self.n_samples, d)))
-            self.advance(len(context))
-        return encoding.centre.cpu()[:, None] + encoding.scale.cpu()[:, None] * torch.cat(parts)
+            self.advance(context.shape[0])
+        return encoding.centre.cpu()[:, None] + encoding.scale.cpu()[:, None] * together(parts)
 
     @torch.no_grad()
     def trajectory(self, denoiser: Denoiser, encoding: Encoding, keys: Tensor) -> Tensor:

@@ -47,23 +47,30 @@ class FactorMixture(Rowwise):
     def unpacked(cls, flat: Tensor, rank: int, d: int) -> Self:
         """Undo `packed`."""
         count = flat.shape[-1] // (1 + (2 + rank) * d)
+        if not rank:
+            log_weights, *rest = flat.split([count, count * d, count * d], -1)
+            return cls.diagonal(log_weights, *(part.unflatten(-1, (count, d)) for part in rest))
         log_weights, *rest = flat.split([count, count * d, count * d, count * rank * d], -1)
         shapes = (count, d), (count, d), (count, rank, d)
         return cls(log_weights, *map(Tensor.unflatten, rest, (-1, -1, -1), shapes))
 
     def packed(self) -> Tensor:
         """Return all the parameters as one tensor, shape (n, any)."""
-        rest = self.means.flatten(-2), self.variances.flatten(-2), self.loadings.flatten(-3)
-        return torch.cat([self.log_weights, *rest], -1)
+        parts = [self.log_weights, self.means.flatten(-2), self.variances.flatten(-2)]
+        return torch.cat([*parts, self.loadings.flatten(-3)] if self.rank else parts, -1)
 
     @property
     def rank(self) -> int:
         return self.loadings.shape[-2]
 
+    @property
+    def marginal_variances(self) -> Tensor:
+        """Each Σ's diagonal, shape (n, M, d)."""
+        return self.variances + self.loadings.square().sum(-2) if self.rank else self.variances
+
     @cached_property
     def marginal_sds(self) -> Tensor:
-        """The root of each Σ's diagonal, shape (n, M, d)."""
-        return (self.variances + self.loadings.square().sum(-2)).sqrt()
+        return self.marginal_variances.sqrt()
 
     @property
     def log_peaks(self) -> Tensor:
@@ -78,18 +85,23 @@ class FactorMixture(Rowwise):
         """Return the mean and the standard deviation, each of shape (n, d)."""
         mean = self.average(self.means)
         apart = (self.means - mean[..., None, :]).square()
-        return mean, self.average(self.marginal_sds.square() + apart).sqrt()
+        return mean, self.average(self.marginal_variances + apart).sqrt()
 
     def pooled(self) -> Self:
         """Turn K members' mixtures, with the leading axes (K, n), into their even mixture."""
-        pooled = self.map(lambda part: part.movedim(0, 1).flatten(1, 2))
-        return replace(pooled, log_weights=pooled.log_weights - math.log(len(self.means)))
+        parts = self.log_weights - math.log(len(self.means)), self.means, self.variances
+        own = [
+            p.movedim(0, 1).flatten(1, 2) for p in (*parts, self.loadings)[: 3 + bool(self.rank)]
+        ]
+        return type(self)(*own) if self.rank else self.diagonal(*own)
 
     def affine(self, shift: Tensor, scale: Tensor) -> "FactorMixture":
         """Return the mixture of shift + scale · y. Both broadcast to shape (n, d)."""
         shift, scale = shift[..., None, :], scale[..., None, :]
-        parts = self.variances * scale.square(), self.loadings * scale[..., None, :]
-        return FactorMixture(self.log_weights, shift + scale * self.means, *parts)
+        parts = self.log_weights, shift + scale * self.means, self.variances * scale.square()
+        if not self.rank:
+            return FactorMixture.diagonal(*parts)
+        return FactorMixture(*parts, self.loadings * scale[..., None, :])
 
     def widened(self, factor: Tensor) -> "FactorMixture":
         """Multiply each component's sd by `factor`, which broadcasts to shape (n, M)."""
@@ -103,7 +115,7 @@ class FactorMixture(Rowwise):
         Returns:
             The mixture of y / s, and s, shape (n, d). A standardised mixture stays so.
         """
-        lacking = least[..., None, :] - self.variances - self.loadings.square().sum(-2)
+        lacking = least[..., None, :] - self.marginal_variances
         added = variance[..., None, :].maximum(lacking)
         scale = (1 + self.average(added)).sqrt()
         wider = replace(self, variances=self.variances + added)

@@ -8,21 +8,21 @@ import math
 from collections.abc import Callable
 from functools import cached_property
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
-from scipy.special import ndtr, ndtri
 from torch import Tensor
 
 from cardcp.distributions.factors import FactorMixture
 from cardcp.distributions.quantiles import REACH, QuantileFunction, trace
 from cardcp.distributions.spline import MonotoneSpline
+from cardcp.tracing import chunks, is_traced, together
 
-TOLERANCE = 1e-6  # of the last step. After a Newton step, the error is about its square
-MOST_STEPS = 100
+BRACKET = 0.0015  # the width from which Newton's method takes over
+FANS, FEW = (8, 3), 4  # the parts that a round cuts a bracket into, for a few levels and for more
+NEWTON_STEPS = 2  # a graph, whose precision is single, takes one
+SINGLE = 3.0  # the |z| up to which the search needs only single precision
+SLACK = 1.01  # the greatest sd of a standardised mixture
+POINTS = 1024  # that are solved at once, so that work stays in cache
 NODES = 32  # of the midpoint rule in each component, which stays accurate if y is clamped
-
-Array = NDArray[np.float64]
 
 
 class MixtureQuantiles(QuantileFunction):
@@ -36,81 +36,93 @@ class MixtureQuantiles(QuantileFunction):
 
     @cached_property
     def spline(self) -> MonotoneSpline:
-        knots = trace(lambda rows, z: _transport(self._components[rows], z), len(self.keys))
-        return MonotoneSpline(*knots)
+        def transport(rows: Tensor, z: Tensor) -> Tensor:
+            return _transport([part[:, rows] for part in self._components], z, REACH)
+
+        return MonotoneSpline(*trace(transport, len(self.keys)))
 
     def expectation(self, function: Callable[[Tensor], Tensor]) -> Tensor:
-        weights, means, sds = self._components[..., None].unbind(1)
-        nodes = torch.linspace(-5, 5, NODES, dtype=torch.float64)
-        r = means.addcmul(sds, nodes).flatten(1).clamp(*self._ends.split(1, 1))
-        values = function(self.centre.addcmul(self.scale, r)[..., None]).view(len(r), -1, NODES)
-        return (values * (-nodes * nodes / 2).softmax(0) * weights).sum((1, 2))[:, None]
+        weights, means, sds = (part[:, None] for part in self._components)
+        nodes = torch.linspace(-5, 5, NODES, dtype=means.dtype)[:, None]
+        r = means.addcmul(sds, nodes).clamp(*self._ends.T)
+        y = self.centre[:, 0].addcmul(self.scale[:, 0], r).flatten(0, 1)
+        values = function(y.T[..., None])[..., 0].T.unflatten(0, (-1, NODES))
+        return ((values * (-nodes * nodes / 2).softmax(0)).sum(1, True) * weights).sum(0).T
 
-    def clamped_mean(self, low: Tensor, high: Tensor) -> Tensor:
-        """Return the mean of y clamped to bounds that may be infinite, shape (n, 1)."""
-        weights, means, sds = self._components.unbind(1)
-        means, sds = self.centre + self.scale * means, self.scale * sds
-        u = (torch.stack([means - low, means - high]) / sds).abs().clamp(max=25)
-        excess = (-u * u / 2).exp() / math.sqrt(2 * math.pi) - u * (u / math.sqrt(2)).erfc() / 2
-        return (weights * (means.clamp(low, high) + sds * (excess[0] - excess[1]))).sum(1, True)
+    def broken_mean(self, line: Callable[[Tensor], Tensor], kinks: Tensor, turns: Tensor) -> Tensor:
+        """Return the exact mean, (n, 1), of a `line` of y whose slope `turns` at some `kinks`."""
+        weights, means, sds = self._components
+        means, sds = self.centre.T.addcmul(self.scale.T, means), math.sqrt(2) * self.scale.T * sds
+        found = line(means)
+        if len(kinks):
+            u = ((means - kinks.to(means)[:, None, None]) / sds).abs().clamp(max=8)
+            excess = 1 / math.sqrt(math.pi) / (u * u).exp() - u * u.erfc()
+            found = found + sds * (turns.to(means)[:, None, None] / 2 * excess).sum(0)
+        return (weights * found).sum(0)[:, None]
 
     @cached_property
-    def _components(self) -> Tensor:
-        """The weights, means and sds, shape (n, 3, M)."""
+    def _components(self) -> list[Tensor]:
+        """The weights, means and sds, each (M, n). Work is quickest with the rows last."""
         own = self.curve
         parts = own.log_weights.softmax(1), own.means[..., 0], own.variances[..., 0].sqrt()
-        return torch.stack(parts, 1)
+        return [part.T.contiguous() for part in parts]
 
     @cached_property
     def _ends(self) -> Tensor:
-        reach = torch.tensor([-REACH, REACH], dtype=torch.float64)
-        return _transport(self._components, reach.expand(len(self.keys), 2))
+        return _transport(self._components, torch.tensor([[-REACH, REACH]]).double(), REACH)
 
     def _map(self, z: Tensor) -> Tensor:
-        inside = z.clamp(-REACH, REACH)
-        r = _transport(self._components, inside)
-        return r if inside.equal(z) else r + (z - inside) * self._invert(r)[1]
+        if (reach := z.abs().max().item()) <= REACH:
+            return _transport(self._components, z, reach)
+        r = _transport(self._components, inside := z.clamp(-REACH, REACH), REACH)
+        return r + (z - inside) * self._invert(r)[1]
 
     def _invert(self, r: Tensor) -> tuple[Tensor, Tensor]:
         inside = r.clamp(*self._ends.split(1, 1))
-        parts = (part.numpy() for part in (inside, *self._components[:, None].unbind(2)))
-        z, slope = map(torch.from_numpy, _noise(*parts))
+        weights, means, sds = (part[..., None] for part in self._components)
+        u = (inside - means) / sds
+        z = torch.special.ndtri((weights * torch.special.ndtr(u)).sum(0))
+        slope = (-z * z / 2).exp() / (weights / sds * (-u * u / 2).clamp(min=-500).exp()).sum(0)
         return z + (r - inside) / slope, slope
 
 
-def _transport(components: Tensor, z: Tensor) -> Tensor:
-    """Return T(z), shape (n, m), by Newton's method on Φ⁻¹(F(r)) = z, which is nearly linear.
+def _transport(components: list[Tensor], z: Tensor, reach: float) -> Tensor:
+    """Return T(z), shape (n, m), for z of that shape or (1, m), which lies within ±`reach`."""
+    weights, means, sds = components
+    a, size = math.sqrt(0.5) / sds, POINTS // z.shape[1]
+    parts = [chunks(each[:, None, None], size, -1) for each in (weights, a, -a * means)]
+    zs = chunks(z.T, size, -1) if len(z) > 1 else [z.T] * len(parts[0])
+    return together([_solved(reach, *each) for each in zip(*parts, zs, strict=True)], 1).T
 
-    The components' own quantiles bracket the root. A step that would leave the bracket, or that
-    fails to shrink, is replaced by bisection. Each point stops by itself, whatever its batch.
 
-    It is in NumPy, because torch takes twice as long for a few rows. `FactorMixture.quantiles`
-    is the slower way in torch, with a fixed number of steps.
+def _solved(reach: float, weights: Tensor, a: Tensor, b: Tensor, z: Tensor) -> Tensor:
+    """Solve Σ w erf(a r + b) = erf(z / √2) for r, (m, n), given parts of shape (M, 1, 1, n).
+
+    A search comes near, and Newton's method ends. The steps are the same for every row, so no row
+    depends on its batch, and a graph can hold them.
     """
-    weights, means, sds = components.numpy().repeat(z.shape[1], 0).swapaxes(0, 1)
-    wanted = z.numpy().ravel()
-    own = means + sds * wanted[:, None]
-    low, high = own.min(1), own.max(1)
-    r, last = wanted.clip(low, high), high - low
-    found, active = np.empty_like(r), np.arange(len(r))
-    for _ in range(MOST_STEPS):
-        with np.errstate(all="ignore"):  # a step that is not finite is not safe
-            reached, slope = _noise(r, weights, means, sds)
-            short, newton = reached < wanted, r + (wanted - reached) * slope
-        low, high = np.where(short, r, low), np.where(short, high, r)
-        safe = (newton >= low) & (newton <= high) & (abs(newton - r) <= 0.9 * last)
-        new = np.where(safe, newton, (low + high) / 2)
-        found[active], r, last = new, new, abs(new - r)
-        if not (going := last > TOLERANCE).any():
-            break
-        if not going.all():
-            state = active, r, last, low, high, wanted, weights, means, sds
-            active, r, last, low, high, wanted, weights, means, sds = (v[going] for v in state)
-    return torch.from_numpy(found).view(z.shape)
+    wanted, slopes = (z / math.sqrt(2)).erf(), weights * a * (2 / math.sqrt(math.pi))
+    rough = (each.float() if reach < SINGLE else each for each in (weights, a, b))
+    start, width = _bracket(reach, wanted, *rough)
+    r = start.to(a) + (width := width.to(a)) / 2
+    low, high, wanted = r - width, r + width, wanted.to(a)  # with room for the search's rounding
+    for _ in range(1 if is_traced() else NEWTON_STEPS):
+        u = b.addcmul(a, r)
+        slope = (slopes / (u * u).clamp_(max=80).exp_()).sum(0)
+        r = r.addcdiv(wanted - u.erf_().mul_(weights).sum(0), slope).clamp(low, high)
+    return r[0]
 
 
-def _noise(r: Array, weights: Array, means: Array, sds: Array) -> tuple[Array, Array]:
-    """Return z = Φ⁻¹(F(r)), and dr/dz."""
-    u = (r[..., None] - means) / sds
-    z = ndtri(np.vecdot(ndtr(u), weights))
-    return z, np.exp(-z * z / 2) / np.vecdot(np.exp(-np.minimum(u * u / 2, 500)), weights / sds)
+def _bracket(
+    reach: float, wanted: Tensor, weights: Tensor, a: Tensor, b: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Return the start and the width. Cantelli's inequality gives the first, which rounds cut."""
+    most, fan = math.sqrt(2 / math.erfc(reach / math.sqrt(2)) - 1), FANS[len(wanted) > FEW]
+    odds = ((1 + wanted) / (1 - wanted)).sqrt()
+    low, width, wanted = (e.to(a) for e in (-SLACK / odds, SLACK * (odds + 1 / odds), wanted))
+    steps = torch.arange(1, fan)[:, None, None] * width
+    for _ in range(math.ceil(math.log(SLACK * (most + 1 / most) / BRACKET, fan))):
+        tried = low + (steps := steps / fan)
+        found = b.addcmul(a, tried).erf_().mul_(weights).sum(0)
+        low = tried.where(found < wanted, low).amax(0, True)
+    return low, steps[0]

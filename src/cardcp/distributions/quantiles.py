@@ -115,7 +115,7 @@ class QuantileFunction(Rowwise):
         return edges, (torch.special.ndtr(z).diff() / edges.diff()).nan_to_num(0.0, posinf=0.0)
 
     def quantiles(self, levels: Tensor) -> Tensor:
-        z = _stretched(torch.special.ndtri(levels.double())).expand(len(self.keys), -1)
+        z = _stretched(torch.special.ndtri(levels.double()))[None]
         return (self.centre + self.scale * self._map(z))[..., None]
 
     def cdf(self, y: Tensor) -> Tensor:
@@ -136,8 +136,8 @@ class QuantileFunction(Rowwise):
         return self.centre + self.scale * self.spline(_stretched(z))
 
     def _map(self, z: Tensor) -> Tensor:
-        """Return T(z), continued straight beyond the reach."""
-        return self.spline(z)
+        """Return T(z), shape (n, q), continued straight beyond the reach. z has shape (1, q)."""
+        return self.spline(z.expand(len(self.keys), -1))
 
     def _invert(self, r: Tensor) -> tuple[Tensor, Tensor]:
         """Undo `_map`, and give its slope too."""

@@ -85,6 +85,19 @@ class Units:
         return torch.stack([self.low, self.high])
 
     @cached_property
+    def kinks(self) -> tuple[Tensor, Tensor] | None:
+        """If `bounded` is piecewise linear for one target: where its slope turns, and how far."""
+        if self.compressed or (self.warp and self.soft.any()):
+            return None
+        gaps = self.warp.gaps[..., 0] if self.warp else torch.empty(2, 0)
+        rising = torch.cat([self.encode(self.low, 0.0), gaps[1]])
+        falling = torch.cat([self.encode(self.high, 1.0), gaps[0]])
+        same = (rising[:, None] - falling).abs() < 1e-12  # an atom on a bound
+        own = [e[e.isfinite() & ~same.any(1 - k)] for k, e in enumerate((rising, falling))]
+        turns = [side * self.scale.expand_as(e) for side, e in zip((1, -1), own, strict=True)]
+        return torch.cat(own), torch.cat(turns)
+
+    @cached_property
     def plain(self) -> "Units":
         """Without the warp."""
         return replace(self, warp=None) if self.warp else self
@@ -179,8 +192,8 @@ class Decoded(Rowwise):
     @cached_property
     def mean(self) -> Tensor:
         base, units = self.base, self.units
-        if isinstance(base, MixtureQuantiles) and not units.compressed and not units.warp:
-            return units.bounded(base.clamped_mean(*units.encode(units.bounds)))
+        if isinstance(base, MixtureQuantiles) and units.kinks:
+            return base.broken_mean(units.bounded, *units.kinks).clamp(units.low, units.high)
         return base.expectation(units.bounded)
 
     def robust_mean(self, fallback: Tensor | None = None) -> Tensor:

@@ -26,6 +26,7 @@ from cardcp.prediction import ClassPrediction, LabelPrediction, Prediction
 from cardcp.progress import silent
 from cardcp.randomness import derive_seed
 from cardcp.targets import TARGETS, Target
+from cardcp.tracing import if_any
 from cardcp.training.recipe import DiffusionRecipe
 
 if TYPE_CHECKING:
@@ -52,6 +53,7 @@ class Card(Model):
     widens: ClassVar[bool] = True
     recipe = DiffusionRecipe()
     temperature: Tensor
+    _kept: tuple[Any, Any] = None, None
 
     def __init__(
         self, target: Target, prior: Prior, denoiser: Denoiser, schedule: Schedule, seed: int = 0
@@ -151,7 +153,11 @@ class Card(Model):
 
     @property
     def _diffusing(self) -> Target:
-        return self.target.diffusing(self.prior.link.error_scale)
+        """The target in the diffusion's units, which take long to work out."""
+        scale = self.prior.link.error_scale
+        if (key := (self.target, scale.tolist())) != self._kept[0]:
+            self._kept = key, self.target.diffusing(scale)
+        return self._kept[1]
 
     def _encode(self, x: Any) -> tuple[Prediction, Encoding]:
         if self.prior.training or self.denoiser.training:
@@ -165,7 +171,10 @@ class Card(Model):
             return flat, self.denoiser.flattened(inputs, f, doubt.factor.to(f))
         encoding, target = self.denoiser.encode(inputs, f), self._diffusing
         least = self.widening.least(doubt, encoding.centre, target.units)  # type: ignore[attr-defined]
-        return prior, self.denoiser.widened(encoding, doubt.variance.to(f), least.to(f))
+        wide = self.denoiser.widened(encoding, doubt.variance.to(f), least.to(f))
+        return prior, Encoding(
+            *if_any(doubt.odd, [*vars(wide).values()], [*vars(encoding).values()])
+        )
 
     def _dataloaders(self, out_of_fold: OutOfFold, data: "Data", seed: int) -> tuple[Any, Folds]:
         """Return the loaders of the diffusion stage, and the rows that its members hold out."""

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from cardcp.batch import Batch, Features, moved, x_keys
 from cardcp.data.cache import Mapped, beside
-from cardcp.data.images.collections import Images, tensor_pixels
+from cardcp.data.images.collections import Images, Pixels, tensor_pixels
 from cardcp.data.images.view import SMALL
 from cardcp.data.loaders import InOrder, row_dataloaders
 from cardcp.data.preprocessing import Preprocessing
@@ -20,7 +20,7 @@ from cardcp.folds import Folds
 from cardcp.models.base import Backbone, MakeTrainer
 from cardcp.models.prior import MOST_HELD_OUT, Conditions, OutOfFold, Prior
 from cardcp.networks.standardise import Standardise
-from cardcp.randomness import key_columns
+from cardcp.randomness import key_columns, whole_keys
 from cardcp.training.hardware import fast_convolutions
 from cardcp.training.recipe import PriorRecipe
 
@@ -40,6 +40,7 @@ class NetworkPrior(Prior):
     Attributes:
         shows: What a denoiser gets as x: `intermediate`, `features`, or small images' `pixels`.
             `mirrored` is the features, and like `intermediate` adds any mirror image's logits.
+        sha256_keys: Whether an image is hashed by SHA-256, which no graph can do, and not by a sum.
         scale_details: Standardises the intermediate features.
         probe: For a frozen backbone whose own head does not fit, the linear head on its features.
     """
@@ -58,6 +59,7 @@ class NetworkPrior(Prior):
         self.recipe, self.backbone = replace(recipe, noise_weighting=0.0), backbone(preprocessing)
         self.widths, self.view = [KEY, *self.backbone.widths], getattr(self.backbone, "view", None)
         self.scale = preprocessing.source.get("tensor_scale")
+        self.sha256_keys = preprocessing.source.get("sha256_keys", False)
         small = preprocessing.image and preprocessing.image[1] <= SMALL
         self.shows = shows if self.view and (small or shows != "pixels") else "features"
         *_, features, intermediate = self.widths
@@ -138,12 +140,10 @@ class NetworkPrior(Prior):
     def encode(self, x: Any) -> Tensor:
         if isinstance(x, Features):
             return super().encode(x.values)
-        if self.view:
-            x = (
-                x.pixels(self.view)
-                if isinstance(x, Images)
-                else tensor_pixels(x, self.scale, self.view)
-            )
+        if isinstance(x, Images) and self.view:
+            x = x.pixels(self.view)
+        elif self.view:
+            x = x.values if isinstance(x, Pixels) else tensor_pixels(x, self.scale, self.view)
         rows = torch.cat([self.embed(x), self.mirrored(x)], 1) if self._mirrors else self.embed(x)
         return super().encode(rows)
 
@@ -153,7 +153,7 @@ class NetworkPrior(Prior):
     def embed(self, x: Any) -> Tensor:
         """Take x as the backbone reads it. The result is on the CPU."""
         parts = self._run_backbone(x)
-        keys = _pixel_keys(x) if self.view else key_columns(x_keys(x, len(parts[0])))
+        keys = self._pixel_keys(x) if self.view else key_columns(x_keys(x, parts[0].shape[0]))
         pixels = [x.flatten(1).float()] if self.shows == "pixels" else []
         return torch.cat([keys, *parts, *pixels], 1)
 
@@ -172,6 +172,13 @@ class NetworkPrior(Prior):
     def _mirrors(self) -> bool:
         wanted = self.shows in ("intermediate", "mirrored") and not self.target.continuous
         return wanted and self.backbone.mirror
+
+    def _pixel_keys(self, pixels: Tensor) -> Tensor:
+        """An image's random numbers come from its pixels, which no device or batch can change."""
+        if not self.sha256_keys:
+            return key_columns(whole_keys((pixels.flatten(1).float() * 256).long()))
+        digests = (hashlib.sha256(image.numpy().tobytes()).digest() for image in pixels)
+        return torch.tensor([[*map(int.from_bytes, (d[:3], d[3:6]))] for d in digests]).float()
 
     def _run_backbone(self, x: Any) -> list[Tensor]:
         device = next(self.backbone.parameters()).device
@@ -241,9 +248,3 @@ class NetworkPrior(Prior):
         if self.shows == "intermediate":
             return self.scale_details(intermediate)
         return features if self.view else self.scale_features(features)
-
-
-def _pixel_keys(pixels: Tensor) -> Tensor:
-    """An image's random numbers come from its pixels, which no device or batch can change."""
-    digests = [hashlib.sha256(image.numpy().tobytes()).digest() for image in pixels]
-    return torch.tensor([[int.from_bytes(d[:3]), int.from_bytes(d[3:6])] for d in digests]).float()

@@ -123,7 +123,7 @@ class Prior(nn.Module):
                 f"This Prior has inputs={self.inputs}. Set it to the numbers in a row of x, or to "
                 f"{read.shape[1]}, the width that the network's last linear layer reads."
             )
-        f = self.link(outputs.reshape(len(read), -1))
+        f = self.link(outputs.reshape(read.shape[0], -1))
         return Conditions(f, read.to(f), torch.cat([read.to(f), f], 1))
 
     def batches(self, data: "Data", part: "Part", batch_size: int) -> Iterable[Batch]:
@@ -143,7 +143,7 @@ class Prior(nn.Module):
     def predict(self, x: Any, keys: Callable[[Tensor], Tensor]) -> tuple[Prediction, Conditions]:
         """Return f_φ's prediction for one batch's x, and what a denoiser needs."""
         given = self(encoded := self.encode(x))
-        own, features = self.identity(x, encoded, len(given.f)), given.features.float().cpu()
+        own, features = self.identity(x, encoded, given.f.shape[0]), given.features.float().cpu()
         return self.link.prediction(given.f, keys(own), features.clone()), given
 
     def folds(self, data: "Data") -> Folds:

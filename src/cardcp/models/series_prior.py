@@ -132,7 +132,7 @@ class SeriesPrior(Prior):
         past = x.get("past") if isinstance(x, Mapping) else x
         known = x.get("known") if isinstance(x, Mapping) else None
         if isinstance(past, Tensor) and past.shape[1:] == (context, d):
-            known = torch.zeros(len(past), context + horizon, 0) if known is None else known
+            known = torch.zeros(past.shape[0], context + horizon, 0) if known is None else known
             if known.shape[1:] == (context + horizon, k):
                 return Cut(past.cpu().double(), known.cpu().float())
         raise CardcpError(

@@ -19,6 +19,7 @@ from cardcp.conformal.extent import Extent
 from cardcp.data.given import GivenRows
 from cardcp.data.preprocessing import Preprocessing
 from cardcp.distributions.units import Decoded, Units
+from cardcp.tracing import may_have
 from cardcp.training.extrapolation import errors_beyond
 
 MOST_NUMBERS = 2**23  # of the training rows that give the ranges
@@ -40,11 +41,13 @@ class Doubt(NamedTuple):
 
     Attributes:
         x: The rows as f_φ should read them.
+        odd: A mask of the values that are unfamiliar, shape (n, p).
         variance: To add, in f's units, shape (n, d).
         flagged: The least length of an interval, as a share of the typical one, shape (n, d).
     """
 
     x: Tensor
+    odd: Tensor
     variance: Tensor
     flagged: Tensor
 
@@ -119,10 +122,12 @@ class Widening(nn.Module):
         if (extent := self.extent) is None:
             return None
         familiar, beyond = known.familiar, extent.beyond(known.encode_x(x))
-        unseen = familiar.unseen(x) & ~familiar.learned
-        if not unseen.any() and not beyond.any():
+        unseen, distances = (
+            familiar.unseen(x) & ~familiar.learned,
+            familiar.by_column(beyond.amax(0)),
+        )
+        if not may_have(odd := unseen | (distances > 0)):
             return None
-        distances = familiar.by_column(beyond.amax(0))
         surprises = familiar.by_column(extent.input_surprises(beyond))
         far = _greatest(beyond + beyond**2 / CURVE, self.rates).amax(0)
         # A value far out is likely a mistake, which misleads f_φ by the slope times the distance.
@@ -132,16 +137,19 @@ class Widening(nn.Module):
         flagged *= 1 + SAFETY * distances.maximum(unseen).clamp(max=1)
         held = x.clamp(*self.held).where(distances > 0, x)
         held = GivenRows.of(held, x.given) if isinstance(x, GivenRows) else held
-        return Doubt(held, variance, _greatest(flagged, self.matters))
+        return Doubt(held, odd, variance, _greatest(flagged, self.matters))
 
     def least(self, doubt: Doubt, centre: Tensor, units: Units) -> Tensor:
         """Return the variance at which a normal round `centre`, (n, d), has the least length."""
-        sds = torch.logspace(-4, 0, 97, dtype=torch.float64)[:, None, None] * self.most.sqrt()
-        centre = centre.cpu().double()
-        lengths = units.bounded(centre + Z * sds) - units.bounded(centre - Z * sds)
         rounding = (2 * (doubt.flagged - 1) / SAFETY).clamp(0, 1) * units.whole  # may cost up to 1
-        steps = (lengths < doubt.flagged * self.typical + rounding).sum(0, keepdim=True)
-        return sds.expand_as(lengths).gather(0, steps.clamp(max=96))[0].square() * (steps[0] > 0)
+        wanted, centre = doubt.flagged * self.typical + rounding, centre.cpu().double()
+        sds, steps = torch.logspace(-4, 0, 97, dtype=torch.float64), wanted.new_zeros(()).long()
+        for stride in (10, 1):  # count the sds that are too small, a digit at a time
+            tried = (steps + stride * torch.arange(1, 10)[:, None, None] - 1).clamp(max=96)
+            reach = Z * self.most.sqrt() * sds[tried]
+            lengths = units.bounded(centre + reach) - units.bounded(centre - reach)
+            steps = steps + stride * (lengths < wanted).sum(0)
+        return self.most * sds[steps.clamp(max=96)].square() * (steps > 0)
 
 
 def _greatest(amounts: Tensor, weights: Tensor) -> Tensor:
@@ -149,4 +157,4 @@ def _greatest(amounts: Tensor, weights: Tensor) -> Tensor:
 
     Columns that move together would be counted several times in a sum.
     """
-    return (amounts**16 @ weights**16) ** (1 / 16)
+    return (amounts.square().square().square().square() @ weights**16) ** (1 / 16)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from cardcp.errors import CardcpError, check_count, check_number
+from cardcp.tracing import chunks, together
 from cardcp.words import check_word
 
 MOST_AT_ONCE = 2**22  # inputs over all members, outside training: each member gets its own copy
@@ -52,7 +53,7 @@ class PeriodicFeatures(nn.Module):
             unused.requires_grad_(False)  # DDP would wait for their gradients
 
     def forward(self, x: Tensor) -> Tensor:
-        x = self.gain * x * (1 + x * x / 16).rsqrt().sqrt()
+        x = 2 * self.gain * (x / (16 + x * x).sqrt().sqrt())
         if not self.amplitude.numel():
             return x
         waves = self.amplitude * self.phase.addcmul(x[:, :, None], self.frequency).sin()
@@ -103,7 +104,7 @@ class MLP(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """Return each member's outputs, shape (K, B, outputs)."""
-        rows = max(1, MOST_AT_ONCE // (self.members * x.shape[-1]))
-        if torch.is_grad_enabled() or x.shape[-2] <= rows:
+        if torch.is_grad_enabled():
             return self.head(self.features(x))
-        return torch.cat([self.head(self.features(some)) for some in x.split(rows, -2)], 1)
+        parts = chunks(x, MOST_AT_ONCE // (self.members * x.shape[-1]), -2)
+        return together([self.head(self.features(some)) for some in parts], 1)

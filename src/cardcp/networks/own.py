@@ -63,8 +63,8 @@ def with_features(network: nn.Module, x: Any) -> tuple[Tensor, Tensor]:
             f"The backbone returned {type(outputs).__name__}. It must return one tensor, with a "
             "row of means or logits for each row of x."
         )
-    n = len(outputs)
-    if last and last[0].ndim > 1 and len(last[0]) == n:
+    n = outputs.shape[0]
+    if last and last[0].ndim > 1 and last[0].shape[0] == n:
         return outputs, last[0].reshape(n, -1, last[0].shape[-1]).mean(1)
     return outputs, outputs.reshape(n, -1)
 

@@ -13,19 +13,23 @@ import torch
 from torch import Tensor, nn
 
 from cardcp.networks.buffers import take_saved_shapes
+from cardcp.tracing import chunks, is_traced, together
 
 CHUNK = 128  # rows at once, so that their cells stay in cache
+MOST_MULTIPLIED = 64  # inputs, up to which a graph picks them faster by a matrix product
 
 
 def squashed(x: Tensor) -> Tensor:
     """Spread standardised inputs about evenly from 0 to 1."""
-    return (1.7 * x).sigmoid()
+    return (1.7 * x.double()).sigmoid().float()
 
 
-def cells(u: Tensor, grid: Tensor) -> Tensor:
-    """Number the cells of `squashed` inputs, (..., D), in a grid of shape (3, ..., D)."""
-    cuts, offsets, strides = grid
-    return (offsets.addcmul(u, cuts).floor_() * strides).sum(-1).long()
+def cells(scaled: Tensor, grid: Tensor) -> Tensor:
+    """Number the cells of a grid, given `squashed` inputs times its cuts, with D as axis -2.
+
+    Each step rounds alike on every machine, so a row on an edge has the same cell in a graph.
+    """
+    return scaled.add_(grid[1]).floor_().mul_(grid[2]).sum(-2).long()
 
 
 class Tiles(nn.Module):
@@ -58,6 +62,14 @@ class Tiles(nn.Module):
         """Return f, shape (n, d), given the networks' outputs."""
         if not len(self.starts):
             return g
-        places = [cells(u[:, self.columns], self.grids) for u in squashed(x).split(CHUNK)]
-        sums = nn.functional.embedding_bag(torch.cat(places) + self.starts, self.values, mode="sum")
-        return self.trust * g + sums
+        u, grids = squashed(x), self.grids.float()
+        if is_traced() and u.shape[1] <= MOST_MULTIPLIED:
+            picking = torch.eye(u.shape[1])[:, self.columns.T] * grids[0].T
+            scaled = (u @ picking.flatten(1)).unflatten(1, picking.shape[1:])
+            places, axis = cells(scaled, grids.mT.contiguous()) + self.starts, 1
+        else:
+            grids, parts = grids[..., None], chunks(u.T.contiguous(), CHUNK, 1)
+            found = [cells(some[self.columns].mul_(grids[0]), grids) for some in parts]
+            places, axis = together(found, 1) + self.starts[:, None], 0
+        sums = [values.take(places).sum(axis) for values in self.values.T.contiguous()]
+        return self.trust * g + torch.stack(sums, 1)

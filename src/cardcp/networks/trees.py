@@ -43,14 +43,14 @@ class Trees(nn.Module):
         """Return each member's logits, shape (K, n, C)."""
         (trees, members, size, classes), device = self.leaves.shape, x.device
         if not trees:
-            return x.new_zeros(members, len(x), classes)
-        place = torch.zeros(trees, members, len(x), dtype=torch.int64, device=device)
+            return x.new_zeros(members, x.shape[0], classes)
+        place = torch.zeros(trees, members, x.shape[0], dtype=torch.int64, device=device)
         for level in range(DEPTH):
             place = 2 * place + (x.T[self.columns[..., level]] > self.cuts[..., level, None])
         place += size * torch.arange(trees * members, device=device).view(trees, members, 1)
         bags = place.permute(1, 2, 0).reshape(-1, trees)
         sums = nn.functional.embedding_bag(bags, self.leaves.view(-1, classes), mode="sum")
-        return sums.view(members, len(x), classes)
+        return sums.view(members, -1, classes)
 
     def blended(self, other: Tensor, own: Tensor) -> Tensor:
         return self.weights[0] * other + self.weights[1] * own

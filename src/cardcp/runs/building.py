@@ -122,7 +122,7 @@ def own_module(settings: Settings, registry: Registry, known: Preprocessing) -> 
     keys = settings["backbone"]
     if is_object(given := registry.cls("backbone", keys["kind"])):
         return copied(given)
-    shape = (known.tensors or {}).get("shape") or []
+    _, *shape = ((known.tensors or {}).get("inputs") or {}).get("", [None])
     named = {name: p for name, p in signature(given).parameters.items() if name not in keys}
     sizes = dict.fromkeys(named.keys() & {"outputs", "num_classes"}, known.outputs)
     unset = [n for n, p in named.items() if p.default is p.empty and p.kind < p.VAR_POSITIONAL]

@@ -48,6 +48,8 @@ def model(stored: Settings, weights_file: Path) -> Settings:
     """Take `model.json`."""
     found: Settings = _auto_groups() | {"metrics": {}} | stored
     known = found["preprocessing"] = _preprocessing(stored["preprocessing"])
+    if _is_old(stored) and known["image"]:
+        known["source"] = known["source"] | {"sha256_keys": True}
     if stored["format_version"] == 1:
         if stored["model"]["kind"] == "card":  # several targets had no joint density
             found["denoiser"] = {"kind": "auto", "diagonal": True}

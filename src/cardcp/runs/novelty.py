@@ -115,7 +115,7 @@ class Novelty:
         extent = self.extent
         whole, misfits = extent.row_surprises(inputs := _inputs(rows, self.table, self.shares))
         if self.table is None:
-            return whole.float(), torch.full((len(whole),), NO_COLUMN)
+            return whole.float(), torch.full(whole.shape, NO_COLUMN)
         familiar = self.table.familiar
         of_unseen = (-self.shares.log()).clamp(max=extent.rows.log() + BEYOND_ALL)
         own = familiar.by_column(extent.input_surprises(extent.beyond(inputs)))

@@ -75,7 +75,8 @@ class _Boosting:
     """What is `left` of each member's y - g and g, shape (n, 2, d, K), and the best β so far."""
 
     def __init__(self, x: Tensor, y: Tensor, g: Tensor, folds: Folds) -> None:
-        self.u, self.left = squashed(x), torch.stack([y - g, g], 2).movedim(0, -1).contiguous()
+        self.u = squashed(x).T.contiguous()
+        self.left = torch.stack([y - g, g], 2).movedim(0, -1).contiguous()
         weights = torch.ones(len(y)) if folds.weights is None else folds.weights
         self.weights = weights[:, None].to(y)
         self.trains = ~folds.held_out.T * self.weights
@@ -84,7 +85,8 @@ class _Boosting:
 
     def step(self, tiling: Tiling) -> tuple[Tensor, Tensor, float]:
         """Return the cells' values, each member's change on each row, and the held-out gain."""
-        place = cells(self.u[:, tiling.columns], tiling.grid)
+        grid = tiling.grid[..., None]
+        place = cells(self.u[tiling.columns].mul_(grid[0]), grid)
         counts, sums = (
             each.new_zeros(tiling.size, *each.shape[1:]).index_add_(0, place, each)
             for each in (self.trains, self.left * self.trains[:, None, None])

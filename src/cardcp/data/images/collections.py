@@ -4,7 +4,7 @@ import hashlib
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -113,6 +113,12 @@ class ImageFiles(Images):
             ) from error
 
 
+class Pixels(NamedTuple):
+    """Images that have been cut to a network's `View` already: shape (n, C, S, S)."""
+
+    values: Tensor
+
+
 def content_key(content: bytes) -> int:
     return int.from_bytes(hashlib.sha256(content).digest()[:8], signed=True)
 
@@ -137,6 +143,9 @@ def tensor_pixels(x: Any, scale: list[list[float]] | None, view: View) -> Tensor
     """Return a user's images as a network reads them. Without a `scale`, white is 255."""
     if not isinstance(x, Tensor) or not is_images(x):
         raise CardcpError("This model reads images. Give x the shape (rows, 1 or 3, side, side).")
+    return ImageArray(as_bytes(x, scale), torch.zeros(len(x), dtype=torch.long)).pixels(view)
+
+
+def as_bytes(x: Tensor, scale: list[list[float]] | None) -> Tensor:
     black, white = torch.tensor(scale or [[0.0], [255.0]])[..., None, None]
-    array = (255 * (x.cpu() - black) / (white - black)).round().clamp(0, 255).byte()
-    return ImageArray(array, torch.zeros(len(x), dtype=torch.long)).pixels(view)
+    return (255 * (x.cpu() - black) / (white - black)).round().clamp(0, 255).byte()

@@ -5,7 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 Ticks = NDArray[np.int64]
 
@@ -150,12 +152,11 @@ def in_days(times: "pd.Index[Any]") -> NDArray[np.float64]:
     return times.tz_localize(None).as_unit("us").to_numpy().view(np.int64) / DAY
 
 
-def calendar(times: "pd.Index[Any]", cycles: list[float]) -> NDArray[np.float32]:
+def calendar(days: Tensor, cycles: list[float]) -> Tensor:
     """Return each cycle's sine and cosine, and with the week's a flag for Saturday and Sunday."""
-    days = in_days(times)[:, None]
-    angles, weekday = 2 * np.pi * days / np.array(cycles), (np.floor(days) + 3) % 7
-    weekend = [2.0 * (weekday == [5, 6])] if CYCLES[1] in cycles else []
-    return np.concatenate([np.sin(angles), np.cos(angles), *weekend], 1, dtype=np.float32)
+    angles, weekday = 2 * np.pi * days[:, None] / days.new_tensor(cycles), (days.floor() + 3) % 7
+    weekend = [2.0 * (weekday[:, None] == days.new_tensor([5, 6]))] * (CYCLES[1] in cycles)
+    return torch.cat([angles.sin().float(), angles.cos().float(), *weekend], 1)
 
 
 def compact_format(numbers: NDArray[np.float64]) -> str | None:

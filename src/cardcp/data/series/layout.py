@@ -13,7 +13,7 @@ from torch import Tensor
 from cardcp import tables
 from cardcp.data.columns import KINDS, Column, fit_column
 from cardcp.data.preprocessing import Preprocessing
-from cardcp.data.series.clock import CYCLES, Clock, calendar
+from cardcp.data.series.clock import CYCLES, Clock, calendar, in_days
 from cardcp.data.series.panel import Panel
 from cardcp.data.series.reading import Long, Roles, Source
 from cardcp.data.target_columns import TargetColumn
@@ -152,11 +152,14 @@ class Layout(Preprocessing):
 
     def known(self, panel: Panel) -> Tensor:
         """Return the calendar's and the covariates' inputs at each place, shape (T, k)."""
-        parts = [torch.from_numpy(calendar(panel.times, self.cycles))]
-        for column in self.covariates:
-            raw = torch.from_numpy(column.parse(panel.covariates[column.name]))
-            parts.append(column.encode(raw).float().clamp(-FARTHEST, FARTHEST))
-        return torch.cat(parts, 1)
+        raw = [torch.from_numpy(c.parse(panel.covariates[c.name])) for c in self.covariates]
+        return self.encode_known(torch.tensor(in_days(panel.times)), raw)
+
+    def encode_known(self, days: Tensor, raw: Sequence[Tensor]) -> Tensor:
+        """Likewise from the places' times and each covariate's raw values, all of shape (T,)."""
+        own = (column.encode(values) for column, values in zip(self.covariates, raw, strict=True))
+        parts = [each.float().clamp(-FARTHEST, FARTHEST) for each in own]
+        return torch.cat([calendar(days, self.cycles), *parts], 1)
 
     def unseen_from(self, panel: Panel, calibration: bool) -> Tensor:
         """Return each series' first step that did not train, nor perhaps calibrate: shape (S,)."""

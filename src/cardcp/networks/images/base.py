@@ -125,7 +125,7 @@ class ImageNetwork(nn.Module):
         finally:
             for hook in hooks:
                 hook.remove()
-        if sum(each[0].numel() for each in maps) > WIDEST_INTERMEDIATE:
+        if sum(each.shape[1:].numel() for each in maps) > WIDEST_INTERMEDIATE:
             maps = [each.mean(2) for each in maps]
         return BackboneOutput(
             logits, features, torch.cat([m.flatten(1) for m in maps or [features]], 1)
