@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from cardcp.errors import CardcpError, CardcpWarning
 from cardcp.imports import without_collection
+from cardcp.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from cardcp.batch import Batch
@@ -32,7 +33,6 @@ if TYPE_CHECKING:
     from cardcp.training.diffusion import DiffusionModule
     from cardcp.training.prior import PriorModule
 
-__version__ = "0.2.0"
 __all__ = [
     "Batch",
     "Boxes",

@@ -243,6 +243,21 @@ class CardEstimator(Trainable):
             Path(folder).expanduser().resolve(), plain_arguments(self.get_params(deep=False))
         )
 
+    def export(
+        self, path: str | os.PathLike[str], X: Any = None, *, overwrite: bool = False
+    ) -> None:
+        """Write one ONNX file that gives the calibrated predictions, and needs only ONNX Runtime.
+
+        Args:
+            X: A few rows, if a backbone of your own is to read another shape than it trained on.
+            overwrite: Whether to replace a file that is no earlier export.
+        """
+        from cardcp.runs.export import models, writing
+
+        predictor, schema = self.predictor_, self._fitted.schema
+        served = models.served(predictor, X, schema.columns, as_array=not schema.x_labels)
+        writing.export(served, path, overwrite)
+
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = tags.input_tags.sparse = True

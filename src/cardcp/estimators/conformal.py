@@ -7,14 +7,12 @@ from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from cardcp.conformal.abstain import accepted
 from cardcp.conformal.base import Method
 from cardcp.conformal.builtin import METHODS, SCORES, build_method, describe
-from cardcp.conformal.limits import check_size
 from cardcp.conformal.number_scores import Quantile
 from cardcp.conformal.regions import Boxes, LabelSets
 from cardcp.conformal.scores import Score
@@ -23,12 +21,11 @@ from cardcp.data.class_outputs import ClassOutputs
 from cardcp.data.context import as_segments, as_weights
 from cardcp.data.names import labels_of
 from cardcp.errors import CardcpError, check_choice, check_count, warn
+from cardcp.estimators.outside import of_logits, read_numbers, read_points
 from cardcp.outputs import saved_folder
-from cardcp.prediction import ClassPrediction, NumberPrediction, Prediction, Task
-from cardcp.randomness import row_keys
+from cardcp.prediction import Prediction, Task
 from cardcp.runs.calibrators import DESCRIPTION, save_calibrator
 
-LARGEST_NUMBER = 1e300  # residuals are only added, never squared
 SHARED = ("method", "score", "alpha", "random_state", "classes")  # the rest are options
 
 
@@ -76,6 +73,16 @@ class _Conformal:
         method, folder = self._method(), Path(folder).expanduser().resolve()
         with saved_folder(folder, DESCRIPTION) as scratch:
             save_calibrator(scratch, method, self._description)
+
+    def export(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+        """Write one ONNX file from the model's outputs, `X`, to the sets or the intervals.
+
+        It needs only ONNX Runtime. `overwrite` replaces a file that is no earlier export.
+        """
+        from cardcp.estimators.served import Calibrator
+        from cardcp.runs.export.writing import export
+
+        export(Calibrator(self), path, overwrite)
 
     @classmethod
     def _restored(cls, method: Method, description: dict[str, Any]) -> Self:
@@ -227,7 +234,7 @@ class ConformalClassifier(_Conformal):
         """
         method, logits = self._new_method(), named(logits)
         layout = ClassOutputs.fit(logits, labels, self.classes)
-        rows = _classes(method, layout.logits(logits))
+        rows = of_logits(method, layout.logits(logits))
         y = layout.encode(labels, len(rows))
         return self._calibrate(method, rows, y, asdict(layout), features, by, weights, shift)
 
@@ -264,7 +271,7 @@ class ConformalClassifier(_Conformal):
         return self._update(rows, y, batch)
 
     def _rows(self, logits: Any, features: Any, by: Any = None, weights: Any = None) -> Any:
-        rows = _classes(self._method(), ClassOutputs.restored(self._schema).logits(logits))
+        rows = of_logits(self._method(), ClassOutputs.restored(self._schema).logits(logits))
         return self._new_rows(rows, features, by, weights)
 
 
@@ -302,11 +309,11 @@ class ConformalRegressor(_Conformal):
             by: As for `ConformalClassifier`. Likewise `weights` and `shift`.
         """
         method, predictions, y = self._new_method(), named(predictions), named(y)
-        rows, names = _points(method, predictions), labels_of(predictions)
+        rows, names = read_points(method, predictions), labels_of(predictions)
         if rows.bounds is None and set(names or ()) & set(labels_of(y) or ()):
             y = by_name("y", y, names)
         schema = {"columns": rows.mean.shape[1], "names": names, "y_names": labels_of(y)}
-        if not len(y := _numbers("y", y, *rows.mean.shape)):
+        if not len(y := read_numbers("y", y, *rows.mean.shape)):
             raise CardcpError("There are no rows to calibrate on. Pass some labelled rows.")
         return self._calibrate(method, rows, y, schema, features, by, weights, shift)
 
@@ -324,13 +331,13 @@ class ConformalRegressor(_Conformal):
         rows, schema = self._rows(predictions, features), self._schema
         aliases = schema["names"] if rows.bounds is None else None
         y = by_name("y", y, schema["y_names"] or aliases, aliases)
-        return self._update(rows, _numbers("y", y, *rows.mean.shape), batch)
+        return self._update(rows, read_numbers("y", y, *rows.mean.shape), batch)
 
     def _rows(self, predictions: Any, features: Any, by: Any = None, weights: Any = None) -> Any:
         method, schema = self._method(), self._schema
         aliases = None if isinstance(method.score, Quantile) else schema["y_names"]
         given = by_name("predictions", predictions, schema["names"], aliases)
-        return self._new_rows(_points(method, given, schema["columns"]), features, by, weights)
+        return self._new_rows(read_points(method, given, schema["columns"]), features, by, weights)
 
 
 def _with_context(
@@ -347,33 +354,6 @@ def _with_context(
     )
     method._check_context(rows)
     return rows
-
-
-def _classes(method: Method, logits: Tensor) -> ClassPrediction:
-    return ClassPrediction(logits, row_keys(logits, method.seed))
-
-
-def _points(method: Method, values: Any, targets: int | None = None) -> NumberPrediction:
-    """Read points, or for `Quantile` pairs of quantiles, which are swapped where they cross."""
-    if not isinstance(method.score, Quantile):
-        mean = _numbers("predictions", values, width=targets)
-        return NumberPrediction(mean, row_keys(mean, method.seed))
-    values = values if isinstance(values, Tensor) else np.asarray(values)
-    if values.ndim not in (2, 3) or values.shape[-1] != 2:
-        raise CardcpError(
-            f"score=quantile needs a distribution's lower and upper quantiles, but predictions has "
-            f"shape {tuple(values.shape)}. Pass np.c_[low, high], or use score=residual."
-        )
-    values = values if values.ndim == 3 else values[:, None]
-    ends = torch.stack([_numbers("predictions", values[..., k], width=targets) for k in (0, 1)], 1)
-    ends = ends.sort(1).values
-    return NumberPrediction(ends.mean(1), row_keys(ends.flatten(1), method.seed), bounds=ends)
-
-
-def _numbers(name: str, values: Any, rows: int | None = None, width: int | None = None) -> Tensor:
-    matrix = as_matrix(name, values, rows, width).double()
-    check_size(name, matrix, LARGEST_NUMBER)
-    return matrix
 
 
 def plain_number(value: Any) -> Any:

@@ -215,6 +215,10 @@ class CARDForecaster(Trainable):
             files.write_json(scratch / ESTIMATOR, content)
             self.predictor_.write(scratch)
 
+    def export(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+        """Write one ONNX file, which takes a window of each series and gives its bands."""
+        self.predictor_.export(path, overwrite=overwrite)
+
     @classmethod
     def _restored(cls, predictor: Predictor, folder: Path, supplied: Mapping[str, Any]) -> Self:
         """A command's run gives the arguments that would train it again, as a backtest may."""

@@ -36,7 +36,10 @@ def load(
     given = {"model": model_class, "backbone": backbone_class, "score": score_class}
     given |= {"method": method_class, "denoiser": denoiser_class, "prior": prior_class}
     registry = Registry(supplied={group: cls for group, cls in given.items() if cls is not None})
-    folder = Path(folder).expanduser()
+    return opened(Path(folder).expanduser(), calibration, registry)
+
+
+def opened(folder: Path, calibration: str | None, registry: Registry) -> Any:
     chosen = folder if is_calibration(folder) else chosen_calibration(folder, calibration)
     if chosen is not None:
         method, description = load_calibrator(chosen, registry)

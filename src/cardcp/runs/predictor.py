@@ -14,7 +14,6 @@ from torch import Tensor, nn
 
 from cardcp import files
 from cardcp.batch import Batch, has_rows, parts_of
-from cardcp.conformal.abstain import Answers
 from cardcp.conformal.base import Labelled, Method
 from cardcp.conformal.builtin import build_method, describe
 from cardcp.conformal.cv_plus import NEEDS_FOLDS, CVPlus
@@ -39,8 +38,9 @@ from cardcp.progress import Advance, Progress, silent
 from cardcp.randomness import derive_seed
 from cardcp.ranks import Ranks
 from cardcp.runs import by_hand, storage
+from cardcp.runs.answers import as_tensors
 from cardcp.runs.calibrators import as_scored, save_calibrator
-from cardcp.runs.novelty import Novel, Novelty, calibrated_novelty
+from cardcp.runs.novelty import Novelty, calibrated_novelty
 from cardcp.runs.settings import SAMPLING
 from cardcp.runs.watch import Watch
 from cardcp.targets import Target
@@ -104,8 +104,9 @@ class Predictor(nn.Module):
             For numbers `mean`, and once calibrated `lower` and `upper`, each (n, d). For classes
             `probabilities`, (n, C), and `label`, (n,), and once calibrated `set`, bool (n, C).
             A calibration also gives `novelty`, (n,), and that of `abstain` gives `accepted`, (n,).
+            A forecast has a column for each step and target, and further bands: see `as_tensors`.
         """
-        found = [self._tensors(*each) for _, *each in self.watched(self.regions(self.loader(x)))]
+        found = [as_tensors(*each) for _, *each in self.watched(self.regions(self.loader(x)))]
         return {name: torch.cat([each[name] for each in found]) for name in found[0]}
 
     def calibrate(
@@ -140,6 +141,17 @@ class Predictor(nn.Module):
         with saved_folder(Path(folder).expanduser().resolve(), PREDICTOR) as scratch:
             files.write_json(scratch / PREDICTOR, {"format_version": files.FORMAT_VERSION})
             self.write(scratch)
+
+    def export(self, path: str | os.PathLike[str], x: Any = None, overwrite: bool = False) -> None:
+        """Write one ONNX file that gives what `forward` gives, and needs only ONNX Runtime.
+
+        Args:
+            x: A few rows, if a backbone of your own reads them. The file takes rows of their shape.
+            overwrite: Whether to replace a file that is no earlier export.
+        """
+        from cardcp.runs.export import models, writing
+
+        writing.export(models.served(self, x), path, overwrite)
 
     def write(self, folder: Path) -> None:
         """Write `model/` and `calibration/`, as a run has them."""
@@ -252,6 +264,13 @@ class Predictor(nn.Module):
             prediction = replace(prediction, **own) if own else prediction
             yield batch, prediction, self.method and self._region(self.method, batch.x, prediction)
 
+    def answers(self, x: Any, context: RowContext = NO_CONTEXT) -> dict[str, Tensor]:
+        """Return what `forward` does, for one batch and with no warning. It is what is exported."""
+        prediction = self.model.predict(x, self.sampling)
+        prediction = replace(prediction, segments=context.segments, weights=context.weights)
+        region, novelty = self.method and self._region(self.method, x, prediction), self.novelty
+        return as_tensors(prediction, region, novelty(x, prediction.features) if novelty else None)
+
     def watched(self, results: Iterable[tuple[Any, ...]]) -> Iterator[tuple[Any, ...]]:
         """Add any `Novel` to each of `predictions` or `regions`, and at their end warn of many."""
         watch = Watch(novelty) if (novelty := self.novelty) else None
@@ -354,16 +373,6 @@ class Predictor(nn.Module):
         return self.model.preprocessing.target.restricted(
             region, self.calibration.get("restricted", False)
         )
-
-    def _tensors(self, prediction: Any, region: Any, novel: Novel | None) -> dict[str, Tensor]:
-        if self.target.continuous:
-            found = {"mean": prediction.mean}
-            found |= {"lower": region.hull.lower, "upper": region.hull.upper} if region else {}
-        else:
-            found = {"probabilities": prediction.probabilities, "label": prediction.label}
-            found |= {"set": region.members} if region else {}
-        found |= {"accepted": region.accepted} if isinstance(region, Answers) else {}
-        return found | ({"novelty": novel.p_value} if novel else {})
 
     def _checked(self, y: Tensor) -> Tensor:
         """Return a user's targets as numbers, shape (n, d), or as classes, shape (n,)."""

@@ -1,0 +1,88 @@
+"""A table's columns as inputs of a graph: numbers, seconds and text, read as Python reads them."""
+
+import math
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from cardcp import tables
+from cardcp.data.columns import Category, Column, Date, as_numbers
+from cardcp.runs.export.served import NEW_WORD, Lookup
+
+DAY = 86_400  # seconds
+ODD = 0.1  # the share of the example rows that have a gap, a new word or a far value
+
+
+@dataclass(frozen=True)
+class Reader:
+    """Reads the columns of one model."""
+
+    dialect: tables.Dialect
+
+    def frame(self, cells: Mapping[str, Any], kinds: Mapping[str, Any]) -> pd.DataFrame:
+        """Return columns in the file's form as Python reads them."""
+        return tables.interpret(as_frame(cells, kinds), kinds, self.dialect).frame
+
+    def levels(self, column: Category, source: str, *, as_text: bool = True) -> Lookup:
+        def read(cells: list[Any]) -> NDArray[np.float64]:
+            return column.parse(self.frame({"a": cells}, {"a": "category"})["a"])
+
+        if as_text:
+            return Lookup.of_words(source, column.levels, read, len(column.levels))
+        return Lookup.of_numbers(source, numbers_of(column.levels), read, len(column.levels))
+
+    def raw(self, values: Tensor, columns: Sequence[Column]) -> Tensor:
+        """Return raw values, given the columns' numbers, seconds or codes on the last axis."""
+        is_number = torch.tensor([column.kind == "number" for column in columns])
+        for code in numbers_of(self.dialect.missing or ()):
+            values = values.masked_fill((values == code) & is_number, math.nan)
+        units = torch.tensor([DAY if isinstance(c, Date) else 1 for c in columns]).double()
+        return values / units if (units > 1).any() else values
+
+
+def as_frame(cells: Mapping[str, Any], kinds: Mapping[str, Any]) -> pd.DataFrame:
+    """Return a frame in which seconds are dates or times of day."""
+
+    def typed(name: str) -> Any:
+        if kinds[name] not in ("date", "time"):
+            return cells[name]
+        since = pd.to_timedelta(np.round(np.asarray(cells[name]) * 1e6), "us").as_unit("us")
+        return since + pd.Timestamp(0).as_unit("s") if kinds[name] == "date" else since
+
+    return pd.DataFrame({name: typed(name) for name in kinds})
+
+
+def numbers_of(words: Sequence[str | None], kind: str = "number") -> list[float]:
+    """Return those of some words that spell numbers, or else dates or times, in seconds."""
+    found = []
+    for word in filter(None, words):
+        with suppress(ValueError):
+            if kind in ("date", "time"):
+                own = pd.Timestamp(word) if kind == "date" else pd.Timedelta(word)
+                found.append(round(as_numbers(pd.Series([own]))[0] * DAY, 5))
+            else:
+                found.append(float({"false": 0, "true": 1}.get(word, word)))
+    return [number for number in found if math.isfinite(number)]
+
+
+def made_up(column: Column, odd: NDArray[np.bool_], random: np.random.Generator) -> NDArray[Any]:
+    """Return cells like the training rows', but for the `odd` ones."""
+    n, is_gap = len(odd), odd & (random.random(len(odd)) < 0.5)
+    if isinstance(column, Category):
+        words = random.choice(np.array([level or "" for level in column.levels] or [""], object), n)
+        return np.where(is_gap, "", np.where(odd, NEW_WORD, words))
+    if isinstance(column, Date):
+        days = column.first + (column.last - column.first) * random.random(n)
+        days = days + 1000 * odd if column.kind == "date" else days % 1
+        return np.where(is_gap, np.nan, np.floor(DAY * days))
+    own = column.mean + column.scale * random.normal(0, np.where(odd, 8, 0.7))
+    own = column.knee * np.sinh(own.clip(-30, 30)) if column.knee else own
+    is_fixed = column.unused == "constant" and ~odd
+    return np.where(is_gap, np.nan, column.centre + np.where(is_fixed, 0, own))
