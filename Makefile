@@ -4,7 +4,7 @@ RUNS ?= runs
 TORCH ?= torch torchvision
 BIN := .venv/bin
 
-.PHONY: demo test lint format install peers uci test-oldest
+.PHONY: demo test lint format install peers serving uci test-oldest
 
 demo: install  ## Sets of classes, regions in several pieces, and six targets. Downloads no data.
 	@$(BIN)/python train.py data=digits data.test=0.4 alpha=0.01 score=lac "runs=$(RUNS)"
@@ -34,6 +34,11 @@ lint: install
 format: install
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
+
+serving:  ## Node's ONNX Runtime and MLflow. The tests of docs/serving.md use them if they are there.
+	npm install --silent --prefix .venv-node --ignore-scripts onnxruntime-node
+	$(PYTHON) -m venv .venv-mlflow
+	.venv-mlflow/bin/pip install --quiet mlflow onnx onnxruntime
 
 peers:  ## The other libraries that benchmarks compare with, in environments of their own.
 	$(PYTHON) -m venv .venv-peers

@@ -25,7 +25,7 @@ overwrite: false
 objective: null   # the metric that a job returns to a tuner: validation_crps, or _nll for classes
 
 input: null       # new rows: labelled for calibrate and evaluate, or not for predict
-output: null      # what predict writes: predictions.csv
+output: null      # what predict or export writes: predictions.csv, or model.onnx
 name: null        # of the calibration that train or calibrate makes
 calibration: null # which to predict with, or to check: a name, or latest; the run's first if null
 batch: null       # names the rows of input= for method=online; a name that it has had is skipped

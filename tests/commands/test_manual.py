@@ -121,7 +121,7 @@ def test_the_demos_commands_are_valid(call, monkeypatch):
 
 
 def test_the_examples_in_the_help_are_valid(call, monkeypatch):
-    found = [*commands("\n".join([*help.COMMANDS.values(), help.PREDICT]))]
+    found = [*commands("\n".join([*help.COMMANDS.values(), help.PREDICT, help.EXPORT]))]
     assert len(found) > 10 and "cardcp-report runs=" in report.HELP
     for command, arguments in found:
         plan(call, monkeypatch, command, arguments)

@@ -57,9 +57,21 @@ Keys:
   trainer=auto            or cpu, gpu, ddp, ddp_cpu"""
 
 
+EXPORT = """\
+Write a calibrated run as one ONNX file, which needs only ONNX Runtime.
+
+  cardcp-export run=runs/houses output=houses.onnx
+
+Keys:
+  run=FOLDER         a trained and calibrated run
+  output=model.onnx  it is written only once it has given Python's answers
+  overwrite=true     replace a file that is no earlier export
+  calibration=NAME   or latest; by default the first on the newest rows"""
+
+
 def help_text(command: str) -> str:
-    if command == "predict":
-        return PREDICT
+    if command in ("predict", "export"):
+        return PREDICT if command == "predict" else EXPORT
     groups = [
         textwrap.fill(
             " ".join(sorted(path.stem for path in (CONF / group).glob("*.yaml"))),

@@ -38,6 +38,10 @@ def predict() -> None:
     _main("predict")
 
 
+def export() -> None:
+    _main("export")
+
+
 def _main(command: str) -> None:
     terminal.tolerate_any_encoding()
     if {"-h", "--help"} & set(sys.argv):

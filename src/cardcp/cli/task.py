@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from cardcp.cli import terminal
 from cardcp.cli.signals import heeding_signals, stop_on
@@ -124,7 +124,12 @@ class Task:
             request = Request(*asked, bar, explain=keep_quiet if quiet else terminal.explain)
             hushed = warnings.catch_warnings(action="ignore")
             with hushed if hardware.ranks.rank else terminal.plain_warnings():
-                outcome = execute(self.command, request, hardware)
+                if self.command == "export":  # which opens an estimator, as `load` does
+                    from cardcp.cli.exporting import export
+
+                    outcome: Any = export(request, hardware)
+                else:
+                    outcome = execute(self.command, request, hardware)
         if outcome is not None and not quiet:
             (terminal.show_briefly if self.in_experiment else terminal.show)(outcome)
         if getattr(outcome, "check_failed", False):

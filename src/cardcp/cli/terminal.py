@@ -7,7 +7,8 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
 
 from rich import box, progress
 from rich.console import Console
@@ -26,6 +27,15 @@ MOST_COLUMNS = 30
 CONTROLS = dict.fromkeys([*range(32), *range(127, 160)], " ")  # would steer the terminal
 
 console = partial(Console, markup=False, highlight=False, emoji=False)
+
+
+class Exported(NamedTuple):
+    """What `export` has to show."""
+
+    path: Path
+    inputs: list[str]
+    outputs: list[str]
+    calibration: str
 
 
 @contextmanager
@@ -61,12 +71,14 @@ def explain(understood: Sequence[tuple[str, str]]) -> None:
         out.print()
 
 
-def show(outcome: "Outcome | Written") -> None:
+def show(outcome: "Outcome | Written | Exported") -> None:
     from cardcp.report import coverage_words, summary, targets, verdict  # too slow for --help
     from cardcp.runs.predicting import Written
 
     if isinstance(outcome, Written):
         return _show_written(outcome)
+    if isinstance(outcome, Exported):
+        return _show_exported(outcome)
     out, run_results = console(), outcome.run_results
     out.print()
     reused = " (already trained)" if outcome.reused_model else ""
@@ -113,6 +125,17 @@ def show_table(out: Console, table: Table) -> None:
         out.print(drawn, *table.notes)
 
 
+def _show_exported(file: Exported) -> None:
+    inputs = [*file.inputs[:MOST_COLUMNS], *["…"] * (len(file.inputs) > MOST_COLUMNS)]
+    for line in (
+        f"Wrote {file.path} ({file.path.stat().st_size / 1e6:.1f} MB). It gives Python's answers.",
+        f"Inputs: {', '.join(inputs)}",
+        f"Outputs: {', '.join(file.outputs)}",
+        f"Calibration: {file.calibration}",
+    ):
+        console().print(line.translate(CONTROLS), soft_wrap=True)
+
+
 def _show_written(written: "Written") -> None:
     columns = ", ".join([*written.columns[:8], *["…"] * (len(written.columns) > 8)])
     out = console()
@@ -134,10 +157,10 @@ def _show_written(written: "Written") -> None:
         out.print(f"{what} {held} rows like the calibration rows.", soft_wrap=True)
 
 
-def show_briefly(outcome: "Outcome | Written") -> None:
+def show_briefly(outcome: "Outcome | Written | Exported") -> None:
     """One line for a job of an experiment, whose table comes at the end."""
-    if not hasattr(outcome, "run_results"):
-        return _show_written(outcome)
+    if isinstance(outcome, Exported) or not hasattr(outcome, "run_results"):
+        return show(outcome)
     names = ", ".join(result.name for result in outcome.run_results.calibrations)
     return console().print(
         f"{outcome.run_results.title}: {names or 'not calibrated'}", soft_wrap=True

@@ -16,6 +16,8 @@ def check_arguments(command: str, settings: Settings, named: list[str]) -> None:
     check_number("alpha", settings["alpha"], below=1)
     if command == "predict" and settings["input"] is None:
         raise CardcpError("Name the rows to predict for with input=.")
+    if command == "export" and (keys := given.keys() & {"input", "quantiles", "above", "keep"}):
+        raise CardcpError(f"{min(keys)}= is for cardcp-predict. Leave it out here.")
     if not isinstance(given.get("check", False), bool):
         raise CardcpError(f"check is {given['check']!r}. Set it to true or false.")
     if given.get("check") and command != "evaluate":
@@ -23,7 +25,7 @@ def check_arguments(command: str, settings: Settings, named: list[str]) -> None:
     if "batch" in given and (command != "calibrate" or "input" not in given):
         raise CardcpError("batch= names the rows of cardcp-calibrate input=. Leave it out here.")
     if (name := given.get("name")) is not None:
-        if command in ("evaluate", "predict"):
+        if command in ("evaluate", "predict", "export"):
             raise CardcpError("name= is for a new calibration. Choose one with calibration=.")
         if name == "latest" or not re.fullmatch(r"\w[\w .+-]{0,49}(?<![ .])", str(name)):
             raise CardcpError(

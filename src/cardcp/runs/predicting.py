@@ -93,14 +93,18 @@ def predict(request: Request, hardware: Hardware) -> Written | None:
     return None if ranks.rank else written
 
 
-def _files(request: Request) -> tuple[Path, Path]:
-    settings = request.settings
+def check_no_new_calibration(request: Request, doing: str) -> None:
     named = [key for key in request.named if not key.endswith("._target_")]
     if fixed := [key for key in named if key.split(".")[0] in (*CALIBRATION, *SAMPLING)]:
         raise CardcpError(
-            f"Predicting uses a stored calibration, and {fixed[0]} cannot change it. Make another "
+            f"{doing} uses a stored calibration, and {fixed[0]} cannot change it. Make another "
             "with cardcp-calibrate, and choose it with calibration=."
         )
+
+
+def _files(request: Request) -> tuple[Path, Path]:
+    check_no_new_calibration(request, "Predicting")
+    settings = request.settings
     source, output = Path(settings["input"]), Path(settings["output"] or "predictions.csv")
     if _same_file(output, source):
         raise CardcpError(

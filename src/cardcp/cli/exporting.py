@@ -1,0 +1,34 @@
+"""`cardcp-export`: the file that `load(run).export(output)` writes, and what it takes and gives."""
+
+import warnings
+from pathlib import Path
+
+from cardcp.cli.terminal import Exported
+from cardcp.errors import CardcpWarning
+from cardcp.estimators.loading import opened
+from cardcp.runs.job import Request
+from cardcp.runs.predicting import check_no_new_calibration
+from cardcp.runs.preparation import locate
+from cardcp.training.hardware import Hardware
+
+
+def export(request: Request, hardware: Hardware) -> Exported | None:
+    check_no_new_calibration(request, "Exporting")
+    settings, run = request.settings, locate(request, hardware)
+    if hardware.ranks.rank:
+        return None
+    with warnings.catch_warnings(action="ignore", category=CardcpWarning):  # export refuses those
+        model = opened(run.path, settings["calibration"], request.registry)
+    path = Path(settings["output"] or "model.onnx")
+    with request.progress("Export", None):
+        model.export(path, overwrite=settings["overwrite"])
+    return _described(path)
+
+
+def _described(path: Path) -> Exported:
+    import onnx
+
+    model = onnx.load(path)
+    about = {each.key: each.value for each in model.metadata_props}
+    inputs, outputs = ([e.name for e in each] for each in (model.graph.input, model.graph.output))
+    return Exported(path, inputs, outputs, f"{about['method']}, alpha={about['alpha']}")
