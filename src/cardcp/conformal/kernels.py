@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from cardcp.conformal.neighbourhoods import Candidates, Neighbourhoods, Reference, grid_of
+from cardcp.conformal.neighbourhoods import CELLS, Candidates, Neighbourhoods, Reference, grid_of
 from cardcp.conformal.threshold import threshold
 
 MOST_TRIAL_ROWS = 4000  # reference rows on which kernels are tried
-MOST_TRIAL_DISTANCES = 2**25
+RADIUS_ROWS = 100  # those of them whose distances give the radii
 # What is tried. The first of each is taken when there are too few rows to tune.
 MISSES = (10, 2.5, 5, 20, 40)  # k, as the number of neighbours that may be missed: k · alpha
 BANDWIDTHS = (3, 0.3, 1, 100)  # in units of the mean distance to the k-th neighbour
@@ -46,37 +46,34 @@ class Kernel:
 class Trial:
     """Some reference rows, each of which takes its neighbours from all the others.
 
+    Distances are measured again in each pass over the rows, so that few are held at once.
+
     Attributes:
         rows: Their numbers among the reference rows.
     """
 
     def __init__(self, features: Tensor, scores: Tensor, alpha: float, seed: int) -> None:
         """Take the reference rows in order of score."""
-        count = min(MOST_TRIAL_ROWS, max(1, MOST_TRIAL_DISTANCES // len(scores)))
         order = torch.randperm(len(scores), generator=torch.Generator().manual_seed(seed))
-        self.rows = order[:count].to(scores.device)
-        reference = Reference(features, scores, grid_of(features))
-        parts = reference.candidates(features[self.rows], self.rows)
-        squared = torch.cat([part.squared for _, part in parts])
-        self.candidates = Candidates(squared, scores.expand(len(squared), -1))
-        self.scores, self.alpha = scores[self.rows], alpha
+        self.rows = order[:MOST_TRIAL_ROWS].to(scores.device)
+        self.reference = Reference(features, scores, grid_of(features))
+        self.features, self.scores, self.alpha = features[self.rows], scores[self.rows], alpha
 
-    def options(self, given: Kernel) -> Iterator[tuple[Kernel, Candidates]]:
-        """Yield each way to complete a kernel, with as many of the candidates as it needs."""
-        others = self.candidates.squared.shape[1] - 1
+    def options(self, given: Kernel) -> Iterator[Kernel]:
+        """Yield each way to complete a kernel."""
+        others = len(self.reference.scores) - 1
         if given.weighting != "ball":
             ks = [given.k] if given.k else [min(math.ceil(m / self.alpha), others) for m in MISSES]
-            widest = self.candidates.nearest(min(max(ks), others))
-            for k in dict.fromkeys(ks):
-                near = widest.nearest(min(k, others))
-                unit = _length(near.squared.amax(1)).mean().item()
+            for k, unit in self._units(ks).items():
                 for bandwidth in [given.bandwidth] if given.bandwidth else BANDWIDTHS:
-                    yield Kernel("exponential", k, given.bandwidth or bandwidth * unit), near
+                    yield Kernel("exponential", k, given.bandwidth or bandwidth * unit)
         if given.weighting != "exponential":
-            pairs = self.candidates.squared[:100].flatten()
+            count = min(RADIUS_ROWS, max(1, CELLS // others))
+            parts = self.reference.candidates(self.features[:count], self.rows[:count])
+            pairs = torch.cat([part.squared.flatten() for _, part in parts])
             pairs = _length(pairs[pairs.isfinite()]).sort().values
             for share in SHARES:
-                yield Kernel("ball", radius=pairs[int(share * len(pairs))].item()), self.candidates
+                yield Kernel("ball", radius=pairs[int(share * len(pairs))].item())
 
     def best(self, given: Kernel, mean_size: Callable[[Tensor], float]) -> tuple[Kernel, bool]:
         """Return the kernel with the smallest regions, and whether they are smaller than CP's.
@@ -85,17 +82,41 @@ class Trial:
             given: What the user has fixed.
             mean_size: Of the regions of `rows`, given a threshold for each.
         """
-        results = []
-        for kernel, candidates in self.options(given):
-            near = kernel.weigh(candidates)
-            levels = near.level(self.scores)
-            # If many rows score above all their neighbours, the threshold may turn out infinite.
-            risky = bool((levels == 1).double().mean() > self.alpha / 2)
-            size = mean_size(near.threshold(threshold(levels, self.alpha)))
-            results.append((risky, size, kernel))
+        kernels = list(self.options(given))
+        levels = self.scores.new_empty(len(kernels), len(self.rows), dtype=torch.float64)
+        for number, rows, near in self._neighbourhoods(kernels):
+            levels[number, rows] = near.level(self.scores[rows])
+        cutoffs = [threshold(each, self.alpha) for each in levels]
+        thresholds = self.scores.new_empty(levels.shape)
+        for number, rows, near in self._neighbourhoods(kernels):
+            thresholds[number, rows] = near.threshold(cutoffs[number])
+        # If many rows score above all their neighbours, the threshold may turn out infinite.
+        risks = ((levels == 1).double().mean(1) > self.alpha / 2).tolist()
+        results = zip(risks, map(mean_size, thresholds), kernels, strict=True)
         risky, size, kernel = min(results, key=lambda result: result[:2])
         plain = mean_size(threshold(self.scores, self.alpha).expand(len(self.rows)))
         return kernel, not risky and size < plain
+
+    def _units(self, ks: list[int]) -> dict[int, float]:
+        """Return the mean distance to the k-th neighbour, for each k."""
+        squared = self.scores.new_empty(len(ks), len(self.rows), dtype=torch.float64)
+        for rows, _, nearest in self._nearest(ks):
+            squared[:, rows] = torch.stack([nearest[k].squared.amax(1) for k in ks])
+        return {k: _length(each).mean().item() for k, each in zip(ks, squared, strict=True)}
+
+    def _neighbourhoods(self, kernels: list[Kernel]) -> Iterator[tuple[int, slice, Neighbourhoods]]:
+        """Yield each kernel's number, a slice of the rows, and their neighbourhoods."""
+        for rows, everyone, nearest in self._nearest([each.k for each in kernels if each.k]):
+            for number, kernel in enumerate(kernels):
+                yield number, rows, kernel.weigh(nearest[kernel.k] if kernel.k else everyone)
+
+    def _nearest(self, ks: list[int]) -> Iterator[tuple[slice, Candidates, dict[int, Candidates]]]:
+        """Yield a slice of the rows, all their candidates, and the k nearest for each k."""
+        for rows, everyone in self.reference.candidates(self.features, self.rows):
+            near, nearest = everyone, {}
+            for k in sorted(set(ks), reverse=True):
+                near = nearest[k] = near.nearest(min(k, len(self.reference.scores) - 1))
+            yield rows, everyone, nearest
 
 
 def _length(squared: Tensor) -> Tensor:

@@ -145,7 +145,7 @@ class NCP(SplitCP):
                 self.fell_back = "no neighbourhood gave smaller regions on the tuning rows"
                 return
         else:
-            kernel, _ = next(trial.options(self.kernel))
+            kernel = next(trial.options(self.kernel))
         self.weighting, self.k, self.bandwidth, self.radius = astuple(kernel)
 
     def _features(self, prediction: Prediction) -> Tensor:

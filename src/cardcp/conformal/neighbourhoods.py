@@ -4,11 +4,12 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-CELLS = 2**23  # distances held at once
+CELLS = 2**21  # distances held at once
 LONGEST = 2**25  # a row's norm in grid steps: float64 holds every squared distance exactly
 WIDEST_IN_DOUBLE = 512  # with a step of 0, wider features are compared in single precision
 
@@ -22,21 +23,36 @@ class Candidates:
     scores: Tensor
 
     def nearest(self, k: int) -> "Candidates":
-        chosen = self.squared.topk(k, largest=False, sorted=False).indices.sort().values
+        """Keep each row's k nearest, still in order of score."""
+        if k >= self.squared.shape[1]:
+            return self
+        chosen = _smallest(self.squared, k)
         return Candidates(self.squared.gather(1, chosen), self.scores.gather(1, chosen))
 
     def exponential(self, k: int, bandwidth: float) -> "Neighbourhoods":
         """Weigh the k nearest by exp(-distance / bandwidth)."""
-        near = self.nearest(k) if k < self.squared.shape[1] else self
-        distance = near.squared.double().clamp(min=0).sqrt()
-        weights = ((distance.amin(1, keepdim=True) - distance) / bandwidth).exp()
+        near = self.nearest(k)
+        distance = near.squared.double().clamp(min=0).sqrt_()
+        weights = distance.sub_(distance.amin(1, keepdim=True)).div_(-bandwidth).exp_()
         return Neighbourhoods.of(near.scores, weights)
 
     def ball(self, radius: float) -> "Neighbourhoods":
         """Weigh those within the radius equally, and all of them if there are none."""
-        inside = self.squared <= radius * radius
-        inside |= ~inside.any(1, keepdim=True)
-        return Neighbourhoods.of(self.scores, inside & self.squared.isfinite())
+        limit = min(radius * radius, torch.finfo(self.squared.dtype).max)
+        inside = torch.le(self.squared, limit, out=torch.empty_like(self.squared))
+        empty = inside.sum(1) == 0
+        inside[empty] = self.squared[empty].isfinite().to(inside)
+        return Neighbourhoods.of(self.scores, inside)
+
+
+def _smallest(values: Tensor, k: int) -> Tensor:
+    """Return the columns of each row's k smallest values, rising, shape (m, k)."""
+    if values.is_cpu:  # NumPy selects several times faster than `topk`
+        array = values.detach().numpy()
+        found = np.flatnonzero(array <= np.partition(array, k - 1)[:, k - 1, None])
+        if len(found) == k * len(array):  # no row has a tie at its k-th value
+            return torch.from_numpy(found % array.shape[1]).view(-1, k)
+    return values.topk(k, largest=False, sorted=False).indices.sort().values
 
 
 @dataclass(frozen=True)
@@ -51,23 +67,27 @@ class Neighbourhoods:
 
     @classmethod
     def of(cls, scores: Tensor, weights: Tensor) -> "Neighbourhoods":
-        cumulative = weights.cumsum(1, dtype=torch.float64)
-        return cls(scores, cumulative / cumulative[:, -1:])
+        """Take weights of any scale, which may be overwritten."""
+        cumulative = weights.double().cumsum_(1)
+        return cls(scores, cumulative.div_(cumulative[:, -1:].clone()))
 
     def level(self, score: Tensor) -> Tensor:
         """Return u = Σ_j p_j · 1[V_j < V] for a score V per row, shape (m,)."""
-        below = (self.scores < score[:, None]).sum(1, keepdim=True)
-        return (self.cumulative.gather(1, (below - 1).clamp(min=0)) * (below > 0))[:, 0]
+        return self.levels(score[:, None])[:, 0]
 
     def levels(self, scores: Tensor) -> Tensor:
         """Return `level` for several scores per row, shape (m, C)."""
-        below = torch.searchsorted(self.scores.contiguous(), scores)
-        return pad(self.cumulative, (1, 0)).gather(1, below)
+        shared = len(self.scores) and not self.scores.stride(0)  # a copy would be as large as m × r
+        rising = self.scores[0] if shared else self.scores
+        below = torch.searchsorted(rising.contiguous(), scores.contiguous())
+        return self.cumulative.gather(1, (below - 1).clamp(min=0)) * (below > 0)
 
     def threshold(self, level: Tensor) -> Tensor:
         """Return the smallest V_j whose cumulative weight exceeds `level`, or else infinity."""
-        passed = (self.cumulative <= level).sum(1, keepdim=True)
-        return pad(self.scores, (0, 1), value=math.inf).gather(1, passed)[:, 0]
+        (rows, width), cumulative = self.cumulative.shape, self.cumulative.contiguous()
+        passed = torch.searchsorted(cumulative, level.expand(rows, 1).contiguous(), right=True)
+        found = self.scores.gather(1, passed.clamp(max=width - 1))
+        return found.where(passed < width, math.inf)[:, 0]
 
 
 def grid_of(features: Tensor) -> Tensor:
