@@ -26,6 +26,7 @@ from torch import Tensor
 
 from benchmarks.harness import Targets
 from cardcp import ConformalClassifier
+from cardcp.conformal.ncp import MOST_REFERENCE_ROWS
 
 ROWS, CLASSES, FEATURES, ALPHA = 25_000, 1000, 2048, 0.1
 CREPES_ROWS = 250  # all would take it many minutes, so its time is a lower bound
@@ -157,10 +158,10 @@ def compare_ncp(targets: Targets) -> None:
     seconds = timed("ncp", ncp, labels)
     targets.check("GB above the inputs", memory("VmHWM") - inputs, high=2)
 
-    # Half the calibration rows are the reference. All other rows are measured against them.
-    start, reference = time.process_time(), features[: ROWS // 2]
+    # All other rows are measured against the reference rows.
+    start, reference = time.process_time(), features[:MOST_REFERENCE_ROWS]
     product = torch.empty(1250, len(reference))
-    for rows in features[ROWS // 2 :].split(1250):
+    for rows in features[len(reference) :].split(1250):
         torch.mm(rows, reference.T, out=product)
     bare = time.process_time() - start
     print(f"bare products       {bare:7.2f} s")

@@ -8,10 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from benchmarks.coverage import combinations, draw_rows, measure
+from cardcp.conformal import kernels, ncp
 from cardcp.conformal.class_scores import APS, RAPS
 from cardcp.conformal.methods import Classwise, Naive, SplitCP
 from cardcp.conformal.ncp import NCP
-from cardcp.conformal.neighbourhoods import Neighbourhoods, Reference, grid_of
+from cardcp.conformal.neighbourhoods import Candidates, Neighbourhoods, Reference, grid_of
 from cardcp.conformal.number_scores import Residual
 from cardcp.prediction import ClassPrediction, NumberPrediction
 from cardcp.runs.rolling import next_threshold
@@ -107,12 +108,62 @@ def test_separated_clusters_get_their_own_thresholds_and_a_lower_mean(settings):
         y = (1 + 9 * noisy) * torch.randn(3000, 1, generator=seeded(seed + 1)).double()
         return NumberPrediction(0 * y, torch.arange(3000), features=features), y
 
-    cp, ncp = SplitCP(Residual(alpha=0.1)), NCP(Residual(alpha=0.1), **settings)
+    cp, local = SplitCP(Residual(alpha=0.1)), NCP(Residual(alpha=0.1), **settings)
     cp.calibrate(*rows(0))
-    ncp.calibrate(*rows(0))
-    quiet, noisy = ncp.thresholds(rows(2)[0]).view(-1, 2).mean(0).tolist()
+    local.calibrate(*rows(0))
+    quiet, noisy = local.thresholds(rows(2)[0]).view(-1, 2).mean(0).tolist()
     assert (quiet, noisy) == pytest.approx((1.645, 16.45), rel=0.12)
     assert (quiet + noisy) / 2 < 0.8 * cp.state["threshold"]
+
+
+@pytest.mark.parametrize(
+    ("alpha", "settings", "reference"),
+    [
+        (0.5, {"radius": 1.0}, 300),
+        (0.2, {}, 500),
+        (0.1, {"k": 20}, 300),
+        (0.1, {"k": 70}, 700),
+        (0.1, {"k": 900}, 1200),
+        (0.1, {"radius": 1.0, "exact": False}, 2400),
+    ],
+)
+def test_the_reference_is_limited_unless_k_needs_more(monkeypatch, alpha, settings, reference):
+    monkeypatch.setattr(ncp, "MOST_REFERENCE_ROWS", 300)
+    method = NCP(Residual(alpha=alpha), **settings)
+    method.calibrate(*noisier_to_the_right(2400, seed=0))
+    assert len(method.state["scores"]) == reference
+    assert method.n_level == (2400 - reference if method.exact else 2400)
+    assert method.k == settings.get("k", method.k)
+    new, y = noisier_to_the_right(4000, seed=1)
+    covered = method.score(new, y) <= method.thresholds(new)
+    assert covered.double().mean() == pytest.approx(1 - alpha, abs=0.04)
+
+
+def noisier_to_the_right(n, seed):
+    x, noise = torch.randn(2, n, 1, generator=seeded(seed)).double()
+    return NumberPrediction(0 * x, torch.arange(n), features=x), (2 * x).exp() * noise
+
+
+@pytest.mark.parametrize("settings", [{}, {"weighting": "ball"}, {"exact": False}])
+def test_the_size_of_a_slice_changes_no_choice_and_no_threshold(monkeypatch, settings):
+    def calibrated():
+        method = NCP(Residual(alpha=0.1), **settings)
+        method.calibrate(*noisier_to_the_right(1000, seed=0))
+        return method.fitted(), method.thresholds(noisier_to_the_right(300, seed=1)[0]).tolist()
+
+    whole = calibrated()
+    for module in (kernels, ncp):
+        monkeypatch.setattr(module, "CACHED_CELLS", 30_000)
+    assert calibrated() == whole
+
+
+@pytest.mark.parametrize("distinct", [5, 10**9])
+def test_the_k_nearest_stay_in_order_of_score_even_with_ties(distinct):
+    squared = torch.randint(distinct, (20, 50), generator=seeded()).double()
+    near = Candidates(squared, torch.arange(50).expand(20, -1)).nearest(7)
+    assert near.squared.sort().values.equal(squared.sort().values[:, :7])
+    assert near.squared.equal(squared.gather(1, near.scores))
+    assert (near.scores.diff() > 0).all()
 
 
 def test_naive_takes_classes_until_their_mass_reaches_the_target():

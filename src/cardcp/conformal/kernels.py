@@ -7,11 +7,19 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from cardcp.conformal.neighbourhoods import CELLS, Candidates, Neighbourhoods, Reference, grid_of
+from cardcp.conformal.neighbourhoods import (
+    CACHED_CELLS,
+    CELLS,
+    Candidates,
+    Neighbourhoods,
+    Reference,
+    grid_of,
+)
 from cardcp.conformal.threshold import threshold
 
-MOST_TRIAL_ROWS = 4000  # reference rows on which kernels are tried
-RADIUS_ROWS = 100  # those of them whose distances give the radii
+TRIAL_ROWS = 2000  # reference rows on which kernels are tried
+RARE = 0.05  # below this alpha there are twice as many, since few of them are missed
+RADIUS_ROWS = 100  # trial rows whose distances give the radii
 # What is tried. The first of each is taken when there are too few rows to tune.
 MISSES = (10, 2.5, 5, 20, 40)  # k, as the number of neighbours that may be missed: k · alpha
 BANDWIDTHS = (3, 0.3, 1, 100)  # in units of the mean distance to the k-th neighbour
@@ -55,7 +63,7 @@ class Trial:
     def __init__(self, features: Tensor, scores: Tensor, alpha: float, seed: int) -> None:
         """Take the reference rows in order of score."""
         order = torch.randperm(len(scores), generator=torch.Generator().manual_seed(seed))
-        self.rows = order[:MOST_TRIAL_ROWS].to(scores.device)
+        self.rows = order[: 2 * TRIAL_ROWS if alpha < RARE else TRIAL_ROWS].to(scores.device)
         self.reference = Reference(features, scores, grid_of(features))
         self.features, self.scores, self.alpha = features[self.rows], scores[self.rows], alpha
 
@@ -112,7 +120,7 @@ class Trial:
 
     def _nearest(self, ks: list[int]) -> Iterator[tuple[slice, Candidates, dict[int, Candidates]]]:
         """Yield a slice of the rows, all their candidates, and the k nearest for each k."""
-        for rows, everyone in self.reference.candidates(self.features, self.rows):
+        for rows, everyone in self.reference.candidates(self.features, self.rows, CACHED_CELLS):
             near, nearest = everyone, {}
             for k in sorted(set(ks), reverse=True):
                 near = nearest[k] = near.nearest(min(k, len(self.reference.scores) - 1))

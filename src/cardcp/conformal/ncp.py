@@ -8,7 +8,8 @@ searches for the quantile's level. That search is split CP on
 so with reference rows that are not in the calibration split, the guarantee is that of split CP.
 """
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable
 from dataclasses import astuple, dataclass
 from typing import ClassVar
 
@@ -16,10 +17,10 @@ import torch
 from torch import Tensor
 
 from cardcp.conformal.base import Labelled
-from cardcp.conformal.kernels import Kernel, Trial
+from cardcp.conformal.kernels import MISSES, Kernel, Trial
 from cardcp.conformal.limits import check_size
 from cardcp.conformal.methods import SplitCP
-from cardcp.conformal.neighbourhoods import Neighbourhoods, Reference, grid_of
+from cardcp.conformal.neighbourhoods import CACHED_CELLS, Neighbourhoods, Reference, grid_of
 from cardcp.conformal.regions import Region
 from cardcp.conformal.threshold import FEWEST_ROWS_TO_TUNE
 from cardcp.errors import CardcpError, check_count, check_number, warn
@@ -28,11 +29,15 @@ from cardcp.randomness import derive_seed
 from cardcp.words import check_word
 
 FEWEST_ROWS = 1000  # below this, splitting the rows costs more than neighbourhoods gain
+MOST_REFERENCE_ROWS = 5000  # every other row is measured against them all
+ROWS_PER_NEIGHBOUR = 10  # a large k raises that limit, so that its neighbours are still near
 
 
 @dataclass
 class NCP(SplitCP):
-    """Half the rows are the reference, on which all tuning is done, and half the calibration split.
+    """Some rows are the reference, on which all tuning is done, and the rest the calibration split.
+
+    The reference is half the rows, up to a limit that keeps the time linear in the rows.
 
     Attributes:
         k: How many neighbours get weight, with `exponential` weighting.
@@ -76,6 +81,11 @@ class NCP(SplitCP):
     def kernel(self) -> Kernel:
         return Kernel(self.weighting, self.k, self.bandwidth, self.radius)
 
+    @property
+    def _most_reference_rows(self) -> int:
+        k = self.k or math.ceil(MISSES[0] / self.score.alpha)
+        return max(MOST_REFERENCE_ROWS, ROWS_PER_NEIGHBOUR * k)
+
     def calibrate(self, prediction: Prediction, y: Tensor) -> None:
         n = len(y)
         if self.grouped:
@@ -88,7 +98,8 @@ class NCP(SplitCP):
 
         tunes = n >= FEWEST_ROWS_TO_TUNE and not self.kernel.is_complete
         spare = n // 3 if tunes or self.score.wants_tuning(prediction) else 0
-        aside, split = self._split(prediction, y, n // 2 if self.exact else spare)
+        wanted = min(n // 2, self._most_reference_rows) if self.exact else spare
+        aside, split = self._split(prediction, y, wanted)
         reference = aside if self.exact else split
         if len(reference[1]) < 2:
             self.fell_back = "there are too few rows to have neighbours"
@@ -105,9 +116,9 @@ class NCP(SplitCP):
         own = None if self.exact else torch.arange(len(scores), device=scores.device)
         if self.exact:
             features, scores = self._features(split[0]), self.score(*split)
-        levels = [near.level(scores[rows]) for rows, near in self._neighbourhoods(features, own)]
+        levels = self._locally(Neighbourhoods.level, scores, features, own)
         ranked = split[0] if self.exact else split[0][order]
-        self.state |= self._ranked("level", torch.cat(levels), ranked)
+        self.state |= self._ranked("level", levels, ranked)
         if self.state["level"] == 1:
             warn(
                 "NCP's neighbourhoods are too small for this alpha, so every value of y is kept. "
@@ -122,15 +133,13 @@ class NCP(SplitCP):
     def thresholds(self, prediction: Prediction) -> Tensor:
         """Return the threshold at each row, shape (n,)."""
         features, levels = self._features(prediction), self._cutoffs("level", prediction)[:, None]
-        parts = self._neighbourhoods(features)
-        return torch.cat([near.threshold(levels[rows]) for rows, near in parts])
+        return self._locally(Neighbourhoods.threshold, levels, features)
 
     def _statistics(self, prediction: ClassPrediction) -> Tensor:
         scores = super()._statistics(prediction)
         if self.fell_back:
             return scores
-        parts = self._neighbourhoods(self._features(prediction))
-        return torch.cat([near.levels(scores[rows]) for rows, near in parts])
+        return self._locally(Neighbourhoods.levels, scores, self._features(prediction))
 
     def _choose_kernel(self, rows: Labelled, *, tune: bool) -> None:
         """Tune the kernel on `rows`, or else take a default from their distances alone."""
@@ -159,10 +168,22 @@ class NCP(SplitCP):
         scores, order = self.score(*rows).sort(stable=True)
         return order, self._features(rows[0])[order], scores
 
-    def _neighbourhoods(
-        self, features: Tensor, own: Tensor | None = None
-    ) -> Iterator[tuple[slice, Neighbourhoods]]:
+    def _locally(
+        self,
+        function: Callable[[Neighbourhoods, Tensor], Tensor],
+        values: Tensor,
+        features: Tensor,
+        own: Tensor | None = None,
+    ) -> Tensor:
+        """Apply a method of `Neighbourhoods` to each row's values, in that row's neighbourhood.
+
+        The result is allocated once: small parts kept between large slices fragment the heap.
+        """
         stored = {key: value.to(features.device) for key, value in self.state.items()}
         reference = Reference(stored["features"], stored["scores"], stored["grid"])
-        for rows, candidates in reference.candidates(features, own):
-            yield rows, self.kernel.weigh(candidates)
+        for rows, candidates in reference.candidates(features, own, CACHED_CELLS):
+            part = function(self.kernel.weigh(candidates), values[rows])
+            if not rows.start:
+                result = part.new_empty(len(values), *part.shape[1:])
+            result[rows] = part
+        return result

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 CELLS = 2**21  # distances held at once
+CACHED_CELLS = 2**19  # the same, where they are weighed: that is faster within the CPU's cache
 LONGEST = 2**25  # a row's norm in grid steps: float64 holds every squared distance exactly
 WIDEST_IN_DOUBLE = 512  # with a step of 0, wider features are compared in single precision
 
@@ -127,15 +128,16 @@ class Reference:
         self.norms = norms + order
 
     def candidates(
-        self, features: Tensor, own: Tensor | None = None
+        self, features: Tensor, own: Tensor | None = None, cells: int = CELLS
     ) -> Iterator[tuple[slice, Candidates]]:
         """Measure from some rows to all reference rows, a slice at a time.
 
         Args:
             features: Shape (m, D).
             own: If these are reference rows, their numbers. A row is never its own neighbour.
+            cells: Distances in a slice. Wide features get more, or their product would be slow.
         """
-        size = max(1, CELLS // len(self.scores))
+        size = max(1, cells // len(self.scores), len(self.centre) // 4)
         for start in range(0, max(1, len(features)), size):
             rows = slice(start, start + size)
             centred = self._centred(features[rows])
