@@ -10,6 +10,7 @@ from torchmetrics import MeanSquaredError, Metric
 from cardcp.batch import Batch
 from cardcp.errors import CardcpError, check_choice
 from cardcp.folds import Folds
+from cardcp.networks.mlp import MLP
 from cardcp.targets import TARGETS
 from cardcp.training.recipe import Optimization
 from cardcp.training.stage import Stage
@@ -80,7 +81,14 @@ class PriorModule(Stage[nn.Module]):
     def validation_outputs(
         self, network: nn.Module, batch: Batch, generator: torch.Generator
     ) -> tuple[Tensor, Tensor]:
-        return self._outputs(network, batch)
+        """Each of our MLPs runs only on rows that it holds out, since no other output is read."""
+        if self.folds is None or not isinstance(network, MLP) or network.members == 1:
+            return self._outputs(network, batch)
+        held_out = self.held_out(batch, network.members, len(batch.x))
+        rows = held_out.argsort(dim=1, descending=True, stable=True)[:, : held_out.sum(1).max()]
+        own = network(batch.x[rows])
+        outputs = own.new_zeros(*held_out.shape, own.shape[-1])
+        return outputs.scatter_(1, rows[..., None].expand_as(own), own), batch.y
 
     def validation_loss(self, outputs: Tensor, y: Tensor, folds: Folds) -> Tensor:
         if not self.target.continuous:
