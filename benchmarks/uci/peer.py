@@ -78,12 +78,16 @@ def cardcp(x: Any, y: Any) -> Draw:
 
 
 PEERS = {fit.__name__: fit for fit in (treeffuser, ngboost, uq_box, cardcp)}
-IMPORTS = {"uq_box": "lightning_uq_box.uq_methods", "cardcp": "cardcp.estimators.card"}
+IMPORTS = {
+    "uq_box": ["lightning_uq_box.uq_methods"],
+    "cardcp": ["cardcp.estimators.regressor", "cardcp.training.trainer"],
+}
 
 
 def main(peer: str, split: str, count: str, result: str) -> None:
     warnings.simplefilter("ignore")
-    __import__(IMPORTS.get(peer, peer))  # imports are not timed
+    for module in IMPORTS.get(peer, [peer]):  # imports are not timed
+        __import__(module)
     rows = np.load(split)
     x, y = rows["x"], rows["y"]
     centre, scale = x.mean(0), x.std(0) + 1e-12
