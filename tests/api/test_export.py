@@ -107,6 +107,24 @@ def test_a_dirty_table_with_a_skewed_target_and_segments(houses, tmp_path):
         assert np.isnan(values[40]) and (np.delete(values, 40) == np.delete(found[name], 40)).all()
 
 
+def test_declared_gaps_and_times_of_day(call, tmp_path):
+    frame = pd.DataFrame({"y": Y, "size": X[:, 0], "shop": RANDOM.choice([1, 2, -999], 900)})
+    frame["grade"] = RANDOM.choice(["fair", "good", "unknown"], 900)
+    frame["opened"] = [
+        f"{minute // 60}:{minute % 60:02}" for minute in RANDOM.integers(0, 1440, 900)
+    ]
+    frame.loc[::9, "size"] = -999
+    frame.assign(y=Y + (frame.grade == "unknown")).to_csv("rows.csv", index=False)
+    data = "data=table", "data.path=rows.csv", "data.target=y", "data.missing=[unknown,-999]"
+    short = "model=prior", "model.prior.epochs=5", "model.prior.tiles=false"
+    call("train", *data, *short, "method.by=shop", "run=run").ok()
+    call("predict", "run=run", "input=rows.csv").ok()
+    frame["opened"] = pd.to_timedelta(frame.opened + ":00").dt.total_seconds()
+    found = File(cardcp.load("run"), tmp_path).of_frame(frame)
+    assert_ends(found, ends := pd.read_csv("predictions.csv")[["lower", "upper"]].to_numpy())
+    assert np.isfinite(ends).all()
+
+
 def test_an_array_with_tilings(tmp_path):
     model = CARDRegressor(**QUICK).fit(X[:600], Y[:600]).calibrate(X[600:], Y[600:])
     assert len(model.predictor_.model.prior.tiles.starts)
@@ -188,9 +206,12 @@ def on_reviews(backbone):
 
 def test_ones_own_backbone_on_a_dict(tmp_path):
     model, x = on_reviews(Reviews())
-    found = File(model, tmp_path)({key: each.numpy() for key, each in x.items()})
+    found = (file := File(model, tmp_path))({key: each.numpy() for key, each in x.items()})
     wanted = model.predictor_(x)
     assert_ends(found, torch.cat([wanted["lower"], wanted["upper"]], 1).numpy())
+    x["tokens"][:2, 0] = torch.tensor([-1, 20])
+    found = file({key: each[:3].numpy() for key, each in x.items()})
+    assert np.isnan(found["lower"]).tolist() == [True, True, False]
 
 
 def test_a_forecasters_bands_from_a_window(tmp_path):

@@ -75,6 +75,7 @@ def test_mistakes_are_refused_and_lose_nothing(call_in, folder):
     for keys, phrase in {
         ("run=run", "output=houses.csv"): "overwrite=true",
         ("run=run", "output=run"): "is a folder",
+        ("run=run", "output=houses.csv/model.onnx"): "is a file",
         ("run=run", "alpha=0.2"): "cardcp-calibrate",
         ("run=run", "input=houses.csv"): "cardcp-predict",
         ("run=run", "calibration=other"): "other",

@@ -19,7 +19,7 @@ def export(request: Request, hardware: Hardware) -> Exported | None:
         return None
     with warnings.catch_warnings(action="ignore", category=CardcpWarning):  # export refuses those
         model = opened(run.path, settings["calibration"], request.registry)
-    path = Path(settings["output"] or "model.onnx")
+    path = Path(settings["output"] or "model.onnx").expanduser()
     with request.progress("Export", None):
         model.export(path, overwrite=settings["overwrite"])
     return _described(path)

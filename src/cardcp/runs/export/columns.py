@@ -34,15 +34,21 @@ class Reader:
         def read(cells: list[Any]) -> NDArray[np.float64]:
             return column.parse(self.frame({"a": cells}, {"a": "category"})["a"])
 
-        if as_text:
-            return Lookup.of_words(source, column.levels, read, len(column.levels))
-        return Lookup.of_numbers(source, numbers_of(column.levels), read, len(column.levels))
+        return self.lookup(source, column.levels, read, "text" if as_text else "number")
+
+    def lookup(self, source: str, known: Sequence[Any], read: Any, kind: str) -> Lookup:
+        """Ask `read` for the codes of the `known` words, and of those that stand for a gap."""
+        words = [*known, *(self.dialect.missing or ())]
+        if kind == "text":
+            return Lookup.of_words(source, words, read, len(known))
+        return Lookup.of_numbers(source, numbers_of(words, kind), read, len(known))
 
     def raw(self, values: Tensor, columns: Sequence[Column]) -> Tensor:
         """Return raw values, given the columns' numbers, seconds or codes on the last axis."""
-        is_number = torch.tensor([column.kind == "number" for column in columns])
-        for code in numbers_of(self.dialect.missing or ()):
-            values = values.masked_fill((values == code) & is_number, math.nan)
+        for kind in sorted({"number", "date"} & {column.kind for column in columns}):
+            is_kind = torch.tensor([column.kind == kind for column in columns])
+            for code in numbers_of(self.dialect.missing or (), kind):
+                values = values.masked_fill((values == code) & is_kind, math.nan)
         units = torch.tensor([DAY if isinstance(c, Date) else 1 for c in columns]).double()
         return values / units if (units > 1).any() else values
 
@@ -54,7 +60,8 @@ def as_frame(cells: Mapping[str, Any], kinds: Mapping[str, Any]) -> pd.DataFrame
         if kinds[name] not in ("date", "time"):
             return cells[name]
         since = pd.to_timedelta(np.round(np.asarray(cells[name]) * 1e6), "us").as_unit("us")
-        return since + pd.Timestamp(0).as_unit("s") if kinds[name] == "date" else since
+        dates = since + pd.Timestamp(0).as_unit("s")
+        return dates if kinds[name] == "date" else dates.time
 
     return pd.DataFrame({name: typed(name) for name in kinds})
 

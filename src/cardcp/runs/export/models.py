@@ -68,7 +68,7 @@ def _of_model(predictor: Any) -> Iterator[tuple[str, str]]:
     if target.task == "regression" and target.outputs > 1:
         yield "The joint distribution of several targets", "Train a model for each, or model=prior"
     if not isinstance(denoiser, MixtureDenoiser | CategoricalDenoiser | PathDenoiser):
-        yield f"The denoiser {type(denoiser).__name__}", "Train with denoiser=auto"
+        yield f"The denoiser {type(denoiser).__name__}", "Use denoiser=auto, or a MixtureDenoiser"
     if isinstance(denoiser, MixtureDenoiser) and denoiser.exit.weight.any():
         yield "A correction that was not distilled", "Train with CARDRegressor or cardcp-train"
     if isinstance(denoiser, MixtureDenoiser) and type(predictor.sampling.sampler) is not ClosedForm:

@@ -159,6 +159,15 @@ def _searchsorted(rising: Tensor, values: Tensor) -> Tensor:
 
 
 @_replaces
+def _embedding(ids: Tensor, weight: Tensor, *_: Any, max_norm: Any = None, **__: Any) -> Any:
+    """An id that Python refuses gives NaN, where Gather would wrap round or fail the batch."""
+    if max_norm is not None:
+        return NotImplemented
+    known = ids.clamp(0, len(weight) - 1)
+    return weight[known.long()].masked_fill((known != ids)[..., None], math.nan)
+
+
+@_replaces
 def _embedding_bag(bags: Tensor, weight: Tensor, *_: Any, mode: str = "mean", **keys: Any) -> Any:
     is_plain = mode == "sum" and bags.ndim == 2 and keys.get("per_sample_weights") is None
     return weight[bags].sum(1) if is_plain and keys.get("padding_idx") is None else NotImplemented

@@ -1,5 +1,6 @@
 """What an exported file serves: its inputs, and the code that answers them."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -130,5 +131,7 @@ class Served(ABC):
 
 def _spellings(word: str) -> set[str]:
     forms = {word, word.lower(), word.upper(), word.capitalize(), word.title()}
-    forms |= {word.lstrip("0"), f"{word}.0"} if word.removeprefix("-").isdecimal() else set()
+    if re.fullmatch(r"-?\d+(\.\d+)?", word):
+        point = word if "." in word else f"{word}."
+        forms |= {word.lstrip("0"), *(point + "0" * zeros for zeros in range(1, 4))}
     return forms

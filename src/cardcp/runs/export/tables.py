@@ -125,9 +125,7 @@ class Table(Served):
                 known
             )
 
-        if as_text:
-            return Lookup.of_words(self.labels[name], known, read, len(known))
-        return Lookup.of_numbers(self.labels[name], numbers_of(known, kind), read, len(known))
+        return self.reader.lookup(self.labels[name], known, read, "text" if as_text else kind)
 
 
 def single(predictor: Any) -> Any:

@@ -134,6 +134,8 @@ def _explained(error: BaseException) -> str:
 def _check_replaceable(path: Path, overwrite: bool) -> None:
     if path.is_dir():
         raise CardcpError(f"{path} is a folder. Name a file to write, such as model.onnx.")
+    if not (parent := next(each for each in path.parents if each.exists())).is_dir():
+        raise CardcpError(f"{parent} is a file, so it cannot hold {path.name}. Name another place.")
     if path.exists() and not overwrite:
         with path.open("rb") as file:
             start = file.read(10)  # the IR's version, and then the producer's name
