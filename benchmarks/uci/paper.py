@@ -39,7 +39,7 @@ def main() -> None:
     fit, paper = median(seconds_to_fit() for _ in range(3)), table.seconds["concrete"].min()
     print(f"model=card on Concrete, the fit alone: {fit:.1f} s")
     targets = Targets()
-    targets.check("card_paper's command over the default's", paper / median(ours), 50)
+    targets.check("card_paper's command over the default's", paper / median(ours), 100)
     targets.check("card_paper's command over the default's fit", paper / fit, 100)
     targets.finish()
 
