@@ -4,12 +4,12 @@ RUNS ?= runs
 TORCH ?= torch torchvision
 BIN := .venv/bin
 
-.PHONY: demo test lint format install peers serving uci test-oldest
+.PHONY: demo test docs lint format install peers serving uci test-oldest
 
-demo: install  ## Sets of classes, regions in several pieces, and six targets. Downloads no data.
+demo: install  ## Sets of digits, the same digits as numbers, and six targets. Downloads no data.
 	@$(BIN)/python train.py data=digits data.test=0.4 alpha=0.01 score=lac "runs=$(RUNS)"
-	@$(BIN)/python train.py data=toy_8gaussians score=density "runs=$(RUNS)"
-	@$(BIN)/python train.py data=corners n_samples=50 "runs=$(RUNS)"
+	@$(BIN)/python train.py data=digits data.test=0.4 data.task=regression score=density "runs=$(RUNS)"
+	@$(BIN)/python train.py data=corners data.rows=3000 n_samples=50 "runs=$(RUNS)"
 
 # Files start in their own order, which ends with quick ones. By count, the slowest would come last.
 test: install  ## Threads wait passively, or their spinning takes the cores from the other tests.
@@ -21,6 +21,9 @@ test-oldest:  ## The tests, with the oldest release of each dependency that pypr
 	sed -n '/^dependencies/,/^]/s/ *"\(.*\)>=\([0-9.]*\).*/\1==\2/p' pyproject.toml >.venv-oldest/pins.txt
 	.venv-oldest/bin/pip install --quiet -r .venv-oldest/pins.txt --editable ".[dev]"
 	.venv-oldest/bin/pytest -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
+
+docs: install  ## The manual as a site, in site/. A broken link or docstring fails it.
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build
 
 uci: install  ## The CARD paper's UCI table. It resumes. Narrow it with ARGS='model=card data=yacht'.
 	$(BIN)/python train.py experiment=card_uci hydra/launcher=local "runs=$(RUNS)/card_uci" $(ARGS)

@@ -14,7 +14,7 @@ def main() -> None:
         subprocess.run(["make", "demo", f"RUNS={runs}"], cwd=ROOT, check=True)
         seconds = time.monotonic() - start
     targets = Targets()
-    targets.check("seconds", seconds, high=120)
+    targets.check("seconds", seconds, high=75)
     targets.finish()
 
 

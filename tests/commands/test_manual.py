@@ -6,6 +6,7 @@ import re
 import shlex
 import shutil
 import sys
+from itertools import starmap
 from pathlib import Path
 
 import lightning.pytorch as pl
@@ -15,6 +16,7 @@ import pytest
 import torch
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from sklearn.datasets import load_diabetes
+from torch.utils.data import TensorDataset
 
 import cardcp
 from cardcp.cli import help, report
@@ -103,7 +105,10 @@ def plan(call, monkeypatch, command, arguments):
         call(command, *arguments, *["hydra/launcher=local"] * in_turn).ok()  # which plans faster
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if [*commands("".join(blocks(p, "sh")))]])
+WITH_COMMANDS = [page for page in PAGES if [*commands("".join(blocks(page, "sh")))]]
+
+
+@pytest.mark.parametrize("page", [page for page in WITH_COMMANDS if page != "tutorial.md"])
 def test_a_pages_commands_run_in_order(call, files, monkeypatch, page):
     for command, arguments in commands("".join(blocks(page, "sh"))):
         arguments = [re.sub(r"range\(\d+\)", "range(1)", each) for each in arguments]
@@ -143,14 +148,34 @@ def python_example(page, **names):
 
 
 def test_the_readmes_python(few_steps):
-    x, y = load_diabetes(return_X_y=True)
+    x, y = (torch.tensor(each).float() for each in load_diabetes(return_X_y=True))
+    parts = zip(x.tensor_split([100, 300]), y.tensor_split([100, 300]), strict=True)
+    given = dict(zip(("train", "held_out", "test"), starmap(TensorDataset, parts), strict=True))
     logits = np.random.default_rng(0).normal(size=(300, 4))
-    given = {"X": x[:100], "y": y[:100], "X_held_out": x[100:300], "y_held_out": y[100:300]}
-    given |= {"X_new": x[300:], "logits": logits, "labels": logits.argmax(1), "new_logits": logits}
+    given |= {"logits": logits, "labels": logits.argmax(1), "new_logits": logits}
     given["history"] = pd.DataFrame({"unique_id": "a", "ds": range(442), "y": y})
-    names = python_example("README.md", **given)
-    assert names["model"].covers(x[300:], y[300:]).mean() > 0.8
-    assert np.corrcoef(names["draws"].mean(1), y[300:])[0, 1] > 0.5
+    names = python_example("README.md", network=torch.nn.Linear(10, 1), **given)
+    assert names["model"].covers(given["test"]).mean() > 0.8
+
+
+def test_the_tutorial(call, few_steps):
+    names = python_example("tutorial.md")
+    assert names["y"][1900:].between(*names["ends"].T).mean() > 0.8
+    for command, arguments in commands("".join(blocks("tutorial.md", "sh"))):
+        call(command, *arguments).ok()
+    found = pd.read_csv("predictions.csv")
+    widths = ((found.upper - found.lower) / found["mean"]).groupby(found.kind).median()
+    assert widths["villa"] > 1.5 * widths["flat"]
+
+
+def test_the_python_for_a_denoiser(few_steps):
+    names = python_example("extending.md")
+    assert np.corrcoef(names["draws"].mean(1), names["y"][300:])[0, 1] > 0.5
+
+
+def test_the_python_for_several_labels(few_steps):
+    names = python_example("multilabel.md")
+    assert names["sets"][names["Y"][500:] == 1].mean() > 0.8
 
 
 def test_the_python_for_other_peoples_models(tmp_path, monkeypatch):
@@ -208,7 +233,7 @@ def test_links_lead_somewhere_and_benchmarks_exist(page):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
         path = PAGES[page].parent / (target or page)
         assert path.exists(), target
-        if anchor:
+        if anchor and target != "api.md":  # whose anchors come from docstrings: see make docs
             headings = re.findall(r"^#+ (.*)", path.read_text(), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
     for module in re.findall(r"-m (benchmarks[\w.]+)", text):
@@ -224,7 +249,7 @@ def test_every_model_key_is_in_the_reference():
 
 
 def test_the_api_page_has_every_public_name():
-    listed = re.findall(r"^\| `(\w+)[(`]", PAGES["api.md"].read_text(), re.M)
+    listed = re.findall(r"^::: cardcp\.(\w+)$", PAGES["api.md"].read_text(), re.M)
     assert set(cardcp.__all__) <= set(listed)
 
 
@@ -234,7 +259,7 @@ def test_the_papers_page_names_real_functions():
 
 
 def test_the_readme_lists_every_page():
-    listed = re.findall(r"^\| \[.*?\]\(docs/(.*?)\)", PAGES["README.md"].read_text(), re.M)
+    listed = re.findall(r"\(docs/([\w-]+\.md)", PAGES["README.md"].read_text())
     assert {*listed, "README.md"} == set(PAGES)
 
 

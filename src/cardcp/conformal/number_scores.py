@@ -23,7 +23,9 @@ FEWEST_ROWS_FOR_UNITS = 40
 
 @dataclass(frozen=True, kw_only=True)
 class NumberScore(Score):
-    """Sets the `units`, relative to the first target's, from the model or from tuning rows."""
+    """The base class of scores for numbers, whose regions are `Boxes`.
+
+    It sets the `units`, relative to the first target's, from the model or from tuning rows."""
 
     units: Sequence[float] | None = None
     task: ClassVar[Task] = "regression"

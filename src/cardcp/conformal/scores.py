@@ -14,7 +14,9 @@ from cardcp.words import check_word
 
 @dataclass(frozen=True, kw_only=True)
 class Score(ABC):
-    """A subclass's own fields are the keys under `score`. Those left as None are tuned.
+    """The base class of scores, V(x, y). A subclass writes `__call__` and `region`.
+
+    Its own fields are the keys under `score`. Those left as None are tuned.
 
     Attributes:
         alpha: The share of misses allowed.

@@ -29,7 +29,9 @@ MOST_INPUTS = 20_000  # after categories are spread out
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class DataModule(Data):
-    """A subclass says how to `read` its table. Its fields are further keys under `data`.
+    """A table as a LightningDataModule. A subclass's `read` returns the data frame.
+
+    Its fields are further keys under `data`.
 
     Attributes:
         target: The column to predict, or a list of them.

@@ -39,7 +39,9 @@ SPREADS = (1.0, 1.03, 1.06, 1.1, 1.15, 1.2, 1.3)  # and of its sd
 
 
 class MixtureDenoiser(Denoiser):
-    """K members each propose a mixture and hold out their own rows. Predictions pool them.
+    """The ideal denoiser of a Gaussian mixture, with a learned correction.
+
+    K members each propose a mixture and hold out their own rows. Predictions pool them.
 
     Each atom of the target's `units` gets a further component, pinned to the middle of its gap. A
     learned mean would have to cancel f exactly, and would miss.

@@ -40,28 +40,7 @@ NO_NOVELTY = (
 
 
 class CardEstimator(Trainable):
-    """Takes arrays, tensors, or data frames with their categories, dates and gaps as they are.
-
-    X may also be a torch `Dataset`, `DataLoader` or `LightningDataModule` of (x, y), with no y. It
-    is read a batch at a time. A datamodule's `val_dataloader` calibrates.
-
-    Args:
-        random_state: With a row's own values, it decides that row's draws and its interval or set.
-        model: `card`, `prior`, `card_paper`, `ensemble`, `mc_dropout`, `pbp` or `gcds`, or a
-            subclass of `Model`.
-        prior: f_φ's learner: `auto` for networks, `lightgbm`, `catboost`, or any scikit-learn
-            estimator.
-        backbone: f_φ's network: a name, or any `nn.Module` or its class.
-        denoiser: `auto`, `mixture`, `mlp` or `paper`, or a `Denoiser` or its class.
-        schedule: `auto`, `cosine` or `linear`, or a `Schedule` or its class.
-        trainer: Any arguments of Lightning's Trainer, for both stages, such as `callbacks`.
-        prior_epochs: By default they follow the number of rows, as do `diffusion_epochs`.
-        categorical: Columns whose numbers are only labels. An array's are 0, 1, … or x0, x1, ….
-        settings: Any other keys of the commands under those groups and `sampler`, and
-            `n_samples`, as in `{"model.prior.lr": 0.01, "sampler": "ancestral"}`.
-        device: `auto`, `cpu` or `gpu`.
-        verbose: Whether to name each stage on standard error.
-    """
+    """What `CARDRegressor` and `CARDClassifier` share. The first describes the arguments."""
 
     _task: ClassVar[Task]
     _fitted: Fitted

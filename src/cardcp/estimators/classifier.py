@@ -22,7 +22,7 @@ from cardcp.prediction import ClassPrediction
 
 
 class CARDClassifier(ClassifierMixin, CardEstimator):  # type: ignore[misc]
-    """Predicts a class or several labels a row. `CardEstimator` describes the arguments."""
+    """Predicts a class or several labels a row. Its arguments are those of `CARDRegressor`."""
 
     _task = "classification"
 
@@ -64,7 +64,7 @@ class CARDClassifier(ClassifierMixin, CardEstimator):  # type: ignore[misc]
         return self.classes_[label] if label.ndim == 1 else label.astype(np.int64)
 
     def predict_proba(self, X: Any) -> Array:
-        """Return shape (n, C)."""
+        """Return the probabilities, shape (n, C), in the order of `classes_`."""
         return joined(each.probabilities for _, each in self._predictions(self._inputs(X)))
 
     def predict_set(self, X: Any) -> Array:

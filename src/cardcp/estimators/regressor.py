@@ -20,9 +20,32 @@ from cardcp.targets.regression import distribution_of
 
 
 class CARDRegressor(RegressorMixin, CardEstimator):  # type: ignore[misc]
-    """Learns the whole distribution p(y | x). `CardEstimator` describes the arguments.
+    """A scikit-learn estimator of the whole distribution p(y | x), for one number or several.
+
+    X is an array, a tensor, or a data frame with its words, dates and gaps as they are. It may also
+    be a torch `Dataset`, `DataLoader` or `LightningDataModule` of (x, y), with no y. That is read a
+    batch at a time. Of a datamodule, `calibrate` reads the `val_dataloader`, `covers` and
+    `log_prob` the `test_dataloader`, and the other methods the `predict_dataloader` if it has one.
 
     Results have an axis d if the y of `fit` had one, and intervals if it had several columns.
+
+    Args:
+        random_state: With a row's own values, it decides that row's draws and its interval or set.
+        model: `card`, `prior`, `card_paper`, `ensemble`, `mc_dropout`, `pbp` or `gcds`, or a
+            subclass of `Model`.
+        prior: f_φ's learner: `auto` for networks, `lightgbm`, `catboost`, or any scikit-learn
+            estimator.
+        backbone: f_φ's network: a name, or any `nn.Module` or its class.
+        denoiser: `auto`, `mixture`, `mlp` or `paper`, or a `Denoiser` or its class.
+        schedule: `auto`, `cosine` or `linear`, or a `Schedule` or its class.
+        trainer: Any arguments of Lightning's Trainer, for both stages, such as `callbacks`.
+        prior_epochs: The epochs of f_φ. By default they follow the number of rows.
+        diffusion_epochs: Likewise for the diffusion model.
+        categorical: Columns whose numbers are only labels. An array's are 0, 1, … or x0, x1, ….
+        settings: Other keys of the commands: those under these groups and `sampler`, `n_samples`,
+            `data.discrete` and `data.bounds`, as in `{"model.prior.lr": 0.01}`.
+        device: `auto`, `cpu` or `gpu`.
+        verbose: Whether to name each stage on standard error.
     """
 
     _task = "regression"

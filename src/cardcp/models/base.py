@@ -40,7 +40,9 @@ MOST_VALIDATED = 1000  # held-out training rows that give the validation metrics
 
 
 class Model(nn.Module, ABC):
-    """A model is built as `cls(preprocessing, backbone, seed, **the keys under model)`.
+    """The base class of models. A subclass writes `fit` and `predict`.
+
+    A model is built as `cls(preprocessing, backbone, seed, **the keys under model)`.
 
     Those arguments and its `state_dict` are all that is saved, so they must be enough to predict.
     The `from_` methods take the raw rows x, and numbers in the units of `training_rows`. Their

@@ -37,7 +37,9 @@ VALIDATION_DRAWS, MOST_DRAWN = 100, 10**7  # for each held-out row, and in numbe
 
 
 class Card(Model):
-    """The commands and the estimators `build` one from its settings, and `fit` it.
+    """The CARD model: a prior, and a diffusion of the residual around it.
+
+    The commands and the estimators `build` one from its settings, and `fit` it.
 
     Made by hand, it takes bare tensors, and `PriorModule` and `DiffusionModule` train its parts.
 

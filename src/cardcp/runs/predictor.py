@@ -104,7 +104,8 @@ class Predictor(nn.Module):
             For numbers `mean`, and once calibrated `lower` and `upper`, each (n, d). For classes
             `probabilities`, (n, C), and `label`, (n,), and once calibrated `set`, bool (n, C).
             A calibration also gives `novelty`, (n,), and that of `abstain` gives `accepted`, (n,).
-            A forecast has a column for each step and target, and further bands: see `as_tensors`.
+            A forecast has a column for each step and target, and the further ends `path_lower`,
+            `sum_lower` and so on.
         """
         found = [as_tensors(*each) for _, *each in self.watched(self.regions(self.loader(x)))]
         return {name: torch.cat([each[name] for each in found]) for name in found[0]}

@@ -24,7 +24,7 @@ from cardcp.targets.base import Columns, Link, Metrics, Reach, Target, set_colum
 
 
 class Classification(Target):
-    """`outputs` classes. A y is a class's number, and `names` are their labels."""
+    """A target of `outputs` classes. A y is a class's number, and `names` are their labels."""
 
     task = "classification"
     continuous = False

@@ -37,7 +37,7 @@ SMEARING = 0.5, 100  # the least factor and the greatest
 
 
 class Regression(Target):
-    """`outputs` targets, learned in the networks' `units`: by default, as they are."""
+    """A target of `outputs` numbers. They are learned in `units`, or by default as they are."""
 
     task = "regression"
     continuous = True
