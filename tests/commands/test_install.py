@@ -1,4 +1,7 @@
-"""A wheel and a git URL install outside the checkout, and the wheel trains without extras."""
+"""A wheel and a git URL install outside the checkout, and each trains, predicts and exports.
+
+The only extra that they have is `onnx`.
+"""
 
 import re
 import shutil
@@ -7,11 +10,13 @@ import sys
 import sysconfig
 from pathlib import Path
 
+import pandas as pd
 import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
 EXTRAS = re.compile(
-    "lightgbm|catboost|optuna|sqlalchemy|crepes|mapie|openpyxl|cardcp", re.IGNORECASE
+    "lightgbm|catboost|optuna|sqlalchemy|crepes|mapie|openpyxl|wandb|tensorboard|_launcher|cardcp",
+    re.IGNORECASE,
 )
 
 
@@ -33,7 +38,7 @@ def borrow(source, folder):
 
 
 @pytest.mark.parametrize("way", ["wheel", "git"])
-def test_the_installed_command_works(tmp_path, tiny, way, monkeypatch):
+def test_the_installed_command_works(tmp_path, houses, way, monkeypatch):
     source, environment = tmp_path / "source", tmp_path / "environment"
     for name in ("src", "conf"):
         shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("__pycache__"))
@@ -65,12 +70,23 @@ def test_the_installed_command_works(tmp_path, tiny, way, monkeypatch):
     train = environment / "bin/cardcp-train"
     own = "-cd", ROOT / "examples/own", "score=scaled"
     assert "scaled.Scaled" in shell(train, *own, "--cfg", "job", cwd=tmp_path)
-    if way == "git":  # the same files as the wheel's
-        return
-    shell(train, *tiny, "run=run", cwd=tmp_path)
+    commands, rows = environment / "bin", houses(200).drop(columns=["id", "town", "sold"])
+    rows.to_csv(tmp_path / "houses.csv", index=False)
+    data = "data=table", "data.path=houses.csv", "data.target=price"
+    model = [
+        "model.prior.epochs=2",
+        "model.diffusion.epochs=1" if way == "wheel" else "model=prior",
+    ]
+    shell(train, *data, *model, "run=run", cwd=tmp_path)
     assert (tmp_path / "run/report.html").exists()
-    code = (
-        "import cardcp, importlib.util as u;"
-        "print(cardcp.load('run').predict_interval([[1.0] * 10]).shape, u.find_spec('lightgbm'))"
+    shell(commands / "cardcp-predict", "run=run", "input=houses.csv", cwd=tmp_path)
+    found = pd.read_csv(tmp_path / "predictions.csv")
+    assert rows.price.between(found.lower, found.upper).mean() > 0.7
+    assert "Outputs: mean, lower, upper" in shell(
+        commands / "cardcp-export", "run=run", cwd=tmp_path
     )
-    assert shell(python, "-c", code, cwd=tmp_path) == "(1, 2) None"
+
+    for logger in ("wandb", "tensorboard"):
+        done = subprocess.run([train, f"logger={logger}"], cwd=tmp_path, capture_output=True)
+        assert done.returncode == 1 and b"pip install" in done.stderr
+        assert b"Traceback" not in done.stderr
