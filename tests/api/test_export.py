@@ -57,7 +57,7 @@ def cells(column, kind):
     if kind == "category":
         return np.array(["" if pd.isna(cell) else str(cell) for cell in column], object)
     if kind == "date":
-        return (column - pd.Timestamp(0)).dt.total_seconds().to_numpy()
+        return column.to_numpy("datetime64[s]").astype(float)  # as in the manual: a gap is -2⁶³
     return column.to_numpy(float)
 
 

@@ -180,7 +180,9 @@ def test_the_python_for_several_labels(few_steps):
 
 def test_the_python_for_other_peoples_models(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    bands = python_example("other-models.md")["bands"]
+    names = python_example("other-models.md")
+    bands, truth = names["bands"], names["words"][2::3][names["accepted"]]
+    assert names["accepted"].mean() > 0.5 and (names["answers"] != truth).mean() < 0.03
     quiet, noisy = bands.predict_interval([0, 0], features=[[0.5], [2.5]])[:, 1]
     assert noisy > 5 * quiet
 

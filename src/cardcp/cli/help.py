@@ -66,7 +66,8 @@ Keys:
   run=FOLDER         a trained and calibrated run
   output=model.onnx  it is written only once it has given Python's answers
   overwrite=true     replace a file that is no earlier export
-  calibration=NAME   or latest; by default the first on the newest rows"""
+  calibration=NAME   or latest; by default the first on the newest rows
+  backbone._target_= as in training, for this or any other part of your own"""
 
 
 def help_text(command: str) -> str:

@@ -162,9 +162,7 @@ def show_briefly(outcome: "Outcome | Written | Exported") -> None:
     if isinstance(outcome, Exported) or not hasattr(outcome, "run_results"):
         return show(outcome)
     names = ", ".join(result.name for result in outcome.run_results.calibrations)
-    return console().print(
-        f"{outcome.run_results.title}: {names or 'not calibrated'}", soft_wrap=True
-    )
+    return console().print(f"{outcome.run_results.title}: {names or 'done'}", soft_wrap=True)
 
 
 def tolerate_any_encoding() -> None:

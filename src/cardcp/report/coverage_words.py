@@ -42,7 +42,8 @@ def sentences(run_results: RunResults, calibration: Result) -> list[str]:
     metrics, report = calibration.metrics, target_report(run_results)
     splits = [SPLITS[key] for key in SPLITS if run_results.config["data"].get(key)]
     if abstaining.abstains(metrics):
-        found = abstaining.outcome(metrics, tested_rows(metrics)) if metrics["n_test"] else ""
+        has_answers = metrics["n_test"] and metrics["answered"]  # otherwise the verdict tells
+        found = abstaining.outcome(metrics, tested_rows(metrics)) if has_answers else ""
         return [f"Abstaining ({calibration.name}). {abstaining.promise(metrics)} {found}", *splits]
     noun, measure = report.regions(calibration)
     subject = f"The {100 * (1 - metrics['alpha']):g}% {noun} ({calibration.name})"

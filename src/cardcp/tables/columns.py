@@ -13,6 +13,7 @@ from cardcp.tables.dialect import DECIMALS, Dialect
 from cardcp.tables.kinds import Kind
 from cardcp.tables.levels import to_levels, to_text
 from cardcp.tables.numbers import mark_evidence, to_numbers
+from cardcp.tables.spelling import fold
 
 Shown = Mapping[str, Evidence]  # the conventions that a column shows
 
@@ -176,5 +177,7 @@ def _describe_levels(levels: list[str]) -> list[str]:
     if set(levels) <= {"true", "false"}:
         return ["true/false"]
     count = "1 level" if len(levels) == 1 else f"{len(levels):,} levels"
+    if (folded := len({*map(fold, levels)})) < len(levels):
+        count += f" ({folded:,} but for case and spacing)"
     words = [f"{word} is a level" for word in ("NA", "None") if word in levels]
     return ["category", count, *words]

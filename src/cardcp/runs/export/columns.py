@@ -17,6 +17,7 @@ from cardcp.data.columns import Category, Column, Date, as_numbers
 from cardcp.runs.export.served import NEW_WORD, Lookup
 
 DAY = 86_400  # seconds
+NAT = -(2.0**63)  # what NumPy makes of a missing date, when it is cast to a number
 ODD = 0.1  # the share of the example rows that have a gap, a new word or a far value
 
 
@@ -47,7 +48,7 @@ class Reader:
         """Return raw values, given the columns' numbers, seconds or codes on the last axis."""
         for kind in sorted({"number", "date"} & {column.kind for column in columns}):
             is_kind = torch.tensor([column.kind == kind for column in columns])
-            for code in numbers_of(self.dialect.missing or (), kind):
+            for code in numbers_of(self.dialect.missing or (), kind) + [NAT] * (kind == "date"):
                 values = values.masked_fill((values == code) & is_kind, math.nan)
         units = torch.tensor([DAY if isinstance(c, Date) else 1 for c in columns]).double()
         return values / units if (units > 1).any() else values
