@@ -15,6 +15,8 @@ from hypothesis import settings
 from lightning.fabric.utilities import registry
 from PIL import Image
 
+from cardcp.runs.export.writing import OLDEST_TORCH
+
 pytest_plugins = ["calling"]
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
@@ -135,6 +137,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+        if item.get_closest_marker("exports") and torch.__version__ < OLDEST_TORCH:
+            item.add_marker(pytest.mark.skip(reason=f"needs torch {OLDEST_TORCH}"))
         for program in (each for mark in item.iter_markers("needs") for each in mark.args):
             if not shutil.which(program):
                 item.add_marker(pytest.mark.skip(reason=f"needs {program}"))

@@ -23,6 +23,7 @@ from cardcp import (
     ConformalRegressor,
 )
 
+pytestmark = pytest.mark.exports
 STORED = Path(__file__).parents[1] / "stored"
 QUICK = {"prior_epochs": 10, "diffusion_epochs": 5}
 TINY = {"prior_epochs": 1, "diffusion_epochs": 1}

@@ -15,7 +15,7 @@ import cardcp
 from cardcp.runs import assessment
 
 OWN = """
-import json, os, pathlib
+import json, os, pathlib, random
 import cardcp, lightning.pytorch as pl, torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Subset, TensorDataset
 
@@ -35,7 +35,7 @@ class Net(torch.nn.Module):
 class Endless(IterableDataset):
     def __iter__(self):
         while True:
-            yield from rows(1000, int(torch.randint(10**9, ())))
+            yield from rows(1000, random.randrange(10**9))  # torch.randint differs by release
 
 class Strided(IterableDataset):
     def __init__(self, items, rank, size):

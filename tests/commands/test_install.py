@@ -37,6 +37,7 @@ def borrow(source, folder):
     return folder
 
 
+@pytest.mark.exports
 @pytest.mark.parametrize("way", ["wheel", "git"])
 def test_the_installed_command_works(tmp_path, houses, way, monkeypatch):
     source, environment = tmp_path / "source", tmp_path / "environment"

@@ -108,7 +108,14 @@ def plan(call, monkeypatch, command, arguments):
 WITH_COMMANDS = [page for page in PAGES if [*commands("".join(blocks(page, "sh")))]]
 
 
-@pytest.mark.parametrize("page", [page for page in WITH_COMMANDS if page != "tutorial.md"])
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, marks=[pytest.mark.exports] * (page == "serving.md"))
+        for page in WITH_COMMANDS
+        if page != "tutorial.md"
+    ],
+)
 def test_a_pages_commands_run_in_order(call, files, monkeypatch, page):
     for command, arguments in commands("".join(blocks(page, "sh"))):
         arguments = [re.sub(r"range\(\d+\)", "range(1)", each) for each in arguments]

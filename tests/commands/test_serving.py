@@ -14,6 +14,7 @@ import pytest
 
 import cardcp
 
+pytestmark = pytest.mark.exports
 ROOT = Path(__file__).resolve().parents[2]
 PAGE = (ROOT / "docs/serving.md").read_text()
 PYTHON, MLFLOW = re.findall(r"```python\n(.*?)```", PAGE, re.S)

@@ -49,7 +49,9 @@ def traced(served: Served, feed: Feed, outputs: list[str]) -> onnx.ModelProto:
             dynamic_shapes=([{0: rows}] * len(given),),
             strict=False,
         )
-        converted = torch.onnx.export(program, opset_version=OPSET, optimize=False, verbose=False)
+        converted = torch.onnx.export(
+            program, opset_version=OPSET, dynamo=True, optimize=False, verbose=False
+        )
         assert converted
         model = simplified(converted.model, INSIDE)
     return _behind_inputs(model, served, [*given], outputs)

@@ -20,6 +20,7 @@ from cardcp.version import __version__
 
 PRODUCER = "cardcp"
 NEEDED = ("onnx", "onnxscript", "onnxruntime")
+OLDEST_TORCH = "2.14"  # as in the extra
 TOLERANCE = 1e-3  # of an interval's length, or of a probability
 RANKS = 0.03  # of novelty, whose neighbouring ranks rounding may swap
 MOST_DIFFERING = 0.01  # of the values, and at least one: rounding tips a row that is on a threshold
@@ -30,6 +31,11 @@ def export(served: Served, path: str | os.PathLike[str], overwrite: bool) -> Non
         raise CardcpError(
             f"Exporting needs {', '.join(missing)}. Install cardcp with its extra onnx, or run: "
             f"pip install {' '.join(NEEDED)}"
+        )
+    if torch.__version__ < OLDEST_TORCH:
+        raise CardcpError(
+            f"Exporting needs torch {OLDEST_TORCH} or later, and this is {torch.__version__}. "
+            "Upgrade it, or save the model and export it where torch is newer."
         )
     path = Path(path).expanduser().resolve()
     _check_replaceable(path, overwrite)
