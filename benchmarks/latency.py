@@ -103,13 +103,22 @@ def both(pair: list[Any], x: Any) -> list[Any]:
     return [each.predict(x) for each in pair]
 
 
+def beside_peer(work: Callable[[], object], pair: list[Any], rows: Any) -> list[float]:
+    """Return the µs a row of our work, and of the peer's on the same rows."""
+    repeats = 5 if len(rows) > 1 else 200
+    return [1e6 * seconds(each, repeats) / len(rows) for each in (work, partial(both, pair, rows))]
+
+
+def feed_of(session: Any, rows: pd.DataFrame) -> dict[str, Any]:
+    return {each.name: rows[each.name].to_numpy(float) for each in session.get_inputs()}
+
+
 def intervals(folder: Path, targets: Targets) -> None:
     for name in TABLES:
         model, pair, x = ours(folder, name), peer(folder, name), split(folder, name)[2][0][:2048]
         cases: dict[str, Any] = {"batch": x, "frame row": x[:1], "array row": x[:1].to_numpy()}
         for label, rows in cases.items():
-            works = partial(model.predict_interval, rows), partial(both, pair, rows)
-            a, b = (1e6 * seconds(work, 5 if len(rows) > 1 else 200) / len(rows) for work in works)
+            a, b = beside_peer(partial(model.predict_interval, rows), pair, rows)
             targets.check(f"{name}, {label}: {a:.0f} µs a row over {b:.0f}", a / b, high=1)
         layers = [p for p in model.predictor_.model.parameters() if p.ndim == 3 and p.shape[1] > 1]
         pairs = [(w.new_ones(len(w), 256, w.shape[1]), w.detach()) for w in layers]
@@ -121,12 +130,9 @@ def onnx(folder: Path, targets: Targets) -> None:
     for name in TABLES:
         session, pair, (x, y) = exported(folder, name), peer(folder, name), split(folder, name)[2]
         for label, rows, most in ("batch", x[:2048], 0.5), ("one row", x[:1], 0.25):
-            feed = {each.name: rows[each.name].to_numpy(float) for each in session.get_inputs()}
-            works = partial(session.run, None, feed), partial(both, pair, rows)
-            a, b = (1e6 * seconds(work, 5 if len(rows) > 1 else 200) / len(rows) for work in works)
+            a, b = beside_peer(partial(session.run, None, feed_of(session, rows)), pair, rows)
             targets.check(f"{name}, ONNX, {label}: {a:.0f} µs a row over {b:.0f}", a / b, high=most)
-        feed = {each.name: x[each.name].to_numpy(float) for each in session.get_inputs()}
-        own = np.column_stack(session.run(["lower", "upper"], feed))
+        own = np.column_stack(session.run(["lower", "upper"], feed_of(session, x)))
         wanted = ours(folder, name).predict_interval(x)
         error = 100 * (abs(own - wanted) / np.diff(wanted)).max()
         targets.check(f"{name}: the greatest change of an end, % of the length", error, high=0.1)

@@ -37,7 +37,8 @@ def simplified(model: ir.Model, prefix: str) -> onnx.ModelProto:
     _branch(model.graph)
     values = [*model.graph.inputs, *model.graph.initializers.values()]
     for number, node in enumerate(model.graph.all_nodes()):
-        node.name, values = f"{prefix}{node.op_type}{number}", [*values, *node.outputs]
+        node.name = f"{prefix}{node.op_type}{number}"
+        values += node.outputs
     for number, value in enumerate(values):
         value.name = f"{prefix}{number}"
     common.ClearMetadataAndDocStringPass()(model)  # the exporter's notes hold this machine's paths
@@ -130,7 +131,8 @@ def _branch(graph: Any) -> None:
     inside, later = {*choices}, set[ir.Node]()
     plain = {value for node in choices for value in node.inputs[::2]} | {*graph.outputs}
     for node in graph:
-        later |= {node} if (later | {*choices}) & {*node.predecessors()} else set()
+        if any(each in later or each in inside for each in node.predecessors()):
+            later.add(node)
     if later & inside:
         return
     for node in reversed(graph):
