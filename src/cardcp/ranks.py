@@ -26,7 +26,7 @@ class Ranks:
         rank: From 0. The first writes every file.
         size: How many there are.
         local: Its rank on its own machine, which chooses its GPU.
-        group: The Gloo process group for these methods, if the process has joined one.
+        group: A weak reference to the Gloo process group of these methods, if there is one.
     """
 
     rank: int = 0
@@ -38,7 +38,7 @@ class Ranks:
         """Return every rank's value, in the order of the ranks."""
         values = [own] * self.size
         if self.size > 1:
-            distributed.all_gather_object(values, own, self.group)
+            distributed.all_gather_object(values, own, self.group())
         return values
 
     def each(self, work: Callable[[], T]) -> list[T]:
@@ -79,7 +79,7 @@ class Ranks:
         return islice(items, self.rank, None, self.size)
 
     def gathered(self, own: Iterator[T]) -> Iterator[T]:
-        """Undo `mine`: yield one result for every item, in order, on all ranks."""
+        """From each rank's results for `mine`, yield every item's result in order, on all ranks."""
         while turn := [item for some in self.each(lambda: list(islice(own, 1))) for item in some]:
             yield from turn
 
@@ -94,7 +94,7 @@ class Ranks:
         while any(self.each(advance)):
             turn = [] if self.rank else [item] * self.size
             if self.size > 1:
-                distributed.gather_object(item, turn or None, 0, self.group)
+                distributed.gather_object(item, turn or None, 0, self.group())
             yield from (result for some in turn for result in some)
 
     def map(self, work: Callable[[Any], T], items: Iterable[Any]) -> Iterator[T]:
@@ -104,7 +104,7 @@ class Ranks:
     def write(
         self, file: Callable[[], AbstractContextManager[Callable[[T], object]]], chunks: Iterable[T]
     ) -> None:
-        """Go through chunks that all ranks make together, as the first appends them to a file."""
+        """Append the chunks to a file on the first rank. All ranks iterate, to make them."""
         with ExitStack() as stack:
             append = self.only_first(lambda: stack.enter_context(file()))
             for chunk in chunks:

@@ -91,6 +91,8 @@ def train_as_task(arguments, env, log, timeout):
     sys.stdout = sys.stderr = Path(log).open("w", buffering=1)  # noqa: SIM115
     sys.argv, rendezvous.TIMEOUT = ["train", *arguments], timeout
     main.train()
+    threads = [path.read_text().strip() for path in Path("/proc/self/task").glob("*/comm")]
+    Path(log).with_suffix(".threads").write_text(json.dumps(threads))
 
 
 def srun(*arguments, tasks=(0, 1), timeout=rendezvous.TIMEOUT, **variables):
@@ -286,6 +288,8 @@ def test_the_tasks_of_srun_are_the_ranks_and_only_the_first_speaks():
     codes, (first, second) = srun(*PROBED)
     assert codes == [0, 0] and first.count("Report:") == 1 and not second, first + second
     assert seen("listens") == 2 * [["127.0.0.1"]]
+    for task in "01":  # Gloo's threads can abort the exit. DDP may hold the default group's two
+        assert json.loads(Path(f"{task}.threads").read_text()).count("pt_gloo_runloop") <= 2
 
 
 def test_under_srun_the_first_task_names_another_ranks_error():

@@ -68,12 +68,11 @@ def _as_rank(world: World, hardware: Hardware, work: Work[T], tell: Callable[[An
     """Do one rank's part. If it gets stuck, `tell` is given the job's error before it is killed."""
     hardware = rendezvous.join(world, hardware)
     own, agreed, unexpected = Future[Any](), Future[Any](), None
-    group = distributed.new_group(backend="gloo", timeout=rendezvous.TIMEOUT)
-    watching = replace(hardware.ranks, group=group), own, agreed, tell
+    watching = rendezvous.with_new_group(hardware.ranks, rendezvous.TIMEOUT), own, agreed, tell
     watcher = threading.Thread(target=_watch, args=watching, daemon=True)
     watcher.start()
     try:
-        # A sweeper that draws at random gives each process another job. The first's counts.
+        # A sweeper that draws at random gives each rank another job. All run the first's.
         own.set_result(hardware.ranks.first(lambda: work)(hardware))
     except (CardcpError, OSError, SystemExit) as error:
         own.set_result(error)

@@ -1,12 +1,14 @@
 """Finding the other ranks of a job, and joining their process group.
 
 Lightning would join only when a Trainer starts, but ranks must agree before that, and predicting
-needs no Trainer. Its `SLURMEnvironment` also refuses `srun -n`. It uses the group that it finds.
+needs no Trainer. Its `SLURMEnvironment` also refuses `srun -n`. So the group is started here, and
+Lightning's strategies use it.
 """
 
 import os
 import socket
 import sys
+import weakref
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import cache
@@ -100,8 +102,17 @@ def join(world: World, hardware: Hardware) -> Hardware:
         distributed.init_process_group(backend, None, TIMEOUT, world.size, world.rank, store)
     except distributed.DistError as error:
         raise _not_connected(world.address, error) from error
-    group = distributed.new_group(backend="gloo", timeout=NO_TIMEOUT)
-    return replace(hardware, ranks=replace(ranks, group=group))
+    return replace(hardware, ranks=with_new_group(ranks, NO_TIMEOUT))
+
+
+def with_new_group(ranks: Ranks, timeout: timedelta) -> Ranks:
+    """Return these ranks with a Gloo group of their own, which only torch keeps alive.
+
+    `destroy_process_group` then joins its threads. A Gloo thread that frees a tensor while Python
+    exits would abort the process.
+    """
+    group = distributed.new_group(backend="gloo", timeout=timeout)
+    return replace(ranks, group=weakref.ref(group))
 
 
 def _store_of_next_job(world: World) -> Store:
