@@ -3,6 +3,10 @@ RUNS ?= runs
 # What pip is asked for first, to choose a build of torch and the torchvision that goes with it.
 TORCH ?= torch torchvision
 BIN := .venv/bin
+# Files start in their own order, which ends with quick ones. By count, the slowest would come last.
+PARALLEL := -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
+# Threads wait passively, or their spinning takes the cores from the other tests.
+test test-oldest: export OMP_WAIT_POLICY = passive
 
 .PHONY: demo test docs lint format install peers serving uci test-oldest
 
@@ -11,16 +15,15 @@ demo: install  ## Sets of digits, the same digits as numbers, and six targets. D
 	@$(BIN)/python train.py data=digits data.test=0.4 data.task=regression score=density "runs=$(RUNS)"
 	@$(BIN)/python train.py data=corners data.rows=3000 n_samples=50 "runs=$(RUNS)"
 
-# Files start in their own order, which ends with quick ones. By count, the slowest would come last.
-test: install  ## Threads wait passively, or their spinning takes the cores from the other tests.
+test: install
 	$(BIN)/python -m compileall -q src  # or PYTHONDONTWRITEBYTECODE has each command compile it
-	OMP_WAIT_POLICY=passive $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
+	$(BIN)/pytest $(PARALLEL)
 
 test-oldest:  ## The tests, with the oldest release of each dependency that pyproject.toml allows.
 	$(PYTHON) -m venv .venv-oldest
 	sed -n '/^dependencies/,/^]/s/ *"\(.*\)>=\([0-9.]*\).*/\1==\2/p' pyproject.toml >.venv-oldest/pins.txt
 	.venv-oldest/bin/pip install --quiet -r .venv-oldest/pins.txt --editable ".[dev]"
-	.venv-oldest/bin/pytest -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
+	.venv-oldest/bin/pytest $(PARALLEL)
 
 docs: install  ## The manual as a site, in site/. A broken link or docstring fails it.
 	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build

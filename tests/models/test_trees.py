@@ -16,7 +16,8 @@ def test_they_learn_the_chances_of_a_step(classes):
     chances = torch.tensor(
         [[0.1, 0.9, 0], [0.7, 0.3, 0]] if classes == 2 else [[0.1, 0.3, 0.6], [0.7, 0.2, 0.1]]
     )
-    y = chances[(x[:, 1] > 0.5).long()].multinomial(1, generator=generator)[:, 0]
+    drawn = torch.rand(4000, 1, generator=generator)  # multinomial differs between torch's releases
+    y = (drawn > chances[(x[:, 1] > 0.5).long()].cumsum(1)).sum(1)
     trees = Trees(5, classes)
     trees.fit(x, y, Folds.cross(torch.arange(4000), 5, 1, 0).held_out, generator)
     found = trees(torch.tensor([[0.5, 0.2, 0.5], [0.5, 0.8, 0.5]])).mean(0).softmax(1)
