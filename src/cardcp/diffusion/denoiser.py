@@ -90,7 +90,10 @@ class Denoiser(nn.Module):
         self = super().__new__(cls)
         given = inspect.signature(cls.__init__).bind_partial(self, *args, **kwargs)
         given.apply_defaults()
-        self.__dict__["arguments"] = dict(list(given.arguments.items())[1:])
+        # `load` passes them by keyword, so **kwargs is unpacked, and *args cannot be saved.
+        _, *parameters = (given.signature.parameters[name] for name in given.arguments)
+        named = [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
+        self.__dict__["arguments"] = {name: given.arguments[name] for name in named} | given.kwargs
         return self
 
     def attach(self, target: Space, schedule: Schedule, inputs: int) -> Self:
