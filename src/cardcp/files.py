@@ -73,7 +73,7 @@ def atomic(path: Path, scratch: Path | None = None) -> Iterator[Path]:
 def switch(folder: Path, new: Path) -> None:
     """Replace what cardcp wrote in a folder by the content of `new`, and keep all else."""
     _finish_switch(folder)
-    if not any((folder / name).exists() for name in _descriptions_in(new)[:1]):
+    if not (name := _description_in(new)) or not (folder / name).exists():
         for file in _files_in(new):
             check_free(folder / file.relative_to(new))
     new.rename(folder / NEW)
@@ -157,9 +157,9 @@ def write_text(path: Path, text: str) -> None:
         scratch.write_text(text, encoding="utf-8")
 
 
-def write_json(path: Path, content: Mapping[str, Any], *, indent: int | None = 2) -> None:
+def write_json(path: Path, content: Mapping[str, Any]) -> None:
     """Write standard JSON atomically, with null for numbers that are infinite or undefined."""
-    write_text(path, json.dumps(_finite(content), indent=indent, ensure_ascii=False) + "\n")
+    write_text(path, json.dumps(_finite(content), indent=2, ensure_ascii=False) + "\n")
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -199,7 +199,7 @@ def _finish_switch(folder: Path) -> None:
     """Put the files of `NEW` in their places. A kill at any point is safe: call it again."""
     if not (new := folder / NEW).is_dir():
         return
-    for name in _descriptions_in(new)[:1]:
+    if name := _description_in(new):
         for path in list(written(folder / name)):
             if path != folder / name:  # it shows that the rest is ours
                 _remove_from(folder, path)
@@ -208,8 +208,8 @@ def _finish_switch(folder: Path) -> None:
     remove(new)
 
 
-def _descriptions_in(folder: Path) -> list[str]:
-    return [name for name in LAYOUT if (folder / name).exists()]
+def _description_in(folder: Path) -> str | None:
+    return next((name for name in LAYOUT if (folder / name).exists()), None)
 
 
 def _remove_from(folder: Path, path: Path) -> None:

@@ -32,7 +32,9 @@ def output_file(path: Path, command: str, overwrite: bool = False) -> Iterator[P
         raise CardcpError(f"{path} is a folder. Name a file to write.")
 
     def check() -> None:
-        if real.exists() and not overwrite and not _is_listed(real, command):
+        if overwrite or not real.exists():
+            return
+        if not real.is_file() or _entry(real, command) not in _known_outputs():
             raise RefusedOutputError(
                 f"{path} exists, and is not known as an unchanged output of {command}. Set output= "
                 "to another file, or replace it with overwrite=true."
@@ -45,9 +47,9 @@ def output_file(path: Path, command: str, overwrite: bool = False) -> Iterator[P
         if real.exists():
             shutil.copymode(real, scratch)
         with suppress(OSError):  # without a cache, the next command needs overwrite=true
-            _list().parent.mkdir(parents=True, exist_ok=True)
-            if (entry := _entry(scratch, command)) not in _listed():
-                with _list().open("ab") as stream:
+            _list_path().parent.mkdir(parents=True, exist_ok=True)
+            if (entry := _entry(scratch, command)) not in _known_outputs():
+                with _list_path().open("ab") as stream:
                     stream.write(entry)
 
 
@@ -105,16 +107,12 @@ def _is_saved(description: Path) -> bool:
     return False
 
 
-def _list() -> Path:
+def _list_path() -> Path:
     return platformdirs.user_cache_path("cardcp") / "outputs.txt"
 
 
-def _listed() -> bytes:
-    return _list().read_bytes() if _list().is_file() else b""
-
-
-def _is_listed(file: Path, command: str) -> bool:
-    return file.is_file() and _entry(file, command) in _listed()
+def _known_outputs() -> bytes:
+    return _list_path().read_bytes() if _list_path().is_file() else b""
 
 
 def _entry(file: Path, command: str) -> bytes:

@@ -95,7 +95,7 @@ class JointDenoiser(Denoiser):
         members = self._mixtures(inputs)
         if self.kept:
             return self._encoding(members[0], f, inputs)
-        return self._encoding(members.pooled(), f)
+        return self._encoding(members.pooled(), f, None)
 
     def validation_rows(self, rows: HeldOut) -> HeldOut:
         """If the network is kept, only the first member's held-out rows are unseen."""
@@ -131,9 +131,8 @@ class JointDenoiser(Denoiser):
             b = self.schedule.scales(t)[1]
             if self.many:  # the opposite noise too, which shares the mixture's work
                 r_t = torch.cat([r_t, r_t - 2 * b * noise], 1)
-            estimates = torch.stack(
-                self._estimates(r_t, t, encoding.context.repeat(times, 1), True)
-            )
+            context = encoding.context.repeat(times, 1)
+            estimates = torch.stack(self._estimates(r_t, t, context, learned=True))
         errors = ((estimates - r0) / b.clamp(min=LEAST_NOISE)).square().mean((2, 3))
         start, learned = errors.unflatten(1, (times, -1)).mean(1)
         # If the network will probably be dropped, keep its gradient but add 0 to the loss, so that
@@ -190,9 +189,7 @@ class JointDenoiser(Denoiser):
             sds[..., None, :] * loadings,
         )
 
-    def _encoding(
-        self, mixture: FactorMixture, f: Tensor, inputs: Tensor | None = None
-    ) -> Encoding:
+    def _encoding(self, mixture: FactorMixture, f: Tensor, inputs: Tensor | None) -> Encoding:
         """Pack the mixture as the context, followed by the network's encoding of any `inputs`.
 
         A few targets are standardised row by row. Many keep one scale, in which the network can

@@ -90,9 +90,8 @@ class MixtureDenoiser(Denoiser):
         if (units := self.units.warped(error_scale)).has_atoms:
             start, middle, end = (units.encode(units.atoms, share) for share in (0.0, 0.5, 1.0))
             start = start.where(units.atoms > units.low, -FAR)
-            self.gaps.copy_(
-                torch.cat([start, middle, end.where(units.atoms < units.high, FAR)], 1).T
-            )
+            end = end.where(units.atoms < units.high, FAR)
+            self.gaps.copy_(torch.cat([start, middle, end], 1).T)
         value = y[:, 0].mode().values
         is_common = (y == value).sum() >= max(COMMON * len(y), 20)
         if is_common and self.targets == 1 and self.components > 1 + self.gaps.shape[1]:
@@ -188,11 +187,9 @@ class MixtureDenoiser(Denoiser):
         self.student, inputs = None, torch.cat([x, f], -1)
         own, student = self.encode(x, f), self._new_student()
 
-        def teacher(z: Tensor) -> Tensor:
-            parts = zip(own.context.split(128), z.split(128), strict=True)
-            r = [
-                TEACHER(partial(self, context=c), self.schedule, start.clone) for c, start in parts
-            ]
+        def teacher(noise: Tensor) -> Tensor:
+            parts = zip(own.context.split(128), noise.split(128), strict=True)
+            r = [TEACHER(partial(self, context=c), self.schedule, z.clone) for c, z in parts]
             y = own.centre[:, None] + own.scale[:, None] * torch.cat(r)
             return (y - f[:, None]) / self.error_scale
 

@@ -102,11 +102,8 @@ class PathDenoiser(Denoiser):
         log_s = log_s - ((2 * log_s).exp().mean(-1, keepdim=True)).log() / 2
         variance = (2 * log_s).exp() @ self.basis.square() * self._mixed.square().sum(1)[:, None]
         condition = [self.condition(torch.cat([h, log_s.detach()], -1))] if self.depth else []
-        return (
-            log_scale + by_step,
-            variance.log() / 2,
-            torch.cat([log_s, *condition], -1).flatten(1),
-        )
+        context = torch.cat([log_s, *condition], -1).flatten(1)
+        return log_scale + by_step, variance.log() / 2, context
 
     def forward(self, r_t: Tensor, t: int | Tensor, context: Tensor) -> Tensor:
         a, b = self.schedule.scales(t)
@@ -196,10 +193,8 @@ class PathDenoiser(Denoiser):
 
     @property
     def _mixed(self) -> Tensor:
-        unmixing = self._unmixing
-        return torch.linalg.solve_triangular(
-            unmixing, torch.eye(self.targets).to(unmixing), upper=False
-        )
+        identity = torch.eye(self.targets).to(self.mixing)
+        return torch.linalg.solve_triangular(self._unmixing, identity, upper=False)
 
     def _log_spectrum(self, context: Tensor) -> Tensor:
         return context.unflatten(1, (self.targets, -1))[..., : self.horizon]

@@ -54,10 +54,8 @@ class Joint(Rowwise):
     def draws(self) -> Tensor:
         if self.closed_form:
             return self.mixture.sample(RowRandom(self.keys, "draws"), self.sampling.n_samples)
-        encoding = replace(
-            self.encoding, context=self.encoding.context.to(self.denoiser.error_scale)
-        )
-        return self.sampling.draws(self.denoiser, encoding, self.keys)
+        context, sampling = self.encoding.context.to(self.denoiser.error_scale), self.sampling
+        return sampling.draws(self.denoiser, replace(self.encoding, context=context), self.keys)
 
     @property
     def mean(self) -> Tensor:
@@ -65,10 +63,6 @@ class Joint(Rowwise):
 
     def expectation(self, function: Callable[[Tensor], Tensor]) -> Tensor:
         return function(self.draws).mean(1)
-
-    @property
-    def histogram(self) -> tuple[Tensor, Tensor]:
-        return Draws(self.draws).histogram
 
     def quantiles(self, levels: Tensor) -> Tensor:
         return (self.mixture if self.closed_form else Draws(self.draws)).quantiles(levels)
@@ -97,9 +91,8 @@ class Joint(Rowwise):
 
     def chunks(self, points: int) -> list[slice]:
         """Split the rows into chunks that are small enough for so many points a row."""
-        return self.mixture.chunks(
-            points, FLOW_POINTS // points if self.learned else len(self.keys)
-        )
+        most = FLOW_POINTS // points if self.learned else len(self.keys)
+        return self.mixture.chunks(points, most)
 
     def _flow(self, r: Tensor, to_noise: bool) -> tuple[Tensor, Tensor]:
         parts = (

@@ -43,25 +43,18 @@ class Sampling:
         own: Base | None = denoiser.distribution(encoding, keys, self)
         if own is not None:
             return own
-        if (
-            not self.sampler.deterministic
-            or encoding.centre.shape[1] + denoiser.extra_coordinates > 1
-        ):
+        if not self.sampler.deterministic or _coordinates(denoiser, encoding) > 1:
             return Draws(self.draws(denoiser, encoding, keys))
-        parts = [
-            self._trace(denoiser, rows)
-            for rows in encoding.context.split(_points(encoding) // KNOTS)
-        ]
+        contexts = encoding.context.split(_points(encoding) // KNOTS)
+        parts = [self._trace(denoiser, context) for context in contexts]
         centre, scale = encoding.centre.cpu().double(), encoding.scale.cpu().double()
         return QuantileFunction(MonotoneSpline.joined(parts), centre, scale, keys, self.n_samples)
 
     def draws(self, denoiser: Denoiser, encoding: Encoding, keys: Tensor) -> Tensor:
         """Return draws of y, shape (n, N, d), each by a run of the sampler."""
         size, parts = _points(encoding) // self.n_samples, []
-        d = encoding.centre.shape[1] + denoiser.extra_coordinates
-        for context, some_keys in zip(
-            chunks(encoding.context, size), chunks(keys, size), strict=True
-        ):
+        contexts, d = chunks(encoding.context, size), _coordinates(denoiser, encoding)
+        for context, some_keys in zip(contexts, chunks(keys, size), strict=True):
             random = RowRandom(some_keys.to(context.device), "draws")
             parts.append(self._solve(denoiser, context, partial(random.normal, self.n_samples, d)))
             self.advance(context.shape[0])
@@ -70,11 +63,7 @@ class Sampling:
     @torch.no_grad()
     def trajectory(self, denoiser: Denoiser, encoding: Encoding, keys: Tensor) -> Tensor:
         """Return y_t at each step of the sampler, from noise to a draw: (n, N, steps + 1, d)."""
-        path, context, d = (
-            [],
-            encoding.context,
-            encoding.centre.shape[1] + denoiser.extra_coordinates,
-        )
+        path, context, d = [], encoding.context, _coordinates(denoiser, encoding)
         random = RowRandom(keys.to(context.device), "draws")
         own = denoiser.distribution(encoding, keys, self)
         exact = isinstance(own, Joint) and own.closed_form
@@ -107,6 +96,10 @@ class Sampling:
         denoise = partial(denoiser, context=context)
         r = self.sampler(denoise, denoiser.schedule, lambda: noise().to(context))
         return denoiser.to_residuals(r, context).cpu().double()
+
+
+def _coordinates(denoiser: Denoiser, encoding: Encoding) -> int:
+    return encoding.centre.shape[1] + denoiser.extra_coordinates
 
 
 def _points(encoding: Encoding) -> int:

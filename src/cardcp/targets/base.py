@@ -97,13 +97,13 @@ class Target(ABC):
         """What the target columns of new rows are read as."""
         return "category"
 
-    @abstractmethod
     def read(self, columns: pd.DataFrame) -> Tensor:
         """Return y from a table's target columns, which have no gaps."""
+        return torch.from_numpy(columns.to_numpy(float, copy=True))
 
-    @abstractmethod
     def outcomes(self, y: Tensor, most: int) -> Tensor:
-        """Return at most so many standardised columns, by which categories are target-encoded."""
+        """Return at most `most` standardised columns, by which categories are target-encoded."""
+        return y[:, :most]
 
     # f_φ
 
@@ -131,11 +131,7 @@ class Target(ABC):
     @staticmethod
     @abstractmethod
     def loss(
-        outputs: Tensor,
-        y: Tensor,
-        noise_weighting: float = 0.0,
-        reach: Reach = None,
-        weights: Tensor | None = None,
+        outputs: Tensor, y: Tensor, noise_weighting: float, reach: Reach, weights: Tensor | None
     ) -> Tensor:
         """Return f_φ's training loss, from outputs and encoded targets with the axes (K, B).
 
@@ -246,6 +242,16 @@ class Target(ABC):
 def standardised(flags: Tensor) -> Tensor:
     flags = flags.double()
     return (flags - flags.mean(0)) / flags.std(0).clamp(min=1e-6)
+
+
+def number_columns(found: Mapping[str, Tensor], names: Sequence[str]) -> dict[str, Any]:
+    """Return a column for each tensor and target. The targets vary fastest along the last axis."""
+    endings = [f"_{name}" for name in names] if len(names) > 1 else [""]
+    return {
+        key + ending: values.reshape(-1, len(endings))[:, j].numpy().copy()
+        for j, ending in enumerate(endings)
+        for key, values in found.items()
+    }
 
 
 def set_columns(p: Tensor, names: Sequence[Any], masks: Mapping[str, Tensor]) -> dict[str, Any]:

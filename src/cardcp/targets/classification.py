@@ -18,7 +18,7 @@ from cardcp.distributions.units import Units
 from cardcp.errors import CardcpError, check_count
 from cardcp.folds import Folds
 from cardcp.metrics import classification, confidence, coverage
-from cardcp.prediction import ClassDraws, ClassPrediction
+from cardcp.prediction import ClassDraws, ClassPrediction, Prediction
 from cardcp.tables.levels import Levels
 from cardcp.targets.base import Columns, Link, Metrics, Reach, Target, set_columns, standardised
 
@@ -69,11 +69,7 @@ class Classification(Target):
 
     @staticmethod
     def loss(
-        outputs: Tensor,
-        y: Tensor,
-        noise_weighting: float = 0.0,
-        reach: Reach = None,
-        weights: Tensor | None = None,
+        outputs: Tensor, y: Tensor, noise_weighting: float, reach: Reach, weights: Tensor | None
     ) -> Tensor:
         if weights is None:
             return cross_entropy(outputs.flatten(0, 1), y.flatten())
@@ -162,7 +158,7 @@ class TemperatureLink(Link):
     def forward(self, outputs: Tensor) -> Tensor:
         return outputs / self.temperature
 
-    def prediction(self, f: Tensor, keys: Tensor, features: Tensor | None) -> ClassPrediction:
+    def prediction(self, f: Tensor, keys: Tensor, features: Tensor | None) -> Prediction:
         logits = f.float().cpu()
         return ClassPrediction(logits, keys, prior_logits=logits, features=features)
 

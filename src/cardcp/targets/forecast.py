@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Self
 
-import pandas as pd
 import torch
 from torch import Tensor
 
@@ -18,7 +17,7 @@ from cardcp.folds import Folds
 from cardcp.metrics import forecast
 from cardcp.metrics.coverage import Rows
 from cardcp.prediction import PathPrediction, Scales
-from cardcp.targets.base import Columns, Link, Metrics, Reach, Target
+from cardcp.targets.base import Columns, Link, Metrics, Reach, Target, number_columns
 
 WILD = 30.0  # an error of so many scales counts as no more in choosing an epoch, or a scale
 CHARTS, CHART_PATHS, LABEL = 4, 3, 64  # that the report draws, and the bytes of a chart's title
@@ -44,12 +43,6 @@ class Forecast(Target):
         is_ours = settings["denoiser"]["kind"] in ("auto", "paths")
         return {"denoiser.kind": "paths", "sampler.kind": "short_ode"} if is_ours else {}
 
-    def read(self, columns: pd.DataFrame) -> Tensor:
-        return torch.tensor(columns.to_numpy(float))
-
-    def outcomes(self, y: Tensor, most: int) -> Tensor:
-        return y[:, :most]
-
     def decode(self, y: Tensor) -> Tensor:
         return y.double()
 
@@ -62,11 +55,7 @@ class Forecast(Target):
 
     @staticmethod
     def loss(
-        outputs: Tensor,
-        y: Tensor,
-        noise_weighting: float = 0.0,
-        reach: Reach = None,
-        weights: Tensor | None = None,
+        outputs: Tensor, y: Tensor, noise_weighting: float, reach: Reach, weights: Tensor | None
     ) -> Tensor:
         """The absolute error, so f is a median, and Laplace's likelihood for the log scale."""
         (f, log_scale), seen = outputs.float().chunk(2, -1), ~y.isnan()
@@ -129,24 +118,15 @@ class Forecast(Target):
         """It has a row for each step. Uncalibrated, the bands are the model's own at 90%."""
         region = region or bands.BandScore(alpha=0.1).own_region(prediction)
         found = {"mean": prediction.mean}
-        for name, box in (
-            ("", region.step),
-            ("path_", region.path),
-            ("sum_", region.summaries["sum"]),
-        ):
+        boxes = {"": region.step, "path_": region.path, "sum_": region.summaries["sum"]}
+        for name, box in boxes.items():
             ends = {f"{name}lower": box.lower, f"{name}upper": box.upper}
             found |= {key: end.repeat(1, self.outputs // end.shape[1]) for key, end in ends.items()}
         levels = bands.quantiles(prediction.draws, [*quantiles]) if quantiles else ()
         return self.columns(found | dict(zip((f"q_{q:g}" for q in quantiles), levels, strict=True)))
 
     def columns(self, found: Mapping[str, Tensor]) -> dict[str, Any]:
-        """Take tensors whose last axis runs over the targets, once or at each step."""
-        endings = [f"_{name}" for name in self.names] if len(self.names) > 1 else [""]
-        return {
-            name + ending: values.reshape(-1, len(endings))[:, j].numpy().copy()
-            for j, ending in enumerate(endings)
-            for name, values in found.items()
-        }
+        return number_columns(found, self.names)
 
 
 class ScaledLink(Link):

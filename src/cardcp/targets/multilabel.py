@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
-from cardcp.conformal.temperature import fit_temperature
 from cardcp.denoisers.label_sets import SCALE, LabelSetDenoiser
 from cardcp.diffusion.denoiser import Denoiser, Encoding
 from cardcp.diffusion.sampling import Sampling
@@ -22,6 +21,7 @@ from cardcp.folds import Folds
 from cardcp.metrics import coverage, multilabel
 from cardcp.prediction import LabelPrediction
 from cardcp.targets.base import Columns, Link, Metrics, Reach, Target, set_columns, standardised
+from cardcp.targets.classification import TemperatureLink
 
 FALSE, TRUE = ("0", "0.0", "false", "no"), ("1", "1.0", "true", "yes")
 
@@ -69,11 +69,7 @@ class Multilabel(Target):
 
     @staticmethod
     def loss(
-        outputs: Tensor,
-        y: Tensor,
-        noise_weighting: float = 0.0,
-        reach: Reach = None,
-        weights: Tensor | None = None,
+        outputs: Tensor, y: Tensor, noise_weighting: float, reach: Reach, weights: Tensor | None
     ) -> Tensor:
         each = None if weights is None else weights[..., None].expand_as(outputs)
         return binary_cross_entropy_with_logits(outputs, y.to(outputs), each) * y.shape[-1]
@@ -82,7 +78,8 @@ class Multilabel(Target):
     def validation_loss(outputs: Tensor, y: Tensor, folds: Folds) -> Tensor:
         """At the best of some temperatures, since the link will mend mere overconfidence."""
         logits = folds.average(outputs)
-        return torch.stack([Multilabel.loss(logits / 2 ** (i / 4), y) for i in range(-2, 9)]).min()
+        losses = [Multilabel.loss(logits / 2 ** (i / 4), y, 0, None, None) for i in range(-2, 9)]
+        return torch.stack(losses).min()
 
     def link(self) -> Link:
         return ChanceLink(self.outputs)
@@ -142,22 +139,16 @@ class Multilabel(Target):
         return set_columns(prediction.probabilities, self.names, masks)
 
 
-class ChanceLink(Link):
+class ChanceLink(TemperatureLink):
     """Temperature scaling, with one temperature for all labels."""
-
-    temperature: Tensor
 
     def __init__(self, outputs: int) -> None:
         super().__init__(outputs)
         self.error_scale.fill_(SCALE)
-        self.register_buffer("temperature", torch.tensor(1.0))
 
     def fit(self, outputs: Tensor, y: Tensor) -> None:
         pairs = torch.stack([torch.zeros_like(outputs), outputs], -1).view(-1, 2)
-        self.temperature.fill_(fit_temperature(lambda t: pairs / t, y.flatten().long()))
-
-    def forward(self, outputs: Tensor) -> Tensor:
-        return outputs / self.temperature
+        super().fit(pairs, y.flatten().long())
 
     def prediction(self, f: Tensor, keys: Tensor, features: Tensor | None) -> LabelPrediction:
         logits = f.float().cpu()

@@ -7,8 +7,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Self
 
-import numpy as np
-import pandas as pd
 import torch
 from torch import Tensor
 
@@ -25,7 +23,7 @@ from cardcp.errors import CardcpError, check_count
 from cardcp.folds import Folds, ensemble_gain
 from cardcp.metrics import regression
 from cardcp.prediction import Distribution, NumberPrediction
-from cardcp.targets.base import Columns, Link, Metrics, Reach, Target
+from cardcp.targets.base import Columns, Link, Metrics, Reach, Target, number_columns
 
 GROUP = 500  # validation rows that share a variance
 FREEDOM = 30  # of the Student's t that judges them
@@ -58,9 +56,6 @@ class Regression(Target):
     @property
     def column_kind(self) -> str:
         return "number"
-
-    def read(self, columns: pd.DataFrame) -> Tensor:
-        return torch.from_numpy(columns.to_numpy(np.float64, copy=True))
 
     def outcomes(self, y: Tensor, most: int) -> Tensor:
         return self.units.encode(self.units.usual(y))[:, :most]
@@ -109,11 +104,7 @@ class Regression(Target):
 
     @staticmethod
     def loss(
-        outputs: Tensor,
-        y: Tensor,
-        noise_weighting: float = 0.0,
-        reach: Reach = None,
-        weights: Tensor | None = None,
+        outputs: Tensor, y: Tensor, noise_weighting: float, reach: Reach, weights: Tensor | None
     ) -> Tensor:
         """Squared error, which with a `noise_weighting` w is divided by σ(x)^w.
 
@@ -203,12 +194,7 @@ class Regression(Target):
         elif prediction.distribution is not None:  # the model's own central 90%
             found |= zip(("lower", "upper"), at([0.05, 0.95]), strict=True)
         found |= zip((f"q_{level:g}" for level in quantiles), at(quantiles), strict=True)
-        endings = [f"_{name}" for name in self.names] if self.outputs > 1 else [""]
-        columns: dict[str, Any] = {
-            name + ending: values[:, j].numpy().copy()
-            for j, ending in enumerate(endings)
-            for name, values in found.items()
-        }
+        columns = number_columns(found, self.names)
         if isinstance(region, Intervals):
             pieces = (region.pieces(row).tolist() for row in range(len(prediction)))
             columns["region"] = list(map(json.dumps, pieces))
