@@ -21,7 +21,7 @@ class Batch(NamedTuple):
             may make anything else that the backbone reads.
         y: The targets, with the rows on the first axis.
         id: A whole number or a string for each row, which stays the same in every epoch.
-            In the batches that our datamodules hand on, it is the row's index in the folds.
+            Our datamodules replace it by the row's index into `Folds.held_out`.
         weight: How much each row counts in training.
         group: Like `id`, for rows that must stay together in a split and in a fold.
     """
@@ -63,7 +63,7 @@ class Batch(NamedTuple):
 
 
 class Features(NamedTuple):
-    """An x that a frozen backbone has read already: its outputs, shape (n, any)."""
+    """A frozen backbone's cached outputs, shape (n, any), which stand in for x."""
 
     values: Tensor
 
@@ -95,14 +95,14 @@ def has_rows(x: Any, n: int) -> bool:
 
 
 def flattened(x: Any) -> Tensor:
-    """Return each row's numbers side by side, shape (n, p)."""
+    """Flatten and concatenate the tensors of an x, to shape (n, p)."""
     if isinstance(x, Tensor) and x.ndim == 2:
         return x
     return torch.cat([part.reshape(part.shape[0], -1).double() for part in parts_of(x)], 1)
 
 
 def layout_of(x: Any) -> dict[str, list[Any]] | None:
-    """Return each tensor's dtype and a row's shape, by its key in a dict, or else under ""."""
+    """Return the dtype and row shape of each tensor of x, by its key. A lone tensor's is ""."""
     parts = x if isinstance(x, Mapping) else {"": x}
     if not all(isinstance(key, str) and isinstance(part, Tensor) for key, part in parts.items()):
         return None
@@ -110,7 +110,7 @@ def layout_of(x: Any) -> dict[str, list[Any]] | None:
 
 
 def x_keys(x: Any, n: int) -> Tensor:
-    """Hash each of the n rows of any x. Zeros at a row's end do not count, so padding is free."""
+    """Hash each of the n rows of any x. Padding a row with zeros does not change its hash."""
     if isinstance(x, PackedSequence):
         x = pad_packed_sequence(x, batch_first=True)[0]
     if isinstance(x, Tensor) and x.shape[:1] == (n,):

@@ -1,4 +1,4 @@
-"""Faults that a user can mend, and the checks that name them."""
+"""The errors and warnings that users see, and checks of their settings."""
 
 import difflib
 import math
@@ -16,7 +16,7 @@ class DivergenceError(CardcpError):
 
 
 class LackOfMemoryError(CardcpError):
-    """It may strike one rank alone."""
+    """A job ran out of memory."""
 
 
 class UnsuitableError(CardcpError):

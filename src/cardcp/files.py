@@ -1,9 +1,9 @@
-"""Writing files whole or not at all, beside the user's own, and reading back the versioned ones.
+"""Atomic writes that keep the user's own files, locks, and the reading of versioned JSON.
 
-A folder that exists is never replaced, since the user may keep files in it, or be working in it.
-Its new content is made in full, and one rename makes that the folder `NEW` inside it. From then on
-readers take `NEW`, until its files have all been put in their places. After a kill, the next
-writer goes on with that.
+An existing folder is never replaced, since the user may keep files in it, or be working in it.
+Its new content is written to a scratch folder, which one rename turns into the subfolder `NEW`.
+Readers use `NEW` until all its files have been linked into the folder itself. If the writer is
+killed before that, the next writer finishes the job.
 """
 
 import json
@@ -22,10 +22,10 @@ from cardcp.errors import CardcpError
 
 FORMAT_VERSION = 3
 NEW, LEASE = ".cardcp-new", ".cardcp-lease.lock"
-LEASE_SECONDS = 60  # without a sign of life, after which another process may take a lease over
+LEASE_SECONDS = 60  # a lease that is not renewed for this long may be taken by another process
 HEX = "[0-9a-f]"
-SCRAP = f".{HEX * 12}.tmp"
-# By the file that describes them, the other files that cardcp writes. All the rest are the user's.
+SCRAP = f".{HEX * 12}.tmp"  # the glob of scratch files and folders
+# Each description file, and the files that cardcp writes with it. All others are the user's.
 LAYOUT = {
     "config.yaml": (
         "report.html",
@@ -63,7 +63,7 @@ def atomic(path: Path, scratch: Path | None = None) -> Iterator[Path]:
         else:
             scratch.replace(path)
     except OSError as error:
-        if error.filename and scratch.name in str(error.filename):  # a name that no user knows
+        if error.filename and scratch.name in str(error.filename):  # hide the scratch name
             error.filename = str(path)
         raise
     finally:
@@ -81,12 +81,12 @@ def switch(folder: Path, new: Path) -> None:
 
 
 def standing(folder: Path) -> Path:
-    """Return where to read a folder: `NEW`, if it is being switched, or a kill cut that short."""
+    """Return where to read a folder's content: its `NEW` subfolder during an unfinished switch."""
     return folder / NEW if (folder / NEW).is_dir() else folder
 
 
 def folders_in(parent: Path) -> list[Path]:
-    """Return the folders in one, by name."""
+    """Return the subfolders that are not hidden, sorted by name."""
     return sorted(path for path in parent.glob("[!.]*") if path.is_dir())
 
 
@@ -96,7 +96,7 @@ def check_free(path: Path) -> None:
 
 
 def written(description: Path) -> Iterator[Path]:
-    """Yield the files that cardcp wrote with this one, and last the file itself, if it exists."""
+    """Yield the files that `LAYOUT` lists for this file, recursively, and then the file itself."""
     if description.is_file():
         for pattern in LAYOUT.get(description.name, ()):
             for path in sorted(description.parent.glob(pattern)):
@@ -111,7 +111,7 @@ def remove_written(description: Path) -> None:
 
 
 def duplicate(file: Path, path: Path) -> None:
-    """Give a file a further name, which takes no space on a file system with hard links."""
+    """Hard-link `file` at `path`, or copy it if the file system has no hard links."""
     path.parent.mkdir(parents=True, exist_ok=True)
     path.unlink(missing_ok=True)
     try:
@@ -137,12 +137,12 @@ def remove_scraps(folder: Path, under: str = "**/") -> None:
 
 
 def lease(path: Path, on_loss: Callable[[Any], None] | None = None) -> SoftFileLease:
-    """Return a lock that needs no `flock`, and that its holder's death frees on any machine."""
+    """Return a lock that needs no `flock`, and expires if its holder dies, on any machine."""
     return SoftFileLease(path, lease_duration=LEASE_SECONDS, on_compromise=on_loss)
 
 
 def wait_for(lock: SoftFileLease) -> AbstractContextManager[Any]:
-    """Acquire a lease. One that was killed before it named its holder would never expire."""
+    """Acquire a lease. A killed process may leave an empty one that never expires: delete that."""
     while True:
         with suppress(Timeout):
             return lock.acquire(timeout=2 * LEASE_SECONDS)
@@ -201,7 +201,7 @@ def _finish_switch(folder: Path) -> None:
         return
     if name := _description_in(new):
         for path in list(written(folder / name)):
-            if path != folder / name:  # it shows that the rest is ours
+            if path != folder / name:  # keep the description, which marks the rest as ours
                 _remove_from(folder, path)
     for file in sorted(_files_in(new), reverse=True):  # a model's description after its weights
         duplicate(file, folder / file.relative_to(new))
@@ -213,11 +213,11 @@ def _description_in(folder: Path) -> str | None:
 
 
 def _remove_from(folder: Path, path: Path) -> None:
-    """What lies beyond a link may be another run's too, so only the link goes."""
+    """Remove a file and its emptied parents. Stop at a symlink, whose target may be shared."""
     inner = [folder / each for each in path.relative_to(folder).parents[:-1]]
     next((each for each in reversed(inner) if each.is_symlink()), path).unlink(missing_ok=True)
     for each in inner:
-        with suppress(OSError):  # it holds more
+        with suppress(OSError):  # the folder is not empty
             each.rmdir()
 
 

@@ -1,4 +1,4 @@
-"""Which training rows each member of an ensemble holds out, and what those rows then show."""
+"""Which training rows each member of an ensemble holds out, and averages over those members."""
 
 import math
 from dataclasses import dataclass
@@ -16,11 +16,11 @@ from cardcp.randomness import derive_seed
 class Folds:
     """For each of K members, the rows that it never trains on: a mask of shape (K, n).
 
-    It is made from each row's group, numbered from 0, and a group stays whole.
+    The constructors take each row's group, numbered from 0, and never split a group.
 
     Attributes:
-        weights: Of the rows, if they differ. Rows are then drawn in proportion, for batches and for
-            whatever held-out rows decide, so that every loss is weighted without knowing it.
+        weights: The rows' weights, if any. Training and held-out rows are resampled by them, so
+            that no loss needs to apply them.
     """
 
     held_out: Tensor
@@ -28,7 +28,7 @@ class Folds:
 
     @classmethod
     def cross(cls, groups: Tensor, members: int, times: int, seed: int) -> Self:
-        """Hold each row out from `times` of the members, using every such team equally often."""
+        """Hold each row out from `times` members. Each combination of members is used equally."""
         n, teams = int(groups.max()) + 1, torch.tensor(list(combinations(range(members), times)))
         generator = torch.Generator().manual_seed(derive_seed(seed, "folds"))
         teams = teams[torch.randperm(len(teams), generator=generator)]
@@ -52,7 +52,7 @@ class Folds:
         return Folds(self.held_out[:, rows.id], rows.weight)
 
     def unseen(self, most: int) -> Tensor:
-        """Return the numbers of some rows that a member holds out."""
+        """Return the indices of up to `most` rows that some member holds out."""
         return resampled(self.held_out.any(0).nonzero()[:, 0], self.weights)[:most]
 
     def average(self, outputs: Tensor) -> Tensor:
@@ -67,9 +67,9 @@ class Folds:
 def resampled(
     rows: Tensor, weights: Tensor | None, generator: torch.Generator | None = None
 ) -> Tensor:
-    """Draw as many of these row numbers by their `weights`, or without any return them as they are.
+    """Resample row indices in proportion to their `weights`. With None, return them unchanged.
 
-    The resampling is systematic, so each row's count is within 1 of its due. The order is random.
+    The resampling is systematic, so a row's count is within 1 of its mean. The order is random.
     """
     if weights is None or not len(rows):
         return rows
@@ -81,7 +81,7 @@ def resampled(
 
 
 def ensemble_gain(errors: Tensor, folds: Folds) -> Tensor:
-    """Return the size of the whole ensemble's error on a new row, as a share of a held-out pair's.
+    """Return the ratio of the whole ensemble's error on new rows to that of two members' mean.
 
     The squared error of the mean of k members is B + V / k, where V is their own noise. Rows that
     two members held out show k = 1 and k = 2, which gives k = K without setting any row aside.

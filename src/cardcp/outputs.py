@@ -1,4 +1,4 @@
-"""Writing to a path that the user named: only over what cardcp wrote, and leaving no scraps."""
+"""Writing to a path that the user named. Only cardcp's own outputs are overwritten."""
 
 import hashlib
 import shutil
@@ -13,19 +13,19 @@ import platformdirs
 from cardcp import files
 from cardcp.errors import CardcpError
 
-ABANDONED_SECONDS = 3600  # since a lease was last renewed, by the clock of another machine
+ABANDONED_SECONDS = 3600  # a lease this old is dead, even if another machine's clock is off
 
 
 class RefusedOutputError(CardcpError):
-    """A file of the user's is in an output's place."""
+    """The output's path holds a file that cardcp did not write, or that was edited since."""
 
 
 @contextmanager
 def output_file(path: Path, command: str, overwrite: bool = False) -> Iterator[Path]:
     """Yield a scratch path, which becomes a command's output if the block succeeds.
 
-    A table has no room for a mark, so outputs are known by their hashes, which the user's cache
-    lists. They are then known wherever they move, and no longer once they are edited.
+    A CSV cannot be marked as ours, so each output's hash is listed in the user's cache folder. An
+    output is thus still recognised after it is moved, but not after it is edited.
     """
     real = path.resolve()
     if real.is_dir():
@@ -55,7 +55,7 @@ def output_file(path: Path, command: str, overwrite: bool = False) -> Iterator[P
 
 @contextmanager
 def partial_file(path: Path) -> Iterator[Path]:
-    """Like `files.atomic`, in a folder that others write to. It removes what killed ones left."""
+    """`files.atomic` for a shared folder. It also removes dead processes' scratch files."""
     path.parent.mkdir(parents=True, exist_ok=True)
     left = path.parent.glob(f".cardcp-{files.HEX * 12}.*")
     for other in {each.with_suffix(".lock") for each in left if each.suffix in (".lock", ".tmp")}:
@@ -65,7 +65,7 @@ def partial_file(path: Path) -> Iterator[Path]:
             with files.lease(other).acquire(timeout=0.1):
                 other.with_suffix(".tmp").unlink(missing_ok=True)
     own = path.with_name(f".cardcp-{uuid.uuid4().hex[:12]}.lock")
-    with _naming(path), files.lease(own), files.atomic(path, own.with_suffix(".tmp")) as scratch:
+    with _blaming(path), files.lease(own), files.atomic(path, own.with_suffix(".tmp")) as scratch:
         yield scratch
 
 
@@ -79,7 +79,7 @@ def saved_folder(folder: Path, description: str) -> Iterator[Path]:
     is_new = not folder.exists()
     folder.mkdir(parents=True, exist_ok=True)
     try:
-        with _naming(folder), files.wait_for(files.lease(folder / files.LEASE)):
+        with _blaming(folder), files.wait_for(files.lease(folder / files.LEASE)):
             files.remove_scraps(folder, under="")
             with files.atomic(folder) as scratch:
                 yield scratch
@@ -89,8 +89,8 @@ def saved_folder(folder: Path, description: str) -> Iterator[Path]:
 
 
 @contextmanager
-def _naming(path: Path) -> Iterator[None]:
-    """Blame a lease that cannot be made on the path that the user knows."""
+def _blaming(path: Path) -> Iterator[None]:
+    """If a lock file cannot be made, name the user's `path` in the error instead."""
     try:
         yield
     except OSError as error:
@@ -100,7 +100,7 @@ def _naming(path: Path) -> Iterator[None]:
 
 
 def _is_saved(description: Path) -> bool:
-    """A calibrator that has a sampler is part of a run or of an estimator, and no save itself."""
+    """Whether `save` wrote it. A calibrator with a sampler belongs to a run or an estimator."""
     with suppress(CardcpError):
         content = files.read_json(description)
         return "format_version" in content and "sampler" not in content

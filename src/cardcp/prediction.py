@@ -59,13 +59,13 @@ class Segments:
         return Segments(self.names[rows.cpu().numpy() if isinstance(rows, Tensor) else rows])
 
     def places(self, known: Sequence[str]) -> Tensor:
-        """Return each row's place among some segments, or their number if it is in none."""
+        """Return the index in `known` of each row's segment, or `len(known)` if it is not there."""
         names, own = np.unique(self.names, return_inverse=True)
         places = {name: place for place, name in enumerate(known)}
         return torch.tensor([places.get(name, len(known)) for name in names.tolist()]).long()[own]
 
     def members(self) -> dict[str, Tensor]:
-        """Return the numbers of each segment's rows."""
+        """Return the indices of each segment's rows."""
         names, counts = np.unique(self.names, return_counts=True)
         order = torch.from_numpy(self.names.argsort(stable=True))
         return dict(zip(names.tolist(), order.split(counts.tolist()), strict=False))
@@ -100,7 +100,7 @@ class Prediction(RowContext, Rowwise):
     features: Tensor | None = None
     dropped: ClassVar[tuple[str, ...]] = ()
 
-    if TYPE_CHECKING:  # it is a field of the subclasses, where it comes second
+    if TYPE_CHECKING:  # a real field here would come first in the subclasses' constructors
 
         @property
         def keys(self) -> Tensor: ...
@@ -136,9 +136,9 @@ class NumberPrediction(Prediction):
 
 @dataclass(frozen=True)
 class Scales(Rowwise):
-    """What each window's own past shows of each target: every field has shape (n, d).
+    """Each target's centre, scale and bounds, and whether it is a whole number, in each window.
 
-    Its methods take values of shape (n, …, H d), step after step.
+    The fields have shape (n, d). The methods take values of shape (n, …, H d), ordered by step.
     """
 
     centre: Tensor
@@ -160,11 +160,12 @@ class Scales(Rowwise):
         return self.tiled(self.centre, scaled) + self.tiled(self.scale, scaled) * scaled
 
     def bounded(self, values: Tensor, cell: float = 0.0) -> Tensor:
-        """Keep values within the bounds, or whole numbers within a `cell` of them."""
+        """Clamp values to the bounds, which for whole numbers are widened by `cell`."""
         ends = self.low - cell * self.whole, self.high + cell * self.whole
         return values.clamp(*(self.tiled(end, values) for end in ends))
 
     def possible(self, values: Tensor) -> Tensor:
+        """Round the targets that are whole numbers, and clamp. Adding 0 turns -0 into 0."""
         return self.bounded(values.round().where(self.tiled(self.whole, values), values)) + 0.0
 
 
@@ -174,11 +175,11 @@ class PathPrediction(NumberPrediction):
 
     Attributes:
         paths: The draws before any are rounded, shape (n, N, H d).
-        prior_sd: f_φ's own, if it is taken as a Gaussian.
+        prior_sd: The sd of f_φ's own forecast, taken as a Gaussian.
         naive: The seasonal naive forecast, with `naive_sd`.
         series: A hash of each window's series, shape (n,).
-        origins: The number on the clock of its horizon's first step, and in `periods` its time.
-        scores: Those of the true y, which calibration keeps in place of the draws.
+        origins: The time index of each window's first forecast step. `periods` has its time.
+        scores: The scores of the true y, which calibration keeps in place of the draws.
     """
 
     scales: Scales
@@ -198,13 +199,13 @@ class PathPrediction(NumberPrediction):
 
     @property
     def horizons(self) -> Tensor:
-        """A number for each window. Those that share one overlap."""
+        """Group the windows by series and by blocks of H origins. A group's horizons overlap."""
         if self.series is None or self.origins is None:
             return torch.arange(len(self))
         return self.series + self.origins // self.scales.by_step(self.mean).shape[1]
 
     def without_gaps(self, y: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the draws, (n, N, H, d), and y, (n, H, d), both with the mean in y's gaps."""
+        """Return the draws, (n, N, H, d), and y, (n, H, d). Where y is NaN, both get the mean."""
         draws = self.draws.where(~y.isnan()[:, None], self.mean[:, None])
         return self.scales.by_step(draws), self.scales.by_step(y.where(~y.isnan(), self.mean))
 
@@ -276,7 +277,7 @@ class LabelPrediction(Prediction):
     """A prediction of any number of L labels.
 
     Attributes:
-        logits: Of each label's chance, shape (n, L).
+        logits: Each label's log odds, shape (n, L).
         label: The likeliest whole set, as a mask of shape (n, L).
         distribution: The `SetMixture` of whole sets, if it is known without counting draws.
         draw: Makes masks of shape (n, N, L). None if the model has none.

@@ -1,4 +1,4 @@
-"""How long work says how far it is, without knowing who watches."""
+"""Progress callbacks, so that slow work can report without importing the terminal."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -11,7 +11,7 @@ Progress = Callable[[str, int | None], AbstractContextManager[Advance]]
 
 
 def ignore(units: int) -> None:
-    """An `Advance` for work that nobody watches."""
+    """An `Advance` that does nothing."""
 
 
 @contextmanager

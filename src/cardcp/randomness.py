@@ -32,15 +32,17 @@ def row_keys(x: Tensor, seed: int) -> Tensor:
     Values are rounded to single precision first, so the dtype they came in does not matter.
     """
     sums = [  # adding zero turns -0.0 into 0.0, and NaN has many forms
-        _summed((rows.float() + 0.0).nan_to_num_(math.inf).contiguous().view(torch.int32).long())
+        _weighted_sum(
+            (rows.float() + 0.0).nan_to_num_(math.inf).contiguous().view(torch.int32).long()
+        )
         for rows in chunks(x, 2**16 // max(1, x.shape[1]))
     ]
     return _mix(together(sums) + derive_seed(seed))
 
 
 def whole_keys(x: Tensor) -> Tensor:
-    """Likewise for rows of int64, which it overwrites."""
-    return _mix(_summed(x))
+    """Hash each row of an int64 tensor, shape (n, p), to a key. It overwrites `x`."""
+    return _mix(_weighted_sum(x))
 
 
 def key_columns(keys: Tensor) -> Tensor:
@@ -78,7 +80,7 @@ class RowRandom:
         return (2 * self.uniform(*shape) - 1).erfinv() * math.sqrt(2)
 
 
-def _summed(x: Tensor) -> Tensor:
+def _weighted_sum(x: Tensor) -> Tensor:
     return x.mul_(_column_weights(x.shape[1], x.device)).sum(1)
 
 

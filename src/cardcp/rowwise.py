@@ -10,7 +10,7 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Rowwise:
-    """Its per-row fields are its tensors and all else that has `joined`, less those `shared`."""
+    """A field is per-row if it is a tensor or has a `joined` method, and is not in `shared`."""
 
     shared: ClassVar[tuple[str, ...]] = ()
 

@@ -14,14 +14,14 @@ is_traced = torch.compiler.is_compiling
 
 
 def may_have(mask: Tensor) -> bool:
-    """Return whether any entry is true. A graph must allow for it."""
+    """Return whether any entry is true. While tracing, always return True."""
     return is_traced() or bool(mask.any())
 
 
 def if_any(mask: Tensor, changed: Sequence[Tensor], plain: Sequence[Tensor]) -> Sequence[Tensor]:
-    """Return `changed`, which is `plain` in the rows that have no true entry.
+    """Return `changed`, which must equal `plain` in the rows where `mask` has no true entry.
 
-    A graph skips the work of a change that no row of the batch needs.
+    While tracing, choose by `mask.any()`, so that the graph can skip computing `changed`.
     """
     if not is_traced():
         return changed
@@ -40,5 +40,5 @@ def together(parts: Sequence[Tensor], dim: int = 0) -> Tensor:
 
 
 def precise(x: Tensor) -> Tensor:
-    """Return it on the CPU in double precision. A graph keeps single, which is faster."""
+    """Move to the CPU and to float64. While tracing, keep float32, which is faster."""
     return x if is_traced() else x.detach().cpu().double()

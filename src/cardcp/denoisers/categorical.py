@@ -20,8 +20,8 @@ class CategoricalDenoiser(Denoiser):
     Attributes:
         corrects: Whether g learns to correct f, which must then be out of fold. Otherwise g learns
             the label by itself, as a second classifier.
-        blend: The weights of f, of g, and of f_φ's logits for an image's mirror image. Those may
-            follow the `inputs` columns of the x that is encoded.
+        blend: The weights of f, of g, and of f_φ's logits for the mirrored image. If there are such
+            logits, they are the columns of x after the first `inputs`.
     """
 
     image_input = "intermediate"

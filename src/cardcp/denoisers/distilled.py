@@ -1,8 +1,8 @@
-"""A mixture that has learned to give what the diffusion's corrected ODE gives.
+"""Distilling `MixtureDenoiser`'s learned correction into a larger Gaussian mixture.
 
 The ODE costs hundreds of passes through the correction for each row, and a mixture's quantiles have
-a closed form. So once the correction has proved its worth, it teaches this student, which then
-takes its place.
+a closed form. So if held-out rows favour the correction, this student is fitted to the ODE's
+quantiles, and replaces it.
 """
 
 import math
@@ -15,12 +15,12 @@ from cardcp.distributions.factors import FactorMixture
 from cardcp.networks.mlp import MLP, usual_waves
 
 FEWEST_COMPONENTS = 16
-ROWS, POINTS = 4096, 32  # that the teacher solves, and its quantiles of each
+ROWS, POINTS = 4096, 32  # the rows that the teacher solves, and its quantiles for each
 STEPS, BATCH, RATE = 600, 128, 0.01
 
 
 class Student(nn.Module):
-    """Reweighs, moves and scales each component of a row's mixture. A small one is repeated."""
+    """Reweighs, moves and scales a row's components. If they are few, it copies them first."""
 
     def __init__(self, inputs: int, components: int, width: int) -> None:
         super().__init__()
@@ -30,7 +30,7 @@ class Student(nn.Module):
             torch.default_generator.manual_seed(0)
             self.network = MLP(inputs, outputs, 1, widths=[width, width], waves=waves)
             self.network.head.weight.mul_(0.01)
-            self.network.head.bias.normal_(0, 0.2)  # so that copies can part
+            self.network.head.bias.normal_(0, 0.2)  # so that the copies start out different
 
     def forward(self, inputs: Tensor, mixture: FactorMixture) -> FactorMixture:
         """Take the mixture of one target, and the inputs that gave it, shape (n, p)."""

@@ -26,12 +26,12 @@ from cardcp.networks.mlp import MLP, usual_waves
 from cardcp.progress import ignore
 
 RANK = 8
-FEW = 3  # targets, for which many components are cheap, and the network seldom wins
+FEW = 3  # up to this many targets, components are cheap and the network is seldom kept
 PACE = 10.0  # the parameters shared by all rows learn this much faster than the encoder
-LEAST_GAIN = 0.02  # of the regions' side, for which the ODE is worth its cost
-NOISINGS = 4  # of each training row in a step
-COMPARED = 300  # held-out rows
-MOST_NUMBERS = 2**17  # held-out rows × targets that choose the spread
+LEAST_GAIN = 0.02  # the share by which the network must shrink a region's side to be kept
+NOISINGS = 4  # times that each training row is noised in a step
+COMPARED = 300  # held-out rows on which the network is compared with the mixture
+MOST_NUMBERS = 2**17  # the cap on held-out rows × targets in choosing the spread
 
 
 class JointDenoiser(Denoiser):
@@ -40,9 +40,9 @@ class JointDenoiser(Denoiser):
     The network corrects the first member's mixture, and if it is kept, that is the model.
 
     Args:
-        components: Of each member. Up to three targets get its square.
+        components: The Gaussians of each member. With up to three targets, the number is squared.
         depth: The network's residual blocks. With 0 there is only the mixture.
-        rank: Of the covariances, beyond their diagonal. By default they are full up to 9 targets.
+        rank: The rank of the covariances' low-rank part. By default they are full up to 9 targets.
         always: Whether to keep the network whatever the held-out rows say.
     """
 
@@ -67,7 +67,8 @@ class JointDenoiser(Denoiser):
         d, members = outputs, self.members
         self.many, self.rank = d > MOST_EXACT, min(self.rank, d - 1)
         count, width = self.components ** (2 if d <= FEW else 1), self.width
-        # Of each component: its logit, log size, means, log sds and loadings, or only their gains.
+        # Each component's logit, log size, means, log sds and loadings. With many targets, the
+        # encoder gives only a factor for each of the shared loadings.
         self.sizes = [1, 1, d, d, self.rank * (1 if self.many else d)]
         self.encoder = MLP(
             inputs + d,

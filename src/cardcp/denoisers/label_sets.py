@@ -25,7 +25,7 @@ from cardcp.networks.kernel_ridge import KernelRidge
 from cardcp.networks.mlp import MLP
 
 MOST_SETS = 512
-FEWEST_ROWS = 2  # of a listed set. A set of one row would reveal that row's labels
+FEWEST_ROWS = 2  # that a set needs to be listed. A set of one row would reveal that row's labels
 SCALE = 0.5  # of the residuals, so that the labels lie at ±1
 ABSENT = -1e4  # the log weight of a set that no other row has. -∞ would have no gradient
 VOTE = 5.0  # brings the kernel's weight in the blend to about 1
@@ -39,7 +39,7 @@ class LabelSetDenoiser(Denoiser):
         sets: Shape (MOST_SETS, L), commonest first.
         counts: Their n_s, and 0 beyond the last.
         blend: The weights of the members' log w and of the kernel's, and a shift of log w_0.
-        kept: If not, the labels are drawn independently, by f_φ's chances.
+        kept: Whether the mixture is used. If not, labels are drawn independently, as f_φ predicts.
     """
 
     sets: Tensor
@@ -120,7 +120,7 @@ class LabelSetDenoiser(Denoiser):
         return self._encoding(rows.f, *self._held_out_parts(rows))
 
     def flattened(self, x: Tensor, f: Tensor, factor: Tensor) -> Encoding:
-        """The listed sets also lose weight to independent labels, whose chances are flatter."""
+        """Multiply f by `factor`, and move a share 1 - `factor` of the weight to w_0."""
         weights = self.encode(x, f).context[:, f.shape[1] :] + factor.log()
         first, listed = weights[:, :1].logaddexp((-factor).log1p()), weights[:, 1:]
         f = f * factor

@@ -1,4 +1,4 @@
-"""The default denoiser for numbers: a closed form that gets near, and a learned correction.
+"""The default denoiser for numbers: a Gaussian mixture's closed form, and a learned correction.
 
 An encoder reads x and f once per row and proposes a Gaussian mixture for the residual. That
 mixture's ideal denoiser is known, so modes and uneven noise cost no diffusion training at all. A
@@ -29,9 +29,9 @@ from cardcp.tracing import precise
 
 LOG_SD_RANGE = (-9.0, 5.0)  # of a component, in units of f_φ's error
 NARROWEST = 0.01  # in units of the whole mixture's sd; the samplers cannot resolve less
-FAR = 1e6  # the end of a gap that lies on a bound
+FAR = 1e6  # the gap of an atom that lies on a bound extends this far outwards
 COMMON = 0.1  # the share of rows for which a whole number gets a component of its own
-LEAST_GAIN = 0.01  # in the held-out denoising loss, for which a correction is worth its cost
+LEAST_GAIN = 0.01  # the share by which a correction must lower the held-out loss to be kept
 TEACHER = ProbabilityFlow(16)
 NOISINGS = 2  # times that each training row is noised in a step
 SHIFTS = (1.0, 0.75, 0.5, 0.25, 0.0)  # factors of the mixture's mean that `finish` tries
@@ -43,8 +43,8 @@ class MixtureDenoiser(Denoiser):
 
     K members each propose a mixture and hold out their own rows. Predictions pool them.
 
-    Each atom of the target's `units` gets a further component, pinned to the middle of its gap. A
-    learned mean would have to cancel f exactly, and would miss.
+    A value that many rows share (an atom of the target's `units`) is stretched into a gap, and
+    gets an extra component at its middle. A learned mean would have to cancel f, and would miss.
     """
 
     atom: Tensor
@@ -110,7 +110,8 @@ class MixtureDenoiser(Denoiser):
         mixtures = self._mixtures(inputs)
         choices = torch.cartesian_prod(torch.tensor(SHIFTS), torch.tensor(SPREADS))
         unseen = mixtures[members, own]
-        fits = [self._fit(_adjusted(unseen, each), f[own], y[own]).mean() for each in choices]
+        tried = (_adjusted(unseen, each) for each in choices)
+        fits = [self._log_likelihood(mixture, f[own], y[own]).mean() for mixture in tried]
         self.adjustment.copy_(choices[torch.stack(fits).argmax()])
         if not self._corrects:
             return False, None
@@ -136,7 +137,7 @@ class MixtureDenoiser(Denoiser):
     def encode_held_out(self, rows: HeldOut) -> Encoding:
         mixtures = self._mixtures(inputs := torch.cat([rows.x, rows.f], -1))
         own = _adjusted(mixtures[rows.places], self.adjustment)
-        if self.student:  # it reads K members, so the one that held a row out stands for them all
+        if self.student:  # it expects K members, so repeat the one that held each row out
             members = own.map(lambda part: part.expand(self.members, *part.shape))
             own = self.student(inputs, members.pooled())
         return self._encoding(own, inputs, rows.f)
@@ -170,7 +171,7 @@ class MixtureDenoiser(Denoiser):
         """
         inputs = torch.cat([x, f], -1)
         mixtures = self._mixtures(inputs)
-        likelihood = -self._fit(mixtures, f, y)
+        likelihood = -self._log_likelihood(mixtures, f, y)
         if not self._corrects:
             return likelihood
         first = self._encoding(mixtures.map(lambda part: part.detach()[0]), inputs[0], f[0])
@@ -201,6 +202,7 @@ class MixtureDenoiser(Denoiser):
         return Student(inputs, self.members * self.components, self.width).to(self.exit.weight)
 
     def _expect_student(self, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+        """Before a state is loaded, make a student if the state has one."""
         has_one = any(name.startswith(f"{prefix}student.") for name in state)
         self.student = self._new_student() if has_one else None
 
@@ -208,8 +210,8 @@ class MixtureDenoiser(Denoiser):
         """Keep this in Python, so that no training step waits to read it from the device."""
         self._pins_atom = bool(self.atom.isfinite())
 
-    def _fit(self, mixtures: FactorMixture, f: Tensor, y: Tensor) -> Tensor:
-        """Return the log likelihood. An atom's is that of its whole gap, as in a Tobit model."""
+    def _log_likelihood(self, mixtures: FactorMixture, f: Tensor, y: Tensor) -> Tensor:
+        """A y on an atom gets the probability of the atom's whole gap, as in a Tobit model."""
         found = mixtures.log_prob(((y - f) / self.error_scale)[..., None, :])
         for start, _, end in self.gaps.T:
             mass = mixtures.mass((start - f) / self.error_scale, (end - f) / self.error_scale)

@@ -12,7 +12,7 @@ FREQUENCIES = 8  # of the sinusoidal embedding of time
 
 
 class MLPDenoiser(Denoiser):
-    """A denoiser of `depth` residual blocks of `width` units. It starts as a Gaussian's."""
+    """A denoiser of `depth` residual blocks of `width` units. It starts at zero velocity."""
 
     def __init__(self, width: int = 128, depth: int = 3) -> None:
         super().__init__()

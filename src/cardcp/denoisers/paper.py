@@ -119,7 +119,7 @@ class FeatureDenoiser(PaperDenoiser):
     image_input = "mirrored"
 
     def __init__(self, width: int = 128, depth: int = 3) -> None:
-        super().__init__(width, depth)
+        super().__init__(width, depth)  # with no `image`, since x is never pixels
 
     def setup(self, inputs: int, outputs: int) -> None:
         super().setup(inputs, outputs)

@@ -23,12 +23,12 @@ from cardcp.errors import UnsuitableError, check_count
 from cardcp.networks.series import drawn_in
 
 FREEDOM = 5  # ν
-SIZE_MEAN, SIZE_SD = 0.11, 0.4  # about those of log(1 / √w)
+SIZE_MEAN, SIZE_SD = 0.11, 0.4  # roughly the mean and sd of log(1 / √w)
 FREQUENCIES = 8  # of the embedding of time
 PACE = 10.0  # the parameters that all windows share learn this much faster
 JOINT = 0.3  # the weight of the path's likelihood beside that of its steps
-NOISINGS = 2  # of each window in a step
-WILDEST = 30.0  # of f_φ's scales: the greatest error that a Gaussian learns from
+NOISINGS = 2  # times that each window is noised in a step
+WILDEST = 30.0  # with depth 0, errors are clamped to this multiple of f_φ's scale
 
 
 class PathDenoiser(Denoiser):
@@ -88,7 +88,7 @@ class PathDenoiser(Denoiser):
     def _encoded(self, x: Tensor, f: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Return log σ and the log sd that s gives each step, both (n, d, H), and the context.
 
-        s starts as an AR(1)'s, whose memory is the longer the more f_φ's scale grows with the step.
+        s starts as an AR(1)'s, whose coefficient is larger if f_φ's scale grows over the horizon.
         """
         log_scale, rest = x.unflatten(1, (self.targets, -1)).tensor_split([self.horizon], -1)
         which = torch.eye(self.targets).to(f).expand(f.shape[0], -1, -1)
@@ -134,12 +134,12 @@ class PathDenoiser(Denoiser):
                 reach = WILDEST * x.unflatten(1, (self.targets, -1))[..., :horizon].exp()
                 errors = errors.clamp(-reach, reach)
             r = errors / log_scale.exp()
-            steps = (log_scale + self._surprise(r.square(), 1)) * ~gaps
+            steps = (log_scale + self._nll(r.square(), 1)) * ~gaps
             r = r.detach() * log_unit.exp()
             r = r.where(~gaps, self._imputed(r.detach(), gaps, log_s.detach(), generator))
             z = self._unmixing @ (r @ self.basis.T / log_s.exp())
             squares = z.square().sum(-1, keepdim=True)
-            joint = log_s - log_unit * ~gaps + self._surprise(squares, horizon) / horizon
+            joint = log_s - log_unit * ~gaps + self._nll(squares, horizon) / horizon
             nll = (steps + JOINT * joint).mean((1, 2))
         if not self.depth:
             return torch.stack([nll, 0 * nll, 0 * nll])
@@ -155,14 +155,14 @@ class PathDenoiser(Denoiser):
         weights = torch.cat([0.9 * (2 * log_s.detach()).softmax(-1), torch.full_like(w, 0.1)], -1)
         return torch.cat([nll[None], (errors.mean(2) * weights.flatten(1)).sum(-1) / self.targets])
 
-    def _surprise(self, squares: Tensor, count: int) -> Tensor:
-        """Return the NLL, up to a constant, of so many standard values with this sum of squares."""
+    def _nll(self, squares: Tensor, count: int) -> Tensor:
+        """Return the NLL, up to a constant, of `count` standard values with this sum of squares."""
         return (FREEDOM + count) / 2 * (squares / FREEDOM).log1p() if self.depth else squares / 2
 
     def _imputed(
         self, r: Tensor, gaps: Tensor, log_s: Tensor, generator: torch.Generator
     ) -> Tensor:
-        """Draw the gaps from the Gaussian, given that target's other steps, by Matheron's rule."""
+        """Draw missing steps from the Gaussian, given the target's others, by Matheron's rule."""
         if not (some := gaps.any(-1)).any():
             return r
         seen, s = (~gaps[some]).to(r), log_s[some].exp()
@@ -188,11 +188,12 @@ class PathDenoiser(Denoiser):
 
     @property
     def _unmixing(self) -> Tensor:
-        """Takes from each target what the earlier ones explain. Its determinant is 1."""
+        """Subtracts from each target what the earlier ones explain. Its determinant is 1."""
         return PACE * self.mixing.tril(-1) + torch.eye(self.targets).to(self.mixing)
 
     @property
     def _mixed(self) -> Tensor:
+        """The inverse of `_unmixing`."""
         identity = torch.eye(self.targets).to(self.mixing)
         return torch.linalg.solve_triangular(self._unmixing, identity, upper=False)
 

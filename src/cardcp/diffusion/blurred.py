@@ -1,4 +1,4 @@
-"""`sampler=blurred`, whose draws of a class can be compared by their PIW."""
+"""`sampler=blurred`, for comparing classes by their prediction interval width (PIW)."""
 
 from dataclasses import dataclass
 

@@ -75,8 +75,8 @@ class Denoiser(nn.Module):
         default_schedule: What `schedule=auto` means for it.
         image_input: What its x is for images: a backbone's `features`, `intermediate` features,
             or for small images their `pixels`.
-        extra_coordinates: How many it diffuses beside those of y. See `to_residuals`.
-        arguments: Those of its constructor, which are saved beside its weights.
+        extra_coordinates: How many coordinates it diffuses besides y's. See `to_residuals`.
+        arguments: Its constructor's arguments, which are saved beside its weights.
     """
 
     members: int = 1
@@ -115,7 +115,7 @@ class Denoiser(nn.Module):
         return Encoding(torch.cat([x, centre], 1), centre, self.error_scale.expand_as(f))
 
     def widened(self, encoding: Encoding, variance: Tensor, least: Tensor) -> Encoding:
-        """Add a `variance` to that of numbers, and raise it to the `least`. Both are (n, d)."""
+        """Add `variance` to the predicted variance, and make it at least `least`: both (n, d)."""
         own = self.error_scale.square()
         factor = ((own + variance).maximum(least) / own).sqrt()
         return replace(encoding, scale=encoding.scale * factor)

@@ -16,7 +16,7 @@ from cardcp.distributions.factors import FactorMixture
 from cardcp.randomness import RowRandom
 from cardcp.rowwise import Rowwise
 
-FLOW_POINTS = 2048  # carried through the ODE at once
+FLOW_POINTS = 2048  # points that go through the ODE at once
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,7 @@ class Joint(Rowwise):
         return self.encoding.centre[:, None] + self.encoding.scale[:, None] * r, log_density
 
     def chunks(self, points: int) -> list[slice]:
-        """Split the rows into chunks that are small enough for so many points a row."""
+        """Split the rows into chunks that are small enough for `points` points in each row."""
         most = FLOW_POINTS // points if self.learned else len(self.keys)
         return self.mixture.chunks(points, most)
 

@@ -12,7 +12,7 @@ from cardcp.diffusion.denoiser import Denoiser
 from cardcp.randomness import RowRandom
 
 STEPS = 16
-MOST_EXACT = 32  # targets. With more, the divergence is Hutchinson's estimate
+MOST_EXACT = 32  # with more targets, the divergence is Hutchinson's estimate
 PROBES = 8
 
 

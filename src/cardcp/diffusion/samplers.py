@@ -13,7 +13,7 @@ from cardcp.diffusion.schedule import Schedule
 from cardcp.errors import check_count
 
 # Extrapolating over a step much longer than the last magnifies the denoiser's errors, so such a
-# step ignores the earlier velocities. The first steps of the paper's schedule are such.
+# step ignores the earlier velocities. This happens in the first steps of the paper's schedule.
 GROWTH = 1.5
 
 Denoise = Callable[[Tensor, int], Tensor]
@@ -102,7 +102,7 @@ def _times(timesteps: int, steps: int, power: float) -> list[int]:
 
 
 def _integration_weights(nodes: list[float], end: float) -> list[float]:
-    """Return weights that integrate, from the last node to `end`, the polynomial through values."""
+    """Return the weights that integrate the interpolating polynomial from `nodes[-1]` to `end`."""
     offsets, powers = np.array(nodes) - nodes[-1], np.arange(len(nodes))
     moments = (end - nodes[-1]) ** (powers + 1) / (powers + 1)
     return np.linalg.solve(offsets ** powers[:, None], moments).tolist()

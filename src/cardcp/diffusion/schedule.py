@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from cardcp.errors import CardcpError, check_number
 
-LEAST_SIGNAL = 1e-30  # of ᾱ, which the samplers divide by
+LEAST_SIGNAL = 1e-30  # the floor of ᾱ, since the samplers divide by it
 
 
 class Schedule(nn.Module):

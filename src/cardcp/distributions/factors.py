@@ -110,7 +110,7 @@ class FactorMixture(Rowwise):
         return FactorMixture(self.log_weights, self.means, *parts)
 
     def blurred(self, variance: Tensor, least: Tensor) -> tuple["FactorMixture", Tensor]:
-        """Add a `variance` to each component's, and raise that to the `least`. Both are (n, d).
+        """Add `variance` to each component's variance, and make it at least `least`: both (n, d).
 
         Returns:
             The mixture of y / s, and s, shape (n, d). A standardised mixture stays so.
@@ -145,7 +145,7 @@ class FactorMixture(Rowwise):
         return self.average(side * ((side * a).erfc() - (side * b).erfc())) / 2
 
     def quantiles(self, levels: Tensor) -> Tensor:
-        """Return each target's quantiles, shape (n, q, d). The components' own bracket them."""
+        """Return each target's quantiles, shape (n, q, d). The components' quantiles bound them."""
         levels = levels[:, None, None]
         z = torch.special.ndtri(levels[..., None]).clamp(-9, 9)
 
@@ -184,7 +184,7 @@ class FactorMixture(Rowwise):
         return own.means + own.variances.sqrt() * random.normal(count, d) + shared
 
     def chunks(self, points: int, most: int = NUMBERS) -> list[slice]:
-        """Split the rows into chunks of at most `most`, small enough for so many points a row."""
+        """Split the rows into chunks of at most `most`, small enough for `points` in each row."""
         n, components, rank, d = self.loadings.shape
         size = max(1, min(most, NUMBERS // ((points + rank) * components * d)))
         return [slice(start, start + size) for start in range(0, max(1, n), size)]

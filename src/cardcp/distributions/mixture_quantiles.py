@@ -16,12 +16,12 @@ from cardcp.distributions.quantiles import REACH, QuantileFunction, trace
 from cardcp.distributions.spline import MonotoneSpline
 from cardcp.tracing import chunks, is_traced, together
 
-BRACKET = 0.0015  # the width from which Newton's method takes over
-FANS, FEW = (8, 3), 4  # the parts that a round cuts a bracket into, for a few levels and for more
-NEWTON_STEPS = 2  # a graph, whose precision is single, takes one
+BRACKET = 0.0015  # the search narrows the root to this width, and Newton's method goes on
+FANS, FEW = (8, 3), 4  # each round cuts a bracket into 8 parts for up to FEW levels, else into 3
+NEWTON_STEPS = 2  # an exported graph is in float32, and takes only one
 SINGLE = 3.0  # the |z| up to which the search needs only single precision
 SLACK = 1.01  # the greatest sd of a standardised mixture
-POINTS = 1024  # that are solved at once, so that work stays in cache
+POINTS = 1024  # quantiles that are solved at once, so that work stays in cache
 NODES = 32  # of the midpoint rule in each component, which stays accurate if y is clamped
 
 
@@ -50,7 +50,7 @@ class MixtureQuantiles(QuantileFunction):
         return ((values * (-nodes * nodes / 2).softmax(0)).sum(1, True) * weights).sum(0).T
 
     def broken_mean(self, line: Callable[[Tensor], Tensor], kinks: Tensor, turns: Tensor) -> Tensor:
-        """Return the exact mean, (n, 1), of a `line` of y whose slope `turns` at some `kinks`."""
+        """Return E[line(y)], shape (n, 1), if `line`'s slope changes only by `turns` at `kinks`."""
         weights, means, sds = self._components
         means, sds = self.centre.T.addcmul(self.scale.T, means), math.sqrt(2) * self.scale.T * sds
         found = line(means)
@@ -98,8 +98,8 @@ def _transport(components: list[Tensor], z: Tensor, reach: float) -> Tensor:
 def _solved(reach: float, weights: Tensor, a: Tensor, b: Tensor, z: Tensor) -> Tensor:
     """Solve Σ w erf(a r + b) = erf(z / √2) for r, (m, n), given parts of shape (M, 1, 1, n).
 
-    A search comes near, and Newton's method ends. The steps are the same for every row, so no row
-    depends on its batch, and a graph can hold them.
+    A search brackets the root, and Newton's method refines it. Every row takes the same number of
+    steps, so no result depends on its batch, and the loop can be exported.
     """
     wanted, slopes = (z / math.sqrt(2)).erf(), weights * a * (2 / math.sqrt(math.pi))
     rough = (each.float() if reach < SINGLE else each for each in (weights, a, b))
@@ -116,7 +116,7 @@ def _solved(reach: float, weights: Tensor, a: Tensor, b: Tensor, z: Tensor) -> T
 def _bracket(
     reach: float, wanted: Tensor, weights: Tensor, a: Tensor, b: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Return the start and the width. Cantelli's inequality gives the first, which rounds cut."""
+    """Return the start and width of a bracket of the root, narrowed from Cantelli's inequality."""
     most, fan = math.sqrt(2 / math.erfc(reach / math.sqrt(2)) - 1), FANS[len(wanted) > FEW]
     odds = ((1 + wanted) / (1 - wanted)).sqrt()
     low, width, wanted = (e.to(a) for e in (-SLACK / odds, SLACK * (odds + 1 / odds), wanted))

@@ -21,7 +21,7 @@ FARTHEST = 50.0  # keeps sinh finite
 # first of these shares of the mean absolute deviation, and falls back fully at the second.
 TAIL_SHARES = 0.1, 0.25
 LEAST_MASS = 1e-7  # of a single value; below it a difference of two cdfs is noise
-SLIVER = 1e-14
+SLIVER = 1e-14  # the relative width of an atom's cell in the histogram
 
 
 class Base(Distribution, Protocol):
@@ -40,13 +40,13 @@ class Units:
             Where this is 0, w(v) = v.
         low: The least value that a prediction may take, or -∞.
         high: The greatest, or ∞.
-        lowest: Where the usual training targets start, or -∞ if that is not known.
-        highest: Where they end, or ∞.
+        lowest: About the least training target that is no outlier, or -∞ if that is not known.
+        highest: About the greatest, or ∞.
         whole: Whether y is the nearest whole number to what z decodes to.
-        atoms: The values that many rows share, shape (A, d), and then ∞ where a target has fewer.
+        atoms: Values that many rows share, shape (A, d), padded with ∞ where a target has fewer.
         soft: Whether `low` and `high` are never reached, shape (2, d).
-        declared: Whether the user gave them, likewise.
-        warp: The further map of a diffusion's units. See `warped`.
+        declared: Whether the user gave `low` and `high`, shape (2, d).
+        warp: In the diffusion's units, a further map that is applied to z. See `warped`.
     """
 
     centre: Tensor
@@ -86,7 +86,7 @@ class Units:
 
     @cached_property
     def kinks(self) -> tuple[Tensor, Tensor] | None:
-        """If `bounded` is piecewise linear for one target: where its slope turns, and how far."""
+        """For one target: where `bounded` changes slope, and by how much. None if it curves."""
         if self.compressed or (self.warp and self.soft.any()):
             return None
         gaps = self.warp.gaps[..., 0] if self.warp else torch.empty(2, 0)
@@ -108,7 +108,7 @@ class Units:
         return bool(self.warp and len(self.atoms))
 
     def warped(self, error_scale: Tensor) -> "Units":
-        """Return the diffusion's units, whose gaps are as wide as f_φ's error."""
+        """Return the diffusion's units, in which each atom is a gap as wide as f_φ's error."""
         if not len(self.atoms) and not self.soft.any():
             return self
         # A whole number is rounded afterwards, which must not take it to the bound.
@@ -146,7 +146,7 @@ class Units:
         return y
 
     def spread(self, z: Tensor, generator: torch.Generator) -> Tensor:
-        """Warp training targets of the `plain` units. An atom's rows make a bump in its gap."""
+        """Warp training targets from the `plain` units. An atom's rows get noise within its gap."""
         if not self.warp:
             return z
         given, plain = z.cpu(), self.plain

@@ -14,11 +14,11 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-SOFTNESS = 0.5  # of a bound, as a share of a gap's width
-BUMP = 0.125  # the sd of an atom's rows about the middle of its gap, likewise
-NEAREST = 1e-10  # to a bound, in units of its softness. From there on the map is straight
-LEARNED = 1e-5  # likewise, as near as single precision lets a training row be
-SIDES = (1, -1)  # of the lower bound and of the upper: where the targets lie
+SOFTNESS = 0.5  # the scale of a bound's softplus, as a share of a gap's width
+BUMP = 0.125  # the sd of an atom's rows about the middle of its gap, as a share of its width
+NEAREST = 1e-10  # nearer than this to a bound, in units of its softness, the map is linear
+LEARNED = 1e-5  # training rows are kept this far from a bound, which float32 can resolve
+SIDES = (1, -1)  # the direction from the lower bound, and from the upper, towards the targets
 
 
 @dataclass(frozen=True)
@@ -27,9 +27,9 @@ class Warp:
 
     Attributes:
         ends: The soft bounds, shape (2, d), or infinite.
-        atoms: Shape (A, d), rising, and then infinite where a target has fewer.
+        atoms: Shape (A, d), rising, and padded with ∞ where a target has fewer.
         lowered: How many gaps lie below the values that are not moved, shape (d,).
-        width: Of a gap, shape (d,).
+        width: The width of a gap, shape (d,).
     """
 
     ends: Tensor
@@ -39,7 +39,7 @@ class Warp:
 
     @cached_property
     def gaps(self) -> Tensor:
-        """Where each starts and ends, shape (2, A, d)."""
+        """Where each atom's gap starts and ends, shape (2, A, d)."""
         below = torch.arange(len(self.atoms))[:, None] - self.lowered
         start = self._opened(self.atoms)[0].where(self.atoms.isfinite(), math.inf)
         return start + self.width * torch.stack([below, below + 1])
@@ -75,6 +75,7 @@ class Warp:
         return [step for step in zip(SIDES, (low, high), strict=True) if step[1].isfinite().any()]
 
     def _opened(self, z: Tensor) -> tuple[Tensor, Tensor]:
+        """Send the soft bounds to infinity. Return the new z, and the slope d(old) / d(new)."""
         slope = torch.ones_like(z)
         for side, end in self._steps:
             z, own = self._opening(z, side, end)

@@ -28,7 +28,7 @@ def mixture_denoiser(
 ) -> Denoiser:
     """`denoiser=mixture`: of Gaussians for regression, and of one-hot points for classes.
 
-    If f_φ is `one_network`, its outputs on its training rows are too good to be corrected.
+    If f_φ is `one_network`, its logits on its training rows are overfitted, and are not corrected.
     With `diagonal`, several targets are independent within each Gaussian, and get no joint regions.
     """
     if _is_joint(target) and not diagonal:

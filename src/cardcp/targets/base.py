@@ -22,11 +22,11 @@ from cardcp.prediction import Prediction, Task
 Columns = dict[str, Tensor]
 Metrics = dict[str, Any]
 Reach = list[float] | None
-"""For each target, the largest error that is not wild, in the networks' units."""
+"""For each target, the error beyond which a row counts as an outlier, in the networks' units."""
 
 
 class Link(nn.Module, ABC):
-    """From a network's outputs to f, and from f to a prediction. Held-out rows fit it.
+    """Turns a network's outputs into f, and f into a prediction. It is fitted on held-out rows.
 
     Attributes:
         error_scale: The size of f's error, shape (d,), in the units of the diffusion.
@@ -46,7 +46,7 @@ class Link(nn.Module, ABC):
         """Learn from held-out outputs, shape (n, d), and their targets as the user gave them."""
 
     def bounded(self, outputs: Tensor) -> Tensor:
-        """Keep one member's outputs to what is plausible."""
+        """Clamp one member's outputs to a plausible range."""
         return outputs
 
     def forward(self, outputs: Tensor) -> Tensor:
@@ -63,10 +63,10 @@ class Target(ABC):
 
     Attributes:
         continuous: Whether errors have a size, so that they can be weighted and kriged.
-        names: Of its outputs. They are also its `classes`, if a row has one of them.
-        n_samples: The usual number of draws a row.
-        main_metrics: Those that every `metrics.json` has, if only as null.
-        validation_metrics: Those of held-out training rows. A tuner gets the first that exists.
+        names: The outputs' names. For classification they are also the `classes`.
+        n_samples: The default number of draws for each row.
+        main_metrics: The metrics that every `metrics.json` has, if only as null.
+        validation_metrics: Measured on held-out training rows. A tuner gets the first that exists.
     """
 
     task: ClassVar[Task]
@@ -81,24 +81,24 @@ class Target(ABC):
     @classmethod
     @abstractmethod
     def of(cls, columns: Sequence[str], classes: Any = None, units: Units | None = None) -> Self:
-        """Make it from what is stored of a table's target columns."""
+        """Build the target from a table's stored column names, classes and units."""
 
     def __str__(self) -> str:
         return self.task
 
     def recipe(self, settings: Mapping[str, Any], rows: int) -> dict[str, Any]:
-        """Return any defaults, by dotted key, that this kind needs in place of the usual ones."""
+        """Return any defaults, by dotted key, that this kind of target overrides."""
         return {}
 
     # Tables
 
     @property
     def column_kind(self) -> str:
-        """What the target columns of new rows are read as."""
+        """The kind of column that the targets of new rows are parsed as."""
         return "category"
 
     def read(self, columns: pd.DataFrame) -> Tensor:
-        """Return y from a table's target columns, which have no gaps."""
+        """Return y from a table's target columns, which have no missing values."""
         return torch.from_numpy(columns.to_numpy(float, copy=True))
 
     def outcomes(self, y: Tensor, most: int) -> Tensor:
@@ -120,7 +120,7 @@ class Target(ABC):
         return y
 
     def decode_paths(self, y: Tensor, prior: Any) -> Tensor:
-        """Likewise for the reverse process, (n, N, steps + 1, d), given f_φ's prediction."""
+        """Decode the reverse process, shape (n, N, steps + 1, d), given f_φ's prediction."""
         return self.decode(y)
 
     @staticmethod
@@ -150,7 +150,7 @@ class Target(ABC):
 
     @staticmethod
     def out_of_fold(outputs: Tensor, y: Tensor, folds: Folds) -> Tensor:
-        """Return outputs, shape (n, d), that err on training rows as they will on new ones."""
+        """Return the training rows' outputs, shape (n, d), with errors as large as on new rows."""
         return folds.average(outputs)
 
     @abstractmethod
@@ -160,11 +160,11 @@ class Target(ABC):
     # The diffusion
 
     def diffusing(self, error_scale: Tensor) -> Self:
-        """Return it in the units of a diffusion around an f_φ that errs by so much."""
+        """Return this target in the diffusion's units, given the size of f_φ's error."""
         return self
 
     def spread(self, y: Tensor, error_scale: Tensor, seed: int = 0) -> Tensor:
-        """Return encoded training targets in those units."""
+        """Convert encoded training targets to the diffusion's units. See `Units.spread`."""
         return y
 
     def centre(self, f: Tensor) -> Tensor:
@@ -172,14 +172,14 @@ class Target(ABC):
         return self.point(f)
 
     def y0(self, y: Tensor) -> Tensor:
-        """Return the point that it starts from, shape (n, d), given encoded targets."""
+        """Return the start of the forward process, shape (n, d), given encoded targets."""
         return y
 
     @abstractmethod
     def mixture_denoiser(
         self, width: int, members: int, components: int, one_network: bool
     ) -> Denoiser:
-        """Return the denoiser that starts from a closed form."""
+        """Return what `denoiser=mixture` means for this kind of target."""
 
     @abstractmethod
     def diffused(
@@ -188,7 +188,7 @@ class Target(ABC):
         """Return CARD's prediction, given f_φ's. τ turns draws of a class into probabilities."""
 
     def tempered(self, prediction: Any, y: Tensor) -> tuple[Prediction, float]:
-        """Fit τ to a prediction of held-out rows. Return that prediction under it, and τ."""
+        """Fit τ to a prediction of held-out rows. Return the prediction with that τ, and τ."""
         return prediction, 1.0
 
     # Results
@@ -199,7 +199,7 @@ class Target(ABC):
 
     @abstractmethod
     def draws(self, prediction: Any) -> Tensor:
-        """Return shape (n, N, d), or refuse a model that makes none."""
+        """Return the prediction's draws, shape (n, N, d). Raise if the model makes none."""
 
     @abstractmethod
     def by_row(self, prediction: Any, y: Tensor, significance: float = 0.05) -> Columns:
@@ -207,7 +207,7 @@ class Target(ABC):
 
     @abstractmethod
     def summary(self, rows: Mapping[str, Tensor], seen: Tensor) -> Metrics:
-        """Return the metrics of `by_row`'s columns, and of the best constant for targets `seen`."""
+        """Return the metrics of `by_row`'s columns, and of a constant fitted to targets `seen`."""
 
     def validation(self, prediction: Any, y: Tensor) -> Metrics:
         """Return the metrics of held-out training rows."""
@@ -223,7 +223,7 @@ class Target(ABC):
         return coverage.summary(rows, alpha, None)
 
     def restricted(self, region: Any, inferred: bool) -> Any:
-        """Return the possible part of a region. See `conformal.support`."""
+        """Cut a region down to the values that y can take. See `conformal.support`."""
         return region
 
     def plotted(self, prediction: Any, x: Any) -> Columns:

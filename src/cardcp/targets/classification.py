@@ -77,7 +77,7 @@ class Classification(Target):
 
     @staticmethod
     def validation_loss(outputs: Tensor, y: Tensor, folds: Folds) -> Tensor:
-        """At the best of some temperatures, since the link will mend mere overconfidence."""
+        """The least loss over several temperatures, since the link will fit a temperature too."""
         logits = folds.average(outputs)
         return torch.stack([cross_entropy(logits / 2 ** (i / 2), y) for i in range(-2, 7)]).min()
 
@@ -164,7 +164,7 @@ class TemperatureLink(Link):
 
 
 def as_trained(labels: pd.Series, classes: Sequence[Any]) -> pd.Series:
-    """Return labels with their text spelled as the classes are, or None where it means missing."""
+    """Respell text labels as the training classes. Text that means missing becomes None."""
     words: dict[Any, Any] = {str(c).lower() if isinstance(c, bool) else c: c for c in classes}
     levels = Levels([word for word in words if isinstance(word, str)])
     found = [levels.find(v) if isinstance(v, str) else v for v in labels.tolist()]

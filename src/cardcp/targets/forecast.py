@@ -1,4 +1,4 @@
-"""The next H steps of d targets. A window's y has them step after step, shape (H d,)."""
+"""The next H steps of d targets. A window's y has shape (H d,), ordered by step."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -19,12 +19,13 @@ from cardcp.metrics.coverage import Rows
 from cardcp.prediction import PathPrediction, Scales
 from cardcp.targets.base import Columns, Link, Metrics, Reach, Target, number_columns
 
-WILD = 30.0  # an error of so many scales counts as no more in choosing an epoch, or a scale
-CHARTS, CHART_PATHS, LABEL = 4, 3, 64  # that the report draws, and the bytes of a chart's title
+WILD = 30.0  # the cap on a scaled error, in the validation loss and in the scale's loss
+CHARTS, CHART_PATHS = 4, 3  # the windows that the report plots, and the paths in each
+LABEL = 64  # the bytes of a chart's title
 
 
 class Forecast(Target):
-    """Networks learn it in each window's own `Scales`, with NaN for a gap."""
+    """The networks learn y in each window's own `Scales`. A missing value is NaN."""
 
     task = "forecast"
     continuous = True
@@ -115,7 +116,7 @@ class Forecast(Target):
         }
 
     def table(self, prediction: Any, region: Any, quantiles: Sequence[float]) -> dict[str, Any]:
-        """It has a row for each step. Uncalibrated, the bands are the model's own at 90%."""
+        """Return a row for each step. Without a calibration, use the model's own 90% bands."""
         region = region or bands.BandScore(alpha=0.1).own_region(prediction)
         found = {"mean": prediction.mean}
         boxes = {"": region.step, "path_": region.path, "sum_": region.summaries["sum"]}
@@ -130,14 +131,14 @@ class Forecast(Target):
 
 
 class ScaledLink(Link):
-    """For validation, which stays in the windows' scales. `SeriesPrior` decodes a forecast."""
+    """Leaves f in the windows' scales, for validation. `SeriesPrior` decodes real forecasts."""
 
     def __init__(self, target: Forecast) -> None:
         super().__init__(target.outputs)
         self.targets = len(target.names)
 
     def fit(self, outputs: Tensor, y: Tensor) -> None:
-        """The denoiser learns the errors' size."""
+        """There is nothing to fit: the denoiser learns the size of the errors."""
 
     def prediction(self, f: Tensor, keys: Tensor, features: Tensor | None) -> PathPrediction:
         one = torch.ones(len(f), self.targets).double()

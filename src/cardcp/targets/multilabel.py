@@ -27,7 +27,7 @@ FALSE, TRUE = ("0", "0.0", "false", "no"), ("1", "1.0", "true", "yes")
 
 
 class Multilabel(Target):
-    """`outputs` labels. A y holds 1 for each that a row has, and f holds their logits."""
+    """`outputs` labels. A row's y has 0 or 1 for each label, and f has their logits."""
 
     task = "multilabel"
     continuous = False
@@ -76,7 +76,7 @@ class Multilabel(Target):
 
     @staticmethod
     def validation_loss(outputs: Tensor, y: Tensor, folds: Folds) -> Tensor:
-        """At the best of some temperatures, since the link will mend mere overconfidence."""
+        """The least loss over several temperatures, since the link will fit a temperature too."""
         logits = folds.average(outputs)
         losses = [Multilabel.loss(logits / 2 ** (i / 4), y, 0, None, None) for i in range(-2, 9)]
         return torch.stack(losses).min()
@@ -96,7 +96,7 @@ class Multilabel(Target):
     def diffused(
         self, prior: Any, denoiser: Denoiser, encoding: Encoding, sampling: Sampling, tau: float
     ) -> LabelPrediction:
-        """The chances stay f_φ's. Without a closed form, the commonest draw is the answer."""
+        """Keep f_φ's label probabilities. Without a closed form, predict the commonest draw."""
 
         def draw() -> Tensor:
             return sampling.draws(denoiser, encoding, prior.keys) > 0.5

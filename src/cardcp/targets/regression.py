@@ -26,12 +26,12 @@ from cardcp.prediction import Distribution, NumberPrediction
 from cardcp.targets.base import Columns, Link, Metrics, Reach, Target, number_columns
 
 GROUP = 500  # validation rows that share a variance
-FREEDOM = 30  # of the Student's t that judges them
+FREEDOM = 30  # the most degrees of freedom of the validation loss's Student's t
 # How far f_φ may predict beyond the training targets, as a share of their range. On a row with an
 # extreme input, a network that saw nothing like it can otherwise be off by any amount.
 MARGIN = 0.5
-FARTHEST = 5  # reaches, beyond which an error does not pull at all
-SMEARING = 0.5, 100  # the least factor and the greatest
+FARTHEST = 5  # an error beyond this multiple of the reach has no gradient
+SMEARING = 0.5, 100  # the range of the smearing factor
 
 
 class Regression(Target):
@@ -84,7 +84,7 @@ class Regression(Target):
 
     @property
     def reach(self) -> Reach:
-        """The whole range of the usual targets."""
+        """The range of the training targets without their outliers, and at least 1."""
         spans = self.units.encode(self.units.highest) - self.units.encode(self.units.lowest)
         return spans.clamp(min=1).tolist() if spans.isfinite().all() else None
 
@@ -110,23 +110,23 @@ class Regression(Target):
 
         The network then also outputs log σ(x), the size of its error. The best fit is still
         E[y | x], but it becomes precise where the noise is small, as the diffusion needs it to be.
-        An error beyond the `reach` pulls the less, the larger it is.
+        Beyond the `reach`, an error's gradient falls as the error grows.
         """
         counts = 1.0 if weights is None else weights[..., None]
         if not noise_weighting:
-            return (counts * _tamed(outputs - y, reach).square()).mean()
+            return (counts * _shrink_outliers(outputs - y, reach).square()).mean()
         mean, log_sigma = outputs.float().chunk(2, -1)
-        error, log_sigma = _tamed(mean - y, reach), log_sigma.clamp(-9, 3)
+        error, log_sigma = _shrink_outliers(mean - y, reach), log_sigma.clamp(-9, 3)
         # An error above the target's own sd is of a row that has yet to be learned, not noise.
         precision = (-noise_weighting * log_sigma.detach().clamp(max=0)).exp()
         fit = (counts * precision / precision.mean((0, 1)) * error.square()).mean()
-        # Laplace's likelihood for σ, scaled to stay a tenth as strong as the fit, and to add 0.
+        # σ learns from Laplace's NLL, weighted by a tenth of the fit. Only its gradient is added.
         spread = (counts * (log_sigma + error.detach().abs() / log_sigma.exp())).mean()
         return fit + 0.1 * fit.detach() * (spread - spread.detach())
 
     @staticmethod
     def validation_loss(outputs: Tensor, y: Tensor, folds: Folds) -> Tensor:
-        """About the log of the RMSE. With σ(x), rows of like σ share a variance."""
+        """A robust log RMSE. If the network gives σ(x), average it over bins of similar σ."""
         means, log_sigma = outputs.tensor_split([y.shape[1]], -1)
         squared = _ensemble_errors(means - y, folds).square().mean(1) + 1e-30
         groups: Sequence[Tensor] = [squared]
@@ -206,8 +206,8 @@ class MeanLink(Link):
 
     Attributes:
         own_error: f's root mean square error, in the targets' own units.
-        smearing: A floor, and the factor that corrects the height above it. Where a heavy tail was
-            compressed, the mean in the network's units decodes to less than the mean of y.
+        smearing: A floor, and a factor that multiplies the mean's height above it. If a heavy tail
+            was compressed, the mean in the network's units decodes to less than the mean of y.
     """
 
     own_error: Tensor
@@ -222,7 +222,7 @@ class MeanLink(Link):
         self.register_buffer("bounds", torch.tensor([[-math.inf], [math.inf]]).repeat(1, d))
 
     def prepare(self, y: Tensor) -> None:
-        """The bounds are rounded outwards, or they would give two rows' targets away."""
+        """Set the bounds. They are rounded outwards, so that they reveal no row's target."""
         low, high = y.aminmax(dim=0)
         margin = MARGIN * (high - low)
         self.bounds.copy_(
@@ -230,7 +230,7 @@ class MeanLink(Link):
         )
 
     def fit(self, outputs: Tensor, y: Tensor) -> None:
-        """Values are drawn in to the usual range, and an error wider than it counts as none."""
+        """Clamp f and y to the usual range. An error wider than that range counts as zero."""
         units, floor, outputs = self.units, self.units.lowest, outputs.double()
         low, high = units.encode(floor), units.encode(units.highest)
         wild = (outputs - units.encode(y)).abs() > (high - low).clamp(min=1)
@@ -254,7 +254,7 @@ class MeanLink(Link):
         return (floor + factor * (units.bounded(f.cpu()) - floor)).clamp(units.low, units.high)
 
 
-def _tamed(errors: Tensor, reach: Reach) -> Tensor:
+def _shrink_outliers(errors: Tensor, reach: Reach) -> Tensor:
     """Shrink errors beyond the reach, so that their squares grow only as a logarithm does."""
     if reach is None:
         return errors
@@ -288,7 +288,7 @@ def _mean(mixture: FactorMixture, units: Units) -> Tensor:
 
 
 def _student_nll(squares: Tensor) -> Tensor:
-    """Return the NLL of errors at their best scale, up to a constant. A wild one hides none."""
+    """Return the NLL of a Student's t with a fitted scale, which one outlier cannot dominate."""
     variance = squares.median().maximum(1e-6 * squares.mean())
     nu = min(FREEDOM, 2 + len(squares) / 8)  # it withstands one wild error in nu + 1
     for _ in range(20):
