@@ -29,7 +29,6 @@ _SNIFFED = 1 << 15  # characters, beyond which further lines only cost time
 
 
 def open_delimited(path: Path, request: Request) -> Source:
-    """Return the table in a text file."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
     with open_binary(path) as stream:
         encoding = request.dialect.encoding or detect_encoding(stream, request.trained.encoding)

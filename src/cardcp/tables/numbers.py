@@ -79,9 +79,8 @@ def compact(cells: Cells) -> Cells:
     plain[marked.argmax()] &= not marked.any()
     if plain.mean() < 0.5:
         return cells
-    text = cells.text.filter(plain)
     numbers = cells.numbers.copy()
-    numbers[cells.spread(plain, False)] = _cast(text if mark == "." else _pointed(text))
+    numbers[cells.spread(plain, False)] = _floats(cells.text.filter(plain), mark)
     return replace(cells.only(~plain), numbers=numbers)
 
 
@@ -118,7 +117,7 @@ def _check_currency(cells: Cells) -> None:
 def _parse(cells: Cells, mark: str) -> Floats:
     text = cells.text
     if matches(text, _PLAIN[mark]).all():
-        return _cast(text if mark == "." else _pointed(text))
+        return _floats(text, mark)
     for word, digit in ("true", "1"), ("false", "0"):
         text = pc.replace_substring_regex(text, f"(?i)^{word}$", digit)
     _check(replace(cells, text=text), mark)
@@ -128,7 +127,7 @@ def _parse(cells: Cells, mark: str) -> Floats:
     noise = f"{_CURRENCY}|{_GAP}|['’{',' if mark == '.' else '.'}]"
     text = pc.replace_substring(pc.replace_substring_regex(text, noise, ""), "%", "e-2")
     try:
-        return _cast(_pointed(text))
+        return _floats(text, mark)
     except pa.ArrowInvalid:
         raise stray_word(cells, matches(text, "[-+]{2}.*"), "a number") from None
 
@@ -151,9 +150,6 @@ def _ends_like_thousands(text: pa.Array, mark: str) -> Mask:
     return (place >= 0) & (pc.binary_length(text).to_numpy() - place == 4)
 
 
-def _pointed(text: pa.Array) -> pa.Array:
-    return pc.replace_substring(text, ",", ".")
-
-
-def _cast(text: pa.Array) -> Floats:
+def _floats(text: pa.Array, mark: str) -> Floats:
+    text = text if mark == "." else pc.replace_substring(text, ",", ".")
     return text.cast(pa.float64()).to_numpy()

@@ -11,7 +11,7 @@ import pandas as pd
 import pyarrow as pa
 
 from cardcp.errors import CardcpError, warn
-from cardcp.tables.cells import Cells, Values, cells_of, join, spell, values_of
+from cardcp.tables.cells import TEXT, Cells, Values, cells_of, join, spell, values_of
 from cardcp.tables.columns import Shown, combined, evidence_of, resolve
 from cardcp.tables.dialect import Dialect
 from cardcp.tables.formats import opened
@@ -76,10 +76,8 @@ def read_table(
         ):
             columns = _gather(source, names, kinds, unread)  # `compact` lost the 0 of a code: 1.10
         reading = _convert(columns, kinds, source.dialect, None, zone, target)
-    return replace(
-        reading,
-        summary=", ".join([*source.facts, *source.skipped.phrases(source.unit, with_blank=False)]),
-    )
+    facts = [*source.facts, *source.skipped.phrases(source.unit, with_blank=False)]
+    return replace(reading, summary=", ".join(facts))
 
 
 def stream_table(
@@ -250,7 +248,7 @@ def _with_nearest(name: str, choices: Collection[str]) -> str:
 def _untouched(values: Values) -> Any:
     """Return values in a type that is the same for every chunk. A sheet's mixed cells are text."""
     if isinstance(values, np.ndarray):
-        values = pa.array([spell(value) for value in values], pa.large_string())
+        values = pa.array([spell(value) for value in values], TEXT)
     if pa.types.is_dictionary(values.type):
         values = values.dictionary_decode()
     if pa.types.is_large_string(values.type) or pa.types.is_string(values.type):

@@ -115,11 +115,8 @@ def _read_idx(path: Path, axes: int) -> Bytes:
         with open_bytes(path, None) as file:
             magic, *shape = np.frombuffer(file.read(4 + 4 * axes), ">u4").tolist()
             values = np.frombuffer(file.read(), np.uint8)
-        if (
-            magic != 0x800 + axes
-            or len(values) != math.prod(shape)
-            or shape[1:] not in ([], [28, 28])
-        ):
+        is_fashion = magic == 0x800 + axes and shape[1:] in ([], [28, 28])
+        if not is_fashion or len(values) != math.prod(shape):
             raise ValueError("its header does not fit its content")
         return values.reshape(shape)
     except DAMAGE as error:

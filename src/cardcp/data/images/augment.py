@@ -13,7 +13,7 @@ from cardcp.data.images.collections import Images
 from cardcp.data.images.view import SMALL, View
 from cardcp.randomness import RowRandom
 
-RANDOM_NUMBERS = 5  # that augment one image
+RANDOM_NUMBERS = 5  # for each image: two for the position, then the area, the shape and the flip
 
 
 def read_pixels(
@@ -25,11 +25,14 @@ def read_pixels(
     moves, small = "move" in augment, view.size <= SMALL
     u = RowRandom(rows + seed, "augment").uniform(RANDOM_NUMBERS)
     pixels = images[rows].pixels(view, u if moves and not small else None)
-    pixels = shifted(pixels, u) if moves and small else pixels
-    return flipped(pixels, u) if "flip" in augment else pixels
+    if moves and small:
+        pixels = _shifted(pixels, u)
+    if "flip" in augment:
+        pixels = pixels.flip(-1).where(u[:, 4, None, None, None] < 0.5, pixels)
+    return pixels
 
 
-def shifted(pixels: Tensor, u: Tensor) -> Tensor:
+def _shifted(pixels: Tensor, u: Tensor) -> Tensor:
     """Move each image of (n, C, S, S) by up to a sixteenth of its side, repeating its edge."""
     size = pixels.shape[-1]
     reach = max(1, size // 16)
@@ -37,8 +40,3 @@ def shifted(pixels: Tensor, u: Tensor) -> Tensor:
     rows, columns = (torch.arange(size) + offsets).clamp(0, size - 1).unbind(1)
     each = torch.arange(len(pixels))[:, None, None]
     return pixels[each, :, rows[:, :, None], columns[:, None]].permute(0, 3, 1, 2)
-
-
-def flipped(pixels: Tensor, u: Tensor) -> Tensor:
-    """Mirror half of the images."""
-    return pixels.flip(-1).where(u[:, 4, None, None, None] < 0.5, pixels)

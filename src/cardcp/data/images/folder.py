@@ -48,9 +48,7 @@ class Folder(ImageData):
 
     def collect(self) -> Collection:
         folder, places = self._layout
-        wanted = (
-            None if self.classes is None else list(dict.fromkeys(map(_nfc, names(self.classes))))
-        )
+        wanted = None if self.classes is None else [*dict.fromkeys(map(_nfc, names(self.classes)))]
         parts = {part: list_classes(folder, place, wanted) for part, place in places.items()}
         classes = _same_classes(folder, places, parts)
         rows = labelled_images(folder, list(parts.values()), classes, self.progress)
@@ -120,7 +118,7 @@ def list_classes(folder: Path, place: str = "", wanted: Sequence[str] | None = N
             f"{folder / place} has {len(found):,} subfolders. Put each class's images in a "
             f"subfolder named for it, for at most {MOST_CLASSES:,} classes."
         )
-    inside = {name: str(Path(place, found[name]).as_posix()) for name in sorted(wanted or found)}
+    inside = {name: Path(place, found[name]).as_posix() for name in sorted(wanted or found)}
     listing = {name: scan.image_names(folder, within) for name, within in inside.items()}
     if empty := [inside[name] for name, images in listing.items() if not images]:
         others = f", nor do {len(empty) - 1} other classes" * (len(empty) > 1)

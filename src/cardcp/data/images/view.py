@@ -62,9 +62,9 @@ class View:
     def _of_floats(self, values: NDArray[np.float32], u: Sequence[float] | None) -> Tensor:
         planes = [self._cut(Image.fromarray(plane), u) for plane in np.moveaxis(values, 2, 0)]
         pixels = np.dstack([np.asarray(plane) for plane in planes])
-        return self._padded(
-            pixels @ np.array(LUMA)[:, None] if len(planes) > self.channels else pixels
-        )
+        if len(planes) > self.channels:
+            pixels = pixels @ np.array(LUMA)[:, None]
+        return self._padded(pixels)
 
     def _cut(self, image: Image.Image, u: Sequence[float] | None) -> Image.Image:
         width, height = image.size

@@ -28,6 +28,9 @@ class Times(NamedTuple):
     local: Ticks
     instants: Ticks
 
+    def take(self, rows: Any) -> "Times":
+        return Times(self.local[rows], self.instants[rows])
+
 
 @dataclass(frozen=True)
 class Clock:
@@ -50,33 +53,33 @@ class Clock:
     def fitted(self, times: Times, follows: NDArray[np.bool_]) -> "Clock":
         """Take the commonest step between sorted rows, where one `follows` another in a series."""
 
-        def with_unit(unit: str) -> tuple["Clock", bool]:
+        def with_unit(unit: str) -> "Clock":
             steps = np.diff(replace(self, unit=unit).ticks(times))[follows]
             sizes, counts = np.unique(steps[steps > 0], return_counts=True)
-            clock = replace(self, unit=unit, size=int(sizes[counts.argmax()]) if len(sizes) else 1)
-            return clock, clock._fits(times, follows)
+            return replace(self, unit=unit, size=int(sizes[counts.argmax()]) if len(sizes) else 1)
 
         if self.unit == "number":
-            return with_unit("number")[0]
-        (local, is_local), (instant, is_instant) = with_unit("local"), with_unit("instant")
+            return with_unit("number")
+        local, instant = with_unit("local"), with_unit("instant")
+        is_local, is_instant = local._fits(times, follows), instant._fits(times, follows)
         dates = pd.DatetimeIndex(times.local.view("M8[us]"))
         in_weeks = is_local and local.size % (7 * DAY) == 0 and dates.day.nunique() > 1
         if local.size >= 28 * DAY and not in_weeks:
             days = dates.unique()
             fitting = (name for name, day in MONTH_DAYS.items() if all(map(day.is_on_offset, days)))
-            return replace(with_unit("month")[0], month_day=next(fitting, None))
+            return replace(with_unit("month"), month_day=next(fitting, None))
         if local.size == DAY and dates.day_of_week.max() < 5 and dates.nunique() > 5:
-            return with_unit("business day")[0]
+            return with_unit("business day")
         if local.size >= DAY:
             return local if is_local or not is_instant else instant
         return instant if is_instant or not is_local else local
 
     def settled(self, times: Times, follows: NDArray[np.bool_]) -> "Clock":
         """Let new rows tell the local clock from instants, which only a clock change can."""
-        other = replace(
-            self, unit={"local": "instant", "instant": "local"}.get(self.unit, self.unit)
-        )
-        return other if not self._fits(times, follows) and other._fits(times, follows) else self
+        if self.unit not in ("local", "instant") or self._fits(times, follows):
+            return self
+        other = replace(self, unit="local" if self.unit == "instant" else "instant")
+        return other if other._fits(times, follows) else self
 
     def _fits(self, times: Times, follows: NDArray[np.bool_]) -> bool:
         steps = np.diff(self.ticks(times))[follows]

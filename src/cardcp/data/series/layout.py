@@ -69,15 +69,13 @@ class Layout(Preprocessing):
         Args:
             keys: `calibrated` and `bounds`, and `context`, `season` and `discrete` or None.
         """
-        places = [
-            slice(a, a + n) for a, n in zip(panel.starts.tolist(), until.tolist(), strict=True)
-        ]
-        series = [panel.values[each] for each in places if each.stop > each.start]
+        spans = torch.stack([panel.starts, panel.starts + until], 1).tolist()
+        series = [panel.values[start:stop] for start, stop in spans if stop > start]
         clock, longest, discrete = panel.clock, int(until.max()), keys.pop("discrete")
         season = keys.pop("season") or (clock.season if clock.dated else _season(series))
         context = keys.pop("context") or min(_context(panel.horizon, season), longest)
         season = season if season <= context else 1
-        rows = np.concatenate([np.arange(each.start, each.stop) for each in places])
+        rows = np.concatenate([np.arange(start, stop) for start, stop in spans])
         given = panel.covariates.iloc[rows[panel.given.numpy()[rows]]]
         nothing = torch.zeros(len(given), 1).double()
         has = torch.stack([~values.isnan().all(0) for values in series])
@@ -86,6 +84,7 @@ class Layout(Preprocessing):
             raise CardcpError(
                 "data.discrete=true needs whole numbers. Round them, or leave it out."
             )
+        ends = zip(panel.keys.tolist(), (panel.first + until).tolist(), strict=True)
         return cls(
             [],
             [TargetColumn(name) for name in roles.target],
@@ -102,12 +101,7 @@ class Layout(Preprocessing):
             covariates=[fit_column(str(n), values, nothing, True) for n, values in given.items()],
             whole=None if discrete is False else (whole & has).any(0).tolist(),
             negative=(panel.values[rows] < 0).any(0).tolist(),
-            trained_until={
-                f"{key:x}": end
-                for key, end in zip(
-                    panel.keys.tolist(), (panel.first + until).tolist(), strict=True
-                )
-            },
+            trained_until={f"{key:x}": end for key, end in ends},
             **keys,
         )
 

@@ -168,16 +168,15 @@ class Series(Data):
 
     def _bounds(self, panel: Panel) -> list[float | None]:
         low, high = checked_bounds(self.bounds) if self.bounds is not None else (None, None)
-        if (low is not None and (panel.values < low).any()) or (
-            high is not None and (panel.values > high).any()
-        ):
+        too_low = low is not None and (panel.values < low).any()
+        if too_low or (high is not None and (panel.values > high).any()):
             raise CardcpError(f"Some values lie beyond data.bounds, {self.bounds}. Correct either.")
         return [low, high]
 
     def _describe(self, long: Long, panel: Panel, layout: Layout) -> None:
         roles, notes = layout.roles, long.reading.notes
         gaps = int(panel.lengths.sum() - (~panel.values.isnan()).any(1).sum())
-        counts = (len(rows.y) for rows in (self.calibration_rows, self.test_rows))
+        calibrating, testing = len(self.calibration_rows.y), len(self.test_rows.y)
         self.understood = [
             (Path(self.path or "Series").name, long.reading.summary),
             (", ".join(roles.id) or "Series", f"{len(panel.keys):,} series, with {gaps:,} gaps"),
@@ -185,8 +184,8 @@ class Series(Data):
             *((name, f"target; {notes[name]}") for name in roles.target),
             *((name, f"known ahead; {notes[name]}") for name in roles.known),
             ("Windows", f"{layout.context:,} steps in, and {layout.horizon:,} out"),
-            ("Calibration", f"{self.calibration:,} steps, in {next(counts):,} windows"),
-            ("Test", f"the last {self.test:,} steps, in {next(counts):,} windows"),
+            ("Calibration", f"{self.calibration:,} steps, in {calibrating:,} windows"),
+            ("Test", f"the last {self.test:,} steps, in {testing:,} windows"),
         ]
 
     def _check_keys(self) -> None:

@@ -74,7 +74,7 @@ class Panel:
         rows = np.lexsort((times.instants, codes))
         is_new = (times.instants > last[codes]) & np.isin(codes, codes[:n])
         rows = rows[(rows < n) | is_new[rows]]
-        codes, times = np.unique(codes[rows], return_inverse=True)[1], _take(times, rows)
+        codes, times = np.unique(codes[rows], return_inverse=True)[1], times.take(rows)
         heads = np.flatnonzero(np.diff(codes, prepend=-1))
         names = frame[roles.id].iloc[np.minimum.reduceat(rows, heads)]
         clock = (long.clock.fitted if fits else long.clock.settled)(times, np.diff(codes) == 0)
@@ -101,12 +101,10 @@ class Panel:
             torch.from_numpy(index[heads]),
             torch.from_numpy(starts),
             torch.from_numpy(lengths),
-            clock.later(_take(times, latest), own - steps[latest]),
+            clock.later(times.take(latest), own - steps[latest]),
             torch.from_numpy(values),
             frame[roles.known].iloc[rows[kept]].set_axis(places).reindex(range(len(owners))),
-            torch.zeros(len(owners), dtype=torch.bool).index_fill(
-                0, torch.from_numpy(places), True
-            ),
+            torch.from_numpy(np.bincount(places, minlength=len(owners)) > 0),
             torch.from_numpy(np.stack([codes, steps])[:, rows.argsort()[:n]]),
         )
 
@@ -157,7 +155,7 @@ def _indices(clock: Clock, names: pd.DataFrame, codes: Ticks, times: Times) -> T
 
     def refuse(rows: Any, fault: str) -> None:
         for row in np.flatnonzero(rows)[:1]:
-            pair = _take(times, [row, row + 1])
+            pair = times.take([row, row + 1])
             shown = Clock("instant" if clock.dated else "number", 1, clock.zone)
             before, at = (_text(clock, shown.later(pair, np.zeros(2, int))[[i]]) for i in (0, 1))
             name = _name(names, codes[row])
@@ -183,10 +181,6 @@ def _indices(clock: Clock, names: pd.DataFrame, codes: Ticks, times: Times) -> T
             "that time, or resample to a longer step.",
         )
     return ticks // clock.size
-
-
-def _take(times: Times, rows: Any) -> Times:
-    return Times(times.local[rows], times.instants[rows])
 
 
 def _name(names: pd.DataFrame, series: int) -> str:

@@ -64,7 +64,8 @@ class Source:
             raise CardcpError(
                 f"{name} is empty, an identifier or free text. Leave it out of known."
             )
-        values = _complete(reading.frame, roles)
+        _check_complete(reading.frame, roles)
+        values = reading.frame[roles.time]
         if values.dtype.kind == "f":
             written = compact_format(values.to_numpy())
             clock = Clock("local" if written else "number", written=written)
@@ -77,7 +78,7 @@ class Source:
     ) -> Long:
         """Read the columns of `kinds` as they were read in training."""
         reading = self._read([*kinds], kinds, trained)
-        _complete(reading.frame, roles)
+        _check_complete(reading.frame, roles)
         return self._timed(reading, roles, clock)
 
     def _timed(self, reading: tables.Reading, roles: Roles, clock: Clock) -> Long:
@@ -136,14 +137,12 @@ def columns_of(frame: pd.DataFrame, names: list[str]) -> pd.DataFrame:
     return frame[names].assign(**{name: frame[name].dt.start_time for name in periods})
 
 
-def _complete(frame: pd.DataFrame, roles: Roles) -> "pd.Series[Any]":
-    """Return the times, once every row is known to have a series and a time."""
+def _check_complete(frame: pd.DataFrame, roles: Roles) -> None:
     for name in (*roles.id, roles.time):
         if lacking := frame[name].isna().sum():
             raise CardcpError(f"{lacking:,} row(s) have no {name}. Fill them in, or remove them.")
     if not len(frame):
         raise CardcpError("The table has no rows. Give it some.")
-    return frame[roles.time]
 
 
 def _whole(values: Any) -> Any:

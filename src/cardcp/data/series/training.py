@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Self
 
 import torch
@@ -12,9 +12,9 @@ from torch import Tensor
 from cardcp.batch import Batch
 from cardcp.data.loaders import Epochs
 from cardcp.data.rows import Rows
-from cardcp.data.series.simulated import simulated
 from cardcp.data.series.windows import Windows, scaled
 from cardcp.folds import Folds
+from cardcp.networks.series import Shape
 from cardcp.randomness import derive_seed
 from cardcp.ranks import Ranks
 
@@ -127,16 +127,47 @@ class WindowEpochs(Epochs):
         y.masked_fill_(hidden.view_as(y), math.nan)
         horizons = total * len(layout.targets) / layout.horizon
         if made := int(shape[1] * min(MOST_SIMULATED, 1 / (1 + horizons / ENOUGH))):
-            values = simulated(cut.known[:, :made].flatten(0, 1), layout.shape, generator)
+            values = _simulated(cut.known[:, :made].flatten(0, 1), layout.shape, generator)
             past, later = values.unflatten(0, (-1, made)).tensor_split([context], 2)
             cut.past[:, :made], y[:, :made] = past + 0 * cut.past[:, :made], later.flatten(2)
         lost = torch.rand(*shape, 1, 1, generator=generator) / SHORTENED * context
-        cut.past.masked_fill_(
-            (torch.arange(1, context + 1)[:, None] <= lost) & (lost < context), math.nan
-        )
+        is_lost = (torch.arange(1, context + 1)[:, None] <= lost) & (lost < context)
+        cut.past.masked_fill_(is_lost, math.nan)
         y = scaled(y, scales := cut.scales(layout), torch.rand(y.shape, generator=generator))
         y.masked_fill_(scales.tiled(cut.past.isnan().all(-2), y), math.nan)
         weights = torch.ones(shape)
         sizes = SIZE_POWER * scales.scale[:, made:].log().mean(-1)
         weights[:, made:] = sizes.softmax(-1) * (shape[1] - made)
         return Batch(cut.inputs(scales), y, weight=weights)
+
+
+def _simulated(known: Tensor, shape: Shape, generator: torch.Generator) -> Tensor:
+    """Return simulated windows, shape (n, L + H, d), given their known inputs, (n, L + H, k).
+
+    A network that sees only a short series learns its accidents, such as the drift of a random
+    walk. Simulated windows teach it when a trend, a season or a shock lasts in series in general.
+
+    Each target is a sum of white noise, a random walk, short memory, a trend, a season and an
+    effect of the known inputs. Each part has a random size, and is often absent.
+    """
+    (n, steps, k), d, season = known.shape, shape.targets, shape.season
+    normal, uniform = (partial(draw, generator=generator) for draw in (torch.randn, torch.rand))
+
+    def size(chance: float, low: float, high: float) -> Tensor:
+        return (uniform(n, d, 1) < chance) * low * (high / low) ** uniform(n, d, 1)
+
+    waves = torch.fft.rfft(normal(n, d, 2 * steps))
+    memory, turns = 1 - 0.03 ** uniform(n, d, 1), torch.linspace(0, torch.pi, steps + 1)
+    waves = waves * (1 - memory**2).sqrt() / (1 - memory * (-1j * turns).exp())  # of an AR(1)
+    harmonics = torch.fft.rfft(normal(n, d, season)) / torch.arange(1, season // 2 + 2) ** 1.5
+    cycle = torch.fft.irfft(harmonics, season) * season**0.5
+    time = torch.arange(steps)
+    values = (
+        (size(0.6, 0.1, 2) + 0.01) * normal(n, d, steps)
+        + size(0.5, 0.1, 2) * normal(n, d, steps).cumsum(-1)
+        + size(0.5, 0.3, 3) * torch.fft.irfft(waves)[..., :steps]
+        + size(0.4, 0.02, 1) * normal(n, d, 1) * time
+        + size(0.6, 0.5, 10) * cycle[..., time % season]
+        + size(0.3, 0.3, 3) * (normal(n, d, k) * (uniform(n, d, k) < 0.5)) @ known.mT
+    )
+    return values.mT.double()

@@ -66,10 +66,9 @@ class Cut(NamedTuple):
         `level` is 1 at the lower bound, and falls to 0 far from it. The level itself is no input:
         a network would learn that a series returns to where it was in training.
         """
+        past = (self.past - scales.centre[..., None, :]) / scales.scale[..., None, :]
         return {
-            "past": (
-                (self.past - scales.centre[..., None, :]) / scales.scale[..., None, :]
-            ).float(),
+            "past": past.float(),
             "known": self.known,
             "level": 1 / (1 + (scales.centre - scales.low) / scales.scale).float(),
             "grain": (scales.whole / scales.scale).float(),
@@ -128,9 +127,8 @@ class Windows:
 
     def usable(self) -> Self:
         """Keep the windows that have a past for every target, and a value in their horizon."""
-        future = self.panel.has_values(
-            self.series, self.origins, self.origins + self.layout.horizon
-        )
+        stop = self.origins + self.layout.horizon
+        future = self.panel.has_values(self.series, self.origins, stop)
         return self[self._have_pasts.all(1) & future.any(1)]
 
     def for_calibration(self) -> Self:
