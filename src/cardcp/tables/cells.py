@@ -25,7 +25,7 @@ EXACT = 2**53  # a float holds every whole number below this
 
 
 class Evidence(NamedTuple):
-    """The first cell that shows a decimal mark or an order of dates, and how many do."""
+    """The first cell that shows a decimal mark or a date order, quoted, and how many show it."""
 
     quote: str
     cells: int
@@ -63,7 +63,7 @@ class Cells:
         return len(self.text) + len(self.stored)
 
     def only(self, chosen: Mask) -> "Cells":
-        """Return the cells with only the chosen ones of `text`, and the others blank."""
+        """Return a copy in which the cells of `text` that are not `chosen` are blank."""
         if chosen.all():
             return self
         return replace(self, written=self.spread(chosen, False), text=self.text.filter(chosen))
@@ -86,7 +86,7 @@ class Cells:
         return self.quote_row(np.flatnonzero(self.written)[first], self.text[first].as_py())
 
     def evidence(self, found: Mapping[str, Mask]) -> dict[str, Evidence]:
-        """Return the evidence for each convention that some cells of `text` show."""
+        """Return the `Evidence` for each convention whose mask over `text` has a true entry."""
         return {k: Evidence(self.quote(m), int(m.sum())) for k, m in found.items() if m.any()}
 
     def quote_row(self, row: int, value: str) -> str:
@@ -162,7 +162,7 @@ def spell(value: Any) -> str:
 
 
 def tidy(text: str) -> str:
-    """Return trimmed text with one spelling of accents, spaces and line ends."""
+    """Return text trimmed, in Unicode's NFC form, and with plain spaces and line ends."""
     text = text.strip(_SPACES).replace("\r\n", "\n").replace("\u00a0", " ")
     return unicodedata.normalize("NFC", text)
 

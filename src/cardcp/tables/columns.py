@@ -1,4 +1,4 @@
-"""Resolving each column's conventions from the evidence in a file, and converting it."""
+"""Choosing each column's decimal mark and date order from its cells, and converting the column."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -15,7 +15,7 @@ from cardcp.tables.levels import to_levels, to_text
 from cardcp.tables.numbers import mark_evidence, to_numbers
 from cardcp.tables.spelling import fold
 
-Shown = Mapping[str, Evidence]  # the conventions that a column shows
+Shown = Mapping[str, Evidence]  # for each convention that a column shows, such as "day first"
 
 _ORDERS = {"day first": True, "month first": False}
 _UNCLEAR = {"decimal": ("point or thousands", "comma or thousands"), "dayfirst": ("either first",)}
@@ -32,7 +32,7 @@ class Column:
     def convert(
         self, cells: Cells, zones: dict[str, Sequence[str]], *, training: bool, target: bool = False
     ) -> Any:
-        """Return the cells as an array of the column's kind. Training dates add to `zones`."""
+        """Return the cells as an array. A date column records its time zones in `zones`."""
         if self.kind == "number":
             return to_numbers(cells, self.dialect)
         if self.kind == "date":
@@ -105,9 +105,9 @@ def resolve(
 def _check_against_training(
     own: Dialect, given: Dialect, trained: Dialect, evidence: Mapping[str, Shown], name: str
 ) -> None:
-    """Refuse to let a few stray cells change how the others are read.
+    """Refuse a file in which a few cells would overturn training's decimal mark or date order.
 
-    A file that was saved in another convention has another separator, or shows it throughout.
+    A file that really has another convention has another separator too, or shows it in many cells.
     """
     if given.separator not in (None, trained.separator):
         return

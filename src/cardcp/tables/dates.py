@@ -44,7 +44,7 @@ _ABOVE_12 = r"(?:1[3-9]|[23]\d)"
 
 
 def order_evidence(cells: Cells) -> dict[str, Evidence]:
-    """Quote a date that needs the day first, one that needs the month first, and an unclear one."""
+    """Return the evidence for day first, for month first, and for dates that fit either order."""
     cells = cells.only(matches(cells.text, f"(?i:{_WEEKDAY}(?:{_SLASHED}|{_DOTTED}){_TIME})"))
     day = matches(cells.text, rf"\D*{_ABOVE_12}\D.*")
     month = matches(cells.text, rf"\D*\d+\D+{_ABOVE_12}\D.*")
@@ -61,9 +61,10 @@ def order_evidence(cells: Cells) -> dict[str, Evidence]:
 def to_dates(
     cells: Cells, dayfirst: bool | None, zones: Sequence[str] | None
 ) -> tuple[Times, Sequence[str]]:
-    """Return the cells as local times in the `zones` of training, and those zones.
+    """Return the cells as local times, and the time zones that they may be in.
 
-    With None these are the training rows, which keep their own clock and show its zones.
+    New rows are converted to the `zones` of training. For training rows `zones` is None: they keep
+    their local time, and the zones are found from their offsets.
     """
     cells = _as_text(cells).without(AMONG_VALUES)
     clocks, offsets = _read(cells.text, bool(dayfirst))
@@ -107,7 +108,7 @@ def to_times(cells: Cells) -> NDArray[np.timedelta64]:
 
 
 def time_of_day(text: str) -> datetime | None:
-    """Return it on the first day of 1970."""
+    """Return a time of day as a time on 1970-01-01, or None if the text is not one."""
     clock, offset = _parse(f"1970-01-01 {text}", False)
     return clock and clock - (offset or timedelta())
 

@@ -25,7 +25,7 @@ from cardcp.tables.source import Request, Source
 _HINT = re.compile(r'"?sep=(.)"?[,;\t]*\s*', re.IGNORECASE)
 _DOCUMENT = re.compile(r'\s*(<[?!]|<html|<table|\{\s*"|\[\s*[{[]|%PDF)', re.IGNORECASE)
 _MARKS = ["\t", ";", "|", ","]
-_SNIFFED = 1 << 15  # characters, beyond which further lines only cost time
+_SNIFFED = 1 << 15  # characters that are enough to detect the separator
 
 
 def open_delimited(path: Path, request: Request) -> Source:
@@ -78,7 +78,7 @@ def _lines(path: Path, encoding: str) -> Iterator[str]:
 
 
 def _split(lines: Iterable[str], separator: str, is_padded: bool) -> Iterator[Row]:
-    """Yield the rows, each with the line that it starts on. Padding is spaces around quotes."""
+    """Yield the rows, each with its first line. `is_padded` says that spaces surround quotes."""
     if separator == " ":
         lines = (line.replace("\t", " ").strip() + "\n" for line in lines)
     elif is_padded:
@@ -97,7 +97,7 @@ def _split(lines: Iterable[str], separator: str, is_padded: bool) -> Iterator[Ro
 
 
 def _sniff(sample: Sequence[str], request: Request) -> str:
-    """Return the separator. CleverCSV cannot judge spaces or decimal commas, so we do."""
+    """Return the separator. CleverCSV does not detect spaces or decimal commas, so this does."""
     from clevercsv import Detector  # slow to import, and only files need it
 
     if not isinstance(request.dialect.header, bool | None):
@@ -105,7 +105,7 @@ def _sniff(sample: Sequence[str], request: Request) -> str:
     lines = [line.rstrip("\r\n") for line in sample if line.strip()]
     lines = lines[: max(5, _SNIFFED // max(map(len, lines), default=1))]
     rows = {mark: _try_split(sample, mark) for mark in SEPARATORS.values()}
-    # Left to itself, CleverCSV would give up the header for a column of lists such as a|b|c.
+    # Prefer marks that split every row alike, or CleverCSV would pick | for a column of a|b|c.
     even = [mark for mark in _MARKS if _is_even(rows[mark])]
     found = Detector().detect("\n".join(lines), even or _MARKS)
     separator = (found and found.delimiter) or [*even, ","][0]
@@ -136,7 +136,7 @@ def _is_spaced(rows: Sequence[Sequence[str]]) -> bool:
 
 
 def _is_one_column(rows: Sequence[Sequence[str]], request: Request) -> bool:
-    """Return whether the commas are all within numbers, below a single name or as in training."""
+    """Return whether the file is a single column of numbers that hold commas, such as 1,5."""
     split = [",".join(row) for row in rows if len(row) > 1]
     if not split or not all(map(is_value, split)):
         return False

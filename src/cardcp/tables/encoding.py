@@ -21,9 +21,10 @@ def open_binary(path: Path) -> gzip.GzipFile | io.BufferedReader:
 
 
 def detect_encoding(stream: io.BufferedIOBase, trained: str | None = None) -> str:
-    """Return a Unicode encoding, or Windows-1252, or the training file's in its place.
+    """Return a Unicode encoding if the file has one, and otherwise Windows-1252.
 
-    What is no text at all is called UTF-8, and is refused with its line when it is read.
+    If the training file's encoding, `trained`, was not Unicode, it replaces Windows-1252. A file
+    that is not text is reported as UTF-8, so that reading it fails with a line number.
     """
     is_wide = b"\0" in stream.readline(MAX_LINE)  # a NUL in a later line is damage
     stream.seek(0)

@@ -22,7 +22,7 @@ def open_grid(
     facts: Sequence[str],
     unit: str,
 ) -> Source:
-    """Return the table in `rows`, a function that reads all the rows."""
+    """Return the table that `rows` reads. `flatten` makes one array of a list of cells."""
     skipped = Skipped()
     head = list(islice(_filled(rows(), Skipped()), HEAD_ROWS + (request.dialect.header or 0)))
     if not head:
@@ -36,13 +36,13 @@ def open_grid(
     if has_header and is_units(body, request.dialect.missing or ()):
         skipped.units = body[0].line
     top = skipped.units + 1 if skipped.units else first.line + has_header
-    least = _extent(header) or _extent(first.texts)
+    fewest = _filled_width(header) or _filled_width(first.texts)
 
     def chunks() -> Iterator[Chunk]:
         skipped.blank.clear()
         filled = _filled((row for row in rows() if row.line >= top), skipped)
         table = above_footer(filled, len(header), skipped.footer)
-        fitted = (_fit(row, least, len(header), first.line) for row in table)
+        fitted = (_to_width(row, fewest, len(header), first.line) for row in table)
         yield _chunk(islice(fitted, size), len(header), flatten)
         while len((chunk := _chunk(islice(fitted, size), len(header), flatten)).lines):
             yield chunk
@@ -54,7 +54,7 @@ def open_grid(
 
 
 def _filled(rows: Iterable[Row], skipped: Skipped) -> Iterator[Row]:
-    """Yield the rows that are not blank, and note the others, but for empty lines at the end."""
+    """Yield the rows that are not blank. Note the others in `skipped`, except final empty lines."""
     empty: list[int] = []
     for row in rows:
         if not row.cells:
@@ -76,15 +76,16 @@ def _has_row_names(header: Sequence[str], body: Sequence[Row]) -> bool:
     return are_longer and are_distinct and any(row.cells[-1] for row in body)
 
 
-def _extent(texts: Sequence[str]) -> int:
+def _filled_width(texts: Sequence[str]) -> int:
     return max((place + 1 for place, text in enumerate(texts) if text), default=0)
 
 
-def _fit(row: Row, least: int, width: int, first: int) -> Row:
+def _to_width(row: Row, fewest: int, width: int, first: int) -> Row:
+    """Pad a row of `fewest` cells or more, or drop blank extra cells. Refuse any other row."""
     count = len(row.cells)
     if count == width:
         return row
-    if count >= least and is_blank(row.cells[width:]):
+    if count >= fewest and is_blank(row.cells[width:]):
         return Row(row.line, [*row.cells[:width], *[""] * (width - count)])
     remedy = (
         "Put quotes around cells that hold the separator"

@@ -39,7 +39,7 @@ def guess_kind(cells: Cells, *, is_index: bool = False) -> Kind:
         return "date"
     if _is_named_as_id(cells.name) or is_index:
         return "identifier" if _distinct(values) == values.count else _kind_of_words(cells)
-    _refuse_spoilt_numbers(values, words)
+    _refuse_words_among_numbers(values, words)
     return _kind_of_words(cells)
 
 
@@ -76,7 +76,7 @@ def _kind_of_words(cells: Cells) -> Kind:
     return "identifier" if is_unique and cells.count >= 20 else "category"
 
 
-def _refuse_spoilt_numbers(cells: Cells, words: Mask) -> None:
+def _refuse_words_among_numbers(cells: Cells, words: Mask) -> None:
     """Refuse numbers with a few words among them, but let 2, 4, "more" be a category."""
     numbers = cells.only(~words)
     are_rare = words.sum() <= max(0.05 * cells.count, 1) and numbers.count >= 3

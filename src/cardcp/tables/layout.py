@@ -66,10 +66,10 @@ def find_start(head: Sequence[Row], request: Request) -> tuple[int, bool]:
 
 
 def is_units(body: Sequence[Row], missing: Sequence[str]) -> bool:
-    """Return whether the first row below the header has units above the columns of values.
+    """Return whether the first row below the header holds units, such as kg above numbers.
 
-    Such a row has no value, and no word that recurs below. If it also has a word in a column of
-    words, one word in a column of values is taken for a typing error.
+    Such a row has no value, and no word that recurs below it. If the row also has a word in a
+    column of words, it needs two units, since one may be a typing error.
     """
     if len(body) < 2 or any(map(is_value, body[0].filled)):
         return False
@@ -95,6 +95,7 @@ def above_footer(rows: Iterable[Row], width: int, footer: list[int]) -> Iterator
 
 
 def _below_titles(head: Sequence[Row]) -> int:
+    """Return the index of the first row below any titles, comments and lines of metadata."""
     filled = [row.filled for row in head]
     usual = sorted(map(len, filled))[3 * len(head) // 4]
     start = next((n for n, row in enumerate(head) if not _is_title(row, usual)), 0)
@@ -134,7 +135,7 @@ def _is_header(first: Row, body: Sequence[Row], expect_none: bool) -> bool:
         return False
     if not above_values or not any(map(is_value, first.filled)):
         return 2 * sum(name in cells for name, cells in columns if name) < len(first.filled)
-    return _is_numbered(first, body)
+    return _is_header_of_numbers(first, body)
 
 
 def _columns(first: Row, body: Sequence[Row]) -> list[tuple[str, list[str]]]:
@@ -143,9 +144,12 @@ def _columns(first: Row, body: Sequence[Row]) -> list[tuple[str, list[str]]]:
     return [(text, [row[n] for row in rows if n < len(row)]) for n, text in enumerate(first.texts)]
 
 
-def _is_numbered(first: Row, body: Sequence[Row]) -> bool:
-    """Return whether the row is pandas' 0, 1, 2, …, and refuse other runs, and years."""
-    is_run = _is_run(first) and not _is_run(body[0])
+def _is_header_of_numbers(first: Row, body: Sequence[Row]) -> bool:
+    """Return whether the row is pandas' header 0, 1, 2, …
+
+    Other evenly rising numbers, and years, may be a header or data, so they are refused.
+    """
+    is_run = _counts_upwards(first) and not _counts_upwards(body[0])
     if not is_run and (not _is_years(first) or any(map(_is_years, body))):
         return False
     if first.filled == [str(n) for n in range(len(first.filled))]:
@@ -156,7 +160,7 @@ def _is_numbered(first: Row, body: Sequence[Row]) -> bool:
     )
 
 
-def _is_run(row: Row) -> bool:
+def _counts_upwards(row: Row) -> bool:
     values = list(filter(is_value, row.filled))
     if len(values) < 3 or not all(text.isdecimal() for text in values):
         return False
@@ -178,6 +182,7 @@ def _is_word(text: str) -> bool:
 
 
 def _footer_start(tail: Sequence[Row], width: int) -> int:
+    """Return the index at which the closing notes and totals start, or the number of rows."""
     end = len(tail)
     for n in range(len(tail) - 1, max(len(tail) - 1 - _FOOTER_ROWS, 0), -1):
         filled = tail[n].filled

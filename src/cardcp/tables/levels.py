@@ -19,7 +19,7 @@ _TRUTHS = {  # as Excel saves them in German, French, Spanish and Italian
     **dict.fromkeys(["FALSCH", "FAUX", "FALSO"], "false"),
 }
 TRUTH = f"(?i:true|false)|{'|'.join(_TRUTHS)}"
-_BITS = {"0": "false", "1": "true"}  # an array of numbers holds a frame's bools so
+_BITS = {"0": "false", "1": "true"}  # a data frame's bools become 0 and 1 in an array
 
 
 class Levels:
@@ -34,7 +34,10 @@ class Levels:
         self.aliases |= {bit: word for bit, word in _BITS.items() if word in self.known}
 
     def find(self, text: str | None) -> str | None:
-        """Return the level that is spelled so, or else the only one that can be meant."""
+        """Return the level with this spelling, or else the only one that matches it loosely.
+
+        A missing value gives None, and text that matches no level is returned as it is.
+        """
         if text is None or text in self.known:
             return text
         if (number := _as_number(text, ",")) in self.known:
@@ -47,8 +50,8 @@ def to_levels(
 ) -> ExtensionArray:
     """Return the cells as a category with sorted levels.
 
-    Only in training does the column as a whole say whether NA is missing and 1.50 is 1.5.
-    `classes` are shown to the user, so each is named by its commonest spelling.
+    In `training`, the whole column decides whether NA is missing and whether 1.50 is 1.5. For new
+    rows, `Levels` decides. With `classes`, each level is named by its commonest spelling.
     """
     cells = cells.without(ALWAYS)
     text = cells.text.dictionary_encode()
@@ -81,14 +84,17 @@ def to_text(cells: Cells) -> ExtensionArray:
 
 
 def _missing_among(words: Sequence[str]) -> frozenset[str]:
-    """Return the spellings that mean missing here. Among codes of two capitals NA is Namibia."""
+    """Return the spellings that mean missing among these words. As a country code, NA does not."""
     if (others := set(words) - AMONG_VALUES) and others <= {"true", "false"}:
         return AMONG_VALUES
     return frozenset() if all(re.fullmatch("[A-Z]{2}", w) for w in words) else frozenset({"NA"})
 
 
 def are_codes(names: Iterable[str], decimal: str) -> bool:
-    """Return whether some differ only in trailing zeros. pandas alone writes 1 as 1.0."""
+    """Return whether two names differ only in trailing zeros, as the versions 3.1 and 3.10 do.
+
+    1 and 1.0 do not count, since pandas writes whole numbers in both ways.
+    """
     spellings = defaultdict(set)
     for name in names:
         spellings[_as_number(name, decimal)].add(re.sub("[.,]0$", "", name).replace(",", "."))

@@ -12,7 +12,7 @@ ALWAYS = frozenset(
     {"N/A", "n/a", "NaN", "nan", "NAN", "-nan", "NaT", "<NA>", "NULL", "null", r"\N", "?"}
     | {"#N/A", "#NA", "#NV", "#DIV/0!", "#VALUE!", "#REF!", "#NUM!", "#NAME?", "#NULL!"}
 )
-# Among words, these are words: "None" is a kind of garage, "Na" is sodium and "-" is a strand.
+# These mean missing among numbers or dates. In a category, "None", "Na" or "-" may be a level.
 AMONG_VALUES = (
     ALWAYS
     | {
@@ -32,7 +32,7 @@ def blanked(cells: Cells, spellings: Sequence[str] | None) -> Cells:
 
 
 def blanked_numbers(numbers: Floats, spellings: Sequence[str] | None) -> Floats:
-    """Return the numbers with NaN for those that the user spelled, so -999 covers -999.0."""
+    """Return the numbers with NaN for any that equals a spelling, so -999 covers -999.0."""
     for spelling in spellings or ():
         with suppress(ValueError):
             numbers = np.where(numbers == float(spelling), np.nan, numbers)

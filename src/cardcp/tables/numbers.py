@@ -39,7 +39,7 @@ def are_numbers(text: pa.Array) -> Mask:
 
 
 def mark_evidence(cells: Cells) -> dict[str, Evidence]:
-    """Quote a cell that needs a decimal point, one that needs a comma, and one that is unclear."""
+    """Return the evidence for a decimal point, for a decimal comma, and for unclear marks."""
     point, comma = (_fits(cells.text, mark) for mark in ".,")
     found = {"point": point & ~comma, "comma": comma & ~point}
     if (point & comma).any():
@@ -64,9 +64,10 @@ def to_numbers(cells: Cells, dialect: Dialect) -> Floats:
 
 
 def compact(cells: Cells) -> Cells:
-    """Return a long run of plain numbers as stored numbers, which halves time and memory.
+    """Convert a long column's plain numbers from text to floats, which halves time and memory.
 
-    Cells such as 1.234 stay text, and so does one cell that shows the decimal mark.
+    Unclear cells such as 1.234 stay text, and so does one cell that shows the decimal mark, so that
+    `mark_evidence` still finds them.
     """
     if len(cells.text) < 256:
         return cells
@@ -95,7 +96,7 @@ def stray_word(cells: Cells, strays: Mask, expected: str) -> CardcpError:
 
 
 def _fits(text: pa.Array, mark: str) -> Mask:
-    """Return which strings are numbers with this mark. The whole grammar is slow to compile."""
+    """Return which strings are numbers with this mark, avoiding the slow full grammar if it can."""
     other = "," if mark == "." else "."
     if (plain := matches(text, _PLAIN[mark])).all():
         return plain
@@ -120,7 +121,7 @@ def _parse(cells: Cells, mark: str) -> Floats:
         return _floats(text, mark)
     for word, digit in ("true", "1"), ("false", "0"):
         text = pc.replace_substring_regex(text, f"(?i)^{word}$", digit)
-    _check(replace(cells, text=text), mark)
+    _check_grammar(replace(cells, text=text), mark)
     _check_currency(cells)
     text = pc.replace_substring_regex(text, r"^\((.*)\)$|^(.*)-$", r"-\1\2")
     text = pc.replace_substring_regex(text, "[−–]", "-")
@@ -132,7 +133,7 @@ def _parse(cells: Cells, mark: str) -> Floats:
         raise stray_word(cells, matches(text, "[-+]{2}.*"), "a number") from None
 
 
-def _check(cells: Cells, mark: str) -> None:
+def _check_grammar(cells: Cells, mark: str) -> None:
     strays = ~matches(cells.text, _GRAMMAR[mark])
     if not strays.any():
         return

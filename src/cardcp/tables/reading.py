@@ -1,4 +1,4 @@
-"""Reading a table whole, in chunks, or from a data frame, with one understanding of its columns."""
+"""Reading a table whole, in chunks, or from a data frame. All three read a column alike."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -24,15 +24,15 @@ from cardcp.tables.spelling import find_each, fold
 
 @dataclass(frozen=True)
 class Reading:
-    """A table, and how it was understood.
+    """A table with its columns converted, and what was found out about them.
 
     Attributes:
         frame: Numbers as float64, categories with text levels, dates as local times, times
             of day as the time since midnight, and identifiers as text.
-        kinds: The kind of each column. An identifier is no input to a model.
+        kinds: The kind of each column. An identifier is never an input to a model.
         notes: A few words on each column, for the user.
         summary: One line on the file, for the user.
-        dialect: The dialect as resolved. None is what the file did not show.
+        dialect: The dialect as resolved. A key is None if the file did not show it.
     """
 
     frame: pd.DataFrame
@@ -74,7 +74,8 @@ def read_table(
         if source.dialect.separator and any(
             kind == "category" and len(columns[name].stored) for name, kind in kinds.items()
         ):
-            columns = _gather(source, names, kinds, unread)  # `compact` lost the 0 of a code: 1.10
+            # Read again, since `compact` has turned a category's code 1.10 into the number 1.1.
+            columns = _gather(source, names, kinds, unread)
         reading = _convert(columns, kinds, source.dialect, None, zone, target)
     facts = [*source.facts, *source.skipped.phrases(source.unit, with_blank=False)]
     return replace(reading, summary=", ".join(facts))
@@ -85,8 +86,8 @@ def stream_table(
 ) -> Iterator[tuple[pd.DataFrame, pd.DataFrame]]:
     """Yield a file in chunks: the columns of `kinds` converted, and those of `keep` as they are.
 
-    The file is read twice: first for its decimal mark and order of dates, for which `trained`
-    stands in where it shows none. Categories come as written, for `Levels` to look up.
+    The file is read twice, first to find its decimal mark and date order. If it shows none, those
+    of `trained` are used. Categories come as written, for `Levels` to look up.
     """
     dialect = replace(dialect, missing=[*(dialect.missing or ()), *(trained.missing or ())])
     request = Request(dialect, trained, frozenset(map(fold, [*kinds, *keep])))
@@ -121,7 +122,7 @@ def interpret(
     zone: str | None = None,
     missing: Sequence[str] | None = None,
 ) -> Reading:
-    """Understand a data frame as `read_table` would a file, but trust its dtypes.
+    """Convert a data frame's columns as `read_table` would a file's, but trust its dtypes.
 
     With `trained`, these are new rows, and are read as by `stream_table`.
     """
@@ -150,7 +151,7 @@ def interpret(
 def _gather(
     source: Source, names: Sequence[str], forced: Mapping[str, Kind], unread: Collection[str]
 ) -> dict[str, Cells]:
-    """Return every column whole, but for the empty margins that spreadsheets leave."""
+    """Return each column's cells whole. Drop the empty, unnamed ones that spreadsheets leave."""
     wanted = [(place, name) for place, name in enumerate(names) if name not in unread]
     parts: dict[str, list[Cells]] = {name: [] for _, name in wanted}
     for chunk in source.chunks():
@@ -204,7 +205,7 @@ def _convert(
 
 
 def _of_plain_numbers(frame: pd.DataFrame, names: list[str]) -> Reading | None:
-    """Return the reading of a frame that needs no understanding, in one step for all columns."""
+    """Return the reading of a frame of numeric dtypes in one quick step, or None for any other."""
     if not all(isinstance(dtype, np.dtype) and dtype.kind in "fiu" for dtype in frame.dtypes):
         return None
     numbers = frame.to_numpy(np.float64, copy=True)

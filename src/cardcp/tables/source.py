@@ -21,7 +21,13 @@ class Chunk(NamedTuple):
 
 @dataclass(frozen=True)
 class Request:
-    """What is known before a file is opened: keys, the training file, and folded names sought."""
+    """What is known before a file is opened.
+
+    Attributes:
+        dialect: What the user stated.
+        trained: The training file's dialect, for what this file leaves unclear.
+        names: The wanted columns' names after `fold`, which show where the header is.
+    """
 
     dialect: Dialect
     trained: Dialect = field(default_factory=Dialect)
@@ -30,7 +36,7 @@ class Request:
 
 @dataclass
 class Skipped:
-    """What is left out below the header: units, notes or totals, and the first blank lines."""
+    """The lines below the header that are left out: units, a footer, and the first blank ones."""
 
     units: int | None = None
     footer: list[int] = field(default_factory=list)

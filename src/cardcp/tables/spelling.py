@@ -14,9 +14,9 @@ def fold(text: str) -> str:
 
 
 def find_each(wanted: Sequence[str], given: Sequence[str]) -> list[list[int]]:
-    """Return the places in `given` of each wanted name: as it is spelled, or else folded.
+    """Return the places in `given` of each wanted name: exact matches, or else those after `fold`.
 
-    One that is spelled as a wanted name is not taken for another.
+    A given name that exactly matches one wanted name is never matched to another.
     """
     exact, loose, taken = defaultdict(list), defaultdict(list), set(wanted)
     for place, name in enumerate(given):
@@ -27,9 +27,9 @@ def find_each(wanted: Sequence[str], given: Sequence[str]) -> list[list[int]]:
 
 
 def commonest_spellings(counts: Mapping[str, int]) -> dict[str, str]:
-    """Map each spelling to the commonest one of its word.
+    """Map each spelling to the commonest one that is the same after `fold`.
 
-    Codes keep their case, as the genotypes AA, Aa and aa do. They have no three letters in a row.
+    If no text has three letters in a row, they are codes such as AA, Aa and aa, and case counts.
     """
     key = fold if any(re.search(r"[^\W\d_]{3}", text) for text in counts) else _unspaced
     first: dict[str, str] = {}

@@ -69,7 +69,7 @@ def _as_text(series: "pd.Series[Any]") -> list[str]:
 
 
 def _escaped(text: str) -> str:
-    """Return a cell that no spreadsheet runs or splits.
+    """Return a cell that a spreadsheet neither splits nor runs as a formula.
 
     Python's csv module, and so pandas, would leave a semicolon or a lone carriage return unquoted.
     A spreadsheet may start a new cell there, and run it.

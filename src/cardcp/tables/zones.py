@@ -53,9 +53,9 @@ def possible_zones(clocks: Times, offsets: Offsets) -> list[str]:
 
 
 def local_times(clocks: Times, offsets: Offsets, zones: Sequence[str]) -> Times:
-    """Return the times on the clock of `zones`, and NaT where it matters which of them is meant.
+    """Convert times to the local time of `zones`. Where the zones disagree, return NaT.
 
-    A time stays as it is written if it has no offset, or that of one of the zones.
+    A time stays as it is written if it has no offset, or the offset of one of the zones.
     """
     if not zones or np.isnat(offsets).all():
         return clocks

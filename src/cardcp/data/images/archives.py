@@ -38,10 +38,10 @@ CIFAR_PIXELS = 3 * 32 * 32
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class FashionMNIST(ImageData):
-    """Four IDX files, gzipped or not.
+    """FashionMNIST, read from its four IDX files, which may be gzipped.
 
     Attributes:
-        url: Of the folder to download them from.
+        url: The address of the folder to download the files from.
         sha256: Their checksums, in the order of `FASHION_FILES`.
     """
 
@@ -70,12 +70,12 @@ class FashionMNIST(ImageData):
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class Cifar(ImageData):
-    """Records of one or two label bytes, of which the last counts, and then 3,072 of pixels.
+    """CIFAR-10 or CIFAR-100. A record is `label_bytes` bytes, the last the class, then the pixels.
 
     Attributes:
         file: The archive's name under `data.root`.
-        folder: Where its members lie, inside it or unpacked beside it.
-        members: The class names, then the training files, then the test file.
+        folder: The folder of the `members`, inside the archive or unpacked beside it.
+        members: The file of class names, then the training files, then the test file.
     """
 
     url: str

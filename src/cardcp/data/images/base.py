@@ -1,4 +1,4 @@
-"""The base of every set of images: which of them train, calibrate and test."""
+"""The base class of image data sets, which splits them for training, calibration and test."""
 
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from cardcp.data.splits import FEWEST_TRAINING_ROWS, Numbers, Shares
 from cardcp.data.target_columns import TargetColumn
 from cardcp.errors import CardcpError, UnsuitableError, check_choice, warn
 
-MOST_CALIBRATION = 5000  # images taken from training by default, unless the classes are many
+MOST_CALIBRATION = 5000  # images that calibrate by default, or 25 a class if that is more
 
 
 @dataclass(frozen=True)
@@ -23,12 +23,12 @@ class Collection:
     """Every image of a data set, and the numbers of the rows in each of its own parts.
 
     Attributes:
-        classes: Their names, or those of the labels if y is a 0/1 matrix.
+        classes: The names of the classes, or of the labels if y is a 0/1 matrix.
         shape: The images' channels, and the usual length of their shorter side.
-        test: None if it has no standard test part.
-        validation: A third part, if it has one.
+        test: None if the data set has no standard test part.
+        validation: A part besides `train` and `test`, if there is one. Its images calibrate.
         head_order: The classes in the order that the user gave, which is that of a trained head.
-        new_head: Whether no trained head may be taken to fit.
+        new_head: Whether the backbone needs a new head, even if its own has the right size.
     """
 
     rows: Rows
@@ -43,7 +43,7 @@ class Collection:
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class ImageData(Data):
-    """A share left as None is chosen in `setup`.
+    """A datamodule of images. If `test` or `calibration` is None, `setup` chooses that share.
 
     Attributes:
         augment: Any of `move`, which shifts small images and crops large ones, and `flip`.
@@ -54,7 +54,7 @@ class ImageData(Data):
 
     @abstractmethod
     def collect(self) -> Collection:
-        """Find the images."""
+        """Find all the images, with their labels and the data set's own parts."""
 
     @cached_property
     def collection(self) -> Collection:
@@ -76,7 +76,7 @@ class ImageData(Data):
         found = self.collection
         if (one_class := found.rows.y.ndim == 1) and self.task not in ("auto", "classification"):
             raise UnsuitableError("Each of these images has one class. Leave out data.task.")
-        self.divide(found.rows, self._own_parts(found))
+        self.divide(found.rows, self._split_images(found))
         self.fingerprint = fingerprint(found.rows, names=[found.classes, len(found.train)])
         source = {
             "ranges": (self.train_rows if len(self.train_rows.y) else found.rows).x.ranges(),
@@ -97,20 +97,21 @@ class ImageData(Data):
                 "classes needs none with model=prior."
             )
 
-    def _own_parts(self, found: Collection) -> list[Numbers]:
+    def _split_images(self, found: Collection) -> list[Numbers]:
+        """Return the training, calibration and test rows, keeping the data set's own parts."""
         if found.test is None:
-            return self._shared_out(found.train, len(found.classes))
+            return self._split_at_random(found.train, len(found.classes))
         train, test = self._shuffled(found.train), self._shuffled(found.test)
         if found.validation is None and (
             self.comes_trained or not self.learns or from_imagenet(found.classes)
         ):
             # A pretrained model may have seen the training part, so the test part calibrates too.
-            return [train, *self._shared_out(found.test, 0, learns=False)[1:]]
+            return [train, *self._split_at_random(found.test, 0, learns=False)[1:]]
         if self.test is not None:
             warn("These images have a test part of their own, so data.test is not used.")
         if found.validation is None:
             self.test = 0
-            train, calibration, _ = self._shared_out(found.train, len(found.classes))
+            train, calibration, _ = self._split_at_random(found.train, len(found.classes))
         else:
             if self.calibration:
                 warn("These images' validation part calibrates, so data.calibration is not used.")
@@ -119,7 +120,8 @@ class ImageData(Data):
         self.test = None
         return [train, calibration, test]
 
-    def _shared_out(self, rows: Numbers, classes: int, learns: bool = True) -> list[Numbers]:
+    def _split_at_random(self, rows: Numbers, classes: int, learns: bool = True) -> list[Numbers]:
+        """Return random training, calibration and test rows. Choose any share that is None."""
         learns = learns and self.learns
         if self.test is None:
             self.test = 0.1 if learns else 0.5

@@ -19,7 +19,7 @@ from cardcp.errors import CardcpError, warn
 
 
 class Images(ABC):
-    """Index it with row numbers or a slice to get some of the images.
+    """A sequence of images. Indexing it with row numbers or a slice gives a subset.
 
     Attributes:
         keys: A hash of each image's content, shape (n,).
@@ -35,17 +35,17 @@ class Images(ABC):
 
     @abstractmethod
     def open(self, row: int, least: int) -> Decoded:
-        """Return one image, which is of use if no side is shorter than `least`."""
+        """Return one image. It may be decoded at a smaller size, but with no side under `least`."""
 
     def ranges(self) -> Ranges:
-        """Return the intensity range of each pixel type among them."""
+        """Return the values of black and white for each pixel type that these images have."""
         return {"8-bit": list(NOMINAL["8-bit"])}
 
     def check(self, ranges: Ranges) -> None:  # noqa: B027
-        """Warn of any that do not fit a model's ranges."""
+        """Warn of images whose values do not fit the `ranges` that a model trained on."""
 
     def pixels(self, view: View, u: Tensor | None = None) -> Tensor:
-        """Return shape (n, C, S, S), cropped at random if uniform numbers are given."""
+        """Return shape (n, C, S, S). Uniform numbers `u`, a row for each image, choose crops."""
         numbers = [None] * len(self) if u is None else u.tolist()
         return torch.stack(
             [view.of(self.open(row, 2 * view.size), each) for row, each in enumerate(numbers)]
@@ -80,7 +80,7 @@ class ImageFiles(Images):
     """Files under a folder.
 
     Attributes:
-        names: Their paths from the folder.
+        names: The files' paths, relative to the folder or absolute.
         sides: The length of each one's shorter side.
         extremes: Each one's pixel type, and its least and greatest value, shape (n, 3).
     """
@@ -128,7 +128,7 @@ def is_images(x: Tensor) -> bool:
 
 
 def pixel_scale(x: Tensor) -> list[list[float]]:
-    """Return each channel's black, and each one's white, for a user's images (n, C, S, S)."""
+    """Return the values of black, and those of white, in each channel of images (n, C, S, S)."""
     low, high = x.amin((0, 2, 3)).double(), x.amax((0, 2, 3)).double()
     if low.min() >= 0 and high.max() <= 255:
         return [[0.0] * len(low), [1.0 if high.max() <= 1 else 255.0] * len(low)]

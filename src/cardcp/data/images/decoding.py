@@ -1,4 +1,4 @@
-"""From a file to upright pixels: 8 bits as a viewer would show them, and deeper ones as stored."""
+"""Decoding an image file, turned upright. Pixels of more than 8 bits keep their stored values."""
 
 import struct
 import sys
@@ -19,7 +19,7 @@ SWAPPED = {"RGB;16B": "RGB;16L", "RGB;16L": "RGB;16B"}
 SWAPPED["RGB;16N"] = "RGB;16B" if sys.byteorder == "little" else "RGB;16L"
 
 Decoded = Image.Image | NDArray[Any]
-"""An 8-bit RGB image, or a deeper one's stored values, shape (H, W, 1 or 3)."""
+"""An 8-bit RGB image, or an array of values of more than 8 bits, shape (H, W, 1 or 3)."""
 
 
 def decode(file: IO[bytes], least: int) -> tuple[Decoded, int]:

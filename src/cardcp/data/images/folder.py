@@ -55,7 +55,7 @@ class Folder(ImageData):
         ends = np.cumsum([sum(map(len, listing.values())) for listing in parts.values()])
         numbers = dict(zip(parts, np.split(np.arange(ends[-1]), ends[:-1]), strict=True))
         train = numbers.pop("train", np.arange(0))
-        if not len(train) and len(numbers) == 1:  # a lone part is shared out, whatever its name
+        if not len(train) and len(numbers) == 1:  # a lone part is split, whatever its name
             train = numbers.popitem()[1]
         test = numbers.pop("test") if "test" in numbers else numbers.pop("val", None)
         shape = [3, int(rows.x.sides.median())]
@@ -76,7 +76,7 @@ class Folder(ImageData):
 
     @cached_property
     def _layout(self) -> tuple[Path, dict[str, str]]:
-        """The folder that holds the parts, and each part's place in it."""
+        """The data set's folder, and the subfolder of each of its parts."""
         if self.path is None and self.name is None:
             raise CardcpError(
                 "data=folder needs data.path: a folder with a subfolder for each class."
@@ -148,7 +148,8 @@ def labelled_images(
 def check_unseen(images: ImageFiles, in_parts: bool = False) -> None:
     """Refuse to calibrate or test a pretrained head on a training part, which it may have seen.
 
-    Their folder is itself the part, unless they lie `in_parts` of it.
+    A part is known by its folder's name: that of `images.folder`, or with `in_parts` those of its
+    subfolders.
     """
     paths = images.names.tolist()
     places = {path.partition("/")[0] if in_parts else "" for path in paths}
@@ -169,7 +170,7 @@ def check_unseen(images: ImageFiles, in_parts: bool = False) -> None:
 
 
 def _flat_listing(folder: Path, place: str) -> Listing:
-    """List ImageNet's validation images by their labels. Other loose images give nothing."""
+    """List the classes of ImageNet's flat val/ by its label files. Any other folder has none."""
     paths = scan.image_names(folder, place, deep=False)
     labels = imagenet.validation_labels(folder / place) if paths else {}
     listing: Listing = {}
@@ -190,13 +191,14 @@ def _nfc(name: str) -> str:
 
 
 def _part(name: str) -> str | None:
+    """Return `train`, `val` or `test` if a folder of this name is such a part."""
     return match.lastgroup if (match := PART.fullmatch(name)) else None
 
 
 def _parts(folder: Path) -> dict[str, str]:
-    """Return each part's subfolder. One that is named like a part but has no classes is a class."""
+    """Return each part's subfolder. A folder with a part's name but no subfolders is a class."""
     found = [name for name in scan.subfolders(folder) if "devkit" not in name]
-    named = sorted(filter(_part, found), key=len, reverse=True)  # of two, the plainer name wins
+    named = sorted(filter(_part, found), key=len, reverse=True)  # of two, the shorter name wins
     parts = {str(_part(name)): name for name in named if scan.subfolders(folder / name)}
     for name in reversed(named):
         if _part(name) == "val" and "val" not in parts and _flat_listing(folder, name):

@@ -32,7 +32,7 @@ def from_imagenet(classes: Sequence[object]) -> bool:
 
 
 def unnested(folder: Path) -> Path:
-    """Return the folder of the parts, given any level of Kaggle's download or any other folder."""
+    """Return the folder that holds train/ and val/, which Kaggle's download nests three deep."""
     inner = (folder.joinpath(*KAGGLE_NESTING[level:]) for level in range(len(KAGGLE_NESTING)))
     return next((each for each in inner if each.is_dir()), folder)
 
@@ -54,13 +54,13 @@ def validation_labels(folder: Path) -> dict[str, str]:
 
 
 def _kaggle(path: Path) -> dict[str, str]:
-    """A row lists boxes, each as a WordNet id and four numbers. All have the image's class."""
+    """Read Kaggle's labels. A row lists boxes, and each starts with the image's WordNet id."""
     rows = csv.DictReader(path.read_text(encoding="utf-8-sig").splitlines(), restval="")
     return {row["ImageId"]: row["PredictionString"].split()[0] for row in rows}
 
 
 def _devkit(path: Path) -> dict[str, str]:
-    """Line i has image i's ILSVRC id. Those are not in WordNet's order: `meta.mat` maps them."""
+    """Read the devkit: line i has image i's ILSVRC id, which `meta.mat` maps to a WordNet id."""
     if path.name == DEVKIT[0]:
         ids, meta = (path.with_name(name).read_bytes() for name in DEVKIT)
     else:

@@ -24,7 +24,7 @@ Ranges = Mapping[str, Sequence[float]]
 
 
 def extremes(image: Decoded) -> tuple[int, float, float]:
-    """Return the index of an image's pixel type, and its least and greatest value, if any."""
+    """Return an image's index in `TYPES`, and its least and greatest value (NaN if none)."""
     if not isinstance(image, np.ndarray):
         return 0, *NOMINAL["8-bit"]
     known = image[_known(image)]
@@ -33,7 +33,11 @@ def extremes(image: Decoded) -> tuple[int, float, float]:
 
 
 def fit_ranges(rows: NDArray[np.float64]) -> dict[str, list[float]]:
-    """Take each image's `extremes`, shape (n, 3). The most extreme 1% of images are ignored."""
+    """Return black and white for each pixel type, from the images' `extremes`, shape (n, 3).
+
+    The most extreme 1% of images are ignored. A range near a usual one, such as 0 to 4,095, is
+    replaced by it.
+    """
     ranges = {}
     for index, name in enumerate(TYPES):
         _, lows, highs = rows[(rows[:, 0] == index) & ~np.isnan(rows[:, 1])].T
@@ -57,7 +61,7 @@ def scaled(values: NDArray[Any], ranges: Ranges) -> NDArray[np.float32]:
 
 
 def scaled_per_image(values: NDArray[Any]) -> NDArray[Any]:
-    """Return whole numbers from 0 to 255. White is 1, 255 or 65,535, by this image's maximum."""
+    """Scale to 0 to 255, for models stored without ranges. Each image's maximum sets its white."""
     if values.shape[2] == 3:
         return values >> 8
     floats = np.nan_to_num(values.astype(np.float32))

@@ -28,9 +28,9 @@ from cardcp.errors import CardcpError
 from cardcp.progress import Progress
 
 MOST_BYTES = 2**30
-NAMED = 5  # faulty files in a message
-STRIDE = 1024  # files between two looks at how it goes
-STRAYS = ("__MACOSX", "@eaDir", "$RECYCLE.BIN")
+MOST_FAULTS = 5  # files that an error message names
+CHUNK = 1024  # files that are checked between two updates of the progress bar
+SYSTEM_FOLDERS = ("__MACOSX", "@eaDir", "$RECYCLE.BIN")
 RECORD = np.dtype([("key", np.int64), ("side", np.int64), ("extremes", np.float64, 3)])
 
 
@@ -70,7 +70,7 @@ def image_names(folder: Path, within: str = "", deep: bool = True) -> list[str]:
 
 
 def checked(folder: Path, names: Sequence[str], progress: Progress) -> ImageFiles:
-    """Return the images, or name those that are corrupt or too large."""
+    """Return these files as `ImageFiles`, or raise an error that names the unusable ones."""
     for name in (name for name in names if not name.isascii()):
         if name != name.encode(errors="replace").decode():
             raise CardcpError(f"The name {str(folder / name)!a} is not UTF-8. Rename it.")
@@ -90,7 +90,9 @@ def checked(folder: Path, names: Sequence[str], progress: Progress) -> ImageFile
 
 def _entries(folder: Path) -> Iterator[os.DirEntry[str]]:
     with os.scandir(folder) as entries:
-        yield from (e for e in entries if not e.name.startswith(".") and e.name not in STRAYS)
+        yield from (
+            e for e in entries if not e.name.startswith(".") and e.name not in SYSTEM_FOLDERS
+        )
 
 
 def _stamp(folder: Path, name: str) -> int:
@@ -101,7 +103,7 @@ def _stamp(folder: Path, name: str) -> int:
 
 
 def _index_path(folder: Path, names: Sequence[str]) -> Path:
-    """One index for each folder, and each part of it that is listed alone."""
+    """Return the cache file, which depends on the folder and on the names' common subfolder."""
     key = content_key(ascii((folder.resolve(), os.path.commonpath(names or [""]))).encode())
     return platformdirs.user_cache_path("cardcp") / "images-2" / f"{key:x}.npz"
 
@@ -125,11 +127,12 @@ def _examine(
     records: NDArray[Any],
     progress: Progress,
 ) -> None:
+    """Decode the files at `rows` in threads, and fill in their `records`."""
     faults: list[str] = []
     with progress("Checking", len(rows)) as advance, warnings.catch_warnings():
         warnings.filterwarnings("ignore", module=r"PIL\.")
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-            for some in np.array_split(rows, 1 + len(rows) // STRIDE):
+            for some in np.array_split(rows, 1 + len(rows) // CHUNK):
                 found = pool.map(_record, [folder / names[row] for row in some])
                 for row, each in zip(some, found, strict=True):
                     if isinstance(each, str):
@@ -137,13 +140,12 @@ def _examine(
                     else:
                         records[row] = each
                 advance(len(some))
-                if len(faults) > NAMED:
+                if len(faults) > MOST_FAULTS:
                     break
     if faults:
-        more = "\n  and more" * (len(faults) > NAMED)
-        raise CardcpError(
-            f"Some images cannot be used. Replace or remove them:{''.join(faults[:NAMED])}{more}"
-        )
+        more = "\n  and more" * (len(faults) > MOST_FAULTS)
+        named = "".join(faults[:MOST_FAULTS])
+        raise CardcpError(f"Some images cannot be used. Replace or remove them:{named}{more}")
 
 
 def _record(path: Path) -> tuple[Any, ...] | str:

@@ -22,7 +22,7 @@ from cardcp.progress import Progress
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class ImageTable(UserTable, ImageData):
-    """It is split as any table is. Nothing is augmented, since that may change a target."""
+    """Images that a table lists, split as any table is. Augmenting them could change a target."""
 
     augment: Sequence[str] = ()
 

@@ -18,7 +18,7 @@ from torch import Tensor
 from cardcp.data.images.decoding import Decoded
 from cardcp.data.images.intensity import Ranges, scaled, scaled_per_image
 
-SMALL = 64  # up to this side, images are shifted. Larger ones are photographs, and are cropped
+SMALL = 64  # pixels. Training shifts images up to this side, and crops larger ones at random
 SMALLEST_CROP = 0.25  # as a share of the area
 LUMA = (0.299, 0.587, 0.114)
 
@@ -45,11 +45,11 @@ class View:
 
     @property
     def dtype(self) -> torch.dtype:
-        """Bytes, unless some training images had more precision."""
+        """uint8, or float32 if some training images had more than 8 bits."""
         return torch.float32 if set(self.ranges or ()) - {"8-bit"} else torch.uint8
 
     def of(self, image: Decoded, u: Sequence[float] | None = None) -> Tensor:
-        """Given uniform numbers `u`, cut a box of random area and shape in place of the centre."""
+        """Return shape (C, S, S): the centre, or a random box that uniform numbers `u` choose."""
         if isinstance(image, np.ndarray):
             if self.dtype.is_floating_point:
                 return self._of_floats(scaled(image, self.ranges or {}), u)

@@ -23,7 +23,7 @@ MONTH_DAYS = {
 
 
 class Times(NamedTuple):
-    """Whole numbers, or microseconds since 1970 on the local clock and in UTC."""
+    """Times as integers: step numbers, or microseconds since 1970 in local time and in UTC."""
 
     local: Ticks
     instants: Ticks
@@ -34,12 +34,12 @@ class Times(NamedTuple):
 
 @dataclass(frozen=True)
 class Clock:
-    """A step is `size` units.
+    """The step between the times of a series, which is `size` times a `unit`.
 
     Attributes:
-        unit: `number`, `month` or `business day`; or the microsecond, on the `local` clock or as an
-            `instant`. Hours run evenly through a clock change, and days keep their local time.
-        zone: That of the times, if they have one.
+        unit: `number`, `month`, `business day`, or a microsecond of `local` time or of UTC
+            (`instant`). Through a clock change, days are even in local time, and hours in UTC.
+        zone: The time zone, if the times have one.
         month_day: Which of `MONTH_DAYS` every date is, if any.
         written: The format of dates that are written as whole numbers.
     """
@@ -51,7 +51,10 @@ class Clock:
     written: str | None = None
 
     def fitted(self, times: Times, follows: NDArray[np.bool_]) -> "Clock":
-        """Take the commonest step between sorted rows, where one `follows` another in a series."""
+        """Return the clock of the commonest step between sorted rows.
+
+        `follows`, shape (n - 1,), says whether the next row is of the same series.
+        """
 
         def with_unit(unit: str) -> "Clock":
             steps = np.diff(replace(self, unit=unit).ticks(times))[follows]
@@ -75,7 +78,10 @@ class Clock:
         return instant if is_instant or not is_local else local
 
     def settled(self, times: Times, follows: NDArray[np.bool_]) -> "Clock":
-        """Let new rows tell the local clock from instants, which only a clock change can."""
+        """Swap the units `local` and `instant` if new rows fit only the other one.
+
+        Training rows that span no change to or from summer time fit both.
+        """
         if self.unit not in ("local", "instant") or self._fits(times, follows):
             return self
         other = replace(self, unit="local" if self.unit == "instant" else "instant")
@@ -91,12 +97,15 @@ class Clock:
 
     @property
     def days(self) -> float:
-        """About the length of a step of dates."""
+        """The approximate length of a step in days, if the times are dates."""
         return self.size * {"month": CYCLES[2] / 12, "business day": 1.4}.get(self.unit, 1 / DAY)
 
     @property
     def season(self) -> int:
-        """The steps in the shortest cycle of dates that holds two: an hour, day, week or year."""
+        """The steps in the shortest of an hour, a day, a week and a year that has 2 to 366.
+
+        The hour counts only for steps under five minutes. With no such cycle the season is 1.
+        """
         cycles = (1 / 24, *CYCLES) if self.days < 1 / 288 else CYCLES
         return next((n for days in cycles if 2 <= (n := round(days / self.days)) <= 366), 1)
 
@@ -106,7 +115,7 @@ class Clock:
         return f"{self.size} {self.unit}{'s' * (self.size > 1)}" if self.dated else str(self.size)
 
     def ticks(self, times: Times) -> Ticks:
-        """Count units. A Saturday or a Sunday is no business day, and counts as its Friday."""
+        """Return each time as a count of units. As business days, a weekend counts as Friday."""
         dates = times.local.view("M8[us]")
         if self.unit == "month":
             return dates.astype("M8[M]").view(np.int64)
@@ -115,7 +124,7 @@ class Clock:
         return times.instants if self.unit == "instant" else times.local
 
     def later(self, times: Times, steps: Ticks) -> "pd.Index[Any]":
-        """Return each time, so many steps on."""
+        """Return each time moved forward by its number of `steps`."""
         units, dates = steps * self.size, times.local.view("M8[us]")
         if not self.dated:
             return pd.Index(times.local + units)
@@ -137,7 +146,7 @@ class Clock:
         return self.localised((times.local + units).view("M8[us]"))
 
     def localised(self, dates: Any) -> pd.DatetimeIndex:
-        """Put local times in the zone. One that a clock change repeats is taken as the later."""
+        """Attach the time zone. An hour that a clock change repeats is taken as the later one."""
         standard = np.zeros(len(dates), bool)
         return pd.DatetimeIndex(dates).tz_localize(self.zone, standard, "shift_forward")
 

@@ -1,4 +1,4 @@
-"""What training shows of a panel, which is saved with the model: a series' `Preprocessing`."""
+"""The `Preprocessing` of series: what is fitted to the training steps and saved with the model."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -15,34 +15,35 @@ from cardcp.data.columns import KINDS, Column, fit_column
 from cardcp.data.preprocessing import Preprocessing
 from cardcp.data.series.clock import CYCLES, Clock, calendar, in_days
 from cardcp.data.series.panel import Panel
-from cardcp.data.series.reading import Long, Roles, Source
+from cardcp.data.series.reading import LongTable, Roles, Source
 from cardcp.data.target_columns import TargetColumn
 from cardcp.errors import CardcpError
 from cardcp.networks.series import Shape
 from cardcp.targets.forecast import Forecast
 
-LONGEST_SEASON = 400  # steps, among whole numbers
-SEASON_SERIES, SEASON_STEPS = 200, 2000  # that show the season
-FARTHEST = 10.0  # sds, at which a covariate is read
+LONGEST_SEASON = 400  # steps, if the season must be found from the values
+SEASON_SERIES, SEASON_STEPS = 200, 2000  # at most so many are searched for a season
+COVARIATE_LIMIT = 10.0  # an encoded covariate is clipped at this many standard deviations
 NEVER = -(2**62)  # the end of training, for a series that did not train
 
 
 @dataclass(frozen=True, kw_only=True)
 class Layout(Preprocessing):
-    """No value of a series is kept.
+    """How a table of series becomes windows. It holds none of the series' values.
 
     Attributes:
-        roles: The columns, each of which was read as one of `column_kinds`.
+        roles: The names of the id, time, target and known columns.
+        column_kinds: The kind that each of those columns was read as.
         season: The steps in a cycle, or 1.
         naive_season: The season if repeating it beats repeating the last value, and else 1.
-        cycles: Those of the calendar that are inputs, in days.
+        cycles: The lengths, in days, of the calendar's cycles that are inputs.
         covariates: The encoders of the known columns.
         whole: For each target, whether some training series is of whole numbers. None if
             forecasts are never rounded.
-        negative: For each target, whether a training value is.
-        bounds: Those that the user declared.
+        negative: For each target, whether it has a negative training value.
+        bounds: The lower and upper bound that the user declared.
         trained_until: For a hash of each series' name, the first step that training did not see.
-        calibrated: The steps after it that the first calibration saw.
+        calibrated: The number of steps after training that the first calibration saw.
     """
 
     roles: Roles
@@ -62,7 +63,7 @@ class Layout(Preprocessing):
 
     @classmethod
     def of_training(
-        cls, panel: Panel, until: Tensor, long: Long, roles: Roles, **keys: Any
+        cls, panel: Panel, until: Tensor, long: LongTable, roles: Roles, **keys: Any
     ) -> Self:
         """Fit to each series' steps before `until`.
 
@@ -139,10 +140,10 @@ class Layout(Preprocessing):
     def panel(self, history: Source, future: Source | None = None) -> Panel:
         """Read new rows as the training rows were read."""
         trained, kinds = tables.Dialect(**self.source), self.kinds
-        long = history.again(self.roles, kinds, trained, self.clock)
+        long = history.read_new(self.roles, kinds, trained, self.clock)
         ahead = {name: kind for name, kind in kinds.items() if name not in self.roles.target}
-        later = future.again(self.roles, ahead, trained, self.clock) if future else None
-        return Panel.of(long, self.roles, self.horizon, fits=False, future=later)
+        later = future.read_new(self.roles, ahead, trained, self.clock) if future else None
+        return Panel.of(long, self.roles, self.horizon, fit=False, future=later)
 
     def known(self, panel: Panel) -> Tensor:
         """Return the calendar's and the covariates' inputs at each place, shape (T, k)."""
@@ -150,24 +151,27 @@ class Layout(Preprocessing):
         return self.encode_known(torch.tensor(in_days(panel.times)), raw)
 
     def encode_known(self, days: Tensor, raw: Sequence[Tensor]) -> Tensor:
-        """Likewise from the places' times and each covariate's raw values, all of shape (T,)."""
+        """Return the known inputs, (T, k), from times in days and raw covariates, each (T,)."""
         own = (column.encode(values) for column, values in zip(self.covariates, raw, strict=True))
-        parts = [each.float().clamp(-FARTHEST, FARTHEST) for each in own]
+        parts = [each.float().clamp(-COVARIATE_LIMIT, COVARIATE_LIMIT) for each in own]
         return torch.cat([calendar(days, self.cycles), *parts], 1)
 
     def unseen_from(self, panel: Panel, calibration: bool) -> Tensor:
-        """Return each series' first step that did not train, nor perhaps calibrate: shape (S,)."""
+        """Return each series' first step after training, or after `calibration` too: (S,)."""
         until = [self.trained_until.get(f"{key:x}", NEVER) for key in panel.keys.tolist()]
         return (torch.tensor(until) + calibration * self.calibrated - panel.first).clamp(min=0)
 
 
 def _context(horizon: int, season: int) -> int:
-    """Eight seasons hold the same hour of the same weekday. Of long seasons, three must do."""
+    """Return the default context: eight seasons, to span a week of hours, or three long ones."""
     return max(32, 4 * horizon, season * (8 if season <= 48 else 3))
 
 
 def _changes(series: Sequence[Tensor], lags: Sequence[int]) -> Tensor:
-    """Return the log of the mean absolute change over each lag, (lags, some series' targets)."""
+    """Return the log of the mean absolute change over each lag, for a sample of the series.
+
+    The result has a row for each lag, and a column for each target of each sampled series.
+    """
     some = [values[-SEASON_STEPS:] for values in series[:: math.ceil(len(series) / SEASON_SERIES)]]
     y = torch.nn.utils.rnn.pad_sequence(some, padding_value=math.nan).flatten(1)
     changes = torch.stack([(y[lag:] - y[:-lag]).abs().nanmean(0) for lag in lags])
@@ -185,7 +189,7 @@ def _season(series: Sequence[Tensor]) -> int:
         for each in (changes, pooled)
     )
     strength = max(dips.max(), shared.max() * math.sqrt(min(25, changes.shape[1])))
-    if strength < 4 / math.sqrt(usual):  # noise makes such dips
+    if strength < 4 / math.sqrt(usual):  # noise alone gives dips of this size
         return 1
     near = int((dips >= 0.7 * dips.max()).nonzero()[0]) + 1  # the deepest may be at a multiple
     lags = torch.arange(near, min(len(dips), near * 3 // 2) + 1)
@@ -194,6 +198,7 @@ def _season(series: Sequence[Tensor]) -> int:
 
 
 def _naive_season(series: Sequence[Tensor], season: int, horizon: int) -> int:
+    """Return `season` if repeating the last season beats repeating the last value, else 1."""
     steps = np.unique(np.linspace(1, horizon, 24).round().astype(int))
     last, seasonal = (
         _changes(series, (-(-steps // lag) * lag).tolist()).exp().nanmean(0) for lag in (1, season)

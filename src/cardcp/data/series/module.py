@@ -18,18 +18,18 @@ from cardcp.data.loaders import Epochs, InOrder, Kept
 from cardcp.data.rows import table_fingerprint
 from cardcp.data.series.layout import Layout
 from cardcp.data.series.panel import Panel
-from cardcp.data.series.reading import Long, Roles, Source
+from cardcp.data.series.reading import LongTable, Roles, Source
 from cardcp.data.series.training import Blocks, WindowEpochs
-from cardcp.data.series.windows import WANTED, Windows, scaled
+from cardcp.data.series.windows import WANTED_HORIZONS, Windows, scaled
 from cardcp.data.target_keys import checked_bounds, checked_discrete
 from cardcp.errors import CardcpError, UnsuitableError, check_count, check_number
 from cardcp.folds import Folds
 from cardcp.randomness import RowRandom
 
-FEWEST_WINDOWS = 20  # that calibrate, where the series allow it
-MOST_HELD_OUT = 0.2  # of the usual length, for either
+FEWEST_WINDOWS = 20  # to calibrate on by default, if the series are long enough
+MOST_HELD_OUT = 0.2  # of the usual length: the default cap on test, and on calibration
 MOST_OUTPUTS, LONGEST_CONTEXT = 20_000, 20_000
-VALIDATED = 2048  # windows × targets that choose f_φ's epoch
+MOST_VALIDATED = 2048  # windows × targets that choose f_φ's epoch
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -76,9 +76,9 @@ class Series(Data):
 
     def setup(self, stage: str = "fit") -> None:
         roles = Roles(names(self.id), str(self.time), names(self.target), names(self.known))
-        long = self.source().first(roles)
+        long = self.source().read_training(roles)
         panel = self._panel(long, roles)
-        self.test, self.calibration = self._spans(panel)
+        self.test, self.calibration = self._held_out_steps(panel)
         tested = panel.ends - self.test
         trained = tested - self.calibration
         until = trained.clamp(min=0).minimum(panel.lengths)
@@ -97,7 +97,7 @@ class Series(Data):
             panel, until, long, roles, **keys
         )
         asked = {"roles": roles, "horizon": self.horizon, "clock": panel.clock} | keys
-        for key in ("roles", "horizon", "clock", "context"):  # those of `model.prior.from`
+        for key in ("roles", "horizon", "clock", "context"):  # a stored f_φ fixes these
             if asked[key] not in (None, getattr(layout, key)):
                 raise CardcpError(f"The stored f_φ has the {key} {getattr(layout, key)}. Match it.")
         self.preprocessing, self.task, windows = layout, layout.task, Windows.of(panel, layout)
@@ -120,13 +120,13 @@ class Series(Data):
 
     @property
     def training_values(self) -> int:
-        return int(self.blocks.origins.sum()) * len(self.preprocessing.targets)
+        return int(self.blocks.origin_counts.sum()) * len(self.preprocessing.targets)
 
     def fold_dataloaders(
         self, folds: Folds, batch_size: int, seed: int
     ) -> tuple[Epochs, Iterable[Batch]]:
         held_out = self.blocks.held_out(self.train_rows, folds)
-        ids = folds.unseen(max(64, VALIDATED // len(self.preprocessing.targets)))
+        ids = folds.unseen(max(64, MOST_VALIDATED // len(self.preprocessing.targets)))
         windows, y = self.train_rows.take(ids)
         cut = windows.cut()
         x, y = cut.inputs(cut.scales(windows.layout)), _scaled(windows, y)
@@ -134,7 +134,7 @@ class Series(Data):
         return train, Kept([Batch(x, y, ids)])
 
     def ordered_dataloader(self, part: Part = "train") -> Iterable[Batch]:
-        """x is `Windows`, and y is scaled, since its units are each window's own."""
+        """Return batches whose x is `Windows`, and whose y is scaled by each window's own past."""
         (x, y), size = self.part_rows(part), max(1, 1024 // len(self.preprocessing.targets))
         ids = torch.arange(len(y))
         y = torch.cat([_scaled(x[some], y[some]) for some in ids.split(size)])
@@ -146,15 +146,17 @@ class Series(Data):
         keys = [each.name for each in fields(tables.Dialect) if each.name != "zones"]
         return tables.Dialect(**{key: getattr(self, key) for key in keys})
 
-    def _panel(self, long: Long, roles: Roles) -> Panel:
-        return Panel.of(long, roles, self.horizon, fits=True)
+    def _panel(self, long: LongTable, roles: Roles) -> Panel:
+        return Panel.of(long, roles, self.horizon, fit=True, future=None)
 
-    def _spans(self, panel: Panel) -> tuple[int, int]:
-        """Return the steps that test, and those that calibrate."""
+    def _held_out_steps(self, panel: Panel) -> tuple[int, int]:
+        """Return the number of steps that test, and of those that calibrate."""
         horizon, lengths = self.horizon, panel.lengths.sort().values
-        length = int(lengths[(2 * lengths.cumsum(0) >= lengths.sum()).nonzero()[0]])  # by values
+        # The usual length is the median, with each series weighted by its length.
+        length = int(lengths[(2 * lengths.cumsum(0) >= lengths.sum()).nonzero()[0]])
         is_running = (panel.lengths > panel.ends - horizon) & (panel.lengths > 2 * horizon)
-        wanted = math.ceil(WANTED / (count := max(1, int(is_running.sum())))) * horizon
+        count = max(1, int(is_running.sum()))
+        wanted = math.ceil(WANTED_HORIZONS / count) * horizon
 
         def steps(given: Any, usual: int) -> int:
             if given is None:
@@ -173,7 +175,7 @@ class Series(Data):
             raise CardcpError(f"Some values lie beyond data.bounds, {self.bounds}. Correct either.")
         return [low, high]
 
-    def _describe(self, long: Long, panel: Panel, layout: Layout) -> None:
+    def _describe(self, long: LongTable, panel: Panel, layout: Layout) -> None:
         roles, notes = layout.roles, long.reading.notes
         gaps = int(panel.lengths.sum() - (~panel.values.isnan()).any(1).sum())
         calibrating, testing = len(self.calibration_rows.y), len(self.test_rows.y)

@@ -1,4 +1,4 @@
-"""Series that a trained model reads from `input=`. It never meets a value that it trained on."""
+"""Series that a trained model reads from `input=`. No horizon that it trained on is scored."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -20,7 +20,11 @@ CHUNK = 1024  # series at once
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class NewSeries(NewRows):
-    """Tests at every horizon that no calibration saw, or calibrates on the latest origins."""
+    """Labelled series for a trained model.
+
+    If `test` is None, the horizons that neither training nor calibration saw are tested. Otherwise
+    `test` gives the last steps to test on, and the windows just before them calibrate.
+    """
 
     def setup(self, stage: str = "fit") -> None:
         layout: Any = self.preprocessing

@@ -6,18 +6,18 @@ from pathlib import Path
 from cardcp.data.download import data_folders
 from cardcp.data.series.module import Series
 from cardcp.data.series.panel import Panel
-from cardcp.data.series.reading import Long, Roles, Source
+from cardcp.data.series.reading import LongTable, Roles, Source
 from cardcp.errors import CardcpError
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class PublishedSeries(Series):
-    """A long table.
+    """A published data set of series, which the user has saved as a long table.
 
     Attributes:
-        file: Its place under `data.root`.
-        made_from: Where its values are published.
-        standardise: Whether each target of one series is standardised by its training values.
+        file: The table's path under `data.root`.
+        made_from: Where the values are published, for the error if the file is missing.
+        standardise: Whether to standardise a lone series' targets by their training values.
     """
 
     file: str
@@ -32,9 +32,9 @@ class PublishedSeries(Series):
             )
         return Source(path, self._dialect)
 
-    def _panel(self, long: Long, roles: Roles) -> Panel:
+    def _panel(self, long: LongTable, roles: Roles) -> Panel:
         panel = super()._panel(long, roles)
         if not self.standardise:
             return panel
-        training = panel.values[: int(panel.lengths[0]) - sum(self._spans(panel))]
+        training = panel.values[: int(panel.lengths[0]) - sum(self._held_out_steps(panel))]
         return replace(panel, values=(panel.values - training.mean(0)) / training.std(0))

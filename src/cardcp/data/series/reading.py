@@ -36,8 +36,8 @@ class Roles:
         return [*self.id, self.time, *self.target, *self.known]
 
 
-class Long(NamedTuple):
-    """A long table, understood. Its ids are text. The `clock` may not know its step yet."""
+class LongTable(NamedTuple):
+    """A long table as read, with its ids as text. The `clock`'s step may not be fitted yet."""
 
     reading: tables.Reading
     times: Times
@@ -46,12 +46,12 @@ class Long(NamedTuple):
 
 @dataclass(frozen=True)
 class Source:
-    """A frame, or a file with the `dialect` that its user states."""
+    """A data frame, or a file with the `dialect` that the user gave."""
 
     table: pd.DataFrame | Path
     dialect: tables.Dialect = tables.Dialect()  # noqa: RUF009
 
-    def first(self, roles: Roles) -> Long:
+    def read_training(self, roles: Roles) -> LongTable:
         """Read training rows, and find out what the times and the covariates are."""
         kinds: dict[str, Any] = dict.fromkeys(roles.id, "identifier")
         kinds |= dict.fromkeys(roles.target, "number")
@@ -71,17 +71,17 @@ class Source:
             clock = Clock("local" if written else "number", written=written)
         else:
             clock = Clock("local", zone=next(iter(reading.dialect.zones_of(roles.time)), None))
-        return self._timed(reading, roles, clock)
+        return self._with_times(reading, roles, clock)
 
-    def again(
+    def read_new(
         self, roles: Roles, kinds: Mapping[str, Any], trained: tables.Dialect, clock: Clock
-    ) -> Long:
+    ) -> LongTable:
         """Read the columns of `kinds` as they were read in training."""
         reading = self._read([*kinds], kinds, trained)
         _check_complete(reading.frame, roles)
-        return self._timed(reading, roles, clock)
+        return self._with_times(reading, roles, clock)
 
-    def _timed(self, reading: tables.Reading, roles: Roles, clock: Clock) -> Long:
+    def _with_times(self, reading: tables.Reading, roles: Roles, clock: Clock) -> LongTable:
         values = reading.frame[roles.time].to_numpy()
         if values.dtype.kind == "f":
             if len(odd := values[(values % 1 != 0) | (abs(values) > 2**53)]):
@@ -91,19 +91,19 @@ class Source:
             values = compact_dates(values, clock.written).to_numpy() if clock.written else values
         if values.dtype.kind not in "fM" or pd.isna(values).any():
             raise CardcpError(f"{roles.time} must hold dates or whole numbers. Correct it.")
-        local = instants = _whole(values)
+        local = instants = _as_integers(values)
         if clock.zone:  # the local clock repeats an hour each year, and UTC does not
             in_utc = replace(reading.dialect, zones="UTC")
-            with warnings.catch_warnings(action="ignore"):  # the first reading gave them
+            with warnings.catch_warnings(action="ignore"):  # the first reading has warned already
                 again = self._read([roles.time], {roles.time: "date"}, in_utc).frame
-            instants = _whole(again[roles.time].to_numpy())
+            instants = _as_integers(again[roles.time].to_numpy())
             if (instants == local).all():  # they were written without a zone
-                instants = _whole(clock.localised(values).tz_convert(None).to_numpy())
-            # Offsets of one season leave the zone open, until later rows show it.
+                instants = _as_integers(clock.localised(values).tz_convert(None).to_numpy())
+            # Rows from one season fit several time zones. Take the first that fits these rows.
             utc, zones = instants.view("M8[us]"), reading.dialect.zones_of(roles.time)
             fitting = (zone for zone in zones if (utc + offsets_in(zone, utc) == values).all())
             clock = replace(clock, zone=next(fitting, clock.zone))
-        return Long(reading, Times(local, instants), clock)
+        return LongTable(reading, Times(local, instants), clock)
 
     def _read(
         self, names: list[str], kinds: Mapping[str, Any], trained: tables.Dialect | None = None
@@ -112,7 +112,7 @@ class Source:
             frame, missing = columns_of(self.table, names), self.dialect.missing
             read = tables.interpret(frame, kinds, trained, missing=missing)
 
-            def named(found: Any) -> dict[str, Any]:  # as they were, since it trims the names
+            def named(found: Any) -> dict[str, Any]:  # `interpret` trims the column names
                 return {names[[*read.frame].index(name)]: each for name, each in found.items()}
 
             dialect = replace(read.dialect, zones=named(read.dialect.zones), missing=missing)
@@ -145,5 +145,5 @@ def _check_complete(frame: pd.DataFrame, roles: Roles) -> None:
         raise CardcpError("The table has no rows. Give it some.")
 
 
-def _whole(values: Any) -> Any:
+def _as_integers(values: Any) -> Any:
     return values.astype("M8[us]" if values.dtype.kind == "M" else np.int64).view(np.int64)

@@ -20,23 +20,24 @@ from cardcp.ranks import Ranks
 
 BATCHES = 50  # in an epoch
 FEWEST_BLOCKS, USUAL_BLOCKS = 4, 12
-MOST_WINDOWS, MOST_NUMBERS = 40_000, 2**22  # that the diffusion learns from
-SHORTENED = 0.15  # the share of windows that lose their older past, as a new series lacks it
-ENOUGH, MOST_SIMULATED = 50, 0.7  # real horizons at which half of a batch is simulated; the most
-SIZE_POWER = 0.25  # a window counts as this power of its scale
+MOST_WINDOWS, MOST_NUMBERS = 40_000, 2**22  # windows, and their values, that train the diffusion
+SHORTENED_SHARE = 0.15  # of windows lose their older past, to look like a new series
+HALF_SIMULATED = 50  # with this many real horizons to train on, half of a batch is simulated
+MOST_SIMULATED = 0.7  # the largest share of a batch that is simulated
+SIZE_POWER = 0.25  # a real window's weight is in proportion to this power of its scale
 
 
 @dataclass(frozen=True)
 class Blocks:
     """Spans of time, counted back from the end of training. A fold holds out whole blocks.
 
-    Series at one time share their shocks, so holding out series would flatter a model. That is done
-    only where they are too short for blocks of two horizons.
+    Series at one time share their shocks, so holding out whole series would understate the errors.
+    That is done only if they are too short for blocks of two horizons.
 
     Attributes:
-        windows: Any of the panel's.
-        until: Each series' first step that does not train. For one that has ended, it lies beyond.
-        size: The steps in a block, or 0 if each series is one.
+        windows: Any windows of the panel, which supply the panel and the layout.
+        until: Each series' first step that does not train. It may lie beyond the series' end.
+        size: The steps in a block, or 0 if each series is one block.
     """
 
     windows: Windows
@@ -53,15 +54,15 @@ class Blocks:
         return cls(windows, until, 0 if has_many else max(1, span // FEWEST_BLOCKS))
 
     @cached_property
-    def origins(self) -> Tensor:
-        """How many each series has."""
+    def origin_counts(self) -> Tensor:
+        """The number of training origins in each series."""
         return (self.until.minimum(self.windows.panel.lengths) - 1).clamp(min=0)
 
-    def drawn(self, numbers: Tensor) -> Windows:
-        """Return windows by their numbers among all the origins."""
-        ends = self.origins.cumsum(0)
+    def windows_at(self, numbers: Tensor) -> Windows:
+        """Return the windows with these numbers, counting all series' origins end to end."""
+        ends = self.origin_counts.cumsum(0)
         series = torch.searchsorted(ends, numbers, right=True)
-        return self.windows.at(series, numbers - (ends - self.origins)[series] + 1)
+        return self.windows.at(series, numbers - (ends - self.origin_counts)[series] + 1)
 
     def of_steps(self, windows: Windows) -> Tensor:
         """Return the block of each value of the horizons, (…, H d), or -1 if it does not train."""
@@ -72,13 +73,14 @@ class Blocks:
         return blocks.where(back >= 0, -1)
 
     def rows(self) -> Rows:
-        """Return some windows in random order, each with the values of its origin's block alone."""
-        layout, total = self.windows.layout, int(self.origins.sum())
+        """Return a random sample of the training windows. y is NaN outside the origin's block."""
+        layout, total = self.windows.layout, int(self.origin_counts.sum())
         most = min(MOST_WINDOWS, MOST_NUMBERS // layout.outputs)
         order = torch.randperm(total, generator=torch.Generator().manual_seed(0))
-        windows = self.drawn(order[: 2 * most]).usable()
-        if len(self.until) < 2 * FEWEST_BLOCKS:  # their first steps say little of any later origin
-            windows = windows[windows.origins >= min(layout.context, int(self.origins.max())) // 4]
+        windows = self.windows_at(order[: 2 * most]).usable()
+        if len(self.until) < 2 * FEWEST_BLOCKS:  # with few series, drop origins with a short past
+            shortest = min(layout.context, int(self.origin_counts.max())) // 4
+            windows = windows[windows.origins >= shortest]
         blocks = self.of_steps(windows)
         y = windows.targets().where(own := blocks == blocks[:, :1], math.nan)
         room = own.sum(1)
@@ -88,7 +90,7 @@ class Blocks:
     def held_out(self, rows: Rows, folds: Folds) -> Tensor:
         """Return which blocks each member holds out, given the folds of `rows`: (K, blocks + 1).
 
-        The last column is for the block -1, on which none trains.
+        The last column is for the block -1, which no member trains on.
         """
         count = int(self.until.max()) // self.size + 1 if self.size else len(self.until)
         held_out = torch.zeros(len(folds.held_out), count + 1, dtype=torch.bool)
@@ -120,24 +122,25 @@ class WindowEpochs(Epochs):
     def _batch(self, generator: torch.Generator) -> Batch:
         blocks, layout = self.blocks, self.blocks.windows.layout
         shape = len(self.held_out), math.ceil(self.batch_size / self.ranks.size)
-        total, context = int(blocks.origins.sum()), layout.context
-        windows = blocks.drawn(torch.randint(total, shape, generator=generator))
+        total, context = int(blocks.origin_counts.sum()), layout.context
+        windows = blocks.windows_at(torch.randint(total, shape, generator=generator))
         (cut, y), steps = (windows.cut(), windows.targets()), blocks.of_steps(windows)
         hidden = self.held_out.gather(1, steps.flatten(1) % self.held_out.shape[1])
         y.masked_fill_(hidden.view_as(y), math.nan)
         horizons = total * len(layout.targets) / layout.horizon
-        if made := int(shape[1] * min(MOST_SIMULATED, 1 / (1 + horizons / ENOUGH))):
-            values = _simulated(cut.known[:, :made].flatten(0, 1), layout.shape, generator)
-            past, later = values.unflatten(0, (-1, made)).tensor_split([context], 2)
-            cut.past[:, :made], y[:, :made] = past + 0 * cut.past[:, :made], later.flatten(2)
-        lost = torch.rand(*shape, 1, 1, generator=generator) / SHORTENED * context
+        if simulated := int(shape[1] * min(MOST_SIMULATED, 1 / (1 + horizons / HALF_SIMULATED))):
+            values = _simulated(cut.known[:, :simulated].flatten(0, 1), layout.shape, generator)
+            past, later = values.unflatten(0, (-1, simulated)).tensor_split([context], 2)
+            cut.past[:, :simulated] = past + 0 * cut.past[:, :simulated]  # keeps the real gaps
+            y[:, :simulated] = later.flatten(2)
+        lost = torch.rand(*shape, 1, 1, generator=generator) / SHORTENED_SHARE * context
         is_lost = (torch.arange(1, context + 1)[:, None] <= lost) & (lost < context)
         cut.past.masked_fill_(is_lost, math.nan)
         y = scaled(y, scales := cut.scales(layout), torch.rand(y.shape, generator=generator))
         y.masked_fill_(scales.tiled(cut.past.isnan().all(-2), y), math.nan)
         weights = torch.ones(shape)
-        sizes = SIZE_POWER * scales.scale[:, made:].log().mean(-1)
-        weights[:, made:] = sizes.softmax(-1) * (shape[1] - made)
+        sizes = SIZE_POWER * scales.scale[:, simulated:].log().mean(-1)
+        weights[:, simulated:] = sizes.softmax(-1) * (shape[1] - simulated)
         return Batch(cut.inputs(scales), y, weight=weights)
 
 

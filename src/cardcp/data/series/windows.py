@@ -1,7 +1,7 @@
 """Windows of a panel: the `context` steps before an origin, and the horizon from it on.
 
-A window is only its series and its origin until it is cut, and nothing from the origin on reaches
-its scale or its inputs, but for the known columns.
+A window is held as its series and its origin, and `cut` fetches its values. Its scale and its
+inputs use nothing from the origin on, except the known columns.
 """
 
 import math
@@ -19,11 +19,12 @@ from cardcp.data.series.panel import Panel
 from cardcp.errors import CardcpError
 from cardcp.prediction import Scales
 
-WANTED = 200  # horizons that do not overlap, over all series, to calibrate and to test
-MANY_ZEROS = 0.1  # of a past that is never negative, which make 0 its bound
-FEWEST_WHOLE = 8  # values that show a series to be of whole numbers, where training had none such
-FARTHEST = 1e4  # that a scaled target is learned as
-MOST_CALIBRATED, MOST_NUMBERS = 2000, 200_000  # windows × targets, and × steps too
+WANTED_HORIZONS = 200  # disjoint horizons over all series, to calibrate and again to test
+MANY_ZEROS = 0.1  # a past with this share of zeros, and no negative value, is bounded at 0
+FEWEST_WHOLE = 8  # whole values in a past that get it rounded, if no training series was whole
+SCALED_LIMIT = 1e4  # a scaled target is clipped at this size
+MOST_CALIBRATED = 2000  # windows × targets in a calibration
+MOST_NUMBERS = 200_000  # windows × targets × steps in a calibration
 
 
 class Cut(NamedTuple):
@@ -38,7 +39,10 @@ class Cut(NamedTuple):
     known: Tensor
 
     def scales(self, layout: Layout) -> Scales:
-        """Centre on the latest values, and scale by the mean absolute deviation."""
+        """Centre on the latest values, and scale by the mean absolute deviation of the past.
+
+        The past also decides whether a forecast is rounded, and whether it is bounded at 0.
+        """
         past, seen = self.past, ~self.past.isnan()
         count = seen.sum(-2)
         is_recent = count[..., None, :] - seen.cumsum(-2) < min(layout.season, layout.horizon)
@@ -76,20 +80,20 @@ class Cut(NamedTuple):
 
 
 def scaled(y: Tensor, scales: Scales, uniform: Tensor) -> Tensor:
-    """Return targets, (…, H d), as networks learn them: a whole number spread over its cell."""
+    """Return scaled targets, (…, H d). Whole numbers first get noise of ±0.5 from `uniform`."""
     cells = (uniform - 0.5) * scales.tiled(scales.whole, y)
     y = (y + cells - scales.tiled(scales.centre, y)) / scales.tiled(scales.scale, y)
-    return y.clamp(-FARTHEST, FARTHEST).float()
+    return y.clamp(-SCALED_LIMIT, SCALED_LIMIT).float()
 
 
 @dataclass(frozen=True)
 class Windows:
-    """Index it as you would a tensor's first axis.
+    """Windows of one panel. Indexing it, like a tensor's first axis, gives a subset.
 
     Attributes:
         known: The inputs at each of the panel's places, shape (T, k).
-        series: Each window's, by its number in the panel.
-        origins: The first step of its horizon, counted from its series' start.
+        series: The number in the panel of each window's series.
+        origins: The first step of each window's horizon, counted from its series' start.
     """
 
     panel: Panel
@@ -114,9 +118,9 @@ class Windows:
         return replace(self, series=series, origins=origins)
 
     def between(self, start: Tensor, stop: Tensor, stride: int = 1) -> Self:
-        """Return the `usable` windows whose horizons lie within each series' steps, oldest first.
+        """Return the `usable` windows whose horizons lie from `start` to `stop`, oldest first.
 
-        Both ends have shape (S,). The last horizon ends at `stop`.
+        Both give a step of each series, shape (S,). The last horizon ends at `stop`.
         """
         last = stop - self.layout.horizon
         counts = ((last - start.clamp(min=1)) // stride + 1).clamp(min=0)
@@ -129,10 +133,10 @@ class Windows:
         """Keep the windows that have a past for every target, and a value in their horizon."""
         stop = self.origins + self.layout.horizon
         future = self.panel.has_values(self.series, self.origins, stop)
-        return self[self._have_pasts.all(1) & future.any(1)]
+        return self[self._has_past.all(1) & future.any(1)]
 
     def for_calibration(self) -> Self:
-        """Keep as many as are worth their draws, at random and in order."""
+        """Keep a fixed random sample, in order, to bound the cost of drawing each one's paths."""
         target = self.layout.target
         most = min(MOST_CALIBRATED // len(target.names), MOST_NUMBERS // target.outputs)
         order = torch.randperm(len(self), generator=torch.Generator().manual_seed(0))
@@ -140,18 +144,22 @@ class Windows:
 
     def latest(self, stop: Tensor) -> Self:
         """Return the windows that calibrate: the latest before `stop` that did not train."""
-        return self.between(self._recent(stop, 2), stop).for_calibration()
+        return self.between(self._recent_start(stop, 2), stop).for_calibration()
 
     def arrived(self, stop: Tensor) -> Self:
-        """Likewise for an online calibration: four origins a horizon, wherever a batch ends."""
-        stride, start = max(1, self.layout.horizon // 4), self._recent(stop, 4)
-        start = start.clamp(min=self.layout.context // 2)  # or a batch would lack its past
+        """Return the recent windows before `stop` that update an online calibration.
+
+        The origins are fixed steps of the clock, about four to a horizon, so they do not depend on
+        where one update ends and the next begins.
+        """
+        stride, start = max(1, self.layout.horizon // 4), self._recent_start(stop, 4)
+        start = start.clamp(min=self.layout.context // 2)  # skip origins with too short a past
         return self.between(start, stop - (stop + self.panel.first) % stride, stride)
 
     def checked(self) -> Self:
-        """Refuse to forecast from no past, or without a covariate's future."""
+        """Return these windows, or refuse one that lacks a past or a known column's future."""
         panel, layout = self.panel, self.layout
-        for row, j in (~self._have_pasts).nonzero()[:1].tolist():
+        for row, j in (~self._has_past).nonzero()[:1].tolist():
             series, origin = int(self.series[row]), int(self.origins[row])
             raise CardcpError(
                 f"There is nothing to forecast {panel.name(series)} from: {layout.roles.target[j]} "
@@ -173,7 +181,7 @@ class Windows:
         return self
 
     def cut(self) -> Cut:
-        """Before a series starts, its past is NaN, and its known inputs are those of its start."""
+        """Fetch the values. Before its series starts, a past is NaN and known inputs repeat."""
         context, places = self.layout.context, self._places(-self.layout.context)
         is_early = torch.arange(context) < context - self.origins[..., None]
         past = _rows(self.panel.values, places[..., :context])
@@ -192,7 +200,7 @@ class Windows:
 
     @property
     def indices(self) -> Tensor:
-        """The origins' numbers on the clock."""
+        """Each origin's time, as a count of the clock's steps."""
         return self.panel.first[self.series] + self.origins
 
     @property
@@ -202,7 +210,7 @@ class Windows:
 
     @property
     def periods(self) -> Tensor:
-        """When each origin is: in days since 1970, or in steps. With no shared clock, from now."""
+        """Each origin's time, with dates in days. With no shared clock, 0 is its series' end."""
         if not self.panel.shares_clock:
             return (self.origins - self.panel.ends[self.series]).double()
         return torch.tensor(in_days(self.panel.times[self._places()[:, 0].numpy()]))
@@ -222,12 +230,13 @@ class Windows:
         name = ", ".join(self.panel.names.iloc[series])
         return f"{name} from {self.panel.time(series, int(self.origins[row]))}".strip()
 
-    def _recent(self, stop: Tensor, horizons: int) -> Tensor:
-        span = max(horizons, math.ceil(WANTED / len(stop))) * self.layout.horizon
+    def _recent_start(self, stop: Tensor, horizons: int) -> Tensor:
+        """Return the step `horizons` before `stop`, or more for few series, but after training."""
+        span = max(horizons, math.ceil(WANTED_HORIZONS / len(stop))) * self.layout.horizon
         return self.layout.unseen_from(self.panel, calibration=False).maximum(stop - span)
 
     @property
-    def _have_pasts(self) -> Tensor:
+    def _has_past(self) -> Tensor:
         start = self.origins - self.layout.context
         return self.panel.has_values(self.series, start, self.origins)
 
