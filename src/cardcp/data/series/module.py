@@ -161,7 +161,7 @@ class Series(Data):
         def steps(given: Any, usual: int) -> int:
             if given is None:
                 return max(horizon, usual)
-            return given and max(horizon, round(given * length if given < 1 else given))
+            return max(horizon, round(given * length if given < 1 else given)) if given else 0
 
         test = steps(self.test, min(wanted, int(MOST_HELD_OUT * length) // horizon * horizon))
         usual = min(max(2 * horizon, wanted), int(MOST_HELD_OUT * (length - test)))
