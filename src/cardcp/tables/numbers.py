@@ -14,6 +14,7 @@ from cardcp.tables.missing import AMONG_VALUES, blanked_numbers
 _GAP = "[ \u00a0\u2009\u202f]"
 _SIGNS, _CODES = "$€£¥₹₩₽₺₪", "(?:USD|EUR|GBP|CHF|JPY)"
 _CURRENCY = rf"(?:(?:US|R|A|C)\$|[{_SIGNS}]|{_CODES} | {_CODES})"
+_CURRENCIES = (r"\$|USD", "€|EUR", "£|GBP", "¥|JPY", "CHF", *"₹₩₽₺₪")  # each one's spellings
 _EXPONENT = r"(?:[eE][-+−]?\d{1,3})"
 _INFINITY = "(?i:[-+]?inf(?:inity)?)"
 _THOUSANDS_OR_FRACTION = r"[^\d.,]*[1-9]\d{0,2}[.,]\d{3}[^\d.,]*"
@@ -106,8 +107,8 @@ def _fits(text: pa.Array, mark: str) -> Mask:
 
 
 def _check_currency(cells: Cells) -> None:
-    signs = {sign: to_mask(pc.match_substring(cells.text, sign)) for sign in _SIGNS}
-    shown = [cells.quote(chosen) for chosen in signs.values() if chosen.any()]
+    found = (to_mask(pc.match_substring_regex(cells.text, each)) for each in _CURRENCIES)
+    shown = [cells.quote(chosen) for chosen in found if chosen.any()]
     if len(shown) > 1:
         raise CardcpError(
             f"{shown[0]}, but {shown[1]}. Convert them to one currency, or name the column in "
