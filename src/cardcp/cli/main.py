@@ -5,6 +5,7 @@ import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from tempfile import TemporaryDirectory
 
 import hydra
@@ -20,26 +21,6 @@ from cardcp.cli.signals import Stopped, heeding_signals, stop_on
 from cardcp.cli.task import is_first_rank
 from cardcp.errors import CardcpError
 from cardcp.runs.registry import CONF
-
-
-def train() -> None:
-    _main("train")
-
-
-def calibrate() -> None:
-    _main("calibrate")
-
-
-def evaluate() -> None:
-    _main("evaluate")
-
-
-def predict() -> None:
-    _main("predict")
-
-
-def export() -> None:
-    _main("export")
 
 
 def _main(command: str) -> None:
@@ -74,6 +55,13 @@ def _main(command: str) -> None:
     except Stopped:
         terminal.complain("Stopped", "run the same command again to go on from here.")
         raise
+
+
+train = partial(_main, "train")
+calibrate = partial(_main, "calibrate")
+evaluate = partial(_main, "evaluate")
+predict = partial(_main, "predict")
+export = partial(_main, "export")
 
 
 def _as_sweep(arguments: list[str]) -> list[str]:

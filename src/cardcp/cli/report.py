@@ -61,9 +61,8 @@ def show_tables(runs: Path, output: Path | None = None, overwrite: bool = False)
         terminal.complain("Warning", problem)
     shown, notes = tables(found), legend(found)
     if not shown:
-        raise CardcpError(
-            f"There are no runs with metrics under {runs}. Set runs= to their parent."
-        )
+        remedy = "Set runs= to their parent."
+        raise CardcpError(f"There are no runs with metrics under {runs}. {remedy}")
 
     console = terminal.console()
     console = console if console.is_terminal else terminal.console(width=WIDTH_OFF_TERMINAL)
@@ -91,10 +90,8 @@ def show_tables(runs: Path, output: Path | None = None, overwrite: bool = False)
 
 def _toys_figure(found: SweepResults) -> bytes | None:
     """Draw each model's first run on each toy, if there is any."""
-    toys = [
-        e for e in found.evaluations if bare(e.data) in TOYS and e.metrics.get("qice") is not None
-    ]
-    runs = {(e.model, bare(e.data)): e.run for e in reversed(toys) if e.run}
+    drawn = (e for e in reversed(found.evaluations) if e.metrics.get("qice") is not None)
+    runs = {(e.model, bare(e.data)): e.run for e in drawn if e.run and bare(e.data) in TOYS}
     if not runs:
         return None
     from cardcp.report.sweep.toys import toys_png  # they import matplotlib and torch

@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from cardcp.cli import terminal
 from cardcp.cli.signals import heeding_signals, stop_on
@@ -58,17 +58,15 @@ class Task:
     @property
     def run_key(self) -> str:
         """Equal for tasks that share a run folder, and so cannot run at the same time."""
-        return self.settings["run"] or digest(
-            select(self.settings, (*TRAINING, "runs"), SOURCE), 16
-        )
+        training = select(self.settings, (*TRAINING, "runs"), SOURCE)
+        return self.settings["run"] or digest(training, 16)
 
     @property
     def ranks(self) -> int | None:
         """How many processes it takes, or None if it takes every device that there is."""
         devices, nodes = (self.settings["trainer"][key] for key in ("devices", "num_nodes"))
-        return (
-            max(1, devices * nodes) if isinstance(devices, int) and isinstance(nodes, int) else None
-        )
+        are_counts = isinstance(devices, int) and isinstance(nodes, int)
+        return max(1, devices * nodes) if are_counts else None
 
     def run(self, *, quiet: bool = False) -> Record:
         """Do the job, and return the record of how it ended.
@@ -117,6 +115,7 @@ class Task:
             with _spared_from_collection():
                 from cardcp.runs.commands import execute
                 from cardcp.runs.job import Request, keep_quiet
+                from cardcp.runs.predicting import Written
 
             quiet = quiet or hardware.ranks.rank > 0
             bar = silent if quiet else partial(terminal.bar, transient=self.in_experiment)
@@ -127,14 +126,19 @@ class Task:
                 if self.command == "export":  # which opens an estimator, as `load` does
                     from cardcp.cli.exporting import export
 
-                    outcome: Any = export(request, hardware)
-                else:
-                    outcome = execute(self.command, request, hardware)
-        if outcome is not None and not quiet:
-            (terminal.show_briefly if self.in_experiment else terminal.show)(outcome)
-        if getattr(outcome, "check_failed", False):
+                    export(request, hardware, quiet)
+                    return None
+                if (outcome := execute(self.command, request, hardware)) is None:
+                    return None
+        if isinstance(outcome, Written):
+            if not quiet:
+                terminal.show_written(outcome)
+            return None
+        if not quiet:
+            terminal.show(outcome, briefly=self.in_experiment)
+        if outcome.check_failed:
             raise CardcpError(TOO_LOW)
-        objective = getattr(outcome, "objective", None)  # predict has none
+        objective = outcome.objective
         return float(objective) if objective is not None and math.isfinite(objective) else None
 
     def _account_for(self, error: Exception, quiet: bool) -> Record:

@@ -7,8 +7,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
-from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from rich import box, progress
 from rich.console import Console
@@ -17,7 +16,7 @@ from rich.text import Text
 
 from cardcp.errors import CardcpWarning
 from cardcp.progress import Advance
-from cardcp.report.tables import Table
+from cardcp.report.tables import Table, elided
 
 if TYPE_CHECKING:
     from cardcp.runs.predicting import Written
@@ -29,13 +28,9 @@ CONTROLS = dict.fromkeys([*range(32), *range(127, 160)], " ")  # would steer the
 console = partial(Console, markup=False, highlight=False, emoji=False)
 
 
-class Exported(NamedTuple):
-    """What `export` has to show."""
-
-    path: Path
-    inputs: list[str]
-    outputs: list[str]
-    calibration: str
+def say(line: str) -> None:
+    """Print a line of a result, which may quote a user's text."""
+    console().print(line.translate(CONTROLS), soft_wrap=True)
 
 
 @contextmanager
@@ -71,15 +66,15 @@ def explain(understood: Sequence[tuple[str, str]]) -> None:
         out.print()
 
 
-def show(outcome: "Outcome | Written | Exported") -> None:
+def show(outcome: "Outcome", briefly: bool) -> None:
+    """Print a job's results, or only one line if `briefly`."""
     from cardcp.report import coverage_words, summary, targets, verdict  # too slow for --help
-    from cardcp.runs.predicting import Written
 
-    if isinstance(outcome, Written):
-        return _show_written(outcome)
-    if isinstance(outcome, Exported):
-        return _show_exported(outcome)
     out, run_results = console(), outcome.run_results
+    if briefly:
+        names = ", ".join(result.name for result in run_results.calibrations)
+        out.print(f"{run_results.title}: {names or 'done'}", soft_wrap=True)
+        return
     out.print()
     reused = " (already trained)" if outcome.reused_model else ""
     out.print(run_results.title + reused, style="bold")
@@ -103,7 +98,7 @@ def show(outcome: "Outcome | Written | Exported") -> None:
     if outcome.calibration:
         keys = f"run={outcome.report.parent}", f"calibration={outcome.calibration}"
         out.print(f"Predict with: cardcp-predict {shlex.join(keys)} input=FILE", soft_wrap=True)
-    return out.print()
+    out.print()
 
 
 def show_table(out: Console, table: Table) -> None:
@@ -125,44 +120,21 @@ def show_table(out: Console, table: Table) -> None:
         out.print(drawn, *table.notes)
 
 
-def _show_exported(file: Exported) -> None:
-    inputs = [*file.inputs[:MOST_COLUMNS], *["…"] * (len(file.inputs) > MOST_COLUMNS)]
-    for line in (
-        f"Wrote {file.path} ({file.path.stat().st_size / 1e6:.1f} MB). It gives Python's answers.",
-        f"Inputs: {', '.join(inputs)}",
-        f"Outputs: {', '.join(file.outputs)}",
-        f"Calibration: {file.calibration}",
-    ):
-        console().print(line.translate(CONTROLS), soft_wrap=True)
-
-
-def _show_written(written: "Written") -> None:
-    columns = ", ".join([*written.columns[:8], *["…"] * (len(written.columns) > 8)])
-    out = console()
-    out.print(f"Wrote {written.rows:,} rows to {written.path}: {columns}", soft_wrap=True)
+def show_written(written: "Written") -> None:
+    say(f"Wrote {written.rows:,} rows to {written.path}: {elided(written.columns, 8)}")
     if written.calibration is not None:
-        out.print(f"Calibration: {written.calibration}".translate(CONTROLS), soft_wrap=True)
+        say(f"Calibration: {written.calibration}")
     if written.promise is not None:
-        out.print(f"The answers are the rows that are accepted. {written.promise}", soft_wrap=True)
+        say(f"The answers are the rows that are accepted. {written.promise}")
     if written.coverage is not None:
         what = "The set holds" if "set" in written.columns else "From lower to upper lies"
         if written.enclosing:
             what = "From lower to upper is the span of a region, which holds"
         share = f"{100 * written.coverage:g}% of"
-        held = (
-            f"{share} the true labels, on average over"
-            if written.by_share
-            else f"the truth for {share}"
-        )
-        out.print(f"{what} {held} rows like the calibration rows.", soft_wrap=True)
-
-
-def show_briefly(outcome: "Outcome | Written | Exported") -> None:
-    """One line for a job of an experiment, whose table comes at the end."""
-    if isinstance(outcome, Exported) or not hasattr(outcome, "run_results"):
-        return show(outcome)
-    names = ", ".join(result.name for result in outcome.run_results.calibrations)
-    return console().print(f"{outcome.run_results.title}: {names or 'done'}", soft_wrap=True)
+        held = f"the truth for {share}"
+        if written.by_share:
+            held = f"{share} the true labels, on average over"
+        say(f"{what} {held} rows like the calibration rows.")
 
 
 def tolerate_any_encoding() -> None:

@@ -11,6 +11,8 @@ from torch.nn.functional import cross_entropy
 
 from cardcp.prediction import ClassPrediction
 
+ECE_BINS = 15
+
 
 def by_row(prediction: ClassPrediction, y: Tensor) -> dict[str, Tensor]:
     """Return the columns that `summary` and the plots need, each of shape (n,)."""
@@ -42,9 +44,9 @@ def auroc(confidence: Tensor, right: Tensor) -> float | None:
     return float(roc_auc_score(right, confidence))
 
 
-def ece(confidence: Tensor, right: Tensor, bins: int = 15) -> float:
+def ece(confidence: Tensor, right: Tensor) -> float:
     """Return Σ_b |accuracy - confidence| · share of rows, over even bins of the confidence."""
-    place = (confidence * bins).long()
+    place = (confidence * ECE_BINS).long()
     return (place.bincount(right.double() - confidence).abs().sum() / len(place)).item()
 
 

@@ -91,10 +91,8 @@ def groups(rows: Rows, classes: Sequence[object] | None) -> dict[str, dict[str, 
     if not classes:  # sizes that differ by rounding alone are one group
         return found | {"size": parts(rows.get("side", rows["size"]).astype(np.float32), 5)}
     strata = np.digitize(rows["size"], list(SET_SIZES.values())) - 1
-    return found | {
-        "size": coverage(strata, list(SET_SIZES)),
-        "class": coverage(rows["y"], classes),
-    }
+    found["size"] = coverage(strata, list(SET_SIZES))
+    return found | {"class": coverage(rows["y"], classes)}
 
 
 def worst_slab(projections: NDArray[Any], covered: NDArray[Any]) -> float | None:

@@ -15,12 +15,10 @@ from torch import Tensor
 from cardcp.conformal.bands import SUMMARIES, Bands, quantiles
 from cardcp.conformal.regions import Boxes
 from cardcp.metrics.coverage import Rows
-from cardcp.metrics.regression import CENTRAL, crps, gaussian_crps
+from cardcp.metrics.regression import LEVELS, crps, gaussian_crps
 from cardcp.prediction import PathPrediction
 from cardcp.randomness import RowRandom
 
-DECILES = [i / 10 for i in range(1, 10)]
-LEVELS = [*DECILES, (1 - CENTRAL) / 2, (1 + CENTRAL) / 2]
 TOTALS = ("total_crps", "independent_total_crps")
 MOST_SPANS, MOST_PERIODS = 8, 12  # of steps and of origins, in the tables of coverage
 
@@ -28,7 +26,7 @@ MOST_SPANS, MOST_PERIODS = 8, 12  # of steps and of origins, in the tables of co
 def by_row(prediction: PathPrediction, y: Tensor) -> dict[str, Tensor]:
     """Return each window's sums over its values, and the CRPS of each target's total."""
     draws, scales = prediction.draws, prediction.scales
-    own = quantiles(draws, LEVELS)
+    own = quantiles(draws, [*LEVELS])
     rows = {"y": y, "mean": prediction.mean, "lower": own[-2], "upper": own[-1]}
     rows |= _sums("", prediction.mean, own, crps(draws, y), y)
     for prefix, mean, sd in (
@@ -77,17 +75,15 @@ def covered_by_row(prediction: PathPrediction, bands: Bands, y: Tensor) -> dict[
     assert prediction.periods is not None and prediction.series is not None
     rows = {"y": y, "covered": hits.nanmean(1), "size": bands.size, "time": prediction.periods}
     rows |= {"hits": by_step(hits), "path": bands.covers(y), "distinct": prediction.horizons}
-    rows["naive_errors"] = by_step(
-        (y - prediction.naive).abs() / prediction.naive_sd.clamp(min=1e-100)
-    )
+    naive_errors = (y - prediction.naive).abs() / prediction.naive_sd.clamp(min=1e-100)
+    rows["naive_errors"] = by_step(naive_errors)
     rows["naive_sd"] = prediction.naive_sd.mean(1)
     for name, box in bands.summaries.items():
         rows[name] = held(box, SUMMARIES[name](by_step(y), 1))
     for name, box in (("", bands.step), ("path_", bands.path)):
         rows |= {f"{name}lower": box.lower, f"{name}upper": box.upper}
-    return rows | {
-        "sum_size": (bands.summaries["sum"].upper - bands.summaries["sum"].lower).mean(1)
-    }
+    total = bands.summaries["sum"]
+    return rows | {"sum_size": (total.upper - total.lower).mean(1)}
 
 
 def held(box: Boxes, y: Tensor) -> Tensor:
@@ -102,10 +98,7 @@ def naive_reach(alpha: float) -> float:
 def coverage_summary(rows: Rows, alpha: float) -> dict[str, Any]:
     """`coverage` and `size` are the step band's."""
     errors = rows["naive_errors"]
-    hits = {
-        "": rows["hits"],
-        "naive_": np.where(np.isnan(errors), np.nan, errors <= naive_reach(alpha)),
-    }
+    naive_hits = np.where(np.isnan(errors), np.nan, errors <= naive_reach(alpha))
     metrics: dict[str, Any] = {
         "size": float(rows["size"].mean()),
         "naive_size": 2 * naive_reach(alpha) * float(rows["naive_sd"].mean()),
@@ -116,7 +109,7 @@ def coverage_summary(rows: Rows, alpha: float) -> dict[str, Any]:
     }
     named = {"path": "path", "total": "sum", "max": "max", "min": "min"}
     metrics |= {f"{name}_coverage": _mean(rows[key]) for name, key in named.items()}
-    for prefix, each in hits.items():
+    for prefix, each in (("", rows["hits"]), ("naive_", naive_hits)):
         metrics[f"{prefix}coverage"] = _mean(each)
         for steps in spans(each.shape[1]):
             metrics[f"{prefix}coverage_step_{steps[0] + 1}"] = _mean(each[:, steps])
@@ -132,15 +125,14 @@ def spans(horizon: int) -> list[NDArray[np.int64]]:
 def periods(times: NDArray[np.float64]) -> list[NDArray[np.bool_]]:
     """Return a mask of the windows in each period, oldest first."""
     origins = np.unique(times)
-    return [
-        np.isin(times, each) for each in np.array_split(origins, min(len(origins), MOST_PERIODS))
-    ]
+    by_period = np.array_split(origins, min(len(origins), MOST_PERIODS))
+    return [np.isin(times, each) for each in by_period]
 
 
 def _sums(
     prefix: str, mean: Tensor, levels: Tensor, scores: Tensor, y: Tensor
 ) -> dict[str, Tensor]:
-    errors, deciles = y - levels[:-2], y.new_tensor(DECILES)[:, None, None]
+    errors, deciles = y - levels[:-2], y.new_tensor(LEVELS[:-2])[:, None, None]
     found = {
         "pinball": 2 * torch.maximum(deciles * errors, (deciles - 1) * errors).mean(0),
         "crps": scores,

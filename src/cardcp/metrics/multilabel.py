@@ -8,6 +8,7 @@ from torch import Tensor
 from cardcp.conformal.risk import KeptLabels
 from cardcp.distributions.label_sets import SetMixture
 from cardcp.metrics import coverage
+from cardcp.metrics.classification import mean
 from cardcp.prediction import LabelPrediction
 
 
@@ -27,11 +28,11 @@ def summary(rows: Mapping[str, Tensor], seen: Tensor) -> dict[str, Any]:
     for prefix in ("", "prior_"):
         label, nll = rows[f"{prefix}label"], rows.get(f"{prefix}nll")
         f1 = 2 * (label & y).sum(1) / (label.sum(1) + y.sum(1))
-        metrics[f"{prefix}accuracy"] = _mean((label == y).all(1))
-        metrics[f"{prefix}f1"] = _mean(f1.nan_to_num(1.0))
-        metrics[f"{prefix}hamming_loss"] = _mean(rows["prior_label"] != y)
-        metrics[f"{prefix}nll"] = None if nll is None else _mean(nll)
-    return metrics | {"constant_accuracy": _mean((y == sets[counts.argmax()]).all(1))}
+        metrics[f"{prefix}accuracy"] = mean((label == y).all(1))
+        metrics[f"{prefix}f1"] = mean(f1.nan_to_num(1.0))
+        metrics[f"{prefix}hamming_loss"] = mean(rows["prior_label"] != y)
+        metrics[f"{prefix}nll"] = None if nll is None else mean(nll)
+    return metrics | {"constant_accuracy": mean((y == sets[counts.argmax()]).all(1))}
 
 
 def covered_by_row(prediction: LabelPrediction, sets: KeptLabels, y: Tensor) -> dict[str, Tensor]:
@@ -52,7 +53,3 @@ def coverage_summary(rows: coverage.Rows, alpha: float) -> dict[str, Any]:
         "worst_label_coverage": float(recalls.min(initial=1.0)),
         "infinite_share": float(members.all(1).mean()),
     }
-
-
-def _mean(values: Tensor) -> float:
-    return values.double().mean().item()

@@ -84,17 +84,14 @@ def qice(counts: Tensor) -> Tensor:
 def by_row(prediction: NumberPrediction, y: Tensor) -> dict[str, Tensor]:
     """Return the columns that `summary` and the plots need, each with a leading axis n."""
     rows = {"y": y, "mean": prediction.mean}
-    if prediction.prior_mean is not None:
-        rows["prior_mean"] = prediction.prior_mean
-    if prediction.prior_mean is not None and prediction.error_scale is not None:
-        # f_φ with constant Gaussian noise, which is what CARD must beat.
-        mean, sd = prediction.prior_mean, prediction.error_scale
+    mean, sd = prediction.prior_mean, prediction.error_scale
+    if mean is not None:
+        rows["prior_mean"] = mean
+    if mean is not None and sd is not None:  # f_φ with constant Gaussian noise, for CARD to beat
         levels = torch.tensor(LEVELS, dtype=torch.float64)
         quantiles = mean[:, None] + sd * torch.special.ndtri(levels)[:, None]
-        prior = _placement(quantiles, y) | {
-            "crps": gaussian_crps(mean, sd, y),
-            "nll": _gaussian_nll(mean, sd, y),
-        }
+        scores = {"crps": gaussian_crps(mean, sd, y), "nll": _gaussian_nll(mean, sd, y)}
+        prior = _placement(quantiles, y) | scores
         rows |= {f"prior_{name}": column for name, column in prior.items()}
     if prediction.distribution is not None:
         draws = prediction.distribution.draws
@@ -119,12 +116,9 @@ def of_whole_numbers(distribution: Distribution, y: Tensor, keys: Tensor) -> dic
     """Return the columns of `by_row` for a target with ties, which are broken at random."""
     draws, share = distribution.draws, RowRandom(keys, "ties").uniform(1)
     level = ((draws < y[:, None]) + share[:, None] * (draws == y[:, None])).double().mean(1)
-    lower, upper = distribution.quantiles(torch.tensor(LEVELS[-2:], dtype=torch.float64)).unbind(1)
-    return {
+    central = distribution.quantiles(torch.tensor(LEVELS[-2:], dtype=torch.float64))
+    return _placement(central, y) | {
         "bin": (BINS * level).long().clamp(max=BINS - 1),
-        "inside": (lower <= y) & (y <= upper),
-        "lower": lower,
-        "upper": upper,
         "crps": crps(draws, y),
         "nll": -distribution.log_prob(y),
     }

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from matplotlib.ticker import PercentFormatter
 
-from cardcp.report.canvas import BLUE, GREY, MOST_POINTS, RED, Plot, canvas, finish
+from cardcp.report.canvas import BLUE, DOTTED, MOST_POINTS, RED, Plot, canvas, finish
 from cardcp.report.formats import percent
 from cardcp.report.run_results import Result
 
@@ -39,14 +39,12 @@ def risk_coverage(result: Result) -> Plot:
     risks = np.cumsum(~result.rows["right"][order]) / counts
     figure, axes = canvas("rows answered, most confident first", "error among the answers")
     axes.plot(counts[::step] / len(counts), risks[::step], color=BLUE, label="test rows")
-    axes.axhline(metrics["alpha"], color=GREY, linewidth=1, linestyle=":", label="limit")
+    axes.axhline(metrics["alpha"], label="limit", **DOTTED)
     if metrics["answered"]:
-        axes.plot(
-            metrics["answered"], metrics["answered_error"], "o", color=RED, label="calibrated"
-        )
-    axes.set(
-        xlim=(0, 1.02), ylim=(0, 1.15 * max(metrics["alpha"], risks[len(risks) // 10 :].max()))
-    )
+        reached = metrics["answered"], metrics["answered_error"]
+        axes.plot(*reached, "o", color=RED, label="calibrated")
+    highest = max(metrics["alpha"], risks[len(risks) // 10 :].max())
+    axes.set(xlim=(0, 1.02), ylim=(0, 1.15 * highest))
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_formatter(PercentFormatter(1))
     return finish(figure, "Risk against coverage. Answering more rows brings more errors.")

@@ -12,6 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 BLUE, ORANGE, GREY, PALE, RED = "#1f63b5", "#d9730d", "#8a8f98", "#c4c7cd", "#c62828"
+DOTTED: Any = {"color": GREY, "linewidth": 1, "linestyle": ":"}  # for reference lines
 MOST_POINTS = 2500
 LONGEST_LABEL = 45
 STYLE: Any = {

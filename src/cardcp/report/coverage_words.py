@@ -6,7 +6,7 @@ from typing import Any
 
 from cardcp.conformal.chance import too_low
 from cardcp.report import abstaining
-from cardcp.report.formats import number, percent
+from cardcp.report.formats import mean_size, number, percent
 from cardcp.report.run_results import Result, RunResults
 from cardcp.report.tables import Table
 from cardcp.report.targets import target_report
@@ -49,7 +49,7 @@ def sentences(run_results: RunResults, calibration: Result) -> list[str]:
     subject = f"The {100 * (1 - metrics['alpha']):g}% {noun} ({calibration.name})"
     if not metrics["n_test"]:
         return [f"{subject} were calibrated on {metrics['n_calibration']:,} rows, and not tested."]
-    size = _size(metrics["size"])
+    size = mean_size(metrics["size"])
     if metrics["size"] is None and metrics.get("side"):  # the volume of many targets overflows
         measure, size = "volume^(1/d)", number(metrics["side"])
     elif metrics["size"] is None:
@@ -86,19 +86,18 @@ def sentences(run_results: RunResults, calibration: Result) -> list[str]:
     return said
 
 
+def segment_coverages(metrics: Mapping[str, Any]) -> dict[str, float]:
+    prefix = "coverage_segment_"
+    return {key.removeprefix(prefix): v for key, v in metrics.items() if key.startswith(prefix)}
+
+
 def segments(calibration: Result) -> Table:
     """Return the test rows' coverage by segment, worst first."""
-    metrics, prefix = calibration.metrics, "coverage_segment_"
-    shares = sorted((v, k.removeprefix(prefix)) for k, v in metrics.items() if k.startswith(prefix))
-    rows = [
-        [
-            name,
-            f"{metrics[f'n_segment_{name}']:,}",
-            percent(v),
-            _size(metrics[f"size_segment_{name}"]),
-        ]
-        for v, name in shares[:MOST_SEGMENTS]
-    ]
+    metrics, rows = calibration.metrics, []
+    shares = segment_coverages(metrics)
+    for name in sorted(shares, key=lambda name: (shares[name], name))[:MOST_SEGMENTS]:
+        count, size = metrics[f"n_segment_{name}"], metrics[f"size_segment_{name}"]
+        rows.append([name, f"{count:,}", percent(shares[name]), mean_size(size)])
     worst = f", the worst {len(rows)} of {len(shares):,}" * (len(shares) > len(rows))
     return Table([f"{metrics.get('by')}{worst}", "Rows", "Covered", "Mean size"], rows)
 
@@ -115,7 +114,3 @@ def _guarantee(metrics: Mapping[str, Any]) -> str:
             f"{percent(metrics['running_coverage'])} of them. That tends to the target."
         )
     return "For this calibration nothing is guaranteed."
-
-
-def _size(size: float | None) -> str:
-    return "infinite" if size is None else number(size)

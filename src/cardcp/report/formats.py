@@ -13,6 +13,11 @@ def number(value: float) -> str:
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:#.4g}"
 
 
+def mean_size(size: float | None) -> str:
+    """Write the mean size of regions. JSON has null for infinity."""
+    return "infinite" if size is None else number(size)
+
+
 def moment(value: float, kind: str) -> str:
     """Write a raw value of a column of numbers, dates or times of day."""
     if kind not in ("date", "time"):

@@ -1,17 +1,20 @@
 """`report.html`: one page that needs no other file, no script and no network."""
 
 import base64
+import io
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import yaml
+from PIL import Image
 
-from cardcp.report import confidence, coverage_words, summary
+from cardcp.report import coverage_words, summary
 from cardcp.report.abstaining import abstains
 from cardcp.report.canvas import Plot, styled
-from cardcp.report.history import over_time
+from cardcp.report.confidence_tables import confidence_tables
+from cardcp.report.formats import percent
 from cardcp.report.metric_names import COVERAGE
-from cardcp.report.plots import calibration_plots, model_plots
+from cardcp.report.plots import calibration_plots, model_plots, over_time
 from cardcp.report.run_results import Result, RunResults
 from cardcp.report.tables import Table
 from cardcp.report.targets import target_report
@@ -24,20 +27,23 @@ _recent: dict[str, list[dict[str, str]]] = {}
 
 def render(run_results: RunResults, default: str | None = None) -> str:
     """Return the page. `default` names the calibration that predict uses by default."""
+    metrics = run_results.evaluations[0].metrics
+    # The paper's results are shown only beside metrics of its own data sets.
+    data = "" if "input" in metrics else run_results.config["data"]["kind"]
     by_age = sorted(run_results.calibrations, key=_sequence)
     plotted = {(each.name, "input" in each.metrics): each for each in by_age if each.rows}.values()
     return fill(
         "page.html",
         title=run_results.title,
         verdicts=[*_verdicts(run_results, default)],
-        n_test=run_results.evaluations[0].metrics["n_test"],
+        n_test=metrics["n_test"],
         report=target_report(run_results),
         has_prior=run_results.has_prior,
         in_short=summary.in_plain_words(run_results),
         table=summary.comparison(run_results),
         remarks=summary.remarks(run_results),
-        confidence=confidence.tables(run_results),
-        uncertain=confidence.uncertain_images(run_results),
+        confidence=[*confidence_tables([metrics], run_results.model_name or "", data)],
+        uncertain=[*_uncertain_images(run_results)],
         images=_images(run_results, run_results.evaluations[0], model_plots(run_results)),
         calibrations=[
             _section(run_results, result, any(result is each for each in plotted))
@@ -87,6 +93,23 @@ def _section(run_results: RunResults, result: Result, with_plots: bool) -> dict[
         ],
         "images": _images(run_results, result, plots) if with_plots else [],
     }
+
+
+def _uncertain_images(run_results: RunResults) -> Iterator[dict[str, Any]]:
+    """Yield the least certain images, each with its truth, its prediction and up to three sets."""
+    rows, report = run_results.evaluations[0].rows, target_report(run_results)
+    on_same_rows = [each for each in run_results.calibrations if "input" not in each.metrics]
+    for row, pixels in zip(rows.get("doubtful", ()), rows.get("thumbnails", ()), strict=True):
+        Image.fromarray(pixels.transpose(1, 2, 0)).save(png := io.BytesIO(), "PNG")
+        yield {
+            "png": base64.b64encode(png.getvalue()).decode(),
+            "truth": report.label_text(rows["y"][row]),
+            "label": f"{report.label_text(rows['label'][row])}, {percent(rows['confidence'][row])}",
+            "sets": [
+                (each.name if len(on_same_rows) > 1 else "Set", f"{{{report.set_text(each, row)}}}")
+                for each in on_same_rows[:3]
+            ],
+        }
 
 
 def _images(

@@ -28,3 +28,8 @@ class Table:
     title: str = ""
     words: Sequence[int] = (0,)
     notes: Sequence[str] = ()
+
+
+def elided(names: Sequence[str], most: int) -> str:
+    """Join the first `most` names, and end in "…" if there are more."""
+    return ", ".join(names[:most]) + ", …" * (len(names) > most)

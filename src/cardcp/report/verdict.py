@@ -8,7 +8,7 @@ import numpy as np
 from cardcp.conformal.chance import LEVEL, covered_count, too_low
 from cardcp.metrics.coverage import groups
 from cardcp.report import abstaining
-from cardcp.report.coverage_words import tested_rows
+from cardcp.report.coverage_words import segment_coverages, tested_rows
 from cardcp.report.formats import moment, percent
 from cardcp.report.run_results import Result, RunResults
 from cardcp.report.targets import target_report
@@ -96,11 +96,9 @@ def _failing_parts(run_results: RunResults, result: Result) -> Iterator[Finding]
     for parts, looked_at, remedy in _kinds(run_results, result) if metrics["n_test"] else ():
         # If all the rows fail, only a part that does worse still is worth naming.
         bar = min(1 - metrics["alpha"], metrics["coverage"]) - SMALL_GAP
-        chances = sorted(
-            ((_chance(metrics, part), part) for part in parts if part.coverage < bar),
-            key=lambda pair: pair[0],
-        )
-        if not (failed := [part for p, part in chances if p * looked_at <= LEVEL]):
+        chances = {part: _chance(metrics, part) for part in parts if part.coverage < bar}
+        ranked = sorted(chances, key=chances.__getitem__)
+        if not (failed := [part for part in ranked if chances[part] * looked_at <= LEVEL]):
             continue
         worst, others = failed[0], failed[1:]
         if remedy == _overall_remedy(metrics):  # the periods overlap, so name only the worst
@@ -146,11 +144,8 @@ def _kinds(run_results: RunResults, result: Result) -> Iterator[tuple[list[_Part
         of = f" of {known.targets[0].name}" if known.features else ""
         each = groups(result.rows, known.target.names)["class"]
         parts = [_Part(f"the class {name}{of}", *group, own) for name, group in each.items()]
-        yield (
-            parts,
-            len(parts),
-            again if own else calibrate("method=classwise", "covers each class"),
-        )
+        remedy = again if own else calibrate("method=classwise", "covers each class")
+        yield parts, len(parts), remedy
 
     if latest := [*_latest(run_results, result)]:
         yield latest, len(latest), _overall_remedy(metrics)
@@ -158,11 +153,9 @@ def _kinds(run_results: RunResults, result: Result) -> Iterator[tuple[list[_Part
     for own_parts in target_report(run_results).parts(result):
         yield [_Part(*each) for each in own_parts], len(own_parts), again
 
-    prefix = "coverage_segment_"
-    shares = {key.removeprefix(prefix): v for key, v in metrics.items() if key.startswith(prefix)}
     parts = [
         _Part(f"rows where {metrics['by']} is {name}", metrics[f"n_segment_{name}"], share, True)
-        for name, share in shares.items()
+        for name, share in segment_coverages(metrics).items()
     ]
     yield parts, len(parts), again
 
@@ -175,9 +168,8 @@ def _kinds(run_results: RunResults, result: Result) -> Iterator[tuple[list[_Part
 
     # Only ranges of numbers: a single level was tested above.
     if {"≤", "≥"} & set(conditions := metrics.get("worst_rows", "")):
-        part = _Part(
-            f"rows where {conditions}", metrics["n_worst_rows"], metrics["worst_rows_coverage"]
-        )
+        name = f"rows where {conditions}"
+        part = _Part(name, metrics["n_worst_rows"], metrics["worst_rows_coverage"])
         remedy = "Add a column that marks such rows, and calibrate with method.by=COLUMN."
         yield [part], RANGE_LOOKS, remedy
 

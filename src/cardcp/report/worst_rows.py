@@ -68,10 +68,13 @@ def worst_level(
             found.append((chances[k], column.name, names[k], int(counts[k]), hits[k] / counts[k]))
     if not found:
         return {}
-    keys = ("worst_level_column", "worst_level", "n_worst_level", "worst_level_coverage")
     _, name, level, count, coverage = min(found)
-    return dict(zip(keys, (name, level, count, float(coverage)), strict=True)) | {
-        "n_levels": looked_at
+    return {
+        "worst_level_column": name,
+        "worst_level": level,
+        "n_worst_level": count,
+        "worst_level_coverage": float(coverage),
+        "n_levels": looked_at,
     }
 
 

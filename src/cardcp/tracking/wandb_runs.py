@@ -151,37 +151,33 @@ class WandbRun:
 
     def _allowed(self, metrics: Mapping[str, Any]) -> dict[str, Any]:
         """Return the metrics that may be sent."""
-        return {
-            key: value
-            for key, value in metrics.items()
-            if self.details
-            or not (
-                NAMES_A_LEVEL.search(key)
-                or (isinstance(value, str) and key.rpartition("/")[2] not in SAFE_TEXT)
-            )
-        }
+        if self.details:
+            return dict(metrics)
+        return {key: value for key, value in metrics.items() if not _may_quote_data(key, value)}
 
     def _send_curves(self, folder: Path) -> None:
         """Give a new wandb run the curves that were logged before it began."""
         for stage in STAGES if self.lacks_curves else ():
             for row in read_curves(folder / f"{stage}.csv"):
                 step = int(row.pop("step")) - 1
-                self.logger.log_metrics(
-                    {f"{stage}/{k}": float(v) for k, v in row.items() if v}, step
-                )
+                values = {f"{stage}/{key}": float(cell) for key, cell in row.items() if cell}
+                self.logger.log_metrics(values, step)
         self.lacks_curves = False
 
     def _send_plots(self, run_results: RunResults) -> None:
         named = {"plots/model": model_plots(run_results)}
-        named |= {
-            f"plots/{result.name}": calibration_plots(run_results, result)
-            for result in run_results.calibrations
-        }
+        for result in run_results.calibrations:
+            named[f"plots/{result.name}"] = calibration_plots(run_results, result)
         with styled():
             for key, lazy in named.items():
                 if plots := list(lazy):
                     images = [Image.open(io.BytesIO(plot.png())) for plot in plots]
                     self.logger.log_image(key, images, caption=[plot.caption for plot in plots])
+
+
+def _may_quote_data(key: str, value: Any) -> bool:
+    is_free_text = isinstance(value, str) and key.rpartition("/")[2] not in SAFE_TEXT
+    return is_free_text or bool(NAMES_A_LEVEL.search(key))
 
 
 def _arguments(logger: WandbLogger) -> dict[str, Any]:

@@ -1,7 +1,5 @@
 """A sweep as CSV, in full precision: a row for each calibration, with its model's metrics."""
 
-from typing import Any
-
 import pandas as pd
 
 from cardcp.report.sweep.means import MODEL, calibration_means, model_means
@@ -27,6 +25,6 @@ def as_csv(found: SweepResults) -> str:
     return rows.rename(columns=_inert).to_csv(index=False, lineterminator="\n")
 
 
-def _inert(text: Any) -> Any:
+def _inert(text: str) -> str:
     """Put an apostrophe before text that a spreadsheet would run as a formula."""
     return f"'{text}" if text.startswith(tuple("=+-@\t\r")) else text

@@ -7,7 +7,7 @@ Only the tables of confidence cite the paper whatever the protocol, and say so.
 
 from collections.abc import Mapping
 from functools import cache
-from importlib.resources import files
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
@@ -65,9 +65,8 @@ def published_confidence(data: str) -> dict[str, dict[str, float]]:
 def _is_joint_protocol(data: Mapping[str, Any]) -> bool:
     if data["kind"] not in JOINT or data.get("time") or not data.get("normal_scores"):
         return False
-    return (
-        data["target"] == [f"y{j}" for j in range(JOINT[data["kind"]][0])] and data["test"] == 0.1
-    )
+    targets = [f"y{j}" for j in range(JOINT[data["kind"]][0])]
+    return data["target"] == targets and data["test"] == 0.1
 
 
 def _is_uci_protocol(config: Mapping[str, Any]) -> bool:
@@ -87,5 +86,4 @@ def _is_fashion_protocol(config: Mapping[str, Any], n_test: int) -> bool:
 
 @cache
 def _table() -> pd.DataFrame:
-    with files("cardcp.report").joinpath("sweep/published.csv").open(encoding="utf-8") as stream:
-        return pd.read_csv(stream)
+    return pd.read_csv(Path(__file__).with_name("published.csv"))

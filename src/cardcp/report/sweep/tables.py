@@ -50,9 +50,8 @@ def tables(found: SweepResults) -> list[Table]:
 
 
 def legend(found: SweepResults) -> list[str]:
-    cited = any(
-        e.metrics.keys() & {"published_rmse", "published_accuracy"} for e in found.evaluations
-    )
+    keys = {"published_rmse", "published_accuracy"}
+    cited = any(entry.metrics.keys() & keys for entry in found.evaluations)
     return [LEGEND] * bool(found.evaluations) + [PAPER_LEGEND] * cited
 
 
@@ -77,7 +76,8 @@ def _metric_table(key: str, metric: Metric, models: pd.DataFrame) -> Table:
             for row, name in cells
         ]
         rows.append([str(data), str(runs), *_best_in_bold(texts, losses)])
-        if any(paper := [_published(row, name, metric.share) for row, name in cells]):
+        paper = [Dim(_written(row, f"published_{name}", metric.share, "g")) for row, name in cells]
+        if any(paper):
             rows.append([Dim("  paper"), Dim(f"{some.published_runs.max():g}"), *paper])
     title = metric.label + ", %" * metric.share + f": {metric.meaning}" * bool(metric.meaning)
     return Table(["data", "runs", *columns], rows, title)
@@ -165,16 +165,10 @@ def _mean(
     if decimals is None:
         size = math.floor(math.log10(min(abs(value), 1e9) or 1))
         decimals = 2 if share else max(0, 3 - size)
-    text = _written(
-        row, key, share, ".3g" if decimals > 8 or abs(value) >= 1e9 else f",.{decimals}f"
-    )
+    form = ".3g" if decimals > 8 or abs(value) >= 1e9 else f",.{decimals}f"
+    text = _written(row, key, share, form)
     text += f" ({count})" if (count := row.get(f"{key}_runs", runs)) < runs else ""
     return text.replace("inf", "∞") + "†" * (splits is not None and row["splits"] != splits)
-
-
-def _published(row: Row, key: str, share: bool) -> str:
-    """Write the paper's value with the digits that it has, or nothing."""
-    return Dim(_written(row, f"published_{key}", share, "g"))
 
 
 def _written(row: Row, key: str, share: bool, form: str) -> str:

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from cardcp.report.canvas import Plot
 from cardcp.report.formats import PRIOR, percent
 from cardcp.report.run_results import Result, RunResults
-from cardcp.report.tables import Table
+from cardcp.report.tables import Table, elided
 
 
 class TargetReport(ABC):
@@ -46,8 +46,7 @@ class TargetReport(ABC):
     @property
     def subject(self) -> str:
         """What is predicted."""
-        targets = self.known.targets
-        return ", ".join(target.name for target in targets[:3]) + ", …" * (len(targets) > 3)
+        return elided([target.name for target in self.known.targets], 3)
 
     def regions(self, calibration: Result) -> tuple[str, str]:
         """Return the field's words for a calibration's regions, and for their measure."""
@@ -87,13 +86,13 @@ class TargetReport(ABC):
         """Yield further tables of a calibration, for the terminal and the page."""
         yield from ()
 
-    @abstractmethod
-    def answer(self, y: Any) -> str:
-        """Return one row's y as text."""
+    def label_text(self, y: Any) -> str:
+        """Return one row's class or labels as text. Only discrete targets need it."""
+        raise NotImplementedError
 
-    @abstractmethod
-    def kept(self, calibration: Result, row: int) -> str:
-        """Return a test row's region as text."""
+    def set_text(self, calibration: Result, row: int) -> str:
+        """Return a test row's set as text. Only discrete targets need it."""
+        raise NotImplementedError
 
     @abstractmethod
     def model_plots(self, result: Result) -> Iterator[Plot]: ...

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import numpy as np
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from cardcp.report.canvas import BLUE, GREY, ORANGE, RED, Plot, canvas, finish
+from cardcp.report.canvas import BLUE, DOTTED, ORANGE, RED, Plot, canvas, finish
 from cardcp.report.formats import PRIOR, shortened
 from cardcp.report.run_results import Result, RunResults
 from cardcp.report.targets.base import TargetReport
@@ -24,14 +24,14 @@ class ClassificationReport(TargetReport):
         return super().subject if self.known.features else "its class"  # an image's, or of logits
 
     def path_end(self, y: Any, output: int) -> tuple[str, float, str]:
-        return f"y of class {self.answer(y)}", 1, " Those that end at 1 draw the true class."
+        return f"y of class {self.label_text(y)}", 1, " Those that end at 1 draw the true class."
 
-    def answer(self, y: Any) -> str:
+    def label_text(self, y: Any) -> str:
         return str(self.known.target.names[y])
 
-    def kept(self, calibration: Result, row: int) -> str:
+    def set_text(self, calibration: Result, row: int) -> str:
         """Likeliest first."""
-        names = [self.answer(place) for place in calibration.rows["members"][row] if place >= 0]
+        names = [self.label_text(place) for place in calibration.rows["members"][row] if place >= 0]
         return shortened(names, int(calibration.rows["size"][row]))
 
     def model_plots(self, result: Result) -> Iterator[Plot]:
@@ -51,7 +51,7 @@ def _reliability(run_results: RunResults, result: Result) -> Plot:
         groups = np.array_split(confidence.argsort(), min(10, len(right)))
         points = np.array([(confidence[group].mean(), right[group].mean()) for group in groups])
         axes.plot(*points.T, style, color=colour, markersize=4, label=label)
-    axes.axline((1, 1), slope=1, color=GREY, linewidth=1, linestyle=":", label="ideal")
+    axes.axline((1, 1), slope=1, label="ideal", **DOTTED)
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_formatter(PercentFormatter(1))
         axis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
@@ -63,9 +63,8 @@ def _reliability(run_results: RunResults, result: Result) -> Plot:
 def _set_sizes(result: Result) -> Plot:
     figure, axes = canvas("classes in the set", "test rows")
     sizes, covered = result.rows["size"].astype(int), result.rows["covered"]
-    hits, misses = (
-        np.bincount(sizes[rows], minlength=sizes.max() + 1) for rows in (covered, ~covered)
-    )
+    hits = np.bincount(sizes[covered], minlength=sizes.max() + 1)
+    misses = np.bincount(sizes) - hits
     places = np.arange(len(hits))
     axes.bar(places, hits, color=BLUE, label="covered")
     axes.bar(places, misses, bottom=hits, color="white", edgecolor=RED, hatch="///", label="missed")

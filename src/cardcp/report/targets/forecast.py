@@ -7,14 +7,20 @@ import numpy as np
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from cardcp.metrics import forecast
-from cardcp.report.canvas import BLUE, GREY, ORANGE, Plot, canvas, finish
-from cardcp.report.formats import PRIOR, moment, number, percent
+from cardcp.report.canvas import BLUE, DOTTED, ORANGE, Plot, canvas, finish
+from cardcp.report.formats import PRIOR, mean_size, moment, number, percent
 from cardcp.report.run_results import Result
 from cardcp.report.tables import ABSENT, Table
 from cardcp.report.targets.base import TargetReport
 
 NAIVE = "seasonal naive"
-BANDS = {"": "A step", "path_": "The whole path", "total_": "The total"}
+BANDS = {
+    "": "A step",
+    "path_": "The whole path",
+    "total_": "The total",
+    "naive_": f"A step, {NAIVE}",
+}
+FANS = (("path_", "whole path", "#dfe9f6"), ("", "each step", "#a9c4e6"))
 
 
 class ForecastReport(TargetReport):
@@ -30,9 +36,7 @@ class ForecastReport(TargetReport):
 
     @property
     def subject(self) -> str:
-        return (
-            f"the next {self.known.outputs // len(self.known.targets)} steps of {super().subject}"
-        )
+        return f"the next {self._horizon} steps of {super().subject}"
 
     def regions(self, calibration: Result) -> tuple[str, str]:
         return "bands", "width"
@@ -49,12 +53,6 @@ class ForecastReport(TargetReport):
 
     def against_constant(self, result: Result, prefix: str) -> str | None:
         return None
-
-    def answer(self, y: Any) -> str:
-        return number(y[0])
-
-    def kept(self, calibration: Result, row: int) -> str:
-        return " to ".join(self.answer(calibration.rows[end][row]) for end in ("lower", "upper"))
 
     def path_end(self, y: Any, output: int) -> tuple[str, float, str]:
         return f"{self.known.targets[0].name} at the first step", y[0], ""
@@ -73,11 +71,10 @@ class ForecastReport(TargetReport):
         def share(key: str) -> str:
             return ABSENT if metrics[key] is None else percent(metrics[key])
 
-        def size(key: str) -> str:
-            return "infinite" if metrics[key] is None else number(metrics[key])
-
-        bands = BANDS | {"naive_": f"A step, {NAIVE}"}
-        rows = [[name, share(f"{key}coverage"), size(f"{key}size")] for key, name in bands.items()]
+        rows = [
+            [name, share(f"{key}coverage"), mean_size(metrics[f"{key}size"])]
+            for key, name in BANDS.items()
+        ]
         yield Table(["Band for", "Covered", "Mean width"], rows)
         for title, parts in (("Step", self._steps), ("Origins", self._periods(calibration))):
             rows = [[name, share(key), share(f"naive_{key}")] for key, name in parts.items()]
@@ -97,9 +94,13 @@ class ForecastReport(TargetReport):
             yield _coverage(result, "origins", periods)
 
     @property
+    def _horizon(self) -> int:
+        return self.known.outputs // len(self.known.targets)
+
+    @property
     def _steps(self) -> dict[str, str]:
         """The key of each span of steps' coverage, and its name."""
-        spans = forecast.spans(self.known.outputs // len(self.known.targets))
+        spans = forecast.spans(self._horizon)
         return {f"coverage_step_{s[0] + 1}": _range(str(s[0] + 1), str(s[-1] + 1)) for s in spans}
 
     def _periods(self, result: Result) -> dict[str, str]:
@@ -119,24 +120,18 @@ class ForecastReport(TargetReport):
             axes.set_title(label, fontsize=8)
             truth = charts["y"][row, j::d]
             steps, level = np.arange(1, len(truth) + 1), 1 - bands.metrics.get("alpha", 0.05)
-            for key, name, colour in (
-                ("path_", "whole path", "#dfe9f6"),
-                ("", "each step", "#a9c4e6"),
-            ):
+            for key, name, colour in FANS:
                 if f"{key}lower" in bands.rows:
                     lower, upper = (bands.rows[key + end][row, j::d] for end in ("lower", "upper"))
                     axes.fill_between(steps, lower, upper, color=colour, linewidth=0, label=name)
             paths = axes.plot(steps, charts["chart_paths"][i, :, j::d].T, color=BLUE, linewidth=0.6)
             paths[0].set_label("paths")
-            along = np.arange(1 - len(past), len(truth) + 1)
-            axes.plot(
-                along, [*past, *truth], ".-", color="black", lw=1, markersize=2, label="truth"
-            )
-            axes.axvline(0.5, color=GREY, linewidth=1, linestyle=":")
+            along, values = np.arange(1 - len(past), len(truth) + 1), [*past, *truth]
+            axes.plot(along, values, ".-", color="black", lw=1, markersize=2, label="truth")
+            axes.axvline(0.5, **DOTTED)
             axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-            yield finish(
-                figure, f"A test window: its past, {100 * level:g}% bands and a few paths."
-            )
+            caption = f"A test window: its past, {100 * level:g}% bands and a few paths."
+            yield finish(figure, caption)
 
 
 def _range(first: str, last: str) -> str:
@@ -148,9 +143,7 @@ def _coverage(result: Result, label: str, parts: dict[str, str]) -> Plot:
     for prefix, name, style, colour in (("", "CARD", "o-", BLUE), ("naive_", NAIVE, "s--", ORANGE)):
         shares = np.array([result.metrics[prefix + key] for key in parts], float)
         axes.plot(shares, style, color=colour, markersize=4, label=name)
-    axes.axhline(
-        1 - result.metrics["alpha"], color=GREY, linewidth=1, linestyle=":", label="target"
-    )
+    axes.axhline(1 - result.metrics["alpha"], label="target", **DOTTED)
     names = [name.partition(" to ")[0] for name in parts.values()]
     axes.set_xticks(range(len(parts)), names, rotation=90 * (len(names[0]) > 4))
     axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from cardcp.report.canvas import BLUE, GREY, PALE, Plot, canvas, finish
+from cardcp.report.canvas import BLUE, DOTTED, PALE, Plot, canvas, finish
 from cardcp.report.formats import percent, shortened
 from cardcp.report.run_results import Result
 from cardcp.report.targets.base import TargetReport
@@ -36,23 +36,21 @@ class MultilabelReport(TargetReport):
             f"for {percent(metrics['all_labels_coverage'])}"
         )
 
-    def answer(self, y: Any) -> str:
+    def label_text(self, y: Any) -> str:
         names = [self.known.targets[place].name for place in y.nonzero()[0]]
         return shortened(names[:MOST_NAMED], len(names)) or "none"
 
-    def kept(self, calibration: Result, row: int) -> str:
-        return self.answer(calibration.rows["members"][row])
+    def set_text(self, calibration: Result, row: int) -> str:
+        return self.label_text(calibration.rows["members"][row])
 
     def model_plots(self, result: Result) -> Iterator[Plot]:
         rows = result.rows
         figure, axes = canvas("a label's chance", "share that are true")
         chance, true = rows["chance"].ravel(), rows["y"].ravel()
         bins = np.minimum(chance * 10, 9).astype(int)
-        points = np.array(
-            [(chance[bins == i].mean(), true[bins == i].mean()) for i in np.unique(bins)]
-        )
-        axes.plot(*points.T, "o-", color=BLUE, markersize=4, label="test rows")
-        axes.axline((1, 1), slope=1, color=GREY, linewidth=1, linestyle=":", label="ideal")
+        points = [(chance[bins == i].mean(), true[bins == i].mean()) for i in np.unique(bins)]
+        axes.plot(*np.transpose(points), "o-", color=BLUE, markersize=4, label="test rows")
+        axes.axline((1, 1), slope=1, label="ideal", **DOTTED)
         for axis in (axes.xaxis, axes.yaxis):
             axis.set_major_formatter(PercentFormatter(1, decimals=0))
         yield finish(figure, "All labels of all test rows, in ten bins of their chance.")
@@ -60,11 +58,9 @@ class MultilabelReport(TargetReport):
     def calibration_plots(self, result: Result) -> Iterator[Plot]:
         y, members = result.rows["y"], result.rows["members"]
         figure, axes = canvas("labels in the set", "test rows")
-        for label, mask, style in (
-            ("truth", y, {"color": PALE}),
-            ("calibrated", members, {"color": BLUE, "width": 0.4}),
-        ):
-            axes.bar(*np.unique(mask.sum(1), return_counts=True), label=label, **style)
+        true, kept = (np.unique(mask.sum(1), return_counts=True) for mask in (y, members))
+        axes.bar(*true, color=PALE, label="truth")
+        axes.bar(*kept, color=BLUE, width=0.4, label="calibrated")
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         yield finish(figure, "The sizes of the sets, beside the numbers of true labels.")
 
@@ -72,9 +68,7 @@ class MultilabelReport(TargetReport):
         figure, axes = canvas("label, commonest first", "in the set when it is true")
         recalls = (y & members).sum(0)[shown] / y.sum(0)[shown]
         axes.plot(recalls, "o", color=BLUE, label="test rows")
-        axes.axhline(
-            1 - result.metrics["alpha"], color=GREY, lw=1, linestyle=":", label="1 - alpha"
-        )
+        axes.axhline(1 - result.metrics["alpha"], label="1 - alpha", **DOTTED)
         names = [self.known.targets[place].name[:14] for place in shown]
         axes.set_xticks(range(len(shown)), names, rotation=90)
         axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
