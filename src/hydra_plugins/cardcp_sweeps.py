@@ -13,7 +13,7 @@ from hydra.plugins import launcher
 
 class LocalLauncher(launcher.Launcher):
     def __init__(self, **keys: Any) -> None:
-        """The keys are read again for each job, since they may refer to swept ones."""
+        """Ignore the keys. The dispatcher reads them for each job, as they may use swept values."""
 
     def setup(self, **context: Any) -> None:
         from cardcp.cli.dispatch import Dispatcher
@@ -39,4 +39,4 @@ class Sweeper(basic_sweeper.BasicSweeper):
         self.launcher.setup(**context)
 
     def validate_batch_is_legal(self, batch: Sequence[Sequence[str]]) -> None:
-        """The dispatcher composes every job before it starts any."""
+        """Skip Hydra's check, since the dispatcher composes every job before it starts any."""

@@ -29,14 +29,14 @@ HYDRA_OPTIONS = r"--(cfg|package|info|config-(path|name|dir)|experimental-rerun)
 def prepare_arguments(arguments: list[str]) -> list[str]:
     """Quote users' text, and choose the data and model of the run that `run=` names."""
     sweeping = "-m" in arguments or "--multirun" in arguments
-    prepared = [protect(argument, sweeping) for argument in arguments]
-    # argparse needs all the overrides side by side.
+    prepared = [_quote_if_text(argument, sweeping) for argument in arguments]
+    # argparse needs the overrides to be adjacent, so the added ones go beside the run's.
     at = next((i for i, argument in enumerate(arguments) if key_of(argument) in RUN_KEYS), 0)
     return [*prepared[:at], *_choices_of_run(arguments), *prepared[at:]]
 
 
 def as_override(argument: str) -> str:
-    """Read `--key=value`, as a wandb sweep's agent writes it, with Python's None for null."""
+    """Turn a wandb sweep agent's `--key=value` into `key=value`, and its None into null."""
     if not re.match(r"--[^=]+=", argument) or re.match(HYDRA_OPTIONS, argument):
         return argument
     return re.sub(r"^([^=]+)=None$", r"\1=null", argument.removeprefix("--"))
@@ -46,7 +46,7 @@ def key_of(argument: str) -> str:
     return argument.partition("=")[0].lstrip("+~")
 
 
-def protect(argument: str, sweeping: bool) -> str:
+def _quote_if_text(argument: str, sweeping: bool) -> str:
     """Quote a value in which Hydra would reject accents, read 2024_01 as a number, or expand ${…}.
 
     Values that are already quoted are left alone, as are a sweep's commas. In a list of columns,
@@ -81,7 +81,7 @@ def _quoted(values: list[str]) -> str:
 
 
 def _choices_of_run(arguments: list[str]) -> list[str]:
-    """Hydra accepts a key only if the chosen data or model has it."""
+    """Return the run's `data=` and `model=`, without which Hydra would refuse their keys."""
     named = {key_of(argument): argument.partition("=")[2] for argument in arguments}
     path = named.get("run") or named.get("hydra.run.dir", "")
     run = RunFolder(Path(os.path.expanduser(path)))  # noqa: PTH111
@@ -89,6 +89,7 @@ def _choices_of_run(arguments: list[str]) -> list[str]:
         return []
     config = run.read_config()
     if named.get("data") == "logits" or config["model"]["kind"] == "logits":
-        named["model"] = ""  # the data decides it
+        named["model"] = ""  # data=logits chooses the model itself
     kinds = {group: config[group]["kind"] for group in ("data", "model") if group not in named}
-    return [f"{group}={kind}" for group, kind in kinds.items() if "." not in kind]  # no _target_
+    # A kind with a dot is the path of a user's class, which has no config to choose.
+    return [f"{group}={kind}" for group, kind in kinds.items() if "." not in kind]

@@ -17,7 +17,7 @@ from cardcp.runs.settings import PARTS, Settings, flatten
 from cardcp.words import HARDWARE
 
 GROUPS = (*PARTS, "trainer", "callbacks", "logger")
-# These arguments and callbacks only watch. All others change the model, and so its run's name.
+# These Trainer arguments and callbacks do not change the model. All others go into its run's name.
 WATCHING = (
     *("logger", "log_every_n_steps", "default_root_dir", "profiler", "detect_anomaly"),
     *("enable_checkpointing", "enable_progress_bar", "enable_model_summary"),
@@ -34,7 +34,7 @@ def read_job(config: DictConfig) -> tuple[Settings, list[str]]:
     for group in PARTS:
         kind, target = choices[group], settings[group].get("_target_")
         if target != known.target(group, kind):
-            if group == "data" and group not in named:  # the default data set's keys are not its
+            if group == "data" and group not in named:  # drop the default data set's keys
                 unnamed = [key for key in known.defaults(group, kind) if f"data.{key}" not in named]
                 settings[group] = {k: v for k, v in settings[group].items() if k not in unnamed}
                 settings[group].setdefault("task", "auto")
@@ -58,7 +58,7 @@ def read_job(config: DictConfig) -> tuple[Settings, list[str]]:
 
 
 def _training(settings: Settings) -> Settings:
-    """Take out of `trainer` and `callbacks` all that changes what is trained."""
+    """Remove and return the keys of `trainer` and `callbacks` that change the trained model."""
     trainer, callbacks = settings["trainer"], settings["callbacks"]
     for name, keys in list(callbacks.items()):
         if keys is None:
@@ -107,7 +107,7 @@ def _plain(config: DictConfig) -> Settings:
 
 
 def _check_same_keys(settings: Settings, overrides: list[str], open_groups: list[str]) -> None:
-    """Hydra lets + and ~ add and remove keys. Outside the open groups, they would be ignored."""
+    """Refuse a key that + added or ~ removed, unless it is in one of the `open_groups`."""
     known, actual = (
         {key for key in keys if not any(f"{key}.".startswith(f"{g}.") for g in open_groups)}
         for keys in (_keys_of_choices(overrides), flatten(settings))
@@ -119,7 +119,7 @@ def _check_same_keys(settings: Settings, overrides: list[str], open_groups: list
 
 
 def _keys_of_choices(arguments: list[str]) -> set[str]:
-    """Return the keys that exist with the groups chosen in `arguments`, by their first choices."""
+    """Return the keys of the configs chosen in `arguments`. Of a swept group, take the first."""
     groups = (*GROUPS, "experiment")
     chosen = [a.partition(",")[0] for a in arguments if key_of(a) in groups and a[0] != "~"]
     chosen = [each for each in chosen if "[" not in each]

@@ -35,14 +35,14 @@ class Dispatcher:
     def __init__(
         self, hydra_context: HydraContext, task_function: Launch, config: DictConfig
     ) -> None:
-        self.context, self.start, self.config = hydra_context, task_function, config
+        self.context, self.command, self.config = hydra_context, task_function, config
         self.composed: dict[tuple[str, ...], tuple[Task, str]] = {}
 
     def launch(self, batch: Sequence[Sequence[str]], first: int) -> list[JobReturn]:
         """Run jobs, numbered from `first`, and return their objectives as Hydra expects them."""
-        self.start.sweep = sweep = Path(self.config.hydra.sweep.dir).absolute()
+        self.command.sweep = sweep = Path(self.config.hydra.sweep.dir).absolute()
         jobs = [self._compose(overrides, number) for number, overrides in enumerate(batch, first)]
-        by_keys = defaultdict(list)  # a swept trainer.devices asks for different resources
+        by_keys = defaultdict(list)  # the launcher's keys differ if trainer.devices is swept
         for task, keys in jobs:
             by_keys[keys].append(task)
         own = OWN.get(self.config.hydra.launcher._target_)
@@ -54,14 +54,14 @@ class Dispatcher:
             launcher.run(by_keys[keys])
         if not own:
             self._launch_by_hydra(batch, first)
-        self.start.planned |= {task.record.number: task for task, _ in jobs}
+        self.command.planned |= {task.record.number: task for task, _ in jobs}
         objectives = (current(task).objective for task, _ in jobs)
         return [JobReturn(status=JobStatus.COMPLETED, _return_value=each) for each in objectives]
 
     def _compose(self, overrides: Sequence[str], number: int) -> tuple[Task, str]:
         """Return a job, and its launcher's keys as JSON.
 
-        Hydra takes 0.2 s a job, so one that differs only in its split or seed is copied.
+        Composing takes 0.2 s, so a job is copied from one that differs only in its split or seed.
         """
         counts = {m[1]: int(m[2]) for each in overrides if (m := re.match(SPLIT_OR_SEED, each))}
         rest = tuple(re.sub(SPLIT_OR_SEED, r"\1", each) for each in overrides)
@@ -78,13 +78,13 @@ class Dispatcher:
         del given["_target_"]
         with open_dict(config):
             del config["hydra"]
-        job = self.start.task(config, number), json.dumps(given)
+        job = self.command.task(config, number), json.dumps(given)
         if not interpolates:
             self.composed[rest] = job
         return job
 
     def _launch_by_hydra(self, batch: Sequence[Sequence[str]], first: int) -> None:
-        launcher = Plugins.instance().instantiate_launcher(self.context, self.start, self.config)
+        launcher = Plugins.instance().instantiate_launcher(self.context, self.command, self.config)
         try:
             for result in launcher.launch(batch, initial_job_idx=first):
                 _ = result.return_value  # raises what went wrong outside a task

@@ -1,4 +1,4 @@
-"""`cardcp-export`: the file that `load(run).export(output)` writes, and what it takes and gives."""
+"""`cardcp-export`: write the ONNX file of a run, and print its inputs and outputs."""
 
 import warnings
 from pathlib import Path
@@ -18,7 +18,8 @@ def export(request: Request, hardware: Hardware, quiet: bool) -> None:
     settings, run = request.settings, locate(request, hardware)
     if hardware.ranks.rank:
         return
-    with warnings.catch_warnings(action="ignore", category=CardcpWarning):  # export refuses those
+    # Loading warns of a run with no calibration, which the export refuses anyway.
+    with warnings.catch_warnings(action="ignore", category=CardcpWarning):
         model = opened(run.path, settings["calibration"], request.registry)
     path = Path(settings["output"] or "model.onnx").expanduser()
     with request.progress("Export", None):

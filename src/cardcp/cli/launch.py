@@ -1,4 +1,4 @@
-"""One invocation of a command: it runs Hydra's jobs, then sums them up for the exit code."""
+"""One invocation of a command: it runs Hydra's jobs, and decides the exit code from them."""
 
 import os
 import re
@@ -42,7 +42,7 @@ class Launch:
 
     @property
     def failure_code(self) -> int:
-        """3 if nothing failed but `check=true`."""
+        """The exit code of a failure: 3 if only `check=true` found low coverage, and else 1."""
         return 3 if set(self.failures) == {TOO_LOW} else 1
 
     def __call__(self, config: DictConfig) -> float | None:
@@ -52,7 +52,7 @@ class Launch:
             self.sweep = Path(job.runtime.cwd, job.sweep.dir)
         try:
             task = self.task(config, job.job.num if self.sweep else 0)
-        except CardcpError as error:  # Hydra would add a line of its own
+        except CardcpError as error:  # if raised, Hydra would add a line of its own
             terminal.complain("Error", error)
             self.failures.append(str(error))
             return None
@@ -88,7 +88,7 @@ class Launch:
         try:
             for runs in {t.settings["run"] or t.settings["runs"] for t in done if t.in_experiment}:
                 show_tables(Path(runs))
-        except RefusedOutputError as error:  # the jobs' results stand
+        except RefusedOutputError as error:  # only a warning, since the jobs did succeed
             terminal.complain("Warning", f"{error} Those are keys of cardcp-report.")
         finally:
             SweepStatus(tasks).list_undone(records)

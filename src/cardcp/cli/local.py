@@ -20,7 +20,7 @@ from cardcp.cli.task import Task, reason_for
 from cardcp.errors import CardcpError, check_count
 
 CORE_LIMITS = ("LOKY_MAX_CPU_COUNT", "OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
-TABLE_JOBS_PER_GPU = 4  # their steps are small. An image job fills a GPU alone
+TABLE_JOBS_PER_GPU = 4  # a job on images gets a GPU to itself
 SECONDS_TO_STOP = 20
 
 
@@ -60,11 +60,13 @@ class LocalLauncher:
         on_cpu = all(task.settings["trainer"]["accelerator"] == "cpu" for task in tasks)
         cores, gpus = cpu_count(), [] if on_cpu else visible_gpus()
         count = cores // max(task.ranks or cores for task in tasks)
-        each = max(1, *(task.ranks or len(gpus) for task in tasks))
-        shares = [",".join(gpus[end - each : end]) for end in range(each, len(gpus) + 1, each)]
+        gpus_per_job = max(1, *(task.ranks or len(gpus) for task in tasks))
+        ends = range(gpus_per_job, len(gpus) + 1, gpus_per_job)
+        shares = [",".join(gpus[end - gpus_per_job : end]) for end in ends]
         if shares:
             data = [task.settings["data"] for task in tasks]
-            alone = each > 1 or any("augment" in keys or keys.get("image") for keys in data)
+            has_images = any("augment" in keys or keys.get("image") for keys in data)
+            alone = gpus_per_job > 1 or has_images
             count = min(count, len(shares) * (1 if alone else TABLE_JOBS_PER_GPU))
         count = min(self.n_jobs or max(1, count), len(by_run(tasks)))
         env = {name: os.environ.get(name, str(max(1, cores // count))) for name in CORE_LIMITS}
@@ -81,6 +83,7 @@ def visible_gpus() -> list[str]:
 
 
 def _taken_from(groups: deque[list[Task]]) -> Iterator[Task]:
+    """Yield the jobs of one group after another, from a queue that all workers share."""
     with suppress(IndexError):
         while True:
             yield from groups.popleft()
@@ -103,6 +106,6 @@ def _work(task: Task) -> None:
     try:
         task.run(quiet=True)
     except Stopped as stopped:
-        os._exit(int(stopped.args[0]))  # the pool would keep the process
+        os._exit(int(stopped.args[0]))  # otherwise the pool would keep the process alive
     finally:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)

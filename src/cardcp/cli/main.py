@@ -65,7 +65,7 @@ export = partial(_main, "export")
 
 
 def _as_sweep(arguments: list[str]) -> list[str]:
-    """Hydra ignores a launcher or sweeper without -m, and would then train on a login node."""
+    """Add -m if a launcher or sweeper is named, or Hydra would train on the login node."""
     modes = {"-m", "--multirun", "-r", "--run", "-c", "--cfg", "-i", "--info"}
     keys = set(map(key_of, arguments))
     implied = keys & {"hydra/launcher", "hydra/sweeper"} and not keys & modes
@@ -74,7 +74,7 @@ def _as_sweep(arguments: list[str]) -> list[str]:
 
 @contextmanager
 def _own_sweep_folder(arguments: list[str]) -> Iterator[list[str]]:
-    """torchrun and srun start the whole command in every rank. Only the first leaves a folder."""
+    """Under torchrun or srun, give every rank but the first a temporary sweep folder."""
     at = next((i for i, a in enumerate(arguments) if "=" in a and a[0] != "-"), None)
     if is_first_rank() or at is None:
         yield arguments

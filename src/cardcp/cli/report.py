@@ -102,7 +102,8 @@ def _toys_figure(found: SweepResults) -> bytes | None:
 
 def _outputs(runs: Path, output: Path | None) -> list[Path]:
     if output is None:
-        page = "tables.html" if RunFolder(runs).started else "report.html"  # a run has its own
+        # A run's folder already has a report.html.
+        page = "tables.html" if RunFolder(runs).started else "report.html"
         return [runs / page, runs / "report.csv", runs / "report.tex"]
     if output.suffix.lower() not in (".html", ".csv", ".tex"):
         raise CardcpError(f"output is {output}. Give it the ending .html, .csv or .tex.")

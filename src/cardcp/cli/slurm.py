@@ -24,7 +24,7 @@ from cardcp.errors import CardcpError, check_count
 # Submitit takes these keys as they are, and all others with the prefix slurm_.
 GENERAL = ("name", "timeout_min", "mem_gb", "nodes", "tasks_per_node", "cpus_per_task")
 FIRST_PAUSE, LONGEST_PAUSE = 1.0, 30.0  # seconds between looks at the queue
-LAST_LOOKS = 10  # at the records, a second apart: a shared file system may show them late
+LAST_LOOKS = 10  # seconds to wait for the jobs' records, which a shared file system may show late
 
 
 class SlurmLauncher:

@@ -63,7 +63,7 @@ class Task:
 
     @property
     def ranks(self) -> int | None:
-        """How many processes it takes, or None if it takes every device that there is."""
+        """The job's number of processes, or None if it uses all devices."""
         devices, nodes = (self.settings["trainer"][key] for key in ("devices", "num_nodes"))
         are_counts = isinstance(devices, int) and isinstance(nodes, int)
         return max(1, devices * nodes) if are_counts else None
@@ -72,7 +72,7 @@ class Task:
         """Do the job, and return the record of how it ended.
 
         Args:
-            quiet: Show no bars, results or bad input, since another process reads the record.
+            quiet: Print no bars, results or input errors. Another process reports from the record.
         """
         self.note("running")
         try:
@@ -81,7 +81,7 @@ class Task:
         except Exception as error:
             if self.sweep is None and not isinstance(error, CardcpError | OSError):
                 raise
-            return self._account_for(error, quiet)
+            return self._record_error(error, quiet)
         except BaseException:
             self.note("stopped")
             raise
@@ -111,7 +111,7 @@ class Task:
         if hardware.ranks.group:
             stop_on(signal.SIGTERM, signal.SIGINT)
             terminal.tolerate_any_encoding()
-        with heeding_signals(), _minding_memory():
+        with heeding_signals(), _explaining_lack_of_memory():
             with _spared_from_collection():
                 from cardcp.runs.commands import execute
                 from cardcp.runs.job import Request, keep_quiet
@@ -123,7 +123,7 @@ class Task:
             request = Request(*asked, bar, explain=keep_quiet if quiet else terminal.explain)
             hushed = warnings.catch_warnings(action="ignore")
             with hushed if hardware.ranks.rank else terminal.plain_warnings():
-                if self.command == "export":  # which opens an estimator, as `load` does
+                if self.command == "export":  # `runs` cannot import the estimator that it needs
                     from cardcp.cli.exporting import export
 
                     export(request, hardware, quiet)
@@ -141,7 +141,7 @@ class Task:
         objective = outcome.objective
         return float(objective) if objective is not None and math.isfinite(objective) else None
 
-    def _account_for(self, error: Exception, quiet: bool) -> Record:
+    def _record_error(self, error: Exception, quiet: bool) -> Record:
         if self.sweep is not None and isinstance(error, UnsuitableError):
             return self.note("skipped", reason_for(error))
         if not isinstance(error, CardcpError | OSError):
@@ -170,7 +170,7 @@ def _rank(*variables: str) -> int:
 
 
 @contextmanager
-def _minding_memory() -> Iterator[None]:
+def _explaining_lack_of_memory() -> Iterator[None]:
     """Turn a lack of memory, which torch raises as a RuntimeError, into a clear error."""
     try:
         yield

@@ -1,4 +1,4 @@
-"""What a person sees. Results go to standard output, and all else to standard error."""
+"""The commands' output. Results go to standard output, and all else to standard error."""
 
 import io
 import shlex
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from cardcp.runs.stages import Outcome
 
 MOST_COLUMNS = 30
-CONTROLS = dict.fromkeys([*range(32), *range(127, 160)], " ")  # would steer the terminal
+CONTROLS = dict.fromkeys([*range(32), *range(127, 160)], " ")  # to blank control codes
 
 console = partial(Console, markup=False, highlight=False, emoji=False)
 
@@ -153,7 +153,7 @@ def complain(kind: str, message: object) -> None:
 
 @contextmanager
 def plain_warnings() -> Iterator[None]:
-    """Show our own warnings as a sentence each, with no file and line, and not once a chunk."""
+    """Print each distinct warning once, as a sentence with no file and line."""
     once = cache(partial(complain, "Warning"))
     with warnings.catch_warnings():
         warnings.simplefilter("always", CardcpWarning)

@@ -31,7 +31,7 @@ def best_trial(sweep: Path, records: Sequence[Record]) -> str | None:
 
 
 def tell_wandb_agent(objective: float) -> None:
-    """Log to the run that the agent's variables name, whatever the job's logger has done."""
+    """Log the objective to the sweep agent's wandb run, whichever logger the job has."""
     import wandb
 
     with wandb.init(resume="allow", settings=wandb.Settings(silent=True, console="off")) as run:

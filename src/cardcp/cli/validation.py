@@ -1,4 +1,4 @@
-"""The mistakes that show in a command line alone, told before torch takes seconds to import."""
+"""Checks that need only the command line, made before torch takes seconds to import."""
 
 import re
 from pathlib import Path

@@ -23,7 +23,7 @@ def by_row(prediction: ClassPrediction, y: Tensor) -> dict[str, Tensor]:
 
 
 def summary(rows: Mapping[str, Tensor]) -> dict[str, float | None]:
-    """Return the metrics of `metrics.json`, with None for those of no rows."""
+    """Return the metrics of `metrics.json`."""
     metrics: dict[str, float | None] = {"accuracy": mean(rows["correct"])}
     for prefix in ("", "prior_") if "prior_nll" in rows else ("",):
         confidence, right = rows[f"{prefix}confidence"], rows[f"{prefix}top_is_right"]
@@ -62,5 +62,5 @@ def _of_logits(logits: Tensor, y: Tensor) -> dict[str, Tensor]:
 
 
 def mean(values: Tensor) -> float | None:
-    """Return None for no rows."""
+    """Return the mean in float64, or None if there are no rows."""
     return values.double().mean().item() if len(values) else None

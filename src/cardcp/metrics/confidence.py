@@ -1,7 +1,7 @@
 """The CARD paper's measures of confidence in a single row, PIW and the t-test, and their tables.
 
-Shapes: n rows, N draws, C classes. `by_row` runs on any chunks of a test set, and `summary` takes
-its columns, joined to those of `classification.by_row`.
+PIW is the prediction interval's width. Shapes: n rows, N draws, C classes. `by_row` runs on any
+chunks of a test set, and `summary` takes its columns, joined to those of `classification.by_row`.
 """
 
 import math
@@ -62,9 +62,9 @@ def t_test(draws: ClassDraws) -> Tensor:
 
 
 def measures(prediction: ClassPrediction) -> dict[str, Tensor]:
-    """Return what needs no true class: `widths`, shape (n, C), and columns of shape (n,).
+    """Return the measures that need no true class: `widths`, shape (n, C), and others, (n,).
 
-    `narrowest` is the class of the least PIW, and `one_hot` is whether all of a row's draws are.
+    `narrowest` is the class of the least PIW, and `one_hot` says that all draws are one-hot.
     """
     if count := prediction.gaussian_draws:
         draws = gaussian_draws(prediction.probabilities, prediction.keys, count)
@@ -123,7 +123,7 @@ def summary(rows: Mapping[str, Tensor], classes: Sequence[object]) -> Metrics:
 
 
 def _meaningless(rows: Mapping[str, Tensor]) -> tuple[str, ...]:
-    """Return the measures that fail in most rows. No true class is needed to tell."""
+    """Return the names of the measures that are degenerate in most rows."""
     if rows["one_hot"].double().mean() > 0.5:  # each PIW is then 0 or 1
         return "piw_correct", "piw_incorrect", "accuracy_by_piw", "auroc_piw"
     if (rows["narrowest"] != rows["label"]).double().mean() > 0.5:

@@ -1,4 +1,4 @@
-"""How often regions hold the truth: overall, in groups of rows, and what chance alone allows."""
+"""Coverage and size of regions: overall, in groups of rows, and in the worst slab."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -13,14 +13,14 @@ from cardcp.conformal.level_sets import LevelSets
 from cardcp.conformal.regions import Balls, Boxes, Intervals, LabelSets, Region
 from cardcp.prediction import ClassPrediction, NumberPrediction, Prediction
 
-SET_SIZES = {"0": 0, "1": 1, "2_3": 2, "4_10": 4, "11_100": 11, "101_up": 101}  # by their least
+SET_SIZES = {"0": 0, "1": 1, "2_3": 2, "4_10": 4, "11_100": 11, "101_up": 101}  # least sizes
 DIRECTIONS = 200  # along which slabs are looked for
 SLAB_EDGES = 20
 THINNEST_SLAB = 0.2  # as a share of the rows
 FEWEST_SLAB_ROWS = 100
 PLOTTED_PIECES = 4
 OUTLINED_ROWS, OUTLINE_POINTS = 3, 128  # of each chunk, for the plots
-LISTED_CLASSES = 5  # of each set, likeliest first, and -1 where there are no more
+LISTED_CLASSES = 5  # stored for each set, likeliest first, and padded with -1
 
 Rows = Mapping[str, NDArray[Any]]
 
@@ -66,7 +66,7 @@ def by_row(prediction: Prediction, region: Region, y: Tensor) -> dict[str, Tenso
 
 
 def projections(prediction: Prediction, outputs: Tensor) -> Tensor:
-    """Return Φ(x), or failing that the `outputs`, along the directions of the slabs."""
+    """Project the features Φ(x), or else the `outputs`, on the slabs' fixed random directions."""
     features = (outputs if prediction.features is None else prediction.features).float()
     generator = torch.Generator().manual_seed(0)
     return features @ torch.randn(features.shape[1], DIRECTIONS, generator=generator)
@@ -119,7 +119,7 @@ def worst_slab(projections: NDArray[Any], covered: NDArray[Any]) -> float | None
 def summary(rows: Rows, alpha: float, classes: Sequence[object] | None) -> dict[str, Any]:
     """Return the metrics of a calibration's `metrics.json`."""
     size, found = rows["size"], groups(rows, classes)
-    extent = rows.get("side", size)  # the volume of many targets overflows, and its d-th root not
+    extent = rows.get("side", size)  # `side` is volume^(1/d), which does not overflow
     metrics = {
         "coverage": float(rows["covered"].mean()),
         "size": float(size.mean()),
@@ -149,7 +149,7 @@ def _thinned(curves: list[Tensor]) -> Tensor:
 
 
 def _first_pieces(pieces: Tensor) -> Tensor:
-    """Return shape (PLOTTED_PIECES, 2): the last spans any beyond it, or repeats."""
+    """Return exactly `PLOTTED_PIECES` intervals, by repeating the last or merging the rest."""
     ends = pieces[torch.arange(PLOTTED_PIECES).clamp(max=len(pieces) - 1)]
     ends[-1, 1] = pieces[-1, 1]
     return ends

@@ -1,6 +1,6 @@
-"""Metrics of forecasts and of their bands, beside f_φ's and seasonal naive's. Gaps do not count.
+"""Metrics of forecasts and their bands, beside those of f_φ and of seasonal naive.
 
-`by_row` and `covered_by_row` need only their own windows. Shapes: n windows, H steps, d targets.
+Missing values of y are left out. `by_row` and `covered_by_row` can run on any chunks of windows.
 """
 
 import math
@@ -37,6 +37,7 @@ def by_row(prediction: PathPrediction, y: Tensor) -> dict[str, Tensor]:
             gaussian = mean + sd * torch.special.ndtri(y.new_tensor(LEVELS))[:, None, None]
             rows |= _sums(prefix, mean, gaussian, gaussian_crps(mean, sd.clamp(min=1e-100), y), y)
     paths, truth = prediction.without_gaps(y)
+    # Shuffling the draws of each step gives the total that independent steps would have.
     order = RowRandom(prediction.keys, "steps").uniform(*paths.shape[1:3]).argsort(1)
     shuffled = paths.gather(1, order[..., None].expand_as(paths))
     for name, each in zip(TOTALS, (paths, shuffled), strict=True):
@@ -91,12 +92,12 @@ def held(box: Boxes, y: Tensor) -> Tensor:
 
 
 def naive_reach(alpha: float) -> float:
-    """Return the sds from seasonal naive to either end of its band."""
+    """Return the half-width of seasonal naive's Gaussian band, in standard deviations."""
     return torch.special.ndtri(torch.tensor(1 - alpha / 2)).item()
 
 
 def coverage_summary(rows: Rows, alpha: float) -> dict[str, Any]:
-    """`coverage` and `size` are the step band's."""
+    """Return a calibration's metrics. `coverage` and `size` are of the band for single steps."""
     errors = rows["naive_errors"]
     naive_hits = np.where(np.isnan(errors), np.nan, errors <= naive_reach(alpha))
     metrics: dict[str, Any] = {
@@ -119,6 +120,7 @@ def coverage_summary(rows: Rows, alpha: float) -> dict[str, Any]:
 
 
 def spans(horizon: int) -> list[NDArray[np.int64]]:
+    """Split the steps of a horizon into at most `MOST_SPANS` consecutive groups."""
     return np.array_split(np.arange(horizon), min(horizon, MOST_SPANS))
 
 

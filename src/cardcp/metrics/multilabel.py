@@ -22,7 +22,7 @@ def by_row(prediction: LabelPrediction, y: Tensor) -> dict[str, Tensor]:
 
 
 def summary(rows: Mapping[str, Tensor], seen: Tensor) -> dict[str, Any]:
-    """`accuracy` asks for the whole set. The Hamming loss is that of the chances, cut at a half."""
+    """`accuracy` is of whole sets. The Hamming loss thresholds each probability at 0.5."""
     y, (sets, counts) = rows["y"], seen.bool().unique(dim=0, return_counts=True)
     metrics: dict[str, Any] = {"n_test": len(y)}
     for prefix in ("", "prior_"):
@@ -36,7 +36,7 @@ def summary(rows: Mapping[str, Tensor], seen: Tensor) -> dict[str, Any]:
 
 
 def covered_by_row(prediction: LabelPrediction, sets: KeptLabels, y: Tensor) -> dict[str, Tensor]:
-    """`covered` is what the method promises: the share of true labels held, or all of them."""
+    """`covered` is the share of true labels in the set for `risk`, or else whether all are."""
     p, missed = prediction.probabilities, sets.missed(y)
     rows = {"y": y.bool(), "members": sets.members, "size": sets.size, "missed": missed}
     rows["covered"] = 1 - missed if sets.by_share else missed == 0

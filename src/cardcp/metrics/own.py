@@ -1,4 +1,4 @@
-"""A user's torchmetrics `Metric`s, of the point prediction or the probabilities, and y."""
+"""A user's torchmetrics `Metric`s. They get the point prediction or the probabilities, and y."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -34,7 +34,7 @@ def update(metric: Any, prediction: Tensor, y: Tensor) -> None:
 
 
 def measured(metrics: Mapping[str, Any], prediction: Tensor, y: Tensor) -> dict[str, float]:
-    """Return each metric of all the rows, on this rank alone. One of several values gives each."""
+    """Compute each metric on this rank alone. Several values are named `<name>_<index>`."""
     found: dict[str, float] = {}
     for name, metric in metrics.items():
         metric.reset()

@@ -153,7 +153,7 @@ def of_constant(seen: Tensor, y: Tensor) -> dict[str, float]:
 
 
 def _placement(quantiles: Tensor, y: Tensor) -> dict[str, Tensor]:
-    """Place y among its quantiles at `LEVELS`. Beyond all draws, it counts in an end bin."""
+    """Return y's decile, and whether the last two `quantiles`, the central 95%, enclose it."""
     lower, upper = quantiles[:, -2], quantiles[:, -1]
     return {
         "bin": (y[:, None] > quantiles[:, :-2]).sum(1),

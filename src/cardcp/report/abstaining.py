@@ -1,4 +1,4 @@
-"""What the report says and shows of `method=abstain`, whose promise is not of coverage."""
+"""The sentences and the plot for `method=abstain`, which bounds the error among its answers."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -23,7 +23,7 @@ def promise(metrics: Mapping[str, Any]) -> str:
 
 
 def outcome(metrics: Mapping[str, Any], rows: str) -> str:
-    """`rows` names the rows that it was tested on."""
+    """Say how many of `rows`, such as "500 test rows", were answered, and how many wrongly."""
     if not metrics["answered"]:
         return f"None of {rows} was answered."
     return (

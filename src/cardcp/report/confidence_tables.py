@@ -41,7 +41,7 @@ def confidence_tables(runs: Runs, model: str, data: str = "", start: str = "") -
     Args:
         runs: The metrics of one model on one data set, which are averaged.
         data: The data set's name, by which the paper's rows are found.
-        start: Of each table's title.
+        start: The prefix of each table's title.
     """
     keys = dict.fromkeys(key for run in runs for key in run)
     ends = (key for key in keys if key.startswith("class_") and key.endswith("_pavpu"))
@@ -65,7 +65,7 @@ def confidence_tables(runs: Runs, model: str, data: str = "", start: str = "") -
 
 
 def _finding_errors(runs: Runs, sources: Mapping[str, str], title: str) -> Table:
-    """Each source's best measure is in bold."""
+    """Return the table of AUROCs, with the best measure of each model in bold."""
     shown, rows = [key for key in FINDS_ERRORS if _values(runs, key)], []
     for source, prefix in sources.items():
         found = [_values(runs, prefix + key) for key in shown]

@@ -8,7 +8,7 @@ from cardcp.words import OUR_METRICS
 
 
 class Metric(NamedTuple):
-    """A `share` is shown in percent. The best model has the least `loss`, if that is known."""
+    """How a metric is shown. A `share` is in percent, and the value of least `loss` is best."""
 
     label: str
     meaning: str = ""

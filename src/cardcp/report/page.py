@@ -21,7 +21,7 @@ from cardcp.report.targets import target_report
 from cardcp.report.templates import fill
 from cardcp.report.verdict import findings, problems
 
-KEPT = 32
+MOST_CACHED = 32
 _recent: dict[str, list[dict[str, str]]] = {}
 
 
@@ -63,7 +63,7 @@ def _verdicts(run_results: RunResults, default: str | None) -> Iterator[dict[str
     newest = sorted(run_results.calibrations, key=_sequence)[-1:]
     for name in dict.fromkeys([*(each.name for each in newest), default]):
         if results := [each for each in run_results.calibrations if each.name == name]:
-            # The calibration's own result is the oldest, although each update renumbers it.
+            # Its own result stays first, although an online update raises its sequence number.
             own, later = results[0], sorted(results[1:], key=_sequence)
             tested = [each for each in (own, *later) if each.metrics["n_test"]]
             use = "by default" if name == default else f"with calibration={name}"
@@ -115,11 +115,11 @@ def _uncertain_images(run_results: RunResults) -> Iterator[dict[str, Any]]:
 def _images(
     run_results: RunResults, result: Result, lazy_plots: Iterable[Plot]
 ) -> list[dict[str, str]]:
-    """Draw a result's plots. A sweep rebuilds a page after each job, so recent ones are kept."""
+    """Draw a result's plots, with a cache: a sweep rebuilds the page after each job."""
     key = repr((run_results.config, result.name, result.metrics))
     if key not in _recent:
         _recent[key] = _draw(lazy_plots)
-        if len(_recent) > KEPT:
+        if len(_recent) > MOST_CACHED:
             del _recent[next(iter(_recent))]
     return _recent[key]
 

@@ -1,4 +1,4 @@
-"""A run's plots: those of its kind of target, its reverse process, and its coverage by group."""
+"""A run's plots: those of its kind of target, its reverse process, and its coverage."""
 
 from collections.abc import Iterator
 

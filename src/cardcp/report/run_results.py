@@ -17,12 +17,12 @@ class Result:
     name: str
     metrics: Mapping[str, Any]
     rows: Mapping[str, NDArray[Any]]
-    fell_back: str | None = None  # why a calibration is plain CP, if it was meant not to be
+    fell_back: str | None = None  # why NCP fell back to plain CP, if it did
 
 
 @dataclass(frozen=True)
 class RunResults:
-    """A run's config, and results of its model and of its calibrations. The first result leads."""
+    """A run's config and results. `evaluations` are the model's, with the main one first."""
 
     config: Mapping[str, Any]
     preprocessing: Preprocessing

@@ -1,4 +1,4 @@
-"""The verdict on a calibration: which rows it clearly fails, and the key that mends that."""
+"""The verdict on a calibration: on which rows its coverage clearly fails, and the remedy."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -14,8 +14,8 @@ from cardcp.report.run_results import Result, RunResults
 from cardcp.report.targets import target_report
 
 SMALL_GAP = 0.05  # a part fails only if it is covered this much less than the target
-LATEST_SHARES = (0.1, 0.25, 0.5)  # of the rows, each of which is tried as the latest period
-RANGE_LOOKS = 5  # every table has a worst range of numbers, so it must fail more clearly
+LATEST_SHARES = (0.1, 0.25, 0.5)  # the shares of the rows that are tested as the latest period
+RANGE_TESTS = 5  # the worst range counts as this many tests, since every table has one
 MOST_NAMED = 3  # further classes or segments that fail
 RECALIBRATE = (
     "Calibrate on recent labelled rows with cardcp-calibrate input=FILE. If labels keep coming, "
@@ -37,7 +37,7 @@ class Finding(NamedTuple):
 
 
 class _Part(NamedTuple):
-    """Some test rows. `own` says that they have a threshold of their own."""
+    """A subset of the test rows. `own` says that it has a threshold of its own."""
 
     name: str
     rows: int
@@ -46,7 +46,7 @@ class _Part(NamedTuple):
 
 
 def findings(run_results: RunResults, result: Result) -> list[Finding]:
-    """Return the findings on all rows, on parts of them and on groups, with the verdict first."""
+    """Return the findings on all rows, on subsets of them and on new groups, worst first."""
     abstains = abstaining.abstains(result.metrics)
     parts = [] if abstains else [*_failing_parts(run_results, result)]
     if not {"input", "calibrated_on"} & result.metrics.keys():
@@ -91,14 +91,14 @@ def _of_answers(metrics: Mapping[str, Any]) -> Finding:
 
 
 def _failing_parts(run_results: RunResults, result: Result) -> Iterator[Finding]:
-    """Test each kind of part at `LEVEL`, divided by the number of parts that were looked at."""
+    """Test each family of subsets at `LEVEL`, with Bonferroni's correction."""
     metrics = result.metrics
-    for parts, looked_at, remedy in _kinds(run_results, result) if metrics["n_test"] else ():
+    for parts, tests, remedy in _families(run_results, result) if metrics["n_test"] else ():
         # If all the rows fail, only a part that does worse still is worth naming.
         bar = min(1 - metrics["alpha"], metrics["coverage"]) - SMALL_GAP
-        chances = {part: _chance(metrics, part) for part in parts if part.coverage < bar}
-        ranked = sorted(chances, key=chances.__getitem__)
-        if not (failed := [part for part in ranked if chances[part] * looked_at <= LEVEL]):
+        p_values = {part: _p_value(metrics, part) for part in parts if part.coverage < bar}
+        ranked = sorted(p_values, key=p_values.__getitem__)
+        if not (failed := [part for part in ranked if p_values[part] * tests <= LEVEL]):
             continue
         worst, others = failed[0], failed[1:]
         if remedy == _overall_remedy(metrics):  # the periods overlap, so name only the worst
@@ -121,7 +121,7 @@ def _overall_remedy(metrics: Mapping[str, Any]) -> str:
     return UPDATE if metrics["method"] == "online" else RECALIBRATE
 
 
-def _chance(metrics: Mapping[str, Any], part: _Part) -> float:
+def _p_value(metrics: Mapping[str, Any], part: _Part) -> float:
     """Return how likely so low a coverage is, if the part's rows are covered as all should be."""
     own = {"n_test": part.rows}
     if part.own:  # its share of the calibration rows is taken to be that of the test rows
@@ -129,8 +129,8 @@ def _chance(metrics: Mapping[str, Any], part: _Part) -> float:
     return float(covered_count({**metrics, **own}).cdf(round(part.coverage * part.rows)))
 
 
-def _kinds(run_results: RunResults, result: Result) -> Iterator[tuple[list[_Part], int, str]]:
-    """Yield the parts of each kind, how many were looked at, and their remedy."""
+def _families(run_results: RunResults, result: Result) -> Iterator[tuple[list[_Part], int, str]]:
+    """Yield each family of subsets, the number of tests that it counts as, and its remedy."""
     metrics, known = result.metrics, run_results.preprocessing
     again = "Calibrate on more rows like them, with cardcp-calibrate input=FILE."
 
@@ -171,7 +171,7 @@ def _kinds(run_results: RunResults, result: Result) -> Iterator[tuple[list[_Part
         name = f"rows where {conditions}"
         part = _Part(name, metrics["n_worst_rows"], metrics["worst_rows_coverage"])
         remedy = "Add a column that marks such rows, and calibrate with method.by=COLUMN."
-        yield [part], RANGE_LOOKS, remedy
+        yield [part], RANGE_TESTS, remedy
 
 
 def _latest(run_results: RunResults, result: Result) -> Iterator[_Part]:
@@ -193,7 +193,7 @@ def _latest(run_results: RunResults, result: Result) -> Iterator[_Part]:
 
 
 def _of_groups(metrics: Mapping[str, Any]) -> Iterator[Finding]:
-    """Say how new groups, or rows that are no copies, were covered in `runs.hidden_groups`."""
+    """Report the coverage of unseen groups and unduplicated rows, from `runs.hidden_groups`."""
 
     def measured(key: str, noun: str) -> str:
         return (

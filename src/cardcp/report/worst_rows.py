@@ -1,4 +1,4 @@
-"""The worst-covered test rows, as a level or as conditions on a table's own columns."""
+"""The search for the worst-covered test rows, described by a table's own columns."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -10,7 +10,7 @@ from scipy.stats import binom
 from cardcp.data.columns import Category, Column
 from cardcp.report.formats import moment
 
-FEWEST_ROWS, SMALLEST_SHARE = 20, 0.05  # of the rows that choose
+FEWEST_ROWS, SMALLEST_SHARE = 20, 0.05  # that a condition must hold of the choosing half
 CUTS = (0.05, 0.1, 0.2, 0.35, 0.5, 0.65, 0.8, 0.9, 0.95)
 MOST_ROWS, MOST_LEVELS = 20_000, 24
 
@@ -23,7 +23,7 @@ def worst_rows(columns: Sequence[Column], x: NDArray[Any], covered: NDArray[Any]
     """
     order = np.random.default_rng(0).permutation(len(x))[:MOST_ROWS]
     x, covered, choosing = x[order], covered[order], np.arange(len(order)) % 2 == 0
-    missed = (covered[choosing].mean() - covered) * choosing  # in excess
+    missed = (covered[choosing].mean() - covered) * choosing  # misses beyond the average
     fewest, inside = max(FEWEST_ROWS, SMALLEST_SHARE * choosing.sum()), np.ones(len(x), bool)
     best, said = 0.0, list[str]()
     for _ in range(2):
@@ -34,7 +34,7 @@ def worst_rows(columns: Sequence[Column], x: NDArray[Any], covered: NDArray[Any]
                 if (n := (rows & choosing).sum()) >= fewest and missed @ rows > best * n**0.5:
                     best, found = missed @ rows / n**0.5, (text, rows)
         if found:
-            said, inside, best = [*said, found[0]], found[1], 1.2 * best  # a second must earn it
+            said, inside, best = [*said, found[0]], found[1], 1.2 * best  # a second must gain 20%
     measured = covered[inside & ~choosing]
     if not said or not len(measured):
         return {}

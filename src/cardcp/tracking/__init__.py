@@ -1,1 +1,1 @@
-"""What a job, which has several Trainers, adds to Lightning's loggers."""
+"""Logging of a whole job, which runs several Trainers, through Lightning's loggers."""

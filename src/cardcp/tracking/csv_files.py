@@ -1,4 +1,4 @@
-"""Each stage's curves, in a file that is always whole and that a resumed stage extends."""
+"""Each training stage's curves, in a CSV file that survives a kill and a resumption."""
 
 import csv
 import io
@@ -27,10 +27,10 @@ class CurvesLogger(Logger):
         self.folder, self.pending = folder, dict[str, Any]()
 
     def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
-        """The run's `config.yaml` holds them."""
+        """Log nothing, since the run's `config.yaml` holds the hyperparameters."""
 
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
-        """Write a row once the training loss arrives, and drop rows from beyond a checkpoint."""
+        """Write a row once the training loss arrives. It replaces rows of this or a later step."""
         self.pending |= metrics
         if (stage := next((each for each in STAGES if f"{each}/loss" in metrics), None)) is None:
             return

@@ -34,7 +34,7 @@ class Loggers:
         return [*self.loggers, CurvesLogger(curves)]
 
     def log_results(self, run_results: RunResults) -> None:
-        """Log the final metrics. Only `evaluate`, which has several calibrations, names them."""
+        """Log the final metrics. `evaluate` prefixes each calibration's with its name."""
         metrics: dict[str, Any] = {}
         for result in run_results.calibrations:
             prefix = f"{result.name}/" if self.job.command == "evaluate" else ""

@@ -28,7 +28,7 @@ from cardcp.report.sweep.results import data_label
 from cardcp.tracking.csv_files import read_curves
 from cardcp.words import OF_A_CLASS, STAGES
 
-NAMES_A_LEVEL = re.compile(rf"(^|/)((coverage_class|(n|coverage|size)_segment)_|{OF_A_CLASS}$)")
+NAMES_A_VALUE = re.compile(rf"(^|/)((coverage_class|(n|coverage|size)_segment)_|{OF_A_CLASS}$)")
 SAFE_TEXT = ("method", "score")  # any other metric that is text may quote the data
 SECONDS_TO_CONNECT = 15
 _unreachable: list[str] = []  # why wandb's server failed, so that this process tries it only once
@@ -43,7 +43,7 @@ class JobInfo:
         settings: The job's resolved settings.
         launch: Shared by the jobs of a sweep, and by no others.
         command: `train`, `calibrate` or `evaluate`.
-        name: Tells the jobs of one run apart: that of the calibration or evaluation asked for.
+        name: The name of its calibration or evaluation, which tells the jobs of one run apart.
     """
 
     run: Path
@@ -56,7 +56,7 @@ class JobInfo:
 class WandbRun:
     """Starts, resumes and ends a logger's run. `<run>/logs/wandb-*.json` records it for the job.
 
-    Without `logger.details`, nothing is sent that shows a row, or names a class, segment or level.
+    Without `logger.details`, nothing is sent that shows a row, or names a class or a segment.
     """
 
     def __init__(self, job: JobInfo, logger: WandbLogger) -> None:
@@ -65,7 +65,7 @@ class WandbRun:
         if not isinstance(self.details, bool):
             raise CardcpError(f"logger.details is {self.details!r}. Set it to true or false.")
         self.given = _arguments(logger)
-        # Training and calibrating to the same end are one job.
+        # `train` and `calibrate` share a wandb run if they make the same calibration.
         asked = [job.settings.get(key) for key in ("model", "backbone", "seed", "input")]
         asked += [self.given["project"], self.given.get("entity"), job.command == "evaluate"]
         code = hashlib.sha256(json.dumps(asked, sort_keys=True).encode()).hexdigest()[:6]
@@ -100,7 +100,7 @@ class WandbRun:
                 run.finish(exit_code=int(status in ("failed", "stopped")))
 
     def start_training(self, curves: Path) -> None:
-        """Forget the finished jobs, which were of an older model, and send any curves so far."""
+        """Delete the records of an older model's finished jobs, and send the curves so far."""
         for path in self.job.run.glob("logs/wandb-*.json"):
             if files.read_json(path).get("finished"):
                 files.remove(path)
@@ -137,7 +137,7 @@ class WandbRun:
             "allow_val_change": True,  # a job may resume on other hardware
         }
         keys = defaults | self.given
-        if (folder := Path(keys["dir"])) == job.run / "logs":  # which goes if the run diverges
+        if (folder := Path(keys["dir"])) == job.run / "logs":  # it is deleted if training diverges
             folder = Path(os.environ.get("WANDB_DIR") or job.run)
         keys["dir"] = folder.absolute()  # wandb's process may have another working folder
         run = _connect(self.logger, keys, self.record["id"])
@@ -150,7 +150,6 @@ class WandbRun:
         files.write_json(self.path, self.record | now | {"finished": finished})
 
     def _allowed(self, metrics: Mapping[str, Any]) -> dict[str, Any]:
-        """Return the metrics that may be sent."""
         if self.details:
             return dict(metrics)
         return {key: value for key, value in metrics.items() if not _may_quote_data(key, value)}
@@ -177,7 +176,7 @@ class WandbRun:
 
 def _may_quote_data(key: str, value: Any) -> bool:
     is_free_text = isinstance(value, str) and key.rpartition("/")[2] not in SAFE_TEXT
-    return is_free_text or bool(NAMES_A_LEVEL.search(key))
+    return is_free_text or bool(NAMES_A_VALUE.search(key))
 
 
 def _arguments(logger: WandbLogger) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Published metrics, most of them from Han, Zheng and Zhou (2022), and the runs that they fit.
+"""Published metrics, most of them from Han, Zheng and Zhou (2022), and when a run is comparable.
 
 Left out are those whose protocol a run's files cannot confirm: Year, whose split may not be the
 paper's, CIFAR and ImageNet, and the NCP paper's, which need its authors' classifiers and splits.

@@ -62,7 +62,7 @@ def bare(label: str) -> str:
 def by_cause(jobs: Iterable[tuple[str, str, str]]) -> list[tuple[str, str, list[str]]]:
     """Group jobs, given as (state, reason, name), so that a reason is told once.
 
-    Skips that differ only in a first number, as splits past a set's count do, share a reason.
+    Reasons for skipping that differ only in their first number, such as a split's, count as one.
     """
     groups: dict[tuple[str, str], tuple[str, str, list[str]]] = {}
     for state, reason, name in jobs:

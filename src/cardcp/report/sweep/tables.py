@@ -31,7 +31,7 @@ JOINT_NOTE = (
 )
 WITH_PRIOR = ("card", "card_paper")
 
-Row = Any  # of the frames of `means`, as a dict
+Row = Any  # a row of `model_means` or `calibration_means`, as a dict
 
 
 def tables(found: SweepResults) -> list[Table]:
@@ -140,7 +140,7 @@ def _gap_tables(gaps: Sequence[Gap]) -> Iterator[Table]:
 
 
 def _best_in_bold(texts: list[str], losses: list[float]) -> list[str]:
-    """A cell whose loss is NaN does not compete, and a lone competitor wins nothing."""
+    """Put the text of least loss in bold, if at least two losses are not NaN."""
     rivals = [loss for loss in losses if not math.isnan(loss)]
     best = min(rivals) if len(rivals) > 1 else math.inf
     return [

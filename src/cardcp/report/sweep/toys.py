@@ -1,4 +1,4 @@
-"""The CARD paper's figure: for each toy, the test rows under one draw for each."""
+"""The CARD paper's figure of the toy data sets: their test rows, and one draw for each row."""
 
 import math
 from collections.abc import Mapping

@@ -15,11 +15,12 @@ class TargetReport(ABC):
 
     Attributes:
         region: The plain words for a region.
-        baseline: The prefix of the metrics that must beat a constant's.
+        baseline: The prefix of the metrics that are compared with a constant prediction's.
         groups: The axis labels of coverage by group.
         notes: What a reader must know of the metrics.
         rivals: The names of further columns beside f_φ's, and their metrics' prefixes.
-        row: What one is called.
+        prior_noise: The sentence on how f_φ is given a distribution.
+        row: The word for one row of data.
         caveat: What coverage does not promise.
     """
 
@@ -79,7 +80,7 @@ class TargetReport(ABC):
         return self.known.targets[output].name, y[output], ""
 
     def parts(self, calibration: Result) -> Iterator[list[tuple[str, int, float]]]:
-        """Yield further kinds of part for the verdict: each one's name, rows and coverage."""
+        """Yield further families of subsets for the verdict, each as (name, rows, coverage)."""
         yield from ()
 
     def tables(self, calibration: Result) -> Iterator[Table]:

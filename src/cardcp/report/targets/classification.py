@@ -21,7 +21,7 @@ class ClassificationReport(TargetReport):
 
     @property
     def subject(self) -> str:
-        return super().subject if self.known.features else "its class"  # an image's, or of logits
+        return super().subject if self.known.features else "its class"  # images or logits
 
     def path_end(self, y: Any, output: int) -> tuple[str, float, str]:
         return f"y of class {self.label_text(y)}", 1, " Those that end at 1 draw the true class."
@@ -30,7 +30,7 @@ class ClassificationReport(TargetReport):
         return str(self.known.target.names[y])
 
     def set_text(self, calibration: Result, row: int) -> str:
-        """Likeliest first."""
+        """List the classes, likeliest first."""
         names = [self.label_text(place) for place in calibration.rows["members"][row] if place >= 0]
         return shortened(names, int(calibration.rows["size"][row]))
 

@@ -119,7 +119,7 @@ def _intervals(run_results: RunResults, result: Result, target: int) -> Plot:
 
 
 def _joint_plots(run_results: RunResults, result: Result) -> Iterator[Plot]:
-    """Yield those that a model's result, or a calibration's, has the columns for."""
+    """Yield the plots of several targets together, for which the result has the columns."""
     if "draws" in result.rows:
         yield _paths(result) if result.rows["y"].shape[1] > 2 else _errors(run_results, result)
     if "outline" in result.rows and np.isfinite(result.rows["outline"]).any():
