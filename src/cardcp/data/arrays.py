@@ -37,8 +37,7 @@ def by_name(
     """
     values = named(values)
     known = [each for each in (columns, aliases) if each and not is_default(each)]
-    is_series = isinstance(values, pd.Series)
-    if is_series and any(_is_row(values, each) for each in known):
+    if isinstance(values, pd.Series) and any(_is_row(values, each) for each in known):
         values = as_row(values)
     given = labels_of(values)
     if given and not is_default(given) and set(given) == set(aliases or ()) != set(columns or ()):
@@ -97,11 +96,9 @@ def as_features(
     if (features is None) == bool(width):
         was, remedy = ("had", "Pass features= here too") if width else ("had no", "Leave them out")
         raise CardcpError(f"Calibration {was} features. {remedy}, or calibrate again.")
-    return (
-        as_matrix("features", by_name("features", features, columns), rows, width)
-        if width
-        else None
-    )
+    if not width:
+        return None
+    return as_matrix("features", by_name("features", features, columns), rows, width)
 
 
 def _is_row(series: "pd.Series[Any]", names: Sequence[str]) -> bool:
@@ -121,13 +118,12 @@ def as_labels(labels: Any, rows: int | None = None) -> NDArray[Any]:
         if len({isinstance(label, str) for label in array}) > 1:
             raise CardcpError("labels mixes text with missing values or numbers. Use one kind.")
         array = np.array(array.tolist())
-    if array.dtype.kind not in "biufSU" or (
-        array.dtype.kind == "f" and not np.isfinite(array).all()
-    ):
+    kind = array.dtype.kind
+    if kind not in "biufSU" or (kind == "f" and not np.isfinite(array).all()):
         raise CardcpError(
             "labels has missing values, or is neither text nor numbers. Mend those rows."
         )
-    return np.char.decode(array, "utf-8") if array.dtype.kind == "S" else array
+    return np.char.decode(array, "utf-8") if kind == "S" else array
 
 
 def _check_length(name: str, length: int, rows: int | None) -> None:

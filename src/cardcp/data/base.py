@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Literal
 import torch
 from lightning.pytorch import LightningDataModule
 from torch import Tensor
-from torch.utils.data import DataLoader, Subset
+from torch.utils.data import DataLoader, StackDataset, Subset
 
 from cardcp.batch import Batch
 from cardcp.data.cache import Cache, Mapped
@@ -88,9 +88,7 @@ class Data(LightningDataModule, ABC):
         self.test_rows: Rows
         self.validation_rows: Rows | None = None  # those of `data.validation`
         self.preprocessing: Preprocessing
-        self.stored_preprocessing: Preprocessing | None = (
-            None  # a stored model's, to use in place of a new fit
-        )
+        self.stored_preprocessing: Preprocessing | None = None  # a trained model's: none is fitted
         self.fingerprint: str
         self._inputs_for: tuple[Any, Any, Tensor] | None = None
         self._check_keys()
@@ -126,9 +124,9 @@ class Data(LightningDataModule, ABC):
     def training_numbers(self) -> float:
         """The number of values in the training x, which sets the threads. Infinite for images."""
         known = self.preprocessing
-        return (
-            math.inf if known.image or known.tensors else self.training_size * len(known.features)
-        )
+        if known.image or known.tensors:
+            return math.inf
+        return self.training_size * len(known.features)
 
     @property
     def fixed_batch_size(self) -> int | None:
@@ -150,15 +148,11 @@ class Data(LightningDataModule, ABC):
         x and y are as the networks read them. A batch that has ids may hold rows that some member
         must not learn from: `folds.held_out[:, batch.id]` tells which.
         """
-        rows = self._for_networks("train")
-        rows = rows._replace(y=self.preprocessing.encode_y(rows.y))
+        rows, ranks, loading = self._for_networks("train"), self.job_ranks, self.batch_loading
+        rows = rows._replace(y=self.preprocessing.target.encode(rows.y))
         if not self.preprocessing.image:
-            return row_dataloaders(
-                rows, folds, batch_size, seed, self.job_ranks, self.batch_loading
-            )
-        train = RowEpochs(
-            rows, folds, batch_size, seed, self.job_ranks, self.batch_loading, self._pixels
-        )
+            return row_dataloaders(rows, folds, batch_size, seed, ranks, loading)
+        train = RowEpochs(rows, folds, batch_size, seed, ranks, loading, self._pixels)
         return train, Kept(InOrder(held_out(rows, folds, VALIDATED_IMAGES), 64, read=self._pixels))
 
     def ordered_dataloader(self, part: Part = "train") -> Iterable[Batch]:
@@ -167,9 +161,8 @@ class Data(LightningDataModule, ABC):
         if not self.preprocessing.image:
             return InOrder(rows, max(1, len(rows.y)), self.job_ranks)
         most = PIXELS * (8 if self.job_device.type == "cuda" else 1) // self._view.size**2
-        return InOrder(
-            rows, max(1, min(256, most)), self.job_ranks, self.batch_loading, self._pixels
-        )
+        size = max(1, min(256, most))
+        return InOrder(rows, size, self.job_ranks, self.batch_loading, self._pixels)
 
     def predict_dataloader(self, part: Part = "test", batch_size: int = 1024) -> Iterable[Batch]:
         """Return this rank's share of one pass, with x as a `Predictor` takes it."""
@@ -193,9 +186,8 @@ class Data(LightningDataModule, ABC):
         ids = torch.arange(len(y))
         if part != "train":
             return Batch(x if known.image else known.encode_x(x), y, ids)
-        return Batch(
-            x if known.image else self._training_inputs(), y, ids, self.weights, self.groups
-        )
+        x = x if known.image else self._training_inputs()
+        return Batch(x, y, ids, self.weights, self.groups)
 
     def _training_inputs(self) -> Tensor:
         """A training row's category is encoded by the targets of other rows, never by its own."""
@@ -207,11 +199,9 @@ class Data(LightningDataModule, ABC):
 
     @property
     def _view(self) -> View:
-        known = self.preprocessing
-        assert known.image
-        return self.image_view or View(
-            known.image[0], known.image[1], ranges=known.source.get("ranges")
-        )
+        shape, source = self.preprocessing.image, self.preprocessing.source
+        assert shape
+        return self.image_view or View(shape[0], shape[1], ranges=source.get("ranges"))
 
     @property
     def _pixels(self) -> Any:
@@ -220,10 +210,9 @@ class Data(LightningDataModule, ABC):
     def _pairs(self, part: Part) -> Any:
         """Return a dataset of (x, y). Images are floats from 0 to 1."""
         x, y, *_ = self._for_networks(part)
-        y = self.preprocessing.encode_y(y)
-        if not self.preprocessing.image:
-            return Mapped(_pair, x, y)
-        return Mapped(partial(_image_pair, x, self._view), torch.arange(len(y)), y)
+        if self.preprocessing.image:
+            x = Mapped(partial(_image, x, self._view), torch.arange(len(y)))
+        return StackDataset(x, self.preprocessing.target.encode(y))
 
     def _tenth(self, held_out: bool) -> Subset[Any]:
         rows = Folds.single(self.groups, 0.1, self.split).held_out[0] == held_out
@@ -251,9 +240,5 @@ class Data(LightningDataModule, ABC):
             )
 
 
-def _pair(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-    return x, y
-
-
-def _image_pair(images: Any, view: View, row: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-    return images[row[None]].pixels(view)[0] / 255, y
+def _image(images: Any, view: View, row: Tensor) -> Tensor:
+    return images[row[None]].pixels(view)[0] / 255

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any, Self
+from typing import IO, Any
 
 import numpy as np
 import torch
@@ -60,7 +60,8 @@ class Cache:
         if (path := self.ranks.first(lambda: self._find(file, len(known.id)))) is None:
             path = self.folders[0] / file
             self._write(path, len(known.id), self._shown(self.ranks.to_first(own), known))
-        return known._replace(x=DiskRows.open(path))
+        saved = np.load(path, mmap_mode="r")
+        return known._replace(x=DiskRows(path.open("rb", buffering=0), saved.shape, saved.offset))
 
     def whole(self, loader: Iterable[Batch]) -> Batch:
         """Return all the ranks' rows in memory, in order and in their own precision."""
@@ -141,12 +142,6 @@ class DiskRows:
     def __init__(self, file: IO[bytes], shape: tuple[int, ...], offset: int) -> None:
         self.file, self.shape, self.offset = file, shape, offset
         weakref.finalize(self, file.close)
-
-    @classmethod
-    def open(cls, path: Path) -> Self:
-        """Open an `.npy` file."""
-        mapped = np.load(path, mmap_mode="r")
-        return cls(path.open("rb", buffering=0), mapped.shape, mapped.offset)
 
     def __len__(self) -> int:
         return self.shape[0]

@@ -64,9 +64,8 @@ class ClassOutputs:
         unit = _in_unit_range(outputs)
         probabilities = bool(unit.all() and (outputs > 0).any())
         share = (int(unit.sum()) + 1) / (len(unit) + 2)
-        self = cls(
-            declared or _guess_classes(found, count), columns, probabilities, names, None, share
-        )
+        classes = declared or _guess_classes(found, count)
+        self = cls(classes, columns, probabilities, names, None, share)
         logits = self.unfilled(values)
         self = replace(self, floor=mask_floor(_from_top(logits) if columns == 1 else logits))
         if misfit := self.misfit(logits, labels):
@@ -128,9 +127,9 @@ class ClassOutputs:
     def misfit(self, logits: Tensor, labels: Any) -> str | None:
         """Return why the labels do not fit these columns, if they do not."""
         found = label_misfit(logits, self.encode(labels, len(logits)), self.classes)
-        return (
-            f"{found} One column is the second class's." if found and self.columns == 1 else found
-        )
+        if found and self.columns == 1:
+            return f"{found} One column is the second class's."
+        return found
 
     def encode(self, labels: Any, rows: int) -> Tensor:
         """Return each label's column, shape (n,)."""

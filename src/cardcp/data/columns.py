@@ -71,8 +71,9 @@ class Number:
         column = replace(column, centre=median + (_middle(known) - median).mean().item())
         if robust and known.std() > HEAVY * 1.4826 * distances.median():
             column = replace(column, knee=1.4826 * _middle(distances).log().mean().exp().item())
-        drawn_in = column._drawn_in(known)
-        return replace(column, mean=drawn_in.mean().item(), scale=drawn_in.std(correction=0).item())
+        z = known - column.centre
+        z = (z / column.knee).asinh() if column.knee else z
+        return replace(column, mean=z.mean().item(), scale=z.std(correction=0).item())
 
     @property
     def width(self) -> int:
@@ -84,9 +85,6 @@ class Number:
     def encode(self, values: Tensor) -> Tensor:
         """Turn shape (n,) into shape (n, width). A missing value reads as the mean."""
         return Numbers([self]).encode(values[:, None])
-
-    def _drawn_in(self, values: Tensor) -> Tensor:
-        return ((values - self.centre) / self.knee).asinh() if self.knee else values - self.centre
 
 
 class Numbers:
@@ -155,7 +153,8 @@ class Date:
         return as_numbers(values)
 
     def encode(self, days: Tensor) -> Tensor:
-        share = ((days - self.first) / (self.last - self.first or 1.0))[:, None]
+        span = self.last - self.first or 1.0
+        share = ((days - self.first) / span)[:, None]
         trend = math.sqrt(12) * (share.clamp(0, 1) - 0.5)
         angles = 2 * math.pi * days[:, None] / days.new_tensor(self.periods)
         flags = [days.isnan()[:, None]] if self.gaps else []
@@ -163,9 +162,7 @@ class Date:
             real = days - CALENDAR_CYCLE * (days / CALENDAR_CYCLE).round()  # undoes `hide_trends`
             for start, past in (self.early, self.first - real), (self.late, real - self.last):
                 if start is not None:
-                    flags.append(
-                        (past[:, None] / (self.last - self.first or 1.0) - start).relu().tanh()
-                    )
+                    flags.append((past[:, None] / span - start).relu().tanh())
         if not self.holds:
             beyond = ((share - 0.5).abs() > 0.5 + MARGIN) & (self.first < self.last)
             trend, flags = trend * (~beyond & (self.first < self.last)), [*flags, beyond]

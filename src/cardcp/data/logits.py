@@ -41,9 +41,8 @@ class Logits(Data):
         outputs = ClassOutputs.fit(logits, arrays["labels"], arrays.get("classes"))
         features = as_matrix("features", arrays["features"]).shape[1] if "features" in arrays else 0
         source = asdict(outputs) | {"task": "classification", "features": features}
-        self.preprocessing = Preprocessing(
-            [], [TargetColumn("label")], outputs.classes, source=source
-        )
+        targets = [TargetColumn("label")]
+        self.preprocessing = Preprocessing([], targets, outputs.classes, source=source)
         y = outputs.encode(arrays.pop("labels"), len(logits))
         rows = Rows(as_rows(arrays, source), y)
         self.fingerprint, self.task, self.learns = fingerprint(rows), "classification", False

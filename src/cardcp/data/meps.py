@@ -72,6 +72,5 @@ class MEPS(Published):
             raise CardcpError(f"{path} is not a whole MEPS file: {error}. {REMEDY}") from error
         self.categorical = [name.format(self.year) for name in categories]
         numbers = [name.format(self.year) for name in NUMBERS]
-        return pd.DataFrame(
-            table[kept], columns=[*numbers, *self.categorical, "RACE", "utilization"]
-        )
+        columns = [*numbers, *self.categorical, "RACE", "utilization"]
+        return pd.DataFrame(table[kept], columns=columns)

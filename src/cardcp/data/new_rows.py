@@ -61,8 +61,12 @@ class NewRows(Data):
                 "load the run and pass images and their 0/1 matrix to calibrate."
             )
         if preprocessing.image and not column:
+            if not path.is_dir():
+                raise CardcpError(
+                    f"This model reads images. Set input= to a folder of classes, not {path}."
+                )
             classes = preprocessing.classes or ()
-            rows = labelled_images(path, [list_classes(_folder(path))], classes, self.progress)
+            rows = labelled_images(path, [list_classes(path)], classes, self.progress)
             if preprocessing.source["pretrained_head"]:
                 check_unseen(rows.x)
         elif preprocessing.features or column:
@@ -74,14 +78,14 @@ class NewRows(Data):
         else:
             arrays = logits.read_arrays(path, labelled=True)
             x = logits.as_rows(arrays, preprocessing.source)
-            rows = Rows(
-                x, ClassOutputs.restored(preprocessing.source).encode(arrays["labels"], len(x))
-            )
+            y = ClassOutputs.restored(preprocessing.source).encode(arrays["labels"], len(x))
+            rows = Rows(x, y)
         self.fingerprint, self.task, self.learns = fingerprint(rows), preprocessing.task, False
         n, shares = len(rows.y), Shares(1 if self.test is None else self.test, 1, 0, False)
-        self.parts = shares.at_random(np.random.default_rng(0).permutation(n))
         if self.ordered or self.test is None:
             self.parts = shares.by_time(np.arange(float(n)))
+        else:
+            self.parts = shares.at_random(np.random.default_rng(0).permutation(n))
         self.divide(rows, self.parts)
 
     @staticmethod
@@ -161,14 +165,6 @@ def unlabelled(
 
 def _is_table(path: Path) -> bool:
     return not path.is_dir() and path.suffix.lower() not in ENDINGS | UNREADABLE
-
-
-def _folder(path: Path) -> Path:
-    if not path.is_dir():
-        raise CardcpError(
-            f"This model reads images. Set input= to a folder of classes, not {path}."
-        )
-    return path
 
 
 def _stream(

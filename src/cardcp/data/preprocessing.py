@@ -55,12 +55,7 @@ class Preprocessing:
 
     @classmethod
     def fit(
-        cls,
-        inputs: pd.DataFrame,
-        y: Tensor,
-        names: Sequence[str],
-        target: Target,
-        robust: bool,
+        cls, inputs: pd.DataFrame, y: Tensor, names: Sequence[str], target: Target, robust: bool
     ) -> Self:
         """Fit to training rows. `y` has shape (n, d), or holds class numbers, shape (n,)."""
         targets, extremes = [TargetColumn(name) for name in names], None
@@ -75,17 +70,15 @@ class Preprocessing:
     def of(cls, target: Target) -> Self:
         """Return that of a model made by hand, whose user scales x and y."""
         names = ["y"] if target.classes else target.names or range(target.outputs)
-        return cls(
-            [], [TargetColumn(str(name)) for name in names], target.classes, kind=target.task
-        )
+        targets = [TargetColumn(str(name)) for name in names]
+        return cls([], targets, target.classes, kind=target.task)
 
     def with_numbers(self, x: Tensor, robust: bool, whole: bool) -> Self:
         """Fit the columns x0, x1, … to training rows. One that is constant in a sample may vary."""
         frame, nothing = pd.DataFrame(x.numpy()).add_prefix("x"), torch.empty(0)
         fitted: list[Any] = [fit_column(str(n), v, nothing, robust) for n, v in frame.items()]
-        return replace(
-            self, features=fitted if whole else [replace(c, unused=None) for c in fitted]
-        )
+        features = fitted if whole else [replace(column, unused=None) for column in fitted]
+        return replace(self, features=features)
 
     @classmethod
     def restored(cls, stored: Mapping[str, Any]) -> Self:
@@ -167,9 +160,6 @@ class Preprocessing:
             else:
                 encoded.append(self.features[j].encode(x[:, j]).float())
         return together(encoded, 1) if order is None else torch.cat(encoded, 1)[:, order]
-
-    def encode_y(self, y: Tensor) -> Tensor:
-        return self.target.encode(y)
 
     @cached_property
     def _layout(self) -> tuple[Numbers | None, list[int], list[int], Tensor | None]:

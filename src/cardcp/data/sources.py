@@ -62,7 +62,7 @@ class Source(ABC):
     """
 
     new_loader: Callable[[], Iterable[Any]]
-    hooks: Callable[[Any], Any]
+    hooks: Callable[[Any], Any] | None
     ranks: Ranks
     seed: int
     sharded: bool = False
@@ -114,7 +114,7 @@ class Indexed(Source):
         return self._read(steps)
 
     def remember(self, ids: Tensor) -> None:
-        """Take the ids of the visited items. An item that was not visited is never read."""
+        """Store the ids of the `visited` items. No other item is read after this."""
         self.ids = torch.full((len(self.given.dataset),), UNVISITED)
         self.ids[self.visited] = ids
 
@@ -288,7 +288,7 @@ class SourceEpochs(Epochs):
 
 
 def source_of(
-    new_loader: Callable[[], Any], hooks: Callable[[Any], Any], ranks: Ranks, part: str
+    new_loader: Callable[[], Any], hooks: Callable[[Any], Any] | None, ranks: Ranks, part: str
 ) -> Source:
     loader = new_loader()
     indexed = (

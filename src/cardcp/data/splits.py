@@ -52,9 +52,8 @@ class Shares:
         random = np.random.default_rng(self.split)
         order = random.permutation(groups.max() + 1)
         medians = pd.Series(times).groupby(groups).median().to_numpy()
-        chosen = np.split(
-            order[medians[order].argsort(kind="stable")], self._ends(len(order), "groups")
-        )
+        order = order[medians[order].argsort(kind="stable")]
+        chosen = np.split(order, self._ends(len(order), "groups"))
         sizes = [np.isin(groups, own).sum() for own in chosen]
         periods = np.split(times.argsort(kind="stable"), np.cumsum(sizes[:2]))
         parts = [

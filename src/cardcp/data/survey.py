@@ -78,7 +78,8 @@ def survey(source: Source, name: str, max_steps: int | None, advance: Advance) -
         if not torch.equal(mine.ids, source.visited):
             source.remember(mine.ids)
     elif isinstance(source, Stream):
-        source.sharded = any(not _same(each.hashes, own[0].hashes) for each in own)
+        hashes = [each.hashes.sort().values for each in own]
+        source.sharded = any(not torch.equal(each, hashes[0]) for each in hashes)
         if max_steps and not all(each.ended for each in own):
             source.steps = math.ceil(max_steps / EPOCHS)
         brings_no_ids = torch.equal(own[0].ids, own[0].hashes)
@@ -106,9 +107,8 @@ def _known_by(source: Stream, first: Survey, max_steps: int | None, advance: Adv
     places = torch.cat([first.targets, second.targets]).unique(return_inverse=True)[1]
     signs = torch.cat([torch.ones(n), -torch.ones(len(second.y))])
     changed = places.bincount(signs).abs().sum() / 2
-    return (
-        "nothing" if first.ended and changed <= dropped * (n % first.batch_size == 0) else "content"
-    )
+    same_rows = first.ended and changed <= dropped * (n % first.batch_size == 0)
+    return "nothing" if same_rows else "content"
 
 
 def _read(source: Source, name: str, max_steps: int | None, advance: Advance, seed: int) -> Survey:
@@ -145,13 +145,12 @@ def _read(source: Source, name: str, max_steps: int | None, advance: Advance, se
         remedy = "Set +trainer.max_steps" if name == "train" else "Let it end"
         raise endless(f"The {name}", remedy)
     whole: dict[str, Any] = {"weights": None} | columns.whole()
-    x, sampled = sample.kept()
     return Survey(
         **whole,
         first=first,
         shapes=shapes,
-        sample=x,
-        sampled=sampled,
+        sample=sample.x[: sample.seen].clone(),
+        sampled=sample.numbers[: sample.seen].clone(),
         batches=len(sizes),
         can_take=can_take,
         ended=ended,
@@ -177,13 +176,6 @@ class _Sample:
         kept = kept[places[kept] < size]
         self.x[places[kept]], self.numbers[places[kept]] = x[kept].to(self.x), numbers[kept]
         self.seen += len(x)
-
-    def kept(self) -> tuple[Tensor, Tensor]:
-        return self.x[: self.seen].clone(), self.numbers[: self.seen].clone()
-
-
-def _same(one: Tensor, other: Tensor) -> bool:
-    return torch.equal(one.sort().values, other.sort().values)
 
 
 def _joined(shards: list[Survey]) -> Survey:

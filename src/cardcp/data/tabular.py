@@ -85,9 +85,8 @@ class DataModule(Data):
         if self._gives and not self.stored_preprocessing:
             self.preprocessing = replace(self.preprocessing, given=self._given(reading, inputs))
         splitting = names(self.group) + names(self.time) + names(self.weight)
-        self.fingerprint = table_fingerprint(
-            frame[[*dict.fromkeys(inputs + splitting)]], y, target.classes
-        )
+        used = frame[[*dict.fromkeys(inputs + splitting)]]
+        self.fingerprint = table_fingerprint(used, y, target.classes)
         self.task = self.preprocessing.task
         self.divide(self._raw(frame, y), parts)
         if self.group is not None:
@@ -127,11 +126,7 @@ class DataModule(Data):
         return {*names(self.target), *names(self.group), *names(self.weight), *names(self.ignore)}
 
     def _fit(
-        self,
-        inputs: pd.DataFrame,
-        y: torch.Tensor,
-        target: Target,
-        dialect: tables.Dialect,
+        self, inputs: pd.DataFrame, y: torch.Tensor, target: Target, dialect: tables.Dialect
     ) -> Preprocessing:
         fitted = Preprocessing.fit(inputs, y, names(self.target), target, self.scaling == "robust")
         if fitted.inputs > MOST_INPUTS:

@@ -34,7 +34,7 @@ def find_classes(targets: pd.DataFrame, task: str) -> list[Label] | None:
             )
         return None
     levels = values.unique().tolist()
-    if targets.shape[1] > 1 or values.dtype.kind in "mM":
+    if values.dtype.kind in "mM":
         raise CardcpError("Classification needs one target, of words or numbers. Set data.target.")
     if len(levels) < 2:
         raise CardcpError(

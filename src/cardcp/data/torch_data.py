@@ -75,7 +75,7 @@ class TorchData(Data):
         images = fixed and isinstance(x, Tensor) and is_images(x)
         if self.stored_preprocessing:
             return "columns"
-        if self.backbone == "own" and not (images and not target.continuous):
+        if self.backbone == "own" and (target.continuous or not images):
             flat = fixed and isinstance(x, Tensor) and x.ndim == 2 and x.is_floating_point()
             return "columns" if flat else "raw"
         if not fixed:
@@ -108,12 +108,12 @@ class TorchData(Data):
         self.brings_groups = found.grouped
         self._distinct_ids = self._hashed_if_endless(found.ids).unique()
         self._part_of_id = torch.zeros(len(self._distinct_ids), dtype=torch.long)
-        test, calibration = (getattr(self, p) or 0 for p in ("test", "calibration"))
-        lacks = {part: part not in self._sources for part in LOADERS}
-        shares = Shares(test * lacks["test"], calibration * lacks["calibration"], self.split)
+        test = 0 if "test" in self._sources else self.test or 0
+        calibration = 0 if "calibration" in self._sources else self.calibration or 0
+        shares = Shares(test, calibration, self.split, self.learns)
         order = np.random.default_rng(self.split).permutation(len(self._distinct_ids))
         noun = "rows" if len(order) == len(found.y) else "groups or distinct rows"
-        for number, places in enumerate(replace(shares, learns=self.learns).at_random(order, noun)):
+        for number, places in enumerate(shares.at_random(order, noun)):
             self._part_of_id[places] = number
         if getattr(source, "known_by", None) == "nothing":
             self._check_unsplit("is both shuffled and augmented", "an id, in a cardcp.Batch")
@@ -133,9 +133,8 @@ class TorchData(Data):
     def set_aside(self, share: float) -> None:
         check_number("data.validation", share, below=1)
         training = (self._part_of_id == 0).nonzero()[:, 0]
-        self._part_of_id[training[Folds.single(self.groups, share, self.split).held_out[0]]] = (
-            PARTS.index("validation")
-        )
+        aside = Folds.single(self.groups, share, self.split).held_out[0]
+        self._part_of_id[training[aside]] = PARTS.index("validation")
         self._divide()
         self.validation_rows = self._rows_of("validation")
 
@@ -155,10 +154,8 @@ class TorchData(Data):
             most = 6 * source.steps if source.steps else math.inf  # a quarter of all the steps
             read = partial(source.first, math.ceil(min(most, VALIDATION_ROWS / self.example[1])))
         else:  # a random choice does, since the first rows of a sorted dataset are alike
-            read, share = (
-                source.rank_batches,
-                VALIDATION_ROWS / self.training_size / held.double().mean(),
-            )
+            read = source.rank_batches
+            share = VALIDATION_ROWS / self.training_size / held.double().mean()
             held &= RowRandom(torch.arange(len(held)), "validation").uniform(1)[:, 0] < share
         return train, _Again(lambda: map(self._encoded, read(self._wanted("train", held))))
 
@@ -179,7 +176,7 @@ class TorchData(Data):
         given, ranks = self.given, self.job_ranks
         if not isinstance(given, LightningDataModule):
             new = partial(loader_of, given, shuffle=True)
-            return {"train": source_of(new, lambda batch: batch, ranks, "train")}
+            return {"train": source_of(new, None, ranks, "train")}
         set_up(given, ranks)
         hooks = hooks_of(given, self.job_device)
         return {
@@ -234,14 +231,13 @@ class TorchData(Data):
         return self._rows("train").take(self._wanted(part)(self._surveys["train"].ids))
 
     def _divide(self) -> None:
-        if not self._sources["train"].can_take and isinstance(self._sources["train"], Stream):
+        found, source = self._surveys["train"], self._sources["train"]
+        if isinstance(source, Stream) and not source.can_take:
             self._check_unsplit("has batches that cannot be cut by row", "a dict of tensors as x")
         self.train_rows, self.calibration_rows, self.test_rows = map(self._rows_of, PARTS[:3])
-        self._training_index = ((self._part_of_id == 0).cumsum(0) - 1).clamp(min=0)
-        self.groups, found = (
-            torch.arange(int((self._part_of_id == 0).sum())),
-            self._surveys["train"],
-        )
+        trains = self._part_of_id == 0
+        self._training_index = (trains.cumsum(0) - 1).clamp(min=0)
+        self.groups = torch.arange(int(trains.sum()))
         if found.weights is not None:
             weights = found.weights[self._wanted("train")(found.ids)].double()
             self.weights = torch.from_numpy(checked_weights("A batch's weight", weights.numpy()))
@@ -270,9 +266,8 @@ class TorchData(Data):
 
     def _place_of(self, ids: Tensor) -> Tensor:
         """Return the place of each id among the training loader's distinct ids."""
-        return torch.searchsorted(self._distinct_ids, self._hashed_if_endless(ids)).clamp(
-            max=len(self._distinct_ids) - 1
-        )
+        places = torch.searchsorted(self._distinct_ids, self._hashed_if_endless(ids))
+        return places.clamp(max=len(self._distinct_ids) - 1)
 
     def _wanted(self, part: Part, among: Tensor | None = None) -> Wanted:
         """Choose a part's rows from the training loader's. `among` masks the training ids."""
@@ -295,7 +290,7 @@ class TorchData(Data):
 
     def _encoded(self, batch: Batch) -> Batch:
         batch = self._numbered(batch)
-        return batch._replace(x=self._inputs(batch.x), y=self.preprocessing.encode_y(batch.y))
+        return batch._replace(x=self._inputs(batch.x), y=self.preprocessing.target.encode(batch.y))
 
     def _inputs(self, x: Any) -> Any:
         if self.form == "columns":

@@ -70,10 +70,10 @@ def hide_trends(preprocessing: Preprocessing, x: Tensor) -> Tensor:
 
 def _restates(values: Tensor, days: Tensor) -> bool:
     """Return whether the values rise or fall with the dates without exception, and evenly."""
-    if (
-        len(days) < 10
-        or not (correlation := torch.stack([values, days]).corrcoef()[0, 1]).abs() > 0.99
-    ):
+    if len(days) < 10:
+        return False
+    correlation = torch.stack([values, days]).corrcoef()[0, 1]
+    if not correlation.abs() > 0.99:  # it may be NaN
         return False
     rising = (values * correlation.sign()).numpy()
     return bool((np.diff(rising[np.lexsort((rising, days.numpy()))]) >= 0).all())
@@ -86,7 +86,7 @@ def _error_ratios(preprocessing: Preprocessing, x: Tensor, y: Tensor, days: Tens
     if len(days.unique()) < 2:
         return []
     inputs, times = preprocessing.encode_x(x, y).double().numpy(), days.numpy()
-    outcomes = preprocessing.target.y0(preprocessing.encode_y(y)).float().numpy()
+    outcomes = preprocessing.target.y0(preprocessing.target.encode(y)).float().numpy()
     ratios = []
     for origin in np.quantile(times, ORIGINS):
         early = times <= min(origin, times[times < times.max()].max())
