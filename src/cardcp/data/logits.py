@@ -36,6 +36,11 @@ class Logits(Data):
     name: str | None = None
 
     def setup(self, stage: str = "fit") -> None:
+        if self.test is None or self.calibration is None:
+            raise CardcpError(
+                "data=logits needs the shares data.test and data.calibration. Set them to "
+                "numbers, or leave them out."
+            )
         arrays = read_arrays(self._path(), labelled=True)
         logits = arrays["logits"] = as_matrix("logits", arrays["logits"], masks=True)  # one copy
         outputs = ClassOutputs.fit(logits, arrays["labels"], arrays.get("classes"))
