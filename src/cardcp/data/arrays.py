@@ -30,9 +30,9 @@ def by_name(
     """Return a frame's `columns` in that order, and an array as it is.
 
     Args:
-        name: The argument's, for messages.
-        values: What was passed. A Series is a row if its index holds the names.
-        columns: The labels at calibration, or None if it had an array.
+        name: The argument's name, for messages.
+        values: What was passed. A Series is one row if its index holds the columns' names.
+        columns: The column labels at calibration, or None if calibration was given an array.
         aliases: Other names for the same columns, in the same order.
     """
     values = named(values)
@@ -92,7 +92,7 @@ def as_matrix(
 def as_features(
     features: Any, rows: int, width: int, columns: Sequence[str] | None = None
 ) -> Tensor | None:
-    """Return features for new rows, which must be given if and only if calibration had `width`."""
+    """Return new rows' features. `width` is how many calibration had, and 0 forbids any."""
     if (features is None) == bool(width):
         was, remedy = ("had", "Pass features= here too") if width else ("had no", "Leave them out")
         raise CardcpError(f"Calibration {was} features. {remedy}, or calibrate again.")

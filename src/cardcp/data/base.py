@@ -37,7 +37,7 @@ from cardcp.ranks import Ranks
 from cardcp.words import check_word
 
 Part = Literal["train", "validation", "calibration", "test"]
-VALIDATED_IMAGES = 2048  # their pixels stay in memory
+VALIDATED_IMAGES = 2048  # the most images that validate, since their pixels stay in memory
 PIXELS = 64 * 128**2  # through a network at once, on a CPU. A GPU takes eight times as many
 
 
@@ -76,21 +76,21 @@ class Data(LightningDataModule, ABC):
         self.job_ranks: Ranks = ALONE
         self.job_device, self.batch_loading = torch.device("cpu"), Loading()
         self.cache_folders: tuple[Path, ...] = ()  # folders for a frozen backbone's features
-        self.image_view: View | None = None  # how the backbone wants images cut, which f_φ sets
-        self.brings_groups = False  # whether a user's batches have them
+        self.image_view: View | None = None  # how to resize and crop images. f_φ sets it
+        self.brings_groups = False  # whether a user's batches have groups
         self.is_endless = False  # whether the training rows are a stream that never ends
         self.learns = True  # False if the model needs no training rows
-        self.understood: list[tuple[str, str]] = []  # how a user's file was read, for them to check
-        self.groups: Tensor  # of each training id, numbered from 0. Folds keep a group whole
+        self.understood: list[tuple[str, str]] = []  # (subject, how it was read), for the user
+        self.groups: Tensor  # each training row's group, from 0. Folds keep a group whole
         self.weights: Tensor | None = None  # of the training rows, if they differ; all above 0
         self.train_rows: Rows
         self.calibration_rows: Rows
         self.test_rows: Rows
         self.validation_rows: Rows | None = None  # those of `data.validation`
         self.preprocessing: Preprocessing
-        self.stored_preprocessing: Preprocessing | None = None  # a trained model's: none is fitted
+        self.stored_preprocessing: Preprocessing | None = None  # a trained model's, to reuse
         self.fingerprint: str
-        self._inputs_for: tuple[Any, Any, Tensor] | None = None
+        self._cached_inputs: tuple[Any, Any, Tensor] | None = None
         self._check_keys()
 
     @abstractmethod
@@ -98,7 +98,7 @@ class Data(LightningDataModule, ABC):
         """Set the three parts' rows, `preprocessing`, `fingerprint` and `task`."""
 
     def divide(self, rows: Rows, parts: list[Any]) -> None:
-        """Take the numbers of the training, calibration and test rows."""
+        """Split the rows. `parts` holds the indices of the training, calibration and test rows."""
         self.train_rows, self.calibration_rows, self.test_rows = map(rows.take, parts)
         self.groups = torch.arange(len(parts[0]))
 
@@ -122,7 +122,7 @@ class Data(LightningDataModule, ABC):
 
     @property
     def training_numbers(self) -> float:
-        """The number of values in the training x, which sets the threads. Infinite for images."""
+        """The cells of the training table, to choose a thread count. Infinite for other x."""
         known = self.preprocessing
         if known.image or known.tensors:
             return math.inf
@@ -130,7 +130,7 @@ class Data(LightningDataModule, ABC):
 
     @property
     def fixed_batch_size(self) -> int | None:
-        """That of the training batches, if the data decides it and the model cannot."""
+        """The training batch size, if a user's loader fixes it. None lets the model choose."""
         return None
 
     @property
@@ -152,8 +152,9 @@ class Data(LightningDataModule, ABC):
         rows = rows._replace(y=self.preprocessing.target.encode(rows.y))
         if not self.preprocessing.image:
             return row_dataloaders(rows, folds, batch_size, seed, ranks, loading)
-        train = RowEpochs(rows, folds, batch_size, seed, ranks, loading, self._pixels)
-        return train, Kept(InOrder(held_out(rows, folds, VALIDATED_IMAGES), 64, read=self._pixels))
+        train = RowEpochs(rows, folds, batch_size, seed, ranks, loading, self._read_pixels)
+        validation = held_out(rows, folds, VALIDATED_IMAGES)
+        return train, Kept(InOrder(validation, 64, read=self._read_pixels))
 
     def ordered_dataloader(self, part: Part = "train") -> Iterable[Batch]:
         """Return this rank's share of one pass: x as networks read it, and y in its own units."""
@@ -162,7 +163,7 @@ class Data(LightningDataModule, ABC):
             return InOrder(rows, max(1, len(rows.y)), self.job_ranks)
         most = PIXELS * (8 if self.job_device.type == "cuda" else 1) // self._view.size**2
         size = max(1, min(256, most))
-        return InOrder(rows, size, self.job_ranks, self.batch_loading, self._pixels)
+        return InOrder(rows, size, self.job_ranks, self.batch_loading, self._read_pixels)
 
     def predict_dataloader(self, part: Part = "test", batch_size: int = 1024) -> Iterable[Batch]:
         """Return this rank's share of one pass, with x as a `Predictor` takes it."""
@@ -170,12 +171,12 @@ class Data(LightningDataModule, ABC):
         return InOrder(Batch(x, y, torch.arange(len(y))), batch_size, self.job_ranks)
 
     def train_dataloader(self, batch_size: int = 128) -> DataLoader[Any]:
-        """The training rows, but for those of `val_dataloader`."""
-        return DataLoader(self._tenth(held_out=False), batch_size, shuffle=True)
+        """The training rows, except the tenth that `val_dataloader` has."""
+        return DataLoader(self._training_pairs(held_out=False), batch_size, shuffle=True)
 
     def val_dataloader(self, batch_size: int = 1024) -> DataLoader[Any]:
         """A tenth of the training rows. The calibration rows must not choose the epoch."""
-        return DataLoader(self._tenth(held_out=True), batch_size)
+        return DataLoader(self._training_pairs(held_out=True), batch_size)
 
     def test_dataloader(self, batch_size: int = 1024) -> DataLoader[Any]:
         return DataLoader(self._pairs("test"), batch_size)
@@ -190,11 +191,11 @@ class Data(LightningDataModule, ABC):
         return Batch(x, y, ids, self.weights, self.groups)
 
     def _training_inputs(self) -> Tensor:
-        """A training row's category is encoded by the targets of other rows, never by its own."""
-        rows, known, last = self.train_rows, self.preprocessing, self._inputs_for
+        """Return the encoded training x, cached. No row's target encoding uses its own y."""
+        rows, known, last = self.train_rows, self.preprocessing, self._cached_inputs
         if last is None or last[0] is not rows or last[1] is not known:
             x = known.encode_x(hide_trends(known, rows.x), rows.y, self.groups)
-            last = self._inputs_for = rows, known, x
+            last = self._cached_inputs = rows, known, x
         return last[2]
 
     @property
@@ -204,7 +205,7 @@ class Data(LightningDataModule, ABC):
         return self.image_view or View(shape[0], shape[1], ranges=source.get("ranges"))
 
     @property
-    def _pixels(self) -> Any:
+    def _read_pixels(self) -> Any:
         return partial(read_pixels, self._view, tuple(getattr(self, "augment", ())))
 
     def _pairs(self, part: Part) -> Any:
@@ -212,9 +213,10 @@ class Data(LightningDataModule, ABC):
         x, y, *_ = self._for_networks(part)
         if self.preprocessing.image:
             x = Mapped(partial(_image, x, self._view), torch.arange(len(y)))
-        return StackDataset(x, self.preprocessing.target.encode(y))
+        targets: Any = self.preprocessing.target.encode(y)
+        return StackDataset(x, targets)
 
-    def _tenth(self, held_out: bool) -> Subset[Any]:
+    def _training_pairs(self, held_out: bool) -> Subset[Any]:
         rows = Folds.single(self.groups, 0.1, self.split).held_out[0] == held_out
         return Subset(self._pairs("train"), resampled(rows.nonzero()[:, 0], self.weights).tolist())
 

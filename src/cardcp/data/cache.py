@@ -1,4 +1,4 @@
-"""Keeping what a frozen network gives for each row. It goes to disk, so memory does not grow."""
+"""Caching a frozen network's outputs for each row. Large ones go to disk, to bound memory."""
 
 import tempfile
 import weakref
@@ -24,10 +24,10 @@ IN_MEMORY = 2**22  # numbers. More go to a temporary file
 
 @dataclass(frozen=True)
 class Cache:
-    """Turns one pass over a loader into rows that can be chosen by number, on every rank.
+    """Collects one pass over a loader into a `Batch` that every rank can index by row.
 
     Attributes:
-        folders: Where named rows are looked for. New ones go into the first.
+        folders: Where cache files are looked for. New ones go into the first.
     """
 
     folders: tuple[Path, ...] = ()
@@ -42,8 +42,8 @@ class Cache:
     ) -> Batch:
         """Return the loader's rows, with `function(x)` of shape (n, any) in place of each x.
 
-        Those of a user's loader come back shuffled, as a table's are, since they may be sorted and
-        a model takes the first ones as a sample.
+        A user's loader may be sorted, and models take the first rows as a sample. So its rows come
+        back shuffled, as a table's are already.
 
         Args:
             name: Returns a hash of all that the result depends on. The result is then kept in a
@@ -54,12 +54,12 @@ class Cache:
             return known
         own = (batch._replace(x=function(batch.x)) if function else batch for batch in loader)
         if known is None or name is None or not self.folders:
-            rows = self._temporary(self._shown(self.ranks.gathered(own), known))
+            rows = self._temporary(self._with_progress(self.ranks.gathered(own), known))
             return shuffled(rows) if known is None else rows
         file = self.ranks.first(name) + ".npy"
         if (path := self.ranks.first(lambda: self._find(file, len(known.id)))) is None:
             path = self.folders[0] / file
-            self._write(path, len(known.id), self._shown(self.ranks.to_first(own), known))
+            self._write(path, len(known.id), self._with_progress(self.ranks.to_first(own), known))
         saved = np.load(path, mmap_mode="r")
         return known._replace(x=DiskRows(path.open("rb", buffering=0), saved.shape, saved.offset))
 
@@ -69,14 +69,14 @@ class Cache:
             return loader.rows
         return Batch.joined(self.ranks.gathered(iter(loader)))
 
-    def _shown(self, batches: Iterator[Batch], known: Batch | None) -> Iterator[Batch]:
+    def _with_progress(self, batches: Iterator[Batch], known: Batch | None) -> Iterator[Batch]:
         with self.progress("Features", None if known is None else len(known.id)) as advance:
             for batch in batches:
                 advance(len(batch.x))
                 yield batch
 
     def _find(self, file: str, rows: int) -> Path | None:
-        """Return the first such file that is whole."""
+        """Return the path of the first cache file of this name that has all the rows."""
         for path in (folder / file for folder in self.folders):
             try:
                 if len(np.load(path, mmap_mode="r")) == rows:
@@ -112,10 +112,9 @@ class Cache:
 
 
 class Columns:
-    """Joins tensors by name as they come.
+    """Concatenates named tensors, batch by batch, into one growing buffer for each name.
 
-    Each is copied into one buffer. Small tensors kept apart would pin the heap that was freed
-    around them, and memory would grow with the rows.
+    A list of small tensors would fragment the heap, and memory would grow with the rows.
     """
 
     def __init__(self) -> None:
@@ -170,7 +169,7 @@ class Mapped:
 
 
 def beside(*sources: Any) -> Any:
-    """Return several sets of columns of the same rows as one. Those on disk stay there."""
+    """Join matrices of the same rows side by side. If one is on disk, they are joined lazily."""
     lazily = Mapped(lambda *parts: torch.cat(parts, -1), *sources)
     return lazily[:] if all(isinstance(source, Tensor) for source in sources) else lazily
 

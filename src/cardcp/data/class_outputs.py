@@ -28,11 +28,12 @@ class ClassOutputs:
 
     Attributes:
         classes: The label of each column, as the user gave them.
-        columns: How many the outputs have. One column is for the second of two classes.
+        columns: The outputs' width. A single column scores the second of two classes.
         probabilities: Whether calibration was given probabilities, not logits.
         names: The columns' labels, if they came as a frame.
-        floor: The logit of a masked class. None leaves masks as they are.
-        unit_share: Of calibration's rows of logits, the share that lay wholly from 0 to 1.
+        floor: The logit that a masked class is given: see `conformal.masks`. None leaves masks.
+        unit_share: The share of calibration rows whose values all lay from 0 to 1. It tells how
+            unlikely such rows are later, when they may be probabilities passed by mistake.
     """
 
     classes: list[Any]
@@ -84,15 +85,15 @@ class ClassOutputs:
         return self.filled(self.unfilled(values))
 
     def unfilled(self, values: Any) -> Tensor:
-        """Return logits with their masks as they came. Nothing is ever softmaxed twice.
+        """Return logits, with masked classes as they came. Probabilities become their logs.
 
-        How a row is read depends on that row and on calibration, never on the rows beside it.
+        How a row is read depends on that row and on calibration, never on the rest of the batch.
         """
         outputs = as_matrix("logits", self._in_order(named(values)), width=self.columns, masks=True)
         if self.refused(outputs).any():
             self._refuse(outputs)
-        unit, stray = _in_unit_range(outputs).all(), self._are_probabilities(outputs)
-        is_odd = unit and self.unit_share ** int((~stray).sum()) < 1e-4 and outputs.any()
+        unit, sums_to_1 = _in_unit_range(outputs).all(), self._are_probabilities(outputs)
+        is_odd = unit and self.unit_share ** int((~sums_to_1).sum()) < 1e-4 and outputs.any()
         if is_odd and not self.probabilities:
             warn(
                 "Calibration had logits, so these values are read as logits, but they all lie from "
@@ -101,7 +102,7 @@ class ClassOutputs:
         return self.converted(outputs)
 
     def refused(self, outputs: Tensor) -> Tensor:
-        """Return which rows cannot be read, of outputs that are finite or -∞."""
+        """Return a mask of the rows that are out of range. Outputs must be finite or -∞."""
         if self.probabilities:
             return ~_in_unit_range(outputs)
         return self._all_classes(outputs).amax(1).abs() > LARGEST_LOGIT
@@ -111,8 +112,10 @@ class ClassOutputs:
         both = self._all_classes(outputs)
         if self.probabilities:
             return _log(both)
-        stray = self._are_probabilities(outputs)
-        return _log(both).where(stray[:, None], both.float()) if may_have(stray) else both.float()
+        sums_to_1 = self._are_probabilities(outputs)
+        if not may_have(sums_to_1):
+            return both.float()
+        return _log(both).where(sums_to_1[:, None], both.float())
 
     def filled(self, logits: Tensor) -> Tensor:
         """Put the masked classes of `unfilled` logits at the floor."""
@@ -157,7 +160,10 @@ class ClassOutputs:
         return torch.cat([first, outputs], 1)
 
     def _are_probabilities(self, outputs: Tensor) -> Tensor:
-        """With more classes, a sum has more rounding, and is less often near 1 by chance."""
+        """Return a mask of the rows that are not negative and sum to about 1.
+
+        The tolerance grows with the classes: they round more, and seldom sum to 1 by chance.
+        """
         tolerance = min(0.5, 0.001 * self.columns**2) if self.columns > 1 else -1
         return (outputs.amin(1) >= 0) & ((outputs.sum(1) - 1).abs() <= tolerance)
 
@@ -177,7 +183,7 @@ class ClassOutputs:
     def _in_order(self, values: Any) -> Any:
         """Columns that are named after the classes are put in the classes' order."""
         given, names, classes = labels_of(values), self.names, _texts(self.classes)
-        if len(given or ()) > self.columns:  # another model's, which its shape will show
+        if len(given or ()) > self.columns:  # too wide, which `as_matrix` will report
             return values
         if names and not is_default(names) and names != classes and set(names) == set(classes):
             if given is None and not isinstance(values, pd.Series):
@@ -222,7 +228,7 @@ def _classes_named(names: list[str], found: list[Any]) -> list[Any] | None:
 
 
 def _guess_classes(found: list[Any], count: int) -> list[Any]:
-    """Labels are column numbers if they can be, and else are taken in sorted order."""
+    """Return the sorted labels if there is one for each column, and else the column numbers."""
     if all(isinstance(label, str) and label.removeprefix("-").isdecimal() for label in found):
         found = sorted(found, key=int)
     if len(found) != count and not set(found) <= set(range(count)):

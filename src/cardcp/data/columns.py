@@ -1,9 +1,9 @@
 """How one column becomes a network's inputs. Each is fitted on training rows, and saved as JSON.
 
-A column's raw values are float64, with NaN where they are missing: a number itself, a date's days
-since 1970, the share of a day that has passed, or the place of a category among its levels.
+A column's raw values are float64: a number itself, a date's days since 1970, a time's share of the
+day, or the index of a category's level. A missing number, date or time is NaN.
 
-What is saved is never one row's own value: it is an aggregate, or `FEWEST_ROWS` rows share it.
+For privacy, every saved value is an aggregate, or is shared by at least `FEWEST_ROWS` rows.
 """
 
 import math
@@ -25,26 +25,26 @@ from cardcp.tables.spelling import commonest_spellings
 
 FEWEST_ROWS = 5
 HEAVY = 2.0  # a tail is heavy if it makes the sd this many times the robust one
-FARTHEST = 100.0  # in standard deviations
+FARTHEST = 100.0  # standard deviations, at which an input is clipped
 ONE_HOT_LEVELS = 24  # the commonest levels, which get an input each
 MOST_LEVELS = 50_000  # rarer ones are pooled
 EFFECT_FOLDS = 10
 PERIODS = (1.0, 7.0, 365.2425)  # in days
 ROUNDING = 1e-15  # values that differ by this share are the same
 MARGIN = 0.02  # dates this share of the training span beyond it still count as within it
-FAR = 7.0  # in median absolute deviations of a column's distinct dates
+FAR = 7.0  # median absolute deviations of the distinct dates, beyond which a date is an outlier
 CALENDAR_CYCLE = 146_097_000  # 400,000 years: a whole number of days, weeks and years
 
 
 @dataclass(frozen=True)
 class Number:
-    """Standardised, after asinh((x - centre) / knee) has drawn in any heavy tail.
+    """A numeric column. It is standardised, after asinh((x - centre) / knee) if a tail is heavy.
 
     Attributes:
         knee: 0 if there is no such tail.
         gaps: Whether some training rows lack a value. An extra input then says which.
-        low: For a target, a natural bound that predictions keep to.
-        high: Likewise.
+        low: For a target, the lower bound of its predictions.
+        high: Their upper bound.
         unused: Why an input reads as 0 whatever its value: "constant", "copy" of a date, or
             "scarce" if under `FEWEST_ROWS` training rows have a value.
     """
@@ -109,16 +109,17 @@ class Numbers:
 
 @dataclass(frozen=True)
 class Date:
-    """A trend, and the day's, week's and year's waves. A time of day is a date on day 0.
+    """A linear trend, and the sine and cosine of each period. A time of day is a date on day 0.
 
     Attributes:
-        first: About the first training date that is not far from the others, as 1900-01-01 may be.
-        last: Likewise the last.
-        periods: Those that the training dates go round at least twice, and do not all agree on.
+        first: About the earliest training date, leaving out outliers such as 1900-01-01.
+        last: Likewise the latest.
+        periods: Of a day, a week and a year, those that the training dates span at least twice
+            and in which their phase varies.
         holds: Whether the trend keeps its last value beyond the training dates. If not, it reads
             as missing there, and an extra input says so.
-        early: If training has far dates before `first`, an extra input marks those that are more
-            than this many spans before it.
+        early: If training has outliers before `first`, an extra input marks dates that are more
+            than `early * (last - first)` days before it.
         late: Likewise after `last`.
     """
 
@@ -171,14 +172,15 @@ class Date:
 
 @dataclass(frozen=True)
 class Category:
-    """The commonest levels one-hot. With more levels than that, also each one's effect on y.
+    """The commonest levels are one-hot. If there are more, every level is also target-encoded.
 
     Attributes:
-        levels: Those of `FEWEST_ROWS` or more, commonest first. None is that of missing values.
-        shares: Of the training rows in each one-hot level.
-        effects: For each level, the shrunken means of a few standardised outcomes.
-        pooled: The share of training rows in rarer levels. They read as unseen levels do.
-        marks: Whether they are enough for an input of their own. If not, they read as `shares`.
+        levels: Those with at least `FEWEST_ROWS` rows, commonest first. None means missing.
+        shares: The share of the training rows in each one-hot level.
+        effects: The target encoding: each level's shrunken means of a few standardised outcomes.
+        pooled: The share of training rows in rarer levels, which are encoded as unseen ones are.
+        marks: Whether pooled and unseen levels have a one-hot input of their own. If not, their
+            one-hot inputs are `shares`.
     """
 
     name: str
@@ -191,7 +193,7 @@ class Category:
 
     @classmethod
     def fit(cls, name: str, values: pd.Series, outcomes: Tensor, robust: bool) -> Self:
-        """Take `outcomes` of shape (n, k). The papers' `plain` form leaves the last level out."""
+        """`outcomes` has shape (n, k). Unless `robust`, all levels but the rarest are one-hot."""
         common = cls(name, _common_levels(values, outcomes), [], [])
         *counts, rare = np.bincount(common._find(values), minlength=len(common.levels) + 1).tolist()
         found = sorted(zip(common.levels, counts, strict=True), key=lambda p: (-p[1], p[0] or ""))
@@ -213,7 +215,7 @@ class Category:
         return len(self.shares) + self.marks + (len(self.effects[0]) if self.effects else 0)
 
     def parse(self, values: pd.Series) -> NDArray[np.float64]:
-        """A pooled or unseen level comes after all the others."""
+        """Return each row's index in `levels`, or `len(levels)` for a pooled or unseen one."""
         return self._find(values).astype(np.float64)
 
     def encode(self, places: Tensor) -> Tensor:
@@ -301,7 +303,7 @@ def as_numbers(values: pd.Series) -> NDArray[np.float64]:
 
 
 def are_near(days: Tensor) -> Tensor:
-    """Return which dates are known, and not far from the others. A repeated one counts once."""
+    """Return a mask of the dates that are neither missing nor outliers among the distinct ones."""
     distinct = days[~days.isnan()].unique()
     distances = (distinct - distinct.median()).abs()
     near = (days - distinct.median()).abs() <= FAR * distances[distances > 0].median()
@@ -309,7 +311,10 @@ def are_near(days: Tensor) -> Tensor:
 
 
 def _ends(days: Tensor) -> tuple[float, float]:
-    """Return the means of the first and last sorted dates, moved out to hold evenly spaced ones."""
+    """Estimate the range of sorted dates without giving away one row's date.
+
+    Each end is the mean of `FEWEST_ROWS` dates, moved out so that evenly spaced dates lie within.
+    """
     low, high = (days[0] + (d - days[0]).mean() for d in (days[:FEWEST_ROWS], days[-FEWEST_ROWS:]))
     margin = (high - low) * FEWEST_ROWS / 2 / max(1, len(days) - FEWEST_ROWS)
     return (low - margin).item(), (high + margin).item()
@@ -330,7 +335,7 @@ def _middle(values: Tensor) -> Tensor:
 
 
 def _common_levels(values: pd.Series, outcomes: Tensor) -> list[str | None]:
-    """Return the levels of enough rows. A word's spellings are one unless outcomes differ."""
+    """Return the levels with enough rows. A word's spellings merge unless their outcomes differ."""
     rows = {str(k): v for k, v in values.groupby(values, observed=True).indices.items()}
     words = defaultdict(list)
     for spelling, usual in commonest_spellings({k: len(v) for k, v in rows.items()}).items():
@@ -338,13 +343,13 @@ def _common_levels(values: pd.Series, outcomes: Tensor) -> list[str | None]:
     counts = Counter[str | None]({None: int(values.isna().sum())})
     for usual, spellings in words.items():
         samples = [rows[each] for each in spellings if len(rows[each]) >= FEWEST_ROWS]
-        are_apart = len(samples) > 1 and _differ([outcomes.numpy()[each] for each in samples])
+        are_apart = len(samples) > 1 and _means_differ([outcomes.numpy()[each] for each in samples])
         for each in spellings:
             counts[each if are_apart else usual] += len(rows[each])
     return [level for level, n in counts.most_common(MOST_LEVELS) if n >= FEWEST_ROWS]
 
 
-def _differ(samples: list[NDArray[np.float64]]) -> bool:
+def _means_differ(samples: list[NDArray[np.float64]]) -> bool:
     from scipy.stats import f_oneway  # slow to import
 
     with warnings.catch_warnings(action="ignore"):  # of constant outcomes

@@ -24,8 +24,8 @@ def as_segments(by: Any, rows: int, known: Collection[str | None] = ()) -> Segme
     """Name each row's segment, from labels of any type, or from several columns of them.
 
     A label's name does not depend on its dtype, so 1, 1.0 and "1" are one segment. Missing labels
-    are a segment of their own. A single label stands for every row. One in another spelling
-    finds its segment among the `known` ones, or else among the others.
+    are a segment of their own. A single label stands for every row. A label that differs only in
+    spelling joins the `known` segment, or else the commonest spelling among these rows.
     """
     by = plain(by)
     if isinstance(by, pd.DataFrame):

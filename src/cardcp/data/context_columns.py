@@ -22,7 +22,7 @@ class ContextColumns:
     weights: str | None = None
 
     def kinds(self, known: Preprocessing) -> dict[str, Any]:
-        """Return what each must be read as. An input is read as the model reads it."""
+        """Return the kind to read each column as. One that is also an input keeps that kind."""
         by, weights = self._spelled(known)
         usual = {by: "category", weights: "number"}
         kinds = {name: known.kinds.get(name, kind) for name, kind in usual.items() if name}
@@ -33,7 +33,7 @@ class ContextColumns:
         return kinds
 
     def read(self, frame: Any, known: Preprocessing, segments: Sequence[str] = ()) -> RowContext:
-        """Return the rows' segments and weights. A label finds its segment in any spelling."""
+        """Return the rows' segments and weights. Labels match `segments` in any spelling."""
         if not (kinds := self.kinds(known)):
             return RowContext()
         by, weighing = self._spelled(known)
@@ -49,7 +49,7 @@ class ContextColumns:
         return RowContext(segments=as_segments(labels, len(frame), levels), weights=weights)
 
     def _spelled(self, known: Preprocessing) -> list[str | None]:
-        """Return the two names, as the model spells those that it knows."""
+        """Return `by` and `weights`, in the model's spelling if it has those columns."""
         own = [each.name for each in (*known.features, *known.targets)]
         return [
             own[places[0]] if name and len(places := find(str(name), own)) == 1 else name

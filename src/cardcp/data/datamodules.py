@@ -24,7 +24,7 @@ def stages_of(datamodule: LightningDataModule) -> list[str]:
 
 
 def set_up(datamodule: LightningDataModule, ranks: Ranks = ALONE) -> None:
-    """Always with the same stages and seed, so that a random split is the same every time."""
+    """Call `prepare_data` and `setup` with fixed seeds, so that a random split never changes."""
     prepares = not (ranks.local if datamodule.prepare_data_per_node else ranks.rank)
     with seeded(derive_seed("prepare_data")):
         ranks.each(lambda: datamodule.prepare_data() if prepares else None)
@@ -34,7 +34,7 @@ def set_up(datamodule: LightningDataModule, ranks: Ranks = ALONE) -> None:
 
 
 def hooks_of(datamodule: LightningDataModule, device: torch.device) -> Callable[[Any], Any]:
-    """Return the function that takes a batch through the datamodule's three hooks."""
+    """Return the function that takes a batch through the datamodule's batch transfer hooks."""
 
     def hooks(batch: Any) -> Any:
         batch = datamodule.on_before_batch_transfer(batch, 0)
@@ -47,7 +47,7 @@ def hooks_of(datamodule: LightningDataModule, device: torch.device) -> Callable[
 def loader_for(
     datamodule: LightningDataModule, use: str, device: torch.device
 ) -> tuple[Any, Callable[[Any], Any]]:
-    """Return the loader that a trained model reads, and its hooks. `predict` falls to `test`."""
+    """Return the loader named by `use`, and its hooks. `predict` falls back on `test`."""
     use = "test" if use == "predict" and not has_loader(datamodule, use) else use
     if isinstance(datamodule, Data) or not has_loader(datamodule, use):
         raise CardcpError(

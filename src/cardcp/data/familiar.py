@@ -1,4 +1,4 @@
-"""What a table's columns say of a raw value that training never had, and whose each input is.
+"""Which raw values of a table are new to the model, and which column each input came from.
 
 Shapes: n rows, p columns, q encoded inputs.
 """
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from cardcp.data.columns import PERIODS, Category, Column, Date, Number
 
-FAR_DAYS = 20 * PERIODS[-1]  # dates always move on, so only one this far away is taken as a mistake
+FAR_DAYS = 20 * PERIODS[-1]  # later dates are expected, so only one this far out counts as new
 SAME = 1e-6  # a constant that is saved in single precision may change by this share
 
 
@@ -23,8 +23,8 @@ class Familiar:
         ranged: A mask of the inputs that are a number's value, shape (q,).
         steady: A mask of the inputs that are not a date's, and so should not move with time.
         blank: The inputs of a row in which every value is unknown, shape (q,).
-        shares: Of the training rows with an `unseen` value, shape (p,): those of pooled levels.
-        learned: A mask of the columns in which those were enough to learn from, shape (p,).
+        shares: Each column's share of training rows in pooled levels, which are `unseen`: (p,).
+        learned: A mask of the columns whose pooled levels have an input of their own, shape (p,).
     """
 
     def __init__(self, columns: Sequence[Column]) -> None:
@@ -43,18 +43,18 @@ class Familiar:
         self.learned = torch.tensor([getattr(c, "marks", False) for c in columns])
         self._gapless = torch.tensor([not getattr(c, "gaps", True) for c in columns])
         self._gapless &= torch.tensor([getattr(c, "unused", None) != "copy" for c in columns])
-        self._low, self._high = torch.tensor([*map(_known, columns)], dtype=torch.float64).T
+        self._low, self._high = torch.tensor([*map(_seen_range, columns)], dtype=torch.float64).T
 
     def unseen(self, x: Tensor) -> Tensor:
-        """Return a mask of the raw rows' gaps, levels, dates and constants that are new: (n, p)."""
+        """Mask, (n, p), the new levels and gaps, far dates and changed constants of raw rows."""
         return (x < self._low) | (x > self._high) | (x.isnan() & self._gapless)
 
     def by_column(self, values: Tensor) -> Tensor:
-        """Take values of the inputs, (n, q), that are 0 unless `ranged`. Return the columns'."""
+        """Turn (n, q) into (n, p) by each column's first input, which alone can be `ranged`."""
         return values if self._firsts is None else values[:, self._firsts]
 
     def raw_ends(self, ends: Tensor) -> Tensor:
-        """Turn the inputs' ends, (2, q), into the columns', (2, p). Only numbers' are finite."""
+        """Decode the inputs' ranges, (2, q), to raw ones, (2, p). Only numbers get finite ones."""
         raw = torch.tensor([[-math.inf], [math.inf]]).double().repeat(1, len(self.shares))
         for place, own in zip(self.owners[self.ranged].tolist(), ends.T[self.ranged], strict=True):
             column = self._columns[place]
@@ -64,8 +64,8 @@ class Familiar:
         return raw
 
 
-def _known(column: Column) -> tuple[float, float]:
-    """Return the least and the greatest raw value that is not new in kind."""
+def _seen_range(column: Column) -> tuple[float, float]:
+    """Return the least and the greatest raw value that `unseen` accepts."""
     if isinstance(column, Category):
         return 0, len(column.levels) - 1
     if isinstance(column, Date):

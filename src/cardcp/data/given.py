@@ -1,4 +1,4 @@
-"""The user's own X, which travels beside the raw rows where f_φ is an estimator of theirs."""
+"""Keeping the user's original X with the raw rows, for an f_φ that is their own estimator."""
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -15,16 +15,16 @@ from cardcp.data.names import as_row, find, is_default, labels_of, plain
 from cardcp.tables import Levels
 from cardcp.tables.cells import spell
 
-CATEGORY = "category of "  # starts such a dtype's name, which ends with that of its levels
+CATEGORY = "category of "  # a categorical dtype is stored as this, then the dtype of its levels
 
 
 class GivenRows(Tensor):
     """Raw rows, shape (n, p), with the same rows as the user gave them.
 
-    Choosing rows and `torch.cat` keep both. Any other operation returns a plain tensor.
+    Indexing rows and `torch.cat` keep both. Any other operation returns a plain tensor.
 
     Attributes:
-        given: A frame, an array or a sparse matrix. None for rows that only stand in for others.
+        given: A frame, an array or a sparse matrix. None for placeholders from `new_zeros`.
     """
 
     given: Any
@@ -54,11 +54,11 @@ class GivenRows(Tensor):
 
 @dataclass(frozen=True)
 class Given:
-    """The form of the X that an estimator trained on, into which later rows are brought.
+    """The columns and dtypes of the X that an estimator trained on. New rows are converted to them.
 
     Attributes:
         names: The model's name for each column, in order.
-        kinds: What those that new rows must have are read as.
+        kinds: The kind of each column that new rows must have.
         labels: A frame's own labels, as text. None for an array.
         dtypes: Of each column, if X came from Python. A file gives numbers, words and dates.
         indexed: Whether X and y were both pandas objects.
@@ -95,7 +95,7 @@ class Given:
         return x.astype(dict.fromkeys(lost, "category")) if lost else x
 
     def from_file(self, frame: pd.DataFrame, levels: Mapping[str, Any]) -> Any:
-        """Take columns that were read as their `kinds`, and each category's training levels."""
+        """Return the estimator's X from a file's columns. `levels` has each category's levels."""
         columns = {}
         for place, name in enumerate(self.names):
             if name in self.kinds:

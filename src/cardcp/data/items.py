@@ -41,8 +41,8 @@ def batches_of(data: Any, use: str, device: torch.device) -> Iterator[Batch]:
     """Read a dataset, a loader or a datamodule for a trained model, in its own order.
 
     Args:
-        use: `predict` needs no targets. Otherwise it names a datamodule's loader: `val` or `test`.
-        device: The model's, to which a datamodule's hooks take each batch.
+        use: Which of a datamodule's loaders: `val`, `test`, or `predict`, which needs no targets.
+        device: Where a datamodule's hooks move each batch.
     """
     loader, hooks = None, None
     if hasattr(data, "train_dataloader"):
@@ -50,9 +50,9 @@ def batches_of(data: Any, use: str, device: torch.device) -> Iterator[Batch]:
 
         loader, hooks = loader_for(data, use, device)
     loader, rows = loader_of(data) if loader is None else loader, 0
-    is_open = not hasattr(getattr(loader, "dataset", loader), "__len__")
+    may_be_endless = not hasattr(getattr(loader, "dataset", loader), "__len__")
     for batch in checked(loader, hooks, labelled=use != "predict"):
-        if is_open and rows >= MOST_ROWS:
+        if may_be_endless and rows >= MOST_ROWS:
             raise endless("This", "Let it end")
         rows += len(first) if hasattr(first := parts_of(batch.x)[0], "__len__") else 1
         yield batch
@@ -83,7 +83,7 @@ def checked(
                 "in a dict, as x."
             )
         y, weight = _numbers("y", batch.y), _numbers("weight", batch.weight)
-        batch = Batch(x, y, _names(batch.id), weight, _names(batch.group))
+        batch = Batch(x, y, _integer_ids(batch.id), weight, _integer_ids(batch.group))
         for name in ("id", "weight", "group"):
             if (values := getattr(batch, name)) is not None and values.shape != y.shape[:1]:
                 raise CardcpError(
@@ -131,7 +131,7 @@ def _numbers(name: str, values: Any) -> Any:
         return None
     try:
         if isinstance(values, list | tuple) and isinstance(values[0], Tensor) and values[0].ndim:
-            values = torch.stack(values, 1)  # torch collates an item's list place by place
+            values = torch.stack(values, 1)  # torch collates lists into one tensor for each place
         tensor = torch.as_tensor(values).detach().cpu()
     except (TypeError, ValueError, RuntimeError) as error:
         raise CardcpError(
@@ -144,7 +144,7 @@ def _numbers(name: str, values: Any) -> Any:
     return tensor
 
 
-def _names(values: Any) -> Tensor | None:
+def _integer_ids(values: Any) -> Tensor | None:
     if values is None:
         return None
     if isinstance(values, Tensor) and not values.is_floating_point():

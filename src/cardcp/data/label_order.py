@@ -1,4 +1,4 @@
-"""Whether labels fit the columns of a classifier's outputs, judged by the evidence.
+"""A statistical test of whether a classifier's columns are in the order of the classes.
 
 If column c is class c's, the margin z_c - z_d tends to be larger on rows of class c than on rows of
 class d. That holds for a weak classifier, and whatever its temperature or its bias towards common
@@ -49,7 +49,7 @@ def label_misfit(logits: Tensor, y: Tensor, classes: Sequence[Any]) -> str | Non
     auc, weight = np.concatenate(tests, 1)
     if not len(auc) or (mean := np.average(auc, weights=weight)) < LEAST_AUC:
         return None
-    # A half-trained network fits other orders too. Skill in the given order raises the bar.
+    # A half-trained network fits other orders too, so ask for more if the given order has skill.
     skill = np.mean([_auc(z[:, c], labels[rows] == c) for c in np.unique(labels[rows])]) - 0.5
     if mean < min(LEAST_AUC + 2 * max(skill, 0), DECISIVE_AUC):
         return None
@@ -65,7 +65,7 @@ def label_misfit(logits: Tensor, y: Tensor, classes: Sequence[Any]) -> str | Non
 
 
 def _sample(y: Places, count: int) -> tuple[Places, NDArray[np.bool_]]:
-    """Return a bounded number of each class's rows, and a mask of half of each class's."""
+    """Return the indices of a sample of each class, sorted by class, and a mask of every second."""
     shuffled = np.random.default_rng(0).permutation(len(y))
     rows, sizes = shuffled[y[shuffled].argsort(kind="stable")], np.bincount(y, minlength=count)
     place = np.arange(len(y)) - np.repeat(sizes.cumsum() - sizes, sizes)
@@ -89,7 +89,7 @@ def _best_order(z: NDArray[Any], y: Places) -> Places:
 def _aucs(z: NDArray[Any], y: Places, order: Places) -> NDArray[np.float64]:
     """For each of m classes that `order` moves, return an AUC and 1 / its variance, shape (2, m).
 
-    It is that of z_new - z_old, between the class's rows and those of the other moved classes.
+    The AUC is of z_new - z_old, between the class's rows and those of the other moved classes.
     """
     moved = np.unique(y[order[y] != y])
     rows = np.isin(y, moved) | (len(moved) == 1)

@@ -1,4 +1,4 @@
-"""Loaders of rows that can be chosen by number: a table, image files, or cached features."""
+"""Loaders of rows that can be indexed: a table, image files, or cached features."""
 
 import math
 import signal
@@ -21,16 +21,16 @@ VALIDATION_ROWS = 4096  # held-out rows that choose the epoch
 ALONE = Ranks()
 
 Read = Callable[[Any, Tensor, int | None], Any]
-"""Returns the x of some rows, given all x, their numbers, and in training a seed to augment by."""
+"""Maps (all x, row indices, a seed for augmentation or None) to the x of those rows."""
 
 
-def plain(x: Any, rows: Tensor, seed: int | None) -> Any:
+def _indexed(x: Any, rows: Tensor, seed: int | None) -> Any:
     return x[rows]
 
 
 @dataclass(frozen=True)
 class Loading:
-    """How many processes read batches, and whether those are pinned for a GPU."""
+    """The number of DataLoader workers, and whether batches go into pinned memory."""
 
     workers: int = 0
     pinned: bool = False
@@ -60,10 +60,10 @@ class Epochs(ABC):
 
 
 class RowEpochs(Epochs):
-    """Each member of an ensemble gets its own rows: x and y then have the leading axes (K, B).
+    """Shuffled batches of B rows. K > 1 members each get their own rows, on leading axes (K, B).
 
     Rows are drawn by their weights. Batches are as even as can be, so that batch norm never gets a
-    single row. Ranks share each batch, so every row counts once in an epoch, however many they are.
+    single row. Each batch is divided among the ranks, so their number does not change an epoch.
     """
 
     def __init__(
@@ -74,7 +74,7 @@ class RowEpochs(Epochs):
         seed: int,
         ranks: Ranks,
         loading: Loading,
-        read: Read = plain,
+        read: Read = _indexed,
     ) -> None:
         self.weights, self.seed, self.ranks = rows.weight, seed, ranks
         self.pools = [(~held_out).nonzero()[:, 0] for held_out in folds.held_out]
@@ -145,7 +145,7 @@ def row_dataloaders(
 
 
 def held_out(rows: Batch, folds: Folds, most: int = VALIDATION_ROWS) -> Batch:
-    """Return some of the rows that a member holds out, drawn by their weights."""
+    """Return up to `most` validation rows, drawn by weight from those that any member holds out."""
     numbers = Folds(folds.held_out, rows.weight).unseen(most)
     return Batch(rows.x, rows.y).take(numbers)._replace(id=numbers)
 

@@ -42,7 +42,7 @@ class Logits(Data):
                 "numbers, or leave them out."
             )
         arrays = read_arrays(self._path(), labelled=True)
-        logits = arrays["logits"] = as_matrix("logits", arrays["logits"], masks=True)  # one copy
+        logits = arrays["logits"] = as_matrix("logits", arrays["logits"], masks=True)  # not twice
         outputs = ClassOutputs.fit(logits, arrays["labels"], arrays.get("classes"))
         features = as_matrix("features", arrays["features"]).shape[1] if "features" in arrays else 0
         source = asdict(outputs) | {"task": "classification", "features": features}
@@ -63,7 +63,7 @@ class Logits(Data):
 
 
 def as_rows(arrays: Mapping[str, Any], source: Mapping[str, Any]) -> Tensor:
-    """Return the logits beside any features, if they are laid out as the `source` was.
+    """Return the logits beside any features, checked against the layout stored in `source`.
 
     Masks stay as they are, for the model to fill. Any labels are checked against the columns.
     """

@@ -21,7 +21,7 @@ MOST_CELLS = 10**8  # of a sparse matrix, zeros included
 
 
 def plain(values: Any) -> Any:
-    """Return a dense array with NaN in masked cells, or a pandas frame if there are labels."""
+    """Return dense values with NaN in masked cells, as a pandas frame if columns are named."""
     values = dense(values)
     if type(values).__name__ == "LazyFrame":
         raise CardcpError("A LazyFrame is a query, and holds no rows yet. Pass its .collect().")

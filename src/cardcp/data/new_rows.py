@@ -36,10 +36,10 @@ Chunk = tuple[Any, pd.DataFrame, pd.DataFrame]
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class NewRows(Data):
-    """Labelled rows, for a `preprocessing` that is set from outside.
+    """A file of labelled rows. The caller sets `preprocessing` to a trained model's before `setup`.
 
-    All are test rows if `test` is None. Otherwise the rest calibrate. `parts` has the numbers of
-    each part's rows, which keep the file's order if all are test rows, or if it is `ordered`.
+    If `test` is None all rows test. Otherwise that share tests, and the rest calibrate. `parts` has
+    each part's row indices, in the file's order if `test` is None or `ordered` is set.
     """
 
     dialect: Mapping[str, Any]
@@ -94,7 +94,7 @@ class NewRows(Data):
         return unlabelled(*arguments)
 
     def table(self, more: Mapping[str, Any]) -> pd.DataFrame:
-        """Return the labelled rows' inputs and targets, and the columns of `more` kinds."""
+        """Return the labelled rows' inputs and targets, and the columns in `more`, by its kinds."""
         preprocessing, classes = self.preprocessing, self.preprocessing.classes
         targets = [column.name for column in preprocessing.targets]
         kinds = preprocessing.kinds | dict.fromkeys(targets, preprocessing.target.column_kind)
@@ -105,9 +105,9 @@ class NewRows(Data):
     def labels(self, column: str) -> "pd.Series[Any] | None":
         """Return a column that is no input, for the labelled rows, or None if the file lacks it."""
         try:
-            with warnings.catch_warnings(action="ignore"):  # they were given on the first reading
+            with warnings.catch_warnings(action="ignore"):  # the first reading gave the warnings
                 return self.table({column: "category"})[column]
-        except CardcpError:  # all else has been read before
+        except CardcpError:  # only this column can be at fault: the others were read before
             return None
 
 
@@ -136,7 +136,7 @@ def unlabelled(
 ) -> Iterator[Chunk]:
     """Yield every row of a table, a folder of images or an `.npz`, in order.
 
-    Of a table, the columns of `more` kinds are read too.
+    `more` maps further columns of a table to their kinds. Those in `keep` go into the output.
     """
     if preprocessing.features:
         kinds = {**(more or {}), **preprocessing.kinds}

@@ -30,10 +30,10 @@ class Preprocessing:
 
     Attributes:
         features: A table's input columns.
-        targets: Unless they are continuous, only their names count.
-        classes: Their labels, as the user gave them.
+        targets: The target columns. Unless they are continuous, only their names are used.
+        classes: The class labels, as the user gave them.
         image: For images, their channels and the usual length of their shorter side.
-        source: How the training file was laid out, which resolves what is unclear in later files.
+        source: How the training data was read, such as a CSV's dialect, to read new data alike.
         extremes: The usual range of each target, if it is known. A few wild values may lie beyond.
         kind: The task. Without one, it is classification if there are classes, else regression.
         discrete: Whether the target is a whole number.
@@ -68,13 +68,13 @@ class Preprocessing:
 
     @classmethod
     def of(cls, target: Target) -> Self:
-        """Return that of a model made by hand, whose user scales x and y."""
+        """Return the identity preprocessing of a model made by hand, whose user scales x and y."""
         names = ["y"] if target.classes else target.names or range(target.outputs)
         targets = [TargetColumn(str(name)) for name in names]
         return cls([], targets, target.classes, kind=target.task)
 
     def with_numbers(self, x: Tensor, robust: bool, whole: bool) -> Self:
-        """Fit the columns x0, x1, … to training rows. One that is constant in a sample may vary."""
+        """Fit numeric columns x0, x1, …. None is marked unused unless x is the `whole` data."""
         frame, nothing = pd.DataFrame(x.numpy()).add_prefix("x"), torch.empty(0)
         fitted: list[Any] = [fit_column(str(n), v, nothing, robust) for n, v in frame.items()]
         features = fitted if whole else [replace(column, unused=None) for column in fitted]
@@ -125,11 +125,11 @@ class Preprocessing:
 
     @cached_property
     def units(self) -> Units:
-        """Of the targets."""
+        """The targets' scales and bounds."""
         return units_of(self.targets, self.extremes, self.discrete)
 
     def time_kind(self, name: str) -> str:
-        """Return how to show the values of the column that orders the rows."""
+        """Return the kind of the time column, by which a report formats its values."""
         return self.kinds[name]
 
     def parse(self, frame: pd.DataFrame) -> Tensor:
@@ -143,7 +143,7 @@ class Preprocessing:
         return GivenRows.of(torch.from_numpy(x), self.given.from_file(frame, levels))
 
     def beside(self, rows: Tensor, x: Any) -> Tensor:
-        """Return raw rows with the X that they were read from, if f_φ trained on Python's X."""
+        """Attach the user's X to its raw rows, if f_φ is an estimator fitted from Python."""
         if self.given and self.given.dtypes:
             return GivenRows.of(rows, self.given.from_python(x))
         return rows
@@ -163,7 +163,10 @@ class Preprocessing:
 
     @cached_property
     def _layout(self) -> tuple[Numbers | None, list[int], list[int], Tensor | None]:
-        """The numbers' encoder, their places, the other columns', and any reordering of inputs."""
+        """The numeric columns' encoder and indices, the other columns' indices, and an order.
+
+        Numbers are encoded first, all at once. The order puts the inputs back by column, if needed.
+        """
         numbers = {j: c for j, c in enumerate(self.features) if isinstance(c, Number)}
         others = [j for j in range(len(self.features)) if j not in numbers]
         owners = [*numbers, *(j for j, column in numbers.items() if column.gaps)]

@@ -1,4 +1,4 @@
-"""Raw rows, and the hashes by which they are known again."""
+"""Raw rows, and the hashes by which they are recognised later."""
 
 import hashlib
 from dataclasses import dataclass
@@ -40,7 +40,7 @@ class Rows(NamedTuple):
         return Rows(self.x[rows], self.y[rows])
 
     def keys(self) -> Tensor:
-        """Hash each row with its target, shape (n,), to know it again in other data."""
+        """Hash each row with its target, shape (n,), to recognise it in other data."""
         x = row_keys(self.x, 0) if isinstance(self.x, Tensor) else self.x.keys
         return x + y_keys(self.y)
 
@@ -57,7 +57,7 @@ def fingerprint(rows: Rows, names: Any = None) -> str:
 
 
 def same_rows(one: str | None, other: str | None) -> bool:
-    """Whether two fingerprints are of the same values. A hash may have no checksum."""
+    """Whether two fingerprints are of the same values. Checksums count only if both have one."""
     if one is None or other is None or str(one)[:HASH] != str(other)[:HASH]:
         return False
     sums = str(one)[HASH:], str(other)[HASH:]
@@ -65,7 +65,7 @@ def same_rows(one: str | None, other: str | None) -> bool:
 
 
 def table_fingerprint(inputs: pd.DataFrame, y: Tensor, classes: Any) -> str:
-    """Unlike parsed rows, it does not depend on which levels the split trains on."""
+    """Return a table's fingerprint. It does not depend on the split, as parsed rows would."""
     x, levels = np.empty(inputs.shape), []
     for j, (_, values) in enumerate(inputs.items()):
         if isinstance(values.dtype, pd.CategoricalDtype):
@@ -94,6 +94,6 @@ def _checksum(*tables: Tensor) -> float:
 
 
 def _weights(count: int, purpose: str) -> Tensor:
-    """Either sign, and a size from 2/3 to 4/3, so that no cell goes unseen."""
+    """Return fixed random weights of either sign. Their size is 2/3 to 4/3, so all cells count."""
     u = 2 * RowRandom(torch.arange(count), purpose).uniform() - 1
     return (u + u.sign()) / 1.5

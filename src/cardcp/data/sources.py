@@ -54,11 +54,11 @@ class Source(ABC):
     Attributes:
         new_loader: Returns the loader.
         hooks: Takes a batch through its datamodule's hooks.
-        seed: Of the global generators, in every pass but training's. Each loader has its own, or
-            loaders that make random rows would all make the same ones.
+        seed: For the global generators, in every pass outside training. Each loader has its own,
+            or loaders that generate random rows would all generate the same ones.
         sharded: Whether the loader gives each rank rows of its own.
-        can_take: Whether some rows can be taken out of its batches.
-        batches: How many it has. Of an endless stream, how many stand for the whole.
+        can_take: Whether its batches can be indexed by row.
+        batches: Its number of batches. For an endless stream, the number that were surveyed.
     """
 
     new_loader: Callable[[], Iterable[Any]]
@@ -81,8 +81,8 @@ class Source(ABC):
     def epochs(self, wanted: Wanted, batch_size: int | None, seed: int) -> "SourceEpochs":
         """Return the training loader. `batch_size` is None if the user's loader decides it."""
 
-    def _agreed(self, steps: int) -> int:
-        """Every rank must take the same number of steps, or one would wait for ever."""
+    def _common_steps(self, steps: int) -> int:
+        """Return the fewest steps of any rank. A rank that took more would wait for ever."""
         if not (least := min(self.ranks.each(lambda: steps))):
             raise CardcpError(
                 f"The training batches are too few for {self.ranks.size} process(es). Add rows, "
@@ -94,11 +94,11 @@ class Source(ABC):
 class Indexed(Source):
     """A `DataLoader` of a map-style dataset. Rows are chosen by index, before any is loaded.
 
-    A `DistributedSampler` is set aside, since it repeats rows to even out the ranks.
+    A `DistributedSampler` is not used, since it repeats rows to even out the ranks.
 
     Attributes:
         visited: The indices of the last pass over `everything`, in order.
-        ids: Of each index, if the items bring ids or groups of their own.
+        ids: The id at each index, if the items bring ids or groups of their own.
     """
 
     visited: Tensor
@@ -134,18 +134,18 @@ class Indexed(Source):
             steps[:] = shuffled(epoch)
             return self._read(steps, loader)
 
-        return SourceEpochs(read, self._agreed(len(shuffled(0))), seed, self.ranks)
+        return SourceEpochs(read, self._common_steps(len(shuffled(0))), seed, self.ranks)
 
     def ids_of(self, indices: Tensor) -> Tensor:
-        """Where each rank has its own dataset, rows of one index share an id, which is harmless."""
+        """If each rank has its own dataset, rows at one index share an id. That is harmless."""
         return indices if self.ids is None else self.ids[indices]
 
     @property
-    def _is_plain(self) -> bool:
+    def _has_default_batches(self) -> bool:
         return type(self.given.batch_sampler) is BatchSampler
 
     def _in_order(self, wanted: Wanted | None) -> list[list[int]]:
-        if not self._is_plain:
+        if not self._has_default_batches:
             return self._kept(self.given.batch_sampler, wanted)
         sampler = self.given.batch_sampler.sampler
         indices: Iterable[int] = range(len(self.given.dataset))
@@ -161,7 +161,7 @@ class Indexed(Source):
         sampler: Any = getattr(batches, "sampler", None)
         for each in (batches, sampler):
             getattr(each, "set_epoch", lambda _: None)(epoch)
-        if not self._is_plain:
+        if not self._has_default_batches:
             return [step for step in self._kept(batches, wanted) if len(step) > 1]
         if _samples_as(sampler, DistributedSampler):
             sampler = (RandomSampler if sampler.shuffle else SequentialSampler)(self.given.dataset)
@@ -202,9 +202,9 @@ class Stream(Source):
     """Any other iterable of batches.
 
     Attributes:
-        known_by: What gives the id of a row that brings none: its `place`, `content` or `target`.
-            With `nothing` no id stays the same, and the content stands in.
-        steps: Those of an epoch, if the stream never ends.
+        known_by: What identifies a row that has no id: its `place` in the stream, or a hash of its
+            `content` or `target`. With `nothing`, all three change, and the content is used.
+        steps: The steps in an epoch, if the stream never ends.
     """
 
     known_by = "content"
@@ -225,12 +225,12 @@ class Stream(Source):
             yield batch._replace(id=x_keys(batch.x, n) + y_keys(batch.y) if own is None else own)
 
     def rank_batches(self, wanted: Wanted) -> Iterator[Batch]:
-        """Unless it shards itself, the first rank reads it all: its order may differ by rank."""
+        """Rank 0 reads all of a stream that is not sharded, since its order may differ by rank."""
         if self.sharded or not self.ranks.rank:
             yield from self.first(self.batches if self.steps else None, wanted)
 
     def first(self, batches: int | None, wanted: Wanted) -> Iterator[Batch]:
-        """Yield the wanted rows of so many batches, or of all."""
+        """Yield the wanted rows of the first `batches` batches, or of all for None."""
         with seeded(self.seed):
             yield from self._kept(islice(self.everything(), batches), wanted, 1)
 
@@ -241,10 +241,11 @@ class Stream(Source):
 
         assert self.batches is not None
         steps = self.steps or self.batches // (1 if self.sharded else self.ranks.size)
-        return SourceEpochs(read, self._agreed(steps), seed, self.ranks, self.steps is not None)
+        endless = self.steps is not None
+        return SourceEpochs(read, self._common_steps(steps), seed, self.ranks, endless)
 
     def _kept(self, batches: Iterator[Batch], wanted: Wanted, least: int) -> Iterator[Batch]:
-        """Where rows cannot be taken out, the stage masks them by their ids."""
+        """Drop unwanted rows. If a batch cannot be indexed, training masks them by id instead."""
         for batch in batches:
             kept = wanted(batch.id)
             if kept.sum() >= min(least, len(kept)):

@@ -15,11 +15,11 @@ Numbers = NDArray[np.int64]
 
 @dataclass(frozen=True)
 class Shares:
-    """Each method returns the numbers of the training, calibration and test rows.
+    """The sizes of a split. Each method returns the training, calibration and test row indices.
 
     Attributes:
-        test: The share of all rows.
-        calibration: The share of the others.
+        test: The share of all rows that test.
+        calibration: The share of the other rows that calibrate.
         split: Seeds the choice.
         learns: Whether training rows are needed.
     """

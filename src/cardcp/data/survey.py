@@ -18,8 +18,8 @@ from cardcp.errors import CardcpError
 from cardcp.progress import Advance
 from cardcp.randomness import RowRandom
 
-SAMPLE, FEWEST_SAMPLED = 2**21, 64  # numbers of x that are kept, and the fewest rows
-FEWEST_DISTINCT = 100  # rows, for a split by content. With fewer, equal rows are separate draws
+SAMPLE, FEWEST_SAMPLED = 2**21, 64  # the sample of x has this many cells, or at least so many rows
+FEWEST_DISTINCT = 100  # a repeatable stream with fewer distinct rows is split by place, not content
 EPOCHS = 25  # into which an endless stream's steps are cut, to validate and to save
 
 
@@ -29,12 +29,12 @@ class Survey:
 
     Attributes:
         keys: A hash of each x.
-        y: As it was given.
+        y: The targets, as they were given.
         ids: Each row's id, or its group if it has one.
         first: The first batch's x, which has `batch_size` rows.
-        shapes: Those of a row's tensors, or None if they differ between batches.
+        shapes: The shapes of a row's tensors, or None if they differ between batches.
         sample: The flattened x of some rows, if they have fixed shapes.
-        sampled: The numbers of those rows.
+        sampled: The indices of those rows.
         ended: False if the stream was not read to its end.
     """
 
@@ -59,7 +59,7 @@ class Survey:
 
     @property
     def hashes(self) -> Tensor:
-        """Of each row with its target."""
+        """A hash of each x with its y."""
         return self.keys + y_keys(self.y)
 
 
@@ -92,7 +92,7 @@ def survey(source: Source, name: str, max_steps: int | None, advance: Advance) -
 
 
 def _known_by(source: Stream, first: Survey, max_steps: int | None, advance: Advance) -> str:
-    """Return what stays the same of a row in every epoch. It may read the stream again."""
+    """Choose `Stream.known_by`: what identifies a row in every epoch. It may take a second pass."""
     n, ties = len(first.y), first.targets.unique(return_counts=True)[1]
     if len(ties) > n / 2 and ties.max() <= max(2, n // 100):
         return "target"
@@ -103,7 +103,7 @@ def _known_by(source: Stream, first: Survey, max_steps: int | None, advance: Adv
         return "place" if few and torch.equal(first.hashes, second.hashes) else "content"
     if in_order:
         return "place"
-    # With the same targets, but for a last batch that is dropped, these are the same rows.
+    # Two passes with the same targets, apart from a dropped last batch, have the same rows.
     places = torch.cat([first.targets, second.targets]).unique(return_inverse=True)[1]
     signs = torch.cat([torch.ones(n), -torch.ones(len(second.y))])
     changed = places.bincount(signs).abs().sum() / 2
@@ -114,7 +114,7 @@ def _known_by(source: Stream, first: Survey, max_steps: int | None, advance: Adv
 def _read(source: Source, name: str, max_steps: int | None, advance: Advance, seed: int) -> Survey:
     columns, sample = Columns(), _Sample()
     first, shapes, sizes, can_take, ended = None, None, list[int](), True, True
-    is_open = isinstance(source, Stream) and sized_len(source.new_loader()) is None
+    may_be_endless = isinstance(source, Stream) and sized_len(source.new_loader()) is None
     with seeded(seed):
         batches = source.everything()
         for batch in batches:
@@ -134,7 +134,7 @@ def _read(source: Source, name: str, max_steps: int | None, advance: Advance, se
             columns.append({"keys": keys, "y": y, "ids": batch.id, "weights": batch.weight})
             sizes.append(n)
             advance(n)
-            if is_open and (columns.rows >= MOST_ROWS or len(sizes) == max_steps):
+            if may_be_endless and (columns.rows >= MOST_ROWS or len(sizes) == max_steps):
                 ended = not list(islice(batches, 1))
                 break
     if not sizes:

@@ -24,7 +24,7 @@ from cardcp.errors import CardcpError, check_choice, check_number, warn
 from cardcp.targets import Target
 from cardcp.targets.classification import as_trained
 
-MOST_INPUTS = 20_000  # after categories are spread out
+MOST_INPUTS = 20_000  # after one-hot encoding
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -52,7 +52,7 @@ class DataModule(Data):
     group: str | None = None
     time: str | None = None
     weight: str | None = None
-    _gives = cast(str | None, None)  # no key, so no field: see `keep_given`
+    _gives = cast(str | None, None)  # set by `keep_given`. An annotation would make it a key
 
     @abstractmethod
     def read(self) -> pd.DataFrame:
@@ -63,7 +63,7 @@ class DataModule(Data):
         return np.random.default_rng(self.split).permutation(n)
 
     def reading(self) -> tables.Reading:
-        """Return the table, with each column understood."""
+        """Return the table, with each column parsed as a number, date, category or identifier."""
         return tables.interpret(self.read(), self.kinds, zone=self._fixed_zone)
 
     def setup(self, stage: str = "fit") -> None:
@@ -76,7 +76,7 @@ class DataModule(Data):
         y, parts = target.read(frame[targets]), self._parts(frame)
         weights = None if self.weight is None else self._weights(frame)
         if weights is not None:
-            rows = _counted(parts[0], weights, y)
+            rows = _with_weight(parts[0], weights, y)
             times = copies(frame[inputs].iloc[rows], y[rows].numpy(), weights[rows])
             parts[0], weights = rows.repeat(times), (weights[rows] / times).repeat(times)
         self.preprocessing = self.stored_preprocessing or self._fit(
@@ -96,7 +96,7 @@ class DataModule(Data):
         self.describe(reading)
 
     def describe(self, reading: tables.Reading) -> None:
-        """Fill in `understood`, if the user should check it."""
+        """Set `understood`, which shows the user how their file was read."""
 
     @property
     def kinds(self) -> dict[str, tables.Kind]:
@@ -207,7 +207,7 @@ class Frame(DataModule):
 
     Attributes:
         x: The X from Python, if any, that its first columns were made from.
-        y: Likewise, for its targets.
+        y: The y from Python, if any, that its targets were made from.
     """
 
     frame: pd.DataFrame
@@ -227,7 +227,7 @@ class Frame(DataModule):
 
 
 def keep_given(data: Data, columns: str | None) -> None:
-    """Have the rows carry the table's own columns: the `inputs`, or `all` with identifiers."""
+    """Keep the original columns for an estimator as f_φ: `inputs`, or `all` with identifiers."""
     if isinstance(data, DataModule):
         data._gives = columns
 
@@ -257,7 +257,7 @@ def checked_weights(key: str, weights: NDArray[np.float64]) -> NDArray[np.float6
     return weights
 
 
-def _counted(
+def _with_weight(
     rows: NDArray[np.int64], weights: NDArray[np.float64], y: torch.Tensor
 ) -> NDArray[np.int64]:
     """Return the training rows whose weight is not 0."""

@@ -1,7 +1,7 @@
-"""Tables that tally their rows: one for each inputs and outcome, with its count as the weight.
+"""Frequency tables, or tallies: one row for each distinct (x, y), with its count as the weight.
 
-A fold that held such a row out would hold out every case of that outcome, and train on all those
-of the others. So the cases are written out again, and fall into folds one by one.
+A fold that held out such a row would lose every case of that y at that x, and train on all the
+cases of the other ys. So each row is repeated by its count, and the copies fall into folds singly.
 """
 
 import math
@@ -13,13 +13,13 @@ from numpy.typing import NDArray
 from pandas.util import hash_pandas_object
 
 MOST_ROWS = 8000  # that a tally becomes. Beyond that, each row stands for several cases
-MOST_CASES = 10_000  # of the rarest outcome, up to which counts are known after scaling
+MOST_CASES = 10_000  # counts are recovered from rescaled weights if the least is at most this
 
 
 def copies(
     inputs: pd.DataFrame, outcomes: NDArray[np.generic], weights: NDArray[np.float64]
 ) -> NDArray[np.int64]:
-    """Return how many rows each becomes: 1, unless the table is a tally. Only ratios matter."""
+    """Return each row's number of copies: 1, unless the weights are a tally's (scaled) counts."""
     x, y = (hash_pandas_object(each, index=False) for each in (inputs, pd.DataFrame(outcomes)))
     shared = all(each.duplicated(keep=False).mean() > 0.5 for each in (x, y))
     is_tally = shared and 2 * len(y) <= MOST_ROWS

@@ -1,6 +1,6 @@
 """What training shows of a continuous target: its scale, its bounds and its atoms.
 
-Nothing here is one row's own value. It is an aggregate, is rounded, or is shared by several rows.
+For privacy, every saved value is an aggregate, is rounded, or is shared by several rows.
 """
 
 import math
@@ -22,18 +22,18 @@ SMALLEST = 1e-150  # squares of smaller targets would vanish
 TAIL_REACH = 100  # how far a heavy-tailed target may go beyond its training values, in their ranges
 COMMON, SPIKE, MOST_ATOMS = 0.1, 3, 4  # see `_atoms`
 BULK = 4.0  # sds, within which a target with a few far values is hardly compressed
-FEW_REACH = 4  # times the third furthest distance, where a side has few values
-NEAR = 2.0  # sds from the nearest row, within which draws could reach a bound
+FEW_REACH = 4  # a side with few values reaches at most this many times as far as its third furthest
+NEAR = 2.0  # a bound that no rows lie on is soft if it is within this many sds of one
 
 
 @dataclass(frozen=True)
 class TargetColumn(Number):
-    """A target. Each pair is for the lower bound and the upper.
+    """A target column. `soft` and `declared` are pairs, for the lower bound and the upper.
 
     Attributes:
         atoms: Values that have a probability of their own.
         soft: Whether a bound is approached, and never reached.
-        declared: Whether the user gave it.
+        declared: Whether the user gave the bound.
     """
 
     atoms: list[float] = field(default_factory=list)
@@ -88,7 +88,7 @@ def _scaled(name: str, values: Tensor, robust: bool) -> TargetColumn:
 
 
 def _with_bounds(target: TargetColumn, values: Tensor) -> TargetColumn:
-    """Take as bounds 0, the ends of shares, and any end that many rows lie on.
+    """Infer bounds: an end that many rows lie on, else 0, or 1 or 100 for shares and percentages.
 
     A compressed tail is bounded too, far out: undoing the compression would otherwise turn a
     rare wide draw into 1e20.
@@ -117,7 +117,7 @@ def _declared(target: TargetColumn, values: Tensor, bounds: Sequence[Any]) -> Ta
 
 
 def _with_shape(target: TargetColumn, values: Tensor) -> TargetColumn:
-    """Add the atoms and the soft bounds. One row on a count's bound makes it reachable."""
+    """Add the atoms and the soft bounds. For whole numbers, one row on a bound makes it hard."""
     whole, sd, soft = bool((values == values.round()).all()), values.std().item(), []
     for bound in target.bounds:
         distances = (values - bound).abs()
@@ -127,9 +127,10 @@ def _with_shape(target: TargetColumn, values: Tensor) -> TargetColumn:
 
 
 def _atoms(values: Tensor, bounds: tuple[float, float], whole: bool) -> list[float]:
-    """Return the values that stand out from those next to them, if on a bound or in 2% of the rows.
+    """Return the values that get a probability of their own: the `MOST_ATOMS` commonest of these.
 
-    So does any value of a tenth of the rows, but for whole numbers, which rounding serves.
+    A value with `SPIKE` times the rows of its neighbours counts if it is a bound or has 2% of the
+    rows. Any with a share `COMMON` counts too, unless the target is whole, and so can be rounded.
     """
     found, counts = values.unique(return_counts=True)
     beside = pad(counts, (1, 1), value=1)
@@ -143,9 +144,10 @@ def _atoms(values: Tensor, bounds: tuple[float, float], whole: bool) -> list[flo
 
 
 def _extreme(target: TargetColumn, values: Tensor, side: int) -> float:
-    """Return about the furthest value on one side, but no further than the rest of its tail leads.
+    """Return the lower (`side` -1) or upper (1) end of the target's usual range.
 
-    The tail is taken as Pareto's, and fitted without its last few values, which may be wild.
+    It is the furthest value, rounded outwards, unless a Pareto tail predicts a nearer end. That
+    tail is fitted without the last few values, which may be outliers.
     """
     bound, offsets = target.bounds[side > 0], side * (values - target.centre)
     if (values == bound).any():
@@ -161,6 +163,6 @@ def _extreme(target: TargetColumn, values: Tensor, side: int) -> float:
 
 
 def _rounded_up(size: float) -> float:
-    """To one significant digit."""
+    """Round up to one significant digit."""
     unit = 10.0 ** math.floor(math.log10(size)) if size else 1.0
     return float(unit * math.ceil(size / unit))

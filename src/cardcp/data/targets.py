@@ -8,7 +8,7 @@ from cardcp.targets import TARGETS, Target
 
 MOST_CLASSES = 1000
 MOST_TARGETS = 1000
-FEW, SEVERAL = 5, 20
+FEW, SEVERAL = 5, 20  # distinct values: see `_seem_classes`
 
 
 def find_target(targets: pd.DataFrame, task: str) -> Target:
@@ -54,7 +54,7 @@ def find_classes(targets: pd.DataFrame, task: str) -> list[Label] | None:
 def _seem_classes(targets: pd.DataFrame) -> bool:
     """Words are classes. So are a few whole numbers, or several that are all common.
 
-    Counts and ratings have rare values at their ends.
+    Counts and ratings with several values have rare ones at their ends, and so stay numbers.
     """
     values = targets.iloc[:, 0]
     if targets.shape[1] > 1 or values.dtype.kind != "f":

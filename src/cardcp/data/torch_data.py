@@ -39,17 +39,17 @@ LOADERS = {"train": "train", "calibration": "val", "test": "test"}  # a datamodu
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class TorchData(Data):
-    """Only each row's hash and target stay in memory. The shares make any part that it lacks.
+    """Only each row's hash and target stay in memory. A part with no loader is split off training.
 
     x reaches the networks in one of three forms: as `columns`, flattened and standardised like a
     table's; as `pixels`, like any images; or `raw`, as it is, for a backbone of the user's own.
 
-    The training loader's distinct ids are sorted. Each has a part, and those that train are
-    numbered from 0. That number is the id of the batches that leave here, and indexes the folds.
+    Each distinct id of the training loader is assigned to a part. Those that train are renumbered
+    from 0, in sorted order. Models see that number as `Batch.id`, and it indexes the folds.
 
     Attributes:
         given: The user's object.
-        backbone: `auto`, one that reads `tables` alone, or the user's `own`.
+        backbone: What will read x: `auto`, a model for `tables` only, or the user's `own` network.
     """
 
     given: Any
@@ -63,7 +63,7 @@ class TorchData(Data):
 
     @trainer.setter
     def trainer(self, trainer: Any) -> None:
-        """A datamodule's hooks ask it for the rank, and whether it is training."""
+        """Pass it to the user's datamodule, whose hooks may ask it for the rank or the stage."""
         self._trainer = trainer
         if trainer is not None and isinstance(self.given, LightningDataModule):
             self.given.trainer = trainer
@@ -92,7 +92,7 @@ class TorchData(Data):
 
     @property
     def collection(self) -> Collection:
-        """What a backbone for images is chosen by."""
+        """The images' shape and classes, by which a backbone is chosen."""
         rows, shape, target = self._rows("train"), [*self.example[0].shape[1:3]], self._target
         names = [*(target.classes or target.names)]
         return Collection(rows, names, shape, np.arange(len(rows.y)), new_head=target.continuous)
@@ -123,7 +123,7 @@ class TorchData(Data):
             )
         self._divide()
         self.preprocessing = self.stored_preprocessing or self._fitted(found)
-        self._check_apart()
+        self._check_overlap()
         parts = self.train_rows, self.calibration_rows, self.test_rows
         keys = torch.cat([rows.keys().sort().values for rows in parts])  # a stream's order may vary
         weights = None if self.weights is None else f"{self.weights.square().sum():.6g}"
@@ -150,22 +150,22 @@ class TorchData(Data):
         train = source.epochs(self._wanted("train", trains), size, seed)
         train.convert = self._encoded
         read: Callable[[Wanted], Iterator[Batch]]
-        if isinstance(source, Stream):  # its start validates, or each check would read it all
+        if isinstance(source, Stream):  # validate on its start, to avoid a pass over all of it
             most = 6 * source.steps if source.steps else math.inf  # a quarter of all the steps
             read = partial(source.first, math.ceil(min(most, VALIDATION_ROWS / self.example[1])))
-        else:  # a random choice does, since the first rows of a sorted dataset are alike
+        else:  # validate on a random sample, since the dataset may be sorted
             read = source.rank_batches
             share = VALIDATION_ROWS / self.training_size / held.double().mean()
             held &= RowRandom(torch.arange(len(held)), "validation").uniform(1)[:, 0] < share
-        return train, _Again(lambda: map(self._encoded, read(self._wanted("train", held))))
+        return train, _Restartable(lambda: map(self._encoded, read(self._wanted("train", held))))
 
     def ordered_dataloader(self, part: Part = "train") -> Iterable[Batch]:
-        return _Again(lambda: (b._replace(x=self._inputs(b.x)) for b in self._read(part)))
+        return _Restartable(lambda: (b._replace(x=self._inputs(b.x)) for b in self._read(part)))
 
     def predict_dataloader(self, part: Part = "test", batch_size: int = 1024) -> Iterable[Batch]:
         if self.form != "columns":
-            return _Again(partial(self._read, part))
-        return _Again(lambda: (b._replace(x=self._columns(b.x)) for b in self._read(part)))
+            return _Restartable(partial(self._read, part))
+        return _Restartable(lambda: (b._replace(x=self._columns(b.x)) for b in self._read(part)))
 
     @property
     def _has_loaders(self) -> bool:
@@ -196,7 +196,7 @@ class TorchData(Data):
 
     @cached_property
     def _target(self) -> Target:
-        """Floats are numbers. Whole numbers are classes, but for flat x they may be counts."""
+        """Floats in y are numbers, and integers are classes, or with a flat x perhaps counts."""
         found = self._surveys["train"]
         if len(shapes := {each.y.shape[1:].numel() for each in self._surveys.values()}) > 1:
             raise CardcpError(f"The loaders' y differ in width: {shapes}. Give them one shape.")
@@ -242,7 +242,7 @@ class TorchData(Data):
             weights = found.weights[self._wanted("train")(found.ids)].double()
             self.weights = torch.from_numpy(checked_weights("A batch's weight", weights.numpy()))
 
-    def _check_apart(self) -> None:
+    def _check_overlap(self) -> None:
         """Refuse a val_dataloader of training rows, and warn of test rows that were used before."""
         if "calibration" in self._sources and self.learns:
             TrainedOn.of(self.train_rows).for_calibration(self.calibration_rows)
@@ -270,7 +270,7 @@ class TorchData(Data):
         return places.clamp(max=len(self._distinct_ids) - 1)
 
     def _wanted(self, part: Part, among: Tensor | None = None) -> Wanted:
-        """Choose a part's rows from the training loader's. `among` masks the training ids."""
+        """Return a filter for one part's ids in the training loader. `among` masks training ids."""
         chosen = self._part_of_id == PARTS.index(part)
         chosen = chosen if among is None else chosen & among[self._training_index]
         return lambda ids: chosen[self._place_of(ids)]
@@ -282,7 +282,7 @@ class TorchData(Data):
         return map(self._numbered, self._sources["train"].rank_batches(self._wanted(part)))
 
     def _numbered(self, batch: Batch) -> Batch:
-        """Return a batch of the training loader with the ids that folds are made for."""
+        """Replace the ids in a batch of the training loader by the rows' indices in the folds."""
         ids, weight = self._training_index[self._place_of(batch.id)], batch.weight
         if weight is not None and self.weights is not None:
             weight = (weight / self.weights.mean()).float()
@@ -331,7 +331,7 @@ class TorchData(Data):
 
 
 @dataclass(frozen=True)
-class _Again:
+class _Restartable:
     """An iterable that starts anew each time."""
 
     start: Callable[[], Iterator[Batch]]

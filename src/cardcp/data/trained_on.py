@@ -1,10 +1,10 @@
-"""Telling whether many rows or groups were trained on, without being able to tell it of one.
+"""Detecting that a table overlaps the training data, without revealing any single training row.
 
-Each is hashed to one bit of a short filter, which rows that were never seen hit too. Only a count
-of hits over a whole table is evidence.
+Each training row or group sets one bit of a small Bloom filter, which unseen rows often hit too.
+So only the count of hits over a whole table is evidence.
 
-Honest rows of a discrete table equal training rows too. How many is bounded by how often each side
-repeats itself. Let f_r distinct rows occur r times in training, and g_s occur s times among the new
+In a discrete table, fresh rows also equal training rows by chance. The repeats within each side
+bound how many. Let f_r distinct rows occur r times in training, and g_s occur s times among the new
 rows. If the two are independent samples, of any two distributions, then by Cauchy-Schwarz at most
 
     √(c_r f_{r+1} · c_s g_{s+1}),    c_r = (r + 1) / r · Poisson(r - 1; r - 1)
@@ -31,7 +31,7 @@ from cardcp.randomness import RowRandom, derive_seed
 
 ROW_BITS, GROUP_BITS = 8, 256  # of a filter, for each entry
 FLIPPED = 0.05  # the share of the rows' bits that are wrong on purpose
-ROW_LEVEL, GROUP_LEVEL = 1e-4, 0.01  # how often honest rows may fail each test
+ROW_LEVEL, GROUP_LEVEL = 1e-4, 0.01  # each test's rate of false alarms
 MOST_COUNTS = 8  # values of r that are kept
 COMMON = 0.5  # a row that is this likely to come again is no evidence, and is not kept
 
@@ -48,7 +48,7 @@ class TrainedOn:
         rows: The filter of the distinct rows, each hashed with its count r.
         counts: Each such r beside f_{r+1}, shape (k, 2).
         chance: The share of the distinct rows whose values would meet again by chance.
-        digests: Of all the rows together: in their order, and in any.
+        digests: Two hashes of all the rows. The first depends on their order, and the second not.
         groups: The filter of the groups' names, if the rows came in groups.
     """
 
@@ -60,7 +60,7 @@ class TrainedOn:
 
     @classmethod
     def of(cls, rows: Rows, groups: Any = None) -> Self:
-        """Take the training rows, and the label of each one's group."""
+        """Build the filters from the training rows, and the label of each one's group."""
         self = cls.of_keys(rows.keys(), recurrence(rows))
         if groups is None:
             return self
@@ -69,7 +69,7 @@ class TrainedOn:
 
     @classmethod
     def of_keys(cls, keys: Tensor, chances: NDArray[np.float64]) -> Self:
-        """Take each training row's hash, and its `recurrence`."""
+        """Build the rows' filter from each training row's hash and its `recurrence`."""
         if not len(keys):
             return cls()
         distinct, first, repeats = np.unique(keys, return_index=True, return_counts=True)
@@ -122,7 +122,7 @@ class TrainedOn:
         return torch.from_numpy(hits & is_clear)[places]
 
     def for_calibration(self, rows: Rows, groups: Any = None) -> Tensor:
-        """Return the numbers of the rows that may calibrate, or refuse them all."""
+        """Return the indices of the rows outside training groups. Raise if rows were trained on."""
         kept = torch.arange(n := len(rows.y))
         if groups is not None and (known := self.known_groups(groups)).any():
             said = "are of groups that the model trained on, and it is meant for new groups"

@@ -1,7 +1,7 @@
 """Whether a date's trend may be carried past the training dates.
 
-A network can learn from a trend whatever changed over the training dates, such as a season, and
-so neglect the inputs that really explain it. Later rows then all look like the last training day.
+A network can attribute to the date whatever changed during training, such as the season, and
+neglect the inputs that really explain it. Later rows then all look like the last training day.
 """
 
 from collections.abc import Container
@@ -15,18 +15,18 @@ from cardcp.data.columns import CALENDAR_CYCLE, PERIODS, Date, Number, are_near
 from cardcp.data.preprocessing import Preprocessing
 from cardcp.errors import warn
 
-LONG = 2 * PERIODS[-1]  # days. Then a trend is no part of a season, and the last fold decides
+LONG = 2 * PERIODS[-1]  # days. Over this span a trend is not seasonal, and the last fold decides
 MOST_ROWS = 2000  # for the validation
 ORIGINS = (0.4, 0.6, 0.8)  # the shares of the rows, by date, that each of its folds is fitted on
-LEAST_GAIN = 0.02  # in squared error, on every fold, for a shorter span
-MOST_EXCESS_LOSS = 0.05  # likewise, where the split is not by time
+LEAST_GAIN = 0.02  # over a shorter span, a trend must cut each fold's squared error by this share
+MOST_EXCESS_LOSS = 0.05  # if the split is not by time, it may raise the error by this share
 HIDDEN = 0.5  # the share of training rows whose trend is hidden, where it is not carried on
 
 
 def validate_trends(
     preprocessing: Preprocessing, x: Tensor, y: Tensor, declared: Container[str], by_time: bool
 ) -> Preprocessing:
-    """Return the preprocessing with only those trends held that predict later training rows.
+    """Set `holds=False` on each date whose trend does not help to predict later training rows.
 
     Hiding a trend costs accuracy within the training dates. So unless the split is `by_time`, a
     trend only has to add no clear excess loss. A number that only restates a date whose trend fails
