@@ -1,18 +1,20 @@
 """The methods with plain thresholds: split CP, its classwise form, and no calibration."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import ClassVar
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from cardcp.conformal.base import Method
 from cardcp.conformal.class_scores import APS, ClassScore
 from cardcp.conformal.density_ratio import ratio
 from cardcp.conformal.number_scores import Quantile
 from cardcp.conformal.regions import Region
-from cardcp.conformal.threshold import rows_needed, threshold
+from cardcp.conformal.threshold import rank, rows_needed, threshold
 from cardcp.conformal.weighted import WeightedScores, effective_rows
 from cardcp.errors import CardcpError, UnsuitableError, warn
 from cardcp.prediction import ClassPrediction, NumberPrediction, Prediction, Task
@@ -37,6 +39,7 @@ class SplitCP(Method):
         return self.score.region(prediction, self._cutoffs("threshold", prediction))
 
     def p_values(self, prediction: ClassPrediction) -> Tensor:
+        self._check_new_rows(prediction)
         table, weights = self._table(prediction)
         return table.p_values(self._statistics(prediction), weights, prediction.segments)
 
@@ -67,15 +70,12 @@ class SplitCP(Method):
 
     def _cutoffs(self, name: str, prediction: Prediction) -> Tensor:
         """Return the conformal quantile for each new row, shape (n,)."""
-        if not self._check_as_calibrated(prediction):
-            return self.state[name].to(prediction.keys.device).expand(prediction.keys.shape)
-        if prediction.segments is not None and "row_weights" not in self.state:
-            self._warn_of_small({*prediction.segments.names.tolist()})
-            ranked = _ranked_values(self).split([*self.segments.values()])
-            each = torch.stack(
-                [threshold(own, self.score.alpha) for own in (*ranked, ranked[0][:0])]
-            )
-            return each[prediction.segments.places([*self.segments])].to(prediction.keys.device)
+        self._check_new_rows(prediction)
+        keys, segments = prediction.keys, prediction.segments
+        if "row_weights" not in self.state:
+            if segments is None:
+                return self.state[name].to(keys.device).expand(keys.shape)
+            return self._segment_cutoffs()[segments.places([*self.segments])].to(keys.device)
         table, weights = self._table(prediction)
         found = table.thresholds(weights, prediction.segments, self.score.alpha)
         if found.isposinf().any():
@@ -85,11 +85,17 @@ class SplitCP(Method):
             )
         return found
 
+    def _segment_cutoffs(self) -> Tensor:
+        """Return each segment's conformal quantile, and last +∞, for a segment that is new."""
+        places, start = [], 0
+        for n in self.segments.values():  # each segment's values are already sorted
+            k = rank(n, self.score.alpha)
+            places.append(start + k - 1 if k <= n else -1)
+            start += n
+        return pad(self.state["ranked"], (0, 1), value=math.inf)[torch.tensor([*places, -1])]
+
     def _table(self, prediction: Prediction) -> tuple[WeightedScores, Tensor]:
         """Return the calibration split's values, and the weights of these new rows."""
-        self._check_as_calibrated(prediction)
-        if prediction.segments is not None:
-            self._warn_of_small({*prediction.segments.names.tolist()})
         values, weights = _ranked_values(self), self._weights(prediction)
         known = self.state.get("row_weights", torch.ones_like(values))
         ones = torch.ones_like(prediction.keys, dtype=torch.float64)
@@ -102,17 +108,17 @@ class SplitCP(Method):
             raise CardcpError("shift estimates weights from the rows' inputs. Give no weights.")
         return ratio(self.shift_state, prediction.inputs)
 
-    def _check_as_calibrated(self, prediction: Prediction) -> bool:
-        """Return whether calibration had segments or weights. New rows must have the same."""
-        weighted = "row_weights" in self.state
+    def _check_new_rows(self, prediction: Prediction) -> None:
+        """Require segments and weights just if calibration had them. Warn of small segments."""
         for name, had, given in (
             ("by", bool(self.segments), prediction.segments),
-            ("weights", weighted and not self.shift_state, prediction.weights),
+            ("weights", "row_weights" in self.state and not self.shift_state, prediction.weights),
         ):
             if had == (given is None):
                 was, remedy = ("had", "Pass it here too") if had else ("had no", "Leave it out")
                 raise CardcpError(f"Calibration {was} {name}=. {remedy}, or calibrate again.")
-        return weighted or bool(self.segments)
+        if prediction.segments is not None:
+            self._warn_of_small({*prediction.segments.names.tolist()})
 
     def _warn_of_small(self, names: Iterable[str]) -> None:
         needed = rows_needed(self.score.alpha)
