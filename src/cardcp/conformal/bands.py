@@ -114,9 +114,6 @@ class BandScore(Score):
         columns = prediction.mean.shape[1] + len(SUMMARIES) * prediction.scales.scale.shape[1] + 1
         return self.region(prediction, prediction.mean.new_ones(columns))
 
-    def fallback_features(self, prediction: PathPrediction) -> Tensor:
-        return prediction.mean
-
     def _steps(self, prediction: PathPrediction, y: Tensor) -> tuple[Spread, Tensor]:
         """Also return the greatest score that 1 - alpha of the paths keep to, outside y's gaps."""
         assert prediction.paths is not None

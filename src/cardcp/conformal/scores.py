@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Self
 from torch import Tensor
 
 from cardcp.conformal.regions import Region
-from cardcp.errors import check_number
+from cardcp.errors import UnsuitableError, check_number
 from cardcp.prediction import Task
 from cardcp.words import check_word
 
@@ -41,9 +41,9 @@ class Score(ABC):
     def region(self, prediction: Any, threshold: Tensor) -> Region:
         """Return every y with V(x, y) ≤ threshold, given a threshold per row, shape (n,)."""
 
-    @abstractmethod
     def fallback_features(self, prediction: Any) -> Tensor:
         """Return Φ(x), shape (n, any), for a prediction that has no features."""
+        raise UnsuitableError("method=ncp needs features with this score. Pass some, or use cp.")
 
     def reduced(self, prediction: Any, y: Tensor) -> Any:
         """Return what calibration must keep of a batch's prediction."""

@@ -33,6 +33,7 @@ from cardcp.progress import silent
 from cardcp.runs.predictor import Predictor
 from cardcp.targets import TARGETS
 
+NOT_A_TABLE = "CV+ is for tables. Pass arrays or frames, or use fit and calibrate."
 NO_NOVELTY = (
     "This calibration cannot tell novel rows. Calibrate again, on ten rows or more. Unless x is a "
     "table, the model must also give features."
@@ -142,7 +143,7 @@ class CardEstimator(Trainable):
         from cardcp.runs.cross_fitting import cross_calibrate
 
         if is_torch_data(X):
-            raise CardcpError("CV+ is for tables. Pass arrays or frames, or use fit and calibrate.")
+            raise CardcpError(NOT_A_TABLE)
         if options.get("sample_weight") is not None:
             raise CardcpError("CV+ takes no sample_weight. Pass it to fit, and then calibrate.")
         method = CVPlus(folds=plain_number(folds))
@@ -152,6 +153,8 @@ class CardEstimator(Trainable):
             built = build_method(method, score, alpha=level, options=keys, automatic=automatic)
             built.check_fits(self._task, True)
         new = copy.copy(self).fit(X, y, groups=groups)  # a failure leaves this one as it was
+        if not new.predictor_.model.preprocessing.features:
+            raise CardcpError(NOT_A_TABLE)
         inputs = new._inputs(X, y, "val")
         predictor = new.predictor_.with_method(method, score, *_plain(alpha, options))
         n = len(inputs.rows.y)

@@ -201,7 +201,7 @@ def as_images(x: Any) -> Images:
     """Take a folder, whose images come in the order of their paths, or a list of files."""
     if isinstance(x, str | os.PathLike):
         return scan.images_at(Path(x).expanduser(), silent)
-    if not isinstance(x, Sequence) or not all(isinstance(each, str | os.PathLike) for each in x):
+    if not (isinstance(x, Sequence) and x and all(isinstance(p, str | os.PathLike) for p in x)):
         raise CardcpError("This model reads images. Pass a folder, or a list of their files.")
     paths = [Path(each).expanduser().absolute() for each in x]
     folder = Path(os.path.commonpath([path.parent for path in paths]))
