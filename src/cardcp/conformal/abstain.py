@@ -79,10 +79,9 @@ class Abstain(Method):
 
         confidence, wrong = self._confidence(prediction).cpu(), (prediction.label != y).cpu()
         tuning, rest, self.n_level = tuning.cpu(), rest.cpu(), n - count
-        thresholds, levels = _sequence(confidence[tuning], wrong[tuning], alpha, needed / len(rest))
-        found = learn_then_test(
-            confidence[rest], wrong[rest], thresholds, self.delta * levels, alpha
-        )
+        thresholds, shares = _sequence(confidence[tuning], wrong[tuning], alpha, needed / len(rest))
+        levels = self.delta * shares
+        found = learn_then_test(confidence[rest], wrong[rest], thresholds, levels, alpha)
         self.state = {"threshold": torch.tensor(found, dtype=torch.float64)}
         if n < needed:
             warn(
@@ -101,9 +100,8 @@ class Abstain(Method):
         self._check_context(prediction)
         confidence = self._confidence(prediction)
         accepted = confidence >= self.state["threshold"].item()
-        top = prediction.label[:, None] == torch.arange(prediction.logits.shape[1]).to(
-            accepted.device
-        )
+        classes = torch.arange(prediction.logits.shape[1]).to(accepted.device)
+        top = prediction.label[:, None] == classes
         return Answers(top | ~accepted[:, None], accepted, confidence)
 
     def _confidence(self, prediction: ClassPrediction) -> Tensor:
@@ -139,7 +137,11 @@ def learn_then_test(
     p_values = bdtr(errors.numpy(), answers.numpy(), alpha)
     found, level = math.inf, 0.0
     for threshold, own, p in zip(thresholds.tolist(), levels.tolist(), p_values, strict=True):
-        found, level = (threshold, level + own) if 0 < level + own >= p else (found, 0.0)
+        level += own
+        if level > 0 and p <= level:
+            found = threshold
+        else:
+            level = 0.0
     return found
 
 

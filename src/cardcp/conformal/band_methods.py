@@ -40,14 +40,12 @@ class BandCP(Method):
         alpha, (steps, others) = self.score.alpha, scores.tensor_split([y.shape[1]], 1)
         steps = prediction.scales.by_step(steps)
         spans = min(max(1, int(self.n_level * alpha / MISSES)), steps.shape[1])
-        pooled = [
-            band_thresholds(span.flatten(0, 1), self.n_level, alpha, span.shape[1]).repeat(
-                span.shape[1]
-            )
-            for span in steps.tensor_split(spans, 1)
-        ]
-        thresholds = torch.cat([*pooled, band_thresholds(others, self.n_level, alpha)])
-        self.state = {"thresholds": thresholds}
+        thresholds: list[Tensor] = []
+        for span in steps.tensor_split(spans, 1):
+            pooled = band_thresholds(span.flatten(0, 1), self.n_level, alpha, span.shape[1])
+            thresholds.append(pooled.repeat(span.shape[1]))
+        thresholds.append(band_thresholds(others, self.n_level, alpha))
+        self.state = {"thresholds": torch.cat(thresholds)}
         self.state |= dict.fromkeys(("series", "origins"), torch.zeros(0).long())
         self._note_origins(prediction)
 
@@ -66,10 +64,8 @@ class BandCP(Method):
     def _note_origins(self, prediction: Any) -> None:
         if prediction.series is None:  # bare tensors have no names
             return
-        series, origins = (
-            torch.cat([self.state[name], getattr(prediction, name)])
-            for name in ("series", "origins")
-        )
+        origins = torch.cat([self.state["origins"], prediction.origins])
+        series = torch.cat([self.state["series"], prediction.series])
         series, places = series.unique(return_inverse=True)
         latest = series.scatter_reduce(0, places, origins, "amax", include_self=False)
         self.state |= {"series": series, "origins": latest}
@@ -109,13 +105,14 @@ class OnlineBands(BandCP, Online):
 
     def calibrate(self, prediction: Any, y: Tensor) -> None:
         super().calibrate(prediction, y)
-        scores, none = self.score(prediction, y), torch.zeros(0).long()
+        scores = self.score(prediction, y)
         self.state |= {
             "scores": scores[-self._memory :].float(),
             "push": 0 * scores[0].nan_to_num(0, 0),
+            "seen": torch.zeros(1).long(),
+            "misses": torch.tensor(0.0).double(),
+            "batches": torch.zeros(0).long(),
         }
-        self.state |= {"seen": torch.zeros(1).long(), "misses": torch.tensor(0.0).double()}
-        self.state["batches"] = none
 
     def update(self, prediction: Any, y: Tensor, batch: str | None = None) -> None:
         state, alpha, new = self.state, self.score.alpha, self.score(prediction, y)

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from cardcp.conformal.regions import Boxes
 from cardcp.conformal.scores import Score
+from cardcp.conformal.support import rounded_inwards
 from cardcp.prediction import PathPrediction, Scales, Task
 
 SUMMARIES: dict[str, Callable[[Tensor, int], Tensor]] = {
@@ -42,9 +43,8 @@ class Spread(NamedTuple):
 
     def scores(self, values: Tensor) -> Tensor:
         """Take shape (n, any), or (N, n, any)."""
-        return torch.maximum(
-            (self.middle - values) / self.below, (values - self.middle) / self.above
-        )
+        under, over = self.middle - values, values - self.middle
+        return torch.maximum(under / self.below, over / self.above)
 
     def ends(self, threshold: Tensor) -> Boxes:
         """A little wider, so that rounding excludes no value that scores the threshold."""
@@ -98,14 +98,12 @@ class BandScore(Score):
         scales, (steps, reach) = prediction.scales, self._steps(prediction, prediction.mean)
         own, summary, whole = threshold.tensor_split([prediction.mean.shape[1], -1], -1)
         ends = Spread.of(_summaries(scales.by_step(prediction.draws)), self.alpha).ends(summary)
-        pairs = zip(
-            *(end.chunk(len(SUMMARIES), 1) for end in (ends.lower, ends.upper)), strict=True
-        )
+        lowers, uppers = (end.chunk(len(SUMMARIES), 1) for end in (ends.lower, ends.upper))
         horizon, summaries = prediction.mean.shape[1] // scales.scale.shape[1], {}
-        for name, pair in zip(SUMMARIES, pairs, strict=True):
+        for name, lower, upper in zip(SUMMARIES, lowers, uppers, strict=True):
             times = horizon if name == "sum" else 1
             bounded = replace(scales, low=times * scales.low, high=times * scales.high)
-            summaries[name] = _possible(Boxes(*pair), bounded)
+            summaries[name] = _possible(Boxes(lower, upper), bounded)
         step, path = (_possible(steps.ends(each), scales) for each in (own, whole * reach))
         return Bands(step, path, summaries)
 
@@ -118,9 +116,8 @@ class BandScore(Score):
         """Also return the greatest score that 1 - alpha of the paths keep to, outside y's gaps."""
         assert prediction.paths is not None
         steps = Spread.of(prediction.paths, self.alpha)
-        greatest = (
-            (steps.scores(prediction.paths.transpose(0, 1)) * ~y.isnan()).amax(2).T[..., None]
-        )
+        scores = steps.scores(prediction.paths.transpose(0, 1)) * ~y.isnan()
+        greatest = scores.amax(2).T[..., None]
         return steps, quantiles(greatest, [1 - self.alpha])[0].clamp(min=1)
 
 
@@ -142,7 +139,5 @@ def _possible(box: Boxes, scales: Scales) -> Boxes:
     lower, upper = (
         scales.bounded(end).where(end.isfinite(), end) for end in (box.lower, box.upper)
     )
-    nearest, empty = ((lower + upper) / 2).round(), lower.ceil() > upper.floor()
-    ends = nearest.where(empty, lower.ceil()), nearest.where(empty, upper.floor())
-    whole = scales.tiled(scales.whole, lower)
-    return Boxes(ends[0].where(whole, lower) + 0.0, ends[1].where(whole, upper) + 0.0)
+    rounded, whole = rounded_inwards(lower, upper), scales.tiled(scales.whole, lower)
+    return Boxes(rounded.lower.where(whole, lower) + 0.0, rounded.upper.where(whole, upper) + 0.0)

@@ -165,17 +165,17 @@ class Method(ABC):
             for rows in prediction.segments[order].members().values():
                 kept[rows[-needed:]] = True
             order, spare = torch.cat([order[~kept], order[kept]]), int((~kept).sum())
-        order, own = order.to(y.device), 0
+        order, n_recalibrating = order.to(y.device), 0
         if self._recalibrates(prediction):  # NCP cannot reuse these rows: their scores are too low
             most = min(MOST_REFERENCE_ROWS, max(n // 2, n - max(1000, 10 * needed)), spare)
-            own = min(int(self._recalibration_share * n), most)
-        aside = min(own + wanted * (n - own) // max(n, 1), spare)
-        first, rest = order[own:aside], order[aside:] if aside else slice(None)
-        most = MOST_TUNING_ROWS if self.score.wants_tuning(prediction) else 0
-        tuning = order[:own] if own else first[:most]
+            n_recalibrating = min(int(self._recalibration_share * n), most)
+        n_aside = min(n_recalibrating + wanted * (n - n_recalibrating) // max(n, 1), spare)
+        aside, rest = order[n_recalibrating:n_aside], order[n_aside:] if n_aside else slice(None)
+        n_tuning = MOST_TUNING_ROWS if self.score.wants_tuning(prediction) else 0
+        tuning = order[:n_recalibrating] if n_recalibrating else aside[:n_tuning]
         self.score = self.score.tuned(prediction[tuning], y[tuning])
-        self.n_level = n - aside
-        return (prediction[first], y[first]), (prediction[rest], y[rest])
+        self.n_level = n - n_aside
+        return (prediction[aside], y[aside]), (prediction[rest], y[rest])
 
     def _recalibrates(self, prediction: Prediction) -> bool:
         asked = isinstance(self.score, ClassScore) and self.score.recalibration == "neighbours"

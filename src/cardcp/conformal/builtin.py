@@ -56,7 +56,9 @@ def new_method(method: type[Method], score: type[Score], settings: Mapping[str, 
     """
     keys = {g: {k: v for k, v in settings[g].items() if k != "kind"} for g in ("method", "score")}
     keys["score"] |= {key: settings[key] for key in ("alpha", "empty") if key in settings}
-    return _for_score(method, score)(score(**keys["score"]), settings["seed"], **keys["method"])
+    if getattr(score, "task", None) == "forecast":
+        method = for_bands(method)
+    return method(score(**keys["score"]), settings["seed"], **keys["method"])
 
 
 def build_method(
@@ -64,7 +66,6 @@ def build_method(
     score: str | Score | type[Score],
     *,
     alpha: float = 0.1,
-    empty: str = "never",
     seed: int = 0,
     options: Mapping[str, Any] | None = None,
     automatic: str,
@@ -78,7 +79,6 @@ def build_method(
         method: A name, a subclass of `Method`, or an instance with or without its score.
         score: Likewise, or `auto`.
         alpha: The miscoverage level.
-        empty: What becomes of sets that would be empty.
         seed: The method's.
         options: Fields of the method or the score, such as `k` or `empty`. None is no value.
         automatic: The score that `auto` names, unless the method holds one.
@@ -90,7 +90,7 @@ def build_method(
     score = automatic if score == "auto" else score
     kinds = _class("method", method, Method, METHODS), _class("score", score, Score, SCORES)
     options = {key: value for key, value in (options or {}).items() if value is not None}
-    given = {"empty": empty} | options | {"alpha": alpha, "seed": seed}
+    given = _DEFAULTS | options | {"alpha": alpha, "seed": seed}
     own = {"method": _values(kinds[0], method, given), "score": _values(kinds[1], score, given)}
     try:
         built = new_method(*kinds, own | {"seed": own["method"].pop("seed")})
@@ -102,10 +102,9 @@ def build_method(
 
     used = _keys(*kinds)
     if idle := [key for key in options if key not in used]:
+        known = used | _keys(*METHODS.values(), *SCORES.values())
         for key in idle:
-            check_choice(
-                "An option", key, sorted(used | _keys(*METHODS.values(), *SCORES.values()))
-            )
+            check_choice("An option", key, sorted(known))
         names = f"method={name_of(built)} with score={name_of(built.score)}"
         warn(f"{names} does not use {', '.join(idle)}.")
     if isinstance(score, Score) and score.alpha != alpha:
@@ -144,10 +143,6 @@ def restored(
     method.segments = fitted.get("segments", {})
     method.restore(tensors)
     return method
-
-
-def _for_score(method: type[Method], score: type[Score]) -> type[Method]:
-    return for_bands(method) if getattr(score, "task", None) == "forecast" else method
 
 
 def _class(group: str, given: Any, base: type, named: Mapping[str, type]) -> type:

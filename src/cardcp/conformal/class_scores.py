@@ -47,10 +47,10 @@ class ClassScore(Score):
             check_number("score.temperature", self.temperature)
         if self.recalibration is not None:
             check_choice("score.recalibration", self.recalibration, ("temperature", "neighbours"))
-        if getattr(self, "penalty", None) is not None:
-            check_number("score.penalty", getattr(self, "penalty", None), zero=True)
-        if getattr(self, "k_reg", None) is not None:
-            check_count("score.k_reg", getattr(self, "k_reg", None), least=0)
+        if (penalty := getattr(self, "penalty", None)) is not None:
+            check_number("score.penalty", penalty, zero=True)
+        if (k_reg := getattr(self, "k_reg", None)) is not None:
+            check_count("score.k_reg", k_reg, least=0)
 
     @abstractmethod
     def formula(self, p: Tensor, u: Tensor, rank: Tensor) -> Tensor:
@@ -73,9 +73,10 @@ class ClassScore(Score):
                 parts.append(ranking.top(self._counts(ranking, own)))
                 continue
             ranks, scores = self._by_class(ranking)
-            parts.append(members := scores <= own)
+            members = scores <= own
             if self.empty == "pad":
-                parts[-1] = members | (ranks == 0) & ~members.any(1, keepdim=True)
+                members = members | (ranks == 0) & ~members.any(1, keepdim=True)
+            parts.append(members)
         return LabelSets(together(parts))
 
     def fallback_features(self, prediction: ClassPrediction) -> Tensor:

@@ -9,7 +9,7 @@ Coverage is at least 1 - 2 alpha - √(2/n), and in practice 1 - alpha.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -31,8 +31,6 @@ class CVPlus(Method):
 
     folds: int = 5
 
-    tasks: ClassVar = ("regression", "classification")
-
     def __post_init__(self) -> None:
         check_count("method.folds", self.folds, least=2)
 
@@ -42,7 +40,7 @@ class CVPlus(Method):
 
     def check_fits(self, task: Task, has_distribution: bool) -> None:
         super().check_fits(task, has_distribution)
-        if task not in self.tasks or not isinstance(self.score, BoxScore | ClassScore):
+        if not isinstance(self.score, BoxScore | ClassScore):
             raise UnsuitableError(
                 "method=cv_plus is for one class a row, or score=quantile or residual. "
                 "Use one of those, or method=cp."

@@ -62,9 +62,8 @@ class Extent(NamedTuple):
         mean = x.mean(0)
         variances, vectors = _principal(x - mean, min(MOST_AXES, len(x) // ROWS_PER_AXIS))
         total, rest = (x - mean).square().mean(0).sum(), max(1, x.shape[1] - len(variances))
-        floor = ((total - variances.sum()) / rest).maximum(
-            LEAST_VARIANCE * total / x.shape[1]
-        ) + 1e-12
+        unexplained = (total - variances.sum()) / rest
+        floor = unexplained.maximum(LEAST_VARIANCE * total / x.shape[1]) + 1e-12
         axes = vectors * (1 - floor / variances.clamp(min=floor)).sqrt()
         new = cls(ends, tails.clamp(min=LEAST_SCALE), mean, axes, ends, x.new_tensor(n))
         distances = new._log_distances(x)[0]

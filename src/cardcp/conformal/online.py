@@ -82,9 +82,7 @@ class Online(Method):
     def predict(self, prediction: Prediction) -> Region:
         state, device = self.state, prediction.keys.device
         if self.delay is None:
-            self._note(
-                [*prediction.keys.tolist(), int(prediction.keys.sum())], int(state["seen"][-1])
-            )
+            self._record([*prediction.keys.tolist(), int(prediction.keys.sum())])
         threshold = state["thresholds"][-1].to(device)
         region = self.score.region(prediction, threshold.expand(len(prediction)))
         if not isinstance(self.score, BoxScore):
@@ -165,7 +163,8 @@ class Online(Method):
     def _memory(self) -> int:
         return 3 * max(self.window, math.ceil(5 / self.score.alpha))
 
-    def _note(self, keys: list[int], seen: int) -> None:
+    def _record(self, keys: list[int]) -> None:
+        seen = int(self.state["seen"][-1])
         for key in keys:
             self._issued.pop(key, None)  # so that it moves to the end
             self._issued[key] = seen

@@ -41,11 +41,7 @@ def restricted(region: Region, units: Units, inferred: bool) -> Region:
     )
     if isinstance(region, Boxes):
         lower, upper = (end.clamp(low, high) for end in (region.lower, region.upper))
-        if not (units.whole and inferred):
-            return Boxes(lower, upper)
-        nearest, empty = ((lower + upper) / 2).round(), lower.ceil() > upper.floor()
-        ends = nearest.where(empty, lower.ceil()), nearest.where(empty, upper.floor())
-        return Boxes(*(end + 0.0 for end in ends))  # never -0
+        return rounded_inwards(lower, upper) if units.whole and inferred else Boxes(lower, upper)
     if isinstance(region, Intervals) and units.whole and inferred:
         edges = region.edges.ceil().clamp(low.ceil(), high.floor() + 1)
         empty = (edges.diff() * region.kept).nansum(1, keepdim=True) == 0
@@ -59,6 +55,13 @@ def restricted(region: Region, units: Units, inferred: bool) -> Region:
     cls = _CutBalls if isinstance(region, Balls) else _CutLevelSets
     own: Any = region
     return cls(*(getattr(own, each.name) for each in fields(own)), within=Boxes(low, high))
+
+
+def rounded_inwards(lower: Tensor, upper: Tensor) -> Boxes:
+    """Shrink intervals to the whole numbers in them. One that has none keeps the nearest."""
+    nearest, empty = ((lower + upper) / 2).round(), lower.ceil() > upper.floor()
+    ends = nearest.where(empty, lower.ceil()), nearest.where(empty, upper.floor())
+    return Boxes(*(end + 0.0 for end in ends))  # the sum turns -0 into 0
 
 
 def _is_finite(region: Any) -> Tensor:
@@ -108,9 +111,8 @@ class WholeIntervals(Intervals):
 
     @property
     def hull(self) -> Boxes:
-        kept = self.kept & (self.edges.diff() > 0)
-        lower = self.edges[:, :-1].where(kept, math.inf).amin(1, keepdim=True)
-        return Boxes(lower, self.edges[:, 1:].where(kept, -math.inf).amax(1, keepdim=True) - 1)
+        box = Intervals(self.edges, self.kept & (self.edges.diff() > 0)).hull
+        return Boxes(box.lower, box.upper - 1)
 
     def pieces(self, row: int) -> Tensor:
         return super().pieces(row) - torch.tensor([0, 1])

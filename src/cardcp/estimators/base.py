@@ -5,7 +5,6 @@ import os
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -25,7 +24,7 @@ from cardcp.estimators.arguments import plain_arguments, training_settings
 from cardcp.estimators.conformal import plain_number
 from cardcp.estimators.fitted import Fitted
 from cardcp.estimators.given import Inputs, as_dataset, read_inputs
-from cardcp.estimators.inputs import Schema, per_row
+from cardcp.estimators.inputs import Schema, as_table, per_row
 from cardcp.estimators.trainable import Array, Trainable, joined
 from cardcp.models.card import Card
 from cardcp.prediction import RowContext, Task
@@ -148,15 +147,15 @@ class CardEstimator(Trainable):
             raise CardcpError("CV+ takes no sample_weight. Pass it to fit, and then calibrate.")
         method = CVPlus(folds=plain_number(folds))
         automatic = TARGETS[self._task].of([""], [0, 1]).default_score(has_distribution=False)
-        with warnings.catch_warnings(action="ignore"):  # only to refuse before any training
-            level, keys = _plain(alpha, options)
-            built = build_method(method, score, alpha=level, options=keys, automatic=automatic)
+        alpha, options = _plain(alpha, options)
+        with warnings.catch_warnings(action="ignore"):  # refuse bad arguments before any training
+            built = build_method(method, score, alpha=alpha, options=options, automatic=automatic)
             built.check_fits(self._task, True)
         new = copy.copy(self).fit(X, y, groups=groups)  # a failure leaves this one as it was
         if not new.predictor_.model.preprocessing.features:
             raise CardcpError(NOT_A_TABLE)
         inputs = new._inputs(X, y, "val")
-        predictor = new.predictor_.with_method(method, score, *_plain(alpha, options))
+        predictor = new.predictor_.with_method(method, score, alpha, options)
         n = len(inputs.rows.y)
         labels = per_row("groups", range(n) if groups is None else groups, n)
         numbers = torch.from_numpy(labels.factorize()[0])
@@ -221,9 +220,7 @@ class CardEstimator(Trainable):
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write the model and its calibration to a new folder, or over an earlier save."""
         check_is_fitted(self)
-        self._fitted.save(
-            Path(folder).expanduser().resolve(), plain_arguments(self.get_params(deep=False))
-        )
+        self._fitted.save(folder, plain_arguments(self.get_params(deep=False)))
 
     def export(
         self, path: str | os.PathLike[str], X: Any = None, *, overwrite: bool = False
@@ -261,8 +258,6 @@ class CardEstimator(Trainable):
         self, x: Any, y: Any, values: Any, classes: list[Any] | None, weights: Any, groups: Any
     ) -> Self:
         """Train on `values`, which are y as numbers, or each label's place among the classes."""
-        from cardcp.estimators.training import as_table  # only training needs Lightning
-
         schema, frame = Schema.fit(x, y, self)
         declared = plain_arguments(self.get_params(deep=False))["categorical"]
         data = as_table(frame, schema.targets(values), weights, groups)
@@ -296,7 +291,7 @@ class CardEstimator(Trainable):
 
     def _inputs(self, x: Any, y: Any = None, use: str = "predict") -> Inputs:
         """`use` is as in `batches_of`."""
-        _ = self.predictor_
+        _ = self.predictor_  # raises if this estimator is not fitted
         return read_inputs(x, y, use, self._fitted, self)
 
     def _context(self, inputs: Inputs, predictor: Predictor) -> RowContext:
@@ -323,9 +318,8 @@ class CardEstimator(Trainable):
     def _sample(self, x: Any, n_samples: int, random_state: Any) -> Array:
         predictor = self._drawing(n_samples, random_state)
         predictions = self._predictions(self._inputs(x), predictor)
-        return self._shaped(
-            joined(predictor.target.draws(p) for _, p in predictions)[:, :n_samples]
-        )
+        draws = joined(predictor.target.draws(p) for _, p in predictions)
+        return self._shaped(draws[:, :n_samples])
 
     def _shaped(self, values: Array) -> Array:
         """Drop the last axis, if it is that of a lone target which had none."""

@@ -10,12 +10,12 @@ from sklearn.base import ClassifierMixin
 from sklearn.utils.multiclass import check_classification_targets
 
 from cardcp.conformal.abstain import accepted
-from cardcp.data.names import is_default, plain
+from cardcp.data.names import dense, is_default, plain
 from cardcp.errors import CardcpError
 from cardcp.estimators.base import CardEstimator
 from cardcp.estimators.conformal import plain_number
 from cardcp.estimators.given import takes_as_dataset
-from cardcp.estimators.inputs import as_labels, as_numbers, dense
+from cardcp.estimators.inputs import as_labels, as_numbers
 from cardcp.estimators.trainable import Array, joined
 from cardcp.metrics import confidence
 from cardcp.prediction import ClassPrediction
@@ -37,7 +37,8 @@ class CARDClassifier(ClassifierMixin, CardEstimator):  # type: ignore[misc]
         """
         if takes_as_dataset(X, y) and (y is None or np.ndim(plain(y)) > 1):
             return self._fit_torch(X, y, sample_weight, groups)
-        if np.ndim(matrix := np.asarray(plain(y := dense(y)))) == 2 and matrix.shape[1] > 1:
+        matrix = np.asarray(plain(y := dense(y)))
+        if matrix.ndim == 2 and matrix.shape[1] > 1:
             return self._fit(X, y, as_numbers(y), None, sample_weight, groups)
         labels = as_labels(y)
         check_classification_targets(labels)
@@ -90,9 +91,8 @@ class CARDClassifier(ClassifierMixin, CardEstimator):  # type: ignore[misc]
         if not self.predictor_.target.classes:
             raise CardcpError("confidence is for one class a row. Use predict_proba or sample.")
         sampling = replace(self.predictor_.sampling, n_samples=plain_number(n_samples))
-        predictions = self._predictions(
-            self._inputs(X), self.predictor_.replaced(sampling=sampling)
-        )
+        predictor = self.predictor_.replaced(sampling=sampling)
+        predictions = self._predictions(self._inputs(X), predictor)
         label, probability, width, p_value = joined(_confidence(p) for _, p in predictions).T
         columns = {"label": self.classes_[label.astype(int)], "probability": probability}
         columns |= {"piw": width, "p_value": p_value, "rejected": p_value < significance}

@@ -1,5 +1,6 @@
 """All that a fitted estimator knows, and its folder: a run's model and calibration, and no more."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from functools import cached_property
@@ -69,13 +70,13 @@ class Fitted:
         whole = names == column_names(self.schema.columns) and len(names) == len(known.features)
         return whole and not known.source.get("missing")
 
-    def save(self, folder: Path, arguments: Mapping[str, Any]) -> None:
+    def save(self, folder: str | os.PathLike[str], arguments: Mapping[str, Any]) -> None:
         content = {
             "format_version": files.FORMAT_VERSION,
             "parameters": {**arguments, "random_state": self.predictor.model.seed},
             **asdict(self.schema),
         }
-        with saved_folder(folder, ESTIMATOR) as scratch:
+        with saved_folder(Path(folder).expanduser().resolve(), ESTIMATOR) as scratch:
             files.write_json(scratch / ESTIMATOR, content)
             write_tensors(scratch / TRAINED_ON, vars(self.trained_on))
             self.predictor.write(scratch)

@@ -3,7 +3,6 @@
 import copy
 import os
 from collections.abc import Iterator, Mapping
-from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -96,9 +95,8 @@ class CARDForecaster(Trainable):
         from cardcp.data.series.module import SeriesFrame  # only training needs Lightning
 
         given = dict(self.settings or {})
-        options = {
-            k.removeprefix("method."): given.pop(k) for k in [*given] if k.startswith("method.")
-        }
+        of_method = [key for key in given if key.startswith("method.")]
+        options = {key.removeprefix("method."): given.pop(key) for key in of_method}
         keys: dict[str, Any] = {key: plain_number(getattr(self, key)) for key in DATA}
         keys |= {key: names(keys[key]) for key in ("id", "target", "known")}
         for key in [key for key in given if key.startswith("data.")]:
@@ -143,10 +141,8 @@ class CARDForecaster(Trainable):
         """
         windows = self._windows(history, future).checked()
         if callable(of):
-            drawn = partial(self._forecasts, predictor=self.predictor_.replaced(method=None))
-            return frames.by_series(
-                windows, history, of_function(of, windows, drawn, self._score.alpha)
-            )
+            columns = of_function(of, windows, self._paths, self._score.alpha)
+            return frames.by_series(windows, history, columns)
         summary = SUMMARIES[check_choice("of", of, SUMMARIES)]
         found = (
             (summary(p.scales.by_step(p.draws), 2).mean(1), bands.summaries[of])
@@ -163,12 +159,8 @@ class CARDForecaster(Trainable):
     ) -> Array:
         """Return the model's own paths, (S, N, H), with a last axis for several targets."""
         windows = self._windows(history, future).checked()
-        found = self._forecasts(
-            windows, self._drawing(n_samples, random_state).replaced(method=None)
-        )
-        return joined(
-            each.scales.by_step(each.draws[:, :n_samples]).squeeze(-1) for each, _ in found
-        )
+        found = self._paths(windows, self._drawing(n_samples, random_state))
+        return joined(p.scales.by_step(p.draws[:, :n_samples]).squeeze(-1) for p in found)
 
     def update(self, history: pd.DataFrame) -> Self:
         """Move `method="online"` by the horizons that this history newly completes."""
@@ -260,16 +252,17 @@ class CARDForecaster(Trainable):
         later = None if future is None else Source(_frame(future))
         return Windows.of(layout.panel(Source(_frame(history)), later), layout)
 
-    def _forecasts(
+    def _paths(
         self, windows: Windows, predictor: Predictor | None = None
-    ) -> Iterator[tuple[PathPrediction, Any]]:
-        """Yield a batch at a time, with its bands, unless another `predictor` only draws."""
+    ) -> Iterator[PathPrediction]:
         with self._working(predictor or self.predictor_) as working:
+            yield from (each for _, each in working.predictions(_batches(working, windows)))
+
+    def _forecasts(self, windows: Windows) -> Iterator[tuple[PathPrediction, Any]]:
+        """Yield each batch's prediction and its bands, which are the model's if uncalibrated."""
+        with self._working(self.predictor_) as working:
             for _, prediction, bands in working.regions(_batches(working, windows)):
-                yield (
-                    prediction,
-                    bands or (None if predictor else self._score.own_region(prediction)),
-                )
+                yield prediction, bands or self._score.own_region(prediction)
 
     @property
     def _score(self) -> Any:

@@ -17,17 +17,9 @@ from cardcp import tables
 from cardcp.conformal.limits import check_size
 from cardcp.data.images import scan
 from cardcp.data.images.collections import Images
-from cardcp.data.names import (
-    as_row,
-    find,
-    is_default,
-    labels_of,
-    listed,
-    match,
-    plain,
-)
-from cardcp.data.names import dense as dense
+from cardcp.data.names import as_row, find, is_default, labels_of, listed, match, plain
 from cardcp.data.preprocessing import Preprocessing
+from cardcp.data.splits import FEWEST_TRAINING_ROWS
 from cardcp.errors import CardcpError
 from cardcp.progress import silent
 from cardcp.runs import migration
@@ -125,20 +117,20 @@ class Schema:
 
     def column(self, key: str, label: Any) -> str | None:
         """Return the model's name for a column, which may also be one that `fit` did not have."""
-        if label is not None and not isinstance(label, str | int):
+        if label is None:
+            return None
+        if not isinstance(label, str | int):
             raise CardcpError(
                 f"{key} must name a column of X, since new rows need it too. Add it to a data "
                 "frame: a column that fit did not have is no input."
             )
-        own = str(label) if self.x_labels or isinstance(label, str) else f"x{label}"
-        return None if label is None else own
+        return str(label) if self.x_labels or isinstance(label, str) else f"x{label}"
 
     def select(self, x: Any, names: Sequence[str], estimator: Any) -> pd.DataFrame:
         """Return some columns of X, whether they are inputs or not."""
         frame, labels = _as_frame(as_row(x) if isinstance(x, pd.Series) else x, estimator)
-        found = {}
+        by_place, found = not labels or is_default(labels) or not self.x_labels, {}
         for name in names:
-            by_place = not labels or is_default(labels) or not self.x_labels
             places = find(name, labels or []) or find(name, self.columns if by_place else [])
             if not places:
                 raise CardcpError(
@@ -162,6 +154,27 @@ class Schema:
             raise CardcpError(f"y has shape {values.shape}. Give it {width} column(s).")
         numbers = pd.DataFrame(values.reshape(len(values), -1)).add_prefix("y")
         return preprocessing.target.read(numbers)
+
+
+def as_table(inputs: pd.DataFrame, targets: pd.DataFrame, weights: Any, groups: Any) -> Any:
+    """Return the arguments of `fit` as the datamodule of a table, such as a command reads."""
+    from cardcp.data.tabular import Frame, checked_weights  # only training needs Lightning
+
+    check_lengths(n := len(inputs), len(targets))
+    if n < FEWEST_TRAINING_ROWS:
+        raise CardcpError(f"X has {n} sample(s), and {FEWEST_TRAINING_ROWS} are needed. Add rows.")
+    frame = pd.concat([inputs, targets], axis=1)
+    data = Frame(frame=frame, target=list(targets))
+    unused = "_" * max(map(len, frame.columns))  # makes a name that no column has
+    if weights is not None:
+        data.weight, weights = f"{unused}weight", per_row("sample_weight", weights, n)
+        if weights.dtype.kind not in "biuf":
+            raise CardcpError("sample_weight must hold numbers. Give one for each row.")
+        frame[data.weight] = checked_weights("sample_weight", weights.to_numpy(np.float64))
+    if groups is not None:
+        data.group = f"{unused}group"
+        frame[data.group] = per_row("groups", groups, n).factorize()[0]
+    return data
 
 
 def as_numbers(y: Any) -> NDArray[np.float64]:

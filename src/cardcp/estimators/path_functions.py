@@ -18,7 +18,7 @@ from cardcp.prediction import PathPrediction
 def of_function(
     function: Callable[[Any], Any],
     windows: Windows,
-    drawn: Callable[[Windows], Iterable[tuple[PathPrediction, Any]]],
+    drawn: Callable[[Windows], Iterable[PathPrediction]],
     alpha: float,
 ) -> dict[str, Any]:
     """Return each window's `mean`, `lower` and `upper`. `drawn` forecasts a batch at a time."""
@@ -28,7 +28,7 @@ def of_function(
             "that trained. Pass a history that is as long as fit's, or longer."
         )
     scores, horizons, y, are_whole = [], [], latest.targets(), True
-    for each, _ in drawn(latest):
+    for each in drawn(latest):
         truth, y = y.tensor_split([len(each)])
         draws, truth = each.without_gaps(truth)
         true = _applied(function, truth[:, None])[:, 0]
@@ -36,7 +36,7 @@ def of_function(
         are_whole &= bool((true % 1 == 0).all())
         horizons.append(each.horizons)
     threshold = band_thresholds(torch.cat(scores), len(torch.cat(horizons).unique()), alpha)
-    values = torch.cat([_applied(function, p.scales.by_step(p.draws)) for p, _ in drawn(windows)])
+    values = torch.cat([_applied(function, p.scales.by_step(p.draws)) for p in drawn(windows)])
     box = Spread.of(values, alpha).ends(threshold)
     if are_whole and (values % 1 == 0).all():
         box = Boxes(box.lower.ceil().minimum(box.upper.floor()) + 0.0, box.upper.floor() + 0.0)

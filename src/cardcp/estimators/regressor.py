@@ -94,16 +94,15 @@ class CARDRegressor(RegressorMixin, CardEstimator):  # type: ignore[misc]
         events.check_cdf(predictor := self.predictor_, "cdf")
         one = self._fitted.schema.y([y], predictor.model.preprocessing) if np.isscalar(y) else None
         inputs = self._inputs(X, y, "test") if one is None else self._inputs(X)
-        inputs = inputs.whole() if events.is_by_segment(predictor) else inputs
-        by = self._context(inputs, predictor).segments if events.is_by_segment(predictor) else None
-        return joined(
-            events.cdf(
-                predictor,
-                replace(each, segments=by and by[batch.id]),
-                batch.y if one is None else one.expand(len(each), 1),
-            )
-            for batch, each in self._predictions(inputs)
-        )
+        by = None
+        if events.is_by_segment(predictor):
+            inputs = inputs.whole()
+            by = self._context(inputs, predictor).segments
+        parts = []
+        for batch, each in self._predictions(inputs):
+            truth = batch.y if one is None else one.expand(len(each), 1)
+            parts.append(events.cdf(predictor, replace(each, segments=by and by[batch.id]), truth))
+        return joined(parts)
 
     def predict_interval(self, X: Any) -> Array:
         """Return the calibrated ends, shape (n, 2), or (n, d, 2) for a box that covers jointly."""

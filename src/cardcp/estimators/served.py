@@ -38,10 +38,9 @@ class Calibrator(Served):
         kind = "quantiles" if self.pairs else "number"
         if self.layout:
             kind = "probabilities" if self.layout.probabilities else "logits"
-        inputs = [
-            Input("X", kind, shape=shape),
-            *[Input("by", "category", None)] * bool(method.segments),
-        ]
+        inputs = [Input("X", kind, shape=shape)]
+        if method.segments:
+            inputs.append(Input("by", "category", None))
         about = {"classes": (classes := schema.get("classes"))}
         about |= {"columns": classes or schema["names"]} if schema["names"] else {}
         super().__init__(method, inputs, about)

@@ -98,9 +98,8 @@ class Trainable(BaseEstimator):  # type: ignore[misc]
     def _working(self, predictor: Predictor, numbers: int = 0) -> Iterator[Predictor]:
         """Yield the predictor on its device. Only large work gets more than one thread."""
         hardware = self._hardware
-        with threads(
-            hardware.threads_for(numbers if predictor.model.preprocessing.features else LARGE_TABLE)
-        ):
+        size = numbers if predictor.model.preprocessing.features else LARGE_TABLE
+        with threads(hardware.threads_for(size)):
             predictor.place(hardware.device)
             yield predictor.replaced(progress=_announced) if self.verbose else predictor
 
