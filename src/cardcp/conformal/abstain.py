@@ -2,8 +2,9 @@
 
 This is Learn then Test (Angelopoulos, Bates, Candès, Jordan and Lei, 2021). Each threshold on the
 top probability has the hypothesis that its answers err more often than α, and an exact binomial
-test. They are tested from strict to lax, in a sequence that other rows fixed. A rejected one hands
-its level on to the next (Wiens, 2003), so the chance of any false rejection is at most δ.
+test. Tuning rows choose the thresholds, and the other rows test them from strict to lax. A
+rejected hypothesis adds its significance level to the next (Wiens, 2003), so the chance of any
+false rejection is at most δ.
 """
 
 import math
@@ -23,7 +24,7 @@ from cardcp.errors import UnsuitableError, check_number, warn
 from cardcp.prediction import ClassPrediction, Prediction, Task
 from cardcp.randomness import derive_seed
 
-TUNING = 0.125  # the share of the spare rows that give the thresholds and the temperature
+TUNING = 0.125  # the share of the rows beyond twice `answers_needed` that are tuning rows
 FEWEST_FOR_TEMPERATURE = 50
 # Shares of δ for the thresholds before the most promising one, and for answering every row.
 STRICTER, LAXEST = 0.1, 0.05
@@ -43,10 +44,10 @@ class Answers(LabelSets):
 
 @dataclass(kw_only=True)
 class Abstain(Method):
-    """Of the score it uses only alpha and the temperature.
+    """Answers a row if its top class is probable enough. The score gives alpha and the temperature.
 
     Attributes:
-        delta: The chance, over the draw of the calibration rows, that the promise fails.
+        delta: The chance, over the draw of the calibration rows, that the error exceeds alpha.
     """
 
     delta: float = 0.1
@@ -56,7 +57,7 @@ class Abstain(Method):
 
     @property
     def guaranteed(self) -> bool:
-        return False  # its promise is of the answers' error, and not of coverage
+        return False  # it bounds the error of the answers, and does not bound coverage
 
     def check_fits(self, task: Task, has_distribution: bool) -> None:
         if task != "classification":
@@ -129,7 +130,7 @@ def learn_then_test(
     """Return the last of some falling thresholds that passes its test, or infinity if none does.
 
     Args:
-        levels: What each test adds to any level that it is handed. They sum to δ.
+        levels: Each test's own significance level. They sum to δ.
     """
     rising, order = confidence.sort()
     answers = len(wrong) - torch.searchsorted(rising, thresholds)
@@ -150,9 +151,9 @@ def _sequence(
 ) -> tuple[Tensor, Tensor]:
     """From tuning rows, return the thresholds to test, and their shares of δ.
 
-    Most of δ starts where the test is likeliest to pass, which needs a share `least` of the rows
-    answered. The tuning rows' own errors are too few to show where that is. So they are averaged
-    with what the probabilities expect, unless that would leave no hope.
+    Most of δ goes to the threshold whose test is likeliest to pass, among those that answer a share
+    `least` of the rows or more. The tuning rows have too few errors to find it. So their error rate
+    is averaged with the one that the probabilities predict, unless that is never below alpha.
     """
     falling, order = confidence.sort(descending=True)
     thresholds = pad(falling[:-1].lerp(falling[1:], 0.5), (0, 1), value=-math.inf)

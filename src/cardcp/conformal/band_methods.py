@@ -19,7 +19,7 @@ from cardcp.conformal.regions import Region
 from cardcp.conformal.threshold import rank, rows_needed
 from cardcp.errors import UnsuitableError, warn
 
-MISSES = 5  # that a threshold should rest on, among horizons that do not overlap
+MISSES = 5  # the fewest misses expected for each threshold, among horizons that do not overlap
 CAUTION = 1.5  # standard errors of coverage, by which a band must be too wide to be narrowed
 
 
@@ -27,7 +27,7 @@ CAUTION = 1.5  # standard errors of coverage, by which a band must be too wide t
 class BandCP(Method):
     """Split CP on each column of `BandScore`. `n_level` counts horizons that do not overlap.
 
-    Neighbouring steps share a threshold, as far as they must for it to rest on enough misses.
+    With few horizons, neighbouring steps pool their scores and share a threshold.
     """
 
     @property
@@ -56,13 +56,14 @@ class BandCP(Method):
         return self._latest(x) + x.layout.horizon <= x.indices
 
     def _latest(self, x: Any) -> Tensor:
-        """Return the latest origin that was learned, of each window's series."""
+        """For each window, return the latest origin of its series that calibration has seen."""
         series, origins = self.state["series"], self.state["origins"]
         places = torch.searchsorted(series, x.series_keys).clamp(max=len(series) - 1)
         return origins[places].where(series[places] == x.series_keys, -(2**62))
 
     def _note_origins(self, prediction: Any) -> None:
-        if prediction.series is None:  # bare tensors have no names
+        """Record the latest origin of each series, so that no window is tested or counted twice."""
+        if prediction.series is None:  # a prediction made from plain tensors
             return
         origins = torch.cat([self.state["origins"], prediction.origins])
         series = torch.cat([self.state["series"], prediction.series])
@@ -72,14 +73,16 @@ class BandCP(Method):
 
 
 def band_thresholds(scores: Tensor, distinct: int, alpha: float, pooled: int = 1) -> Tensor:
-    """Return each column's quantile, at the level that split CP takes among so many windows.
+    """Return each column's conformal quantile, at split CP's rank for this number of windows.
 
-    The model's own band has learned from all the training time, and these windows are of one
-    period. So it is narrowed only as far as they clearly show.
+    A threshold under 1 narrows the model's own band. The model learned from a long history, and
+    these windows are of one period. So a threshold under 1 is raised by a margin of `CAUTION`
+    standard errors of coverage, up to 1.
 
     Args:
         scores: Shape (windows × `pooled`, any), with NaN for a gap.
         distinct: How many of the windows do not overlap.
+        pooled: How many steps of each window share a column.
     """
     windows, counts = len(scores) // pooled, (~scores.isnan()).sum(0)
     if windows < rows_needed(alpha):
@@ -137,12 +140,13 @@ class OnlineBands(BandCP, Online):
         self._note_origins(prediction)
 
     def unlearned(self, x: Any) -> Tensor:
+        """Return a mask of the windows whose origins are later than any seen of their series."""
         return self._latest(x) < x.indices
 
 
 @dataclass
 class NaiveBands(Naive):
-    """The draws' own central ranges."""
+    """Uncalibrated bands: the central 1 - alpha ranges of the drawn paths."""
 
     def check_fits(self, task: Any, has_distribution: bool) -> None:
         Method.check_fits(self, task, has_distribution)
@@ -156,7 +160,7 @@ BAND_METHODS: dict[type, type[Method]] = {SplitCP: BandCP, Online: OnlineBands, 
 
 
 def for_bands(asked: type[Method]) -> type[Method]:
-    """A user's own method is taken as it is."""
+    """Return the class that does a method's job for forecasts. A user's own is returned as is."""
     if asked in BAND_METHODS.values() or not asked.__module__.startswith("cardcp."):
         return asked
     if asked not in BAND_METHODS:

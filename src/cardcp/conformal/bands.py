@@ -36,18 +36,18 @@ class Spread(NamedTuple):
 
     @classmethod
     def of(cls, draws: Tensor, alpha: float) -> Self:
-        """Take shape (n, N, any). Where draws tie, a distance is still above 0."""
+        """Measure draws of shape (n, N, any). The distances stay above 0 where draws tie."""
         low, middle, high = quantiles(draws, [alpha / 2, 0.5, 1 - alpha / 2])
         least = (draws - middle[:, None]).abs().mean(1) / 4 + 1e-12 * middle.abs() + 1e-100
         return cls(middle, (middle - low).maximum(least), (high - middle).maximum(least))
 
     def scores(self, values: Tensor) -> Tensor:
-        """Take shape (n, any), or (N, n, any)."""
+        """Return the scores of values of shape (n, any) or (N, n, any), in the same shape."""
         under, over = self.middle - values, values - self.middle
         return torch.maximum(under / self.below, over / self.above)
 
     def ends(self, threshold: Tensor) -> Boxes:
-        """A little wider, so that rounding excludes no value that scores the threshold."""
+        """Return the intervals for a threshold, slightly widened against rounding errors."""
         threshold = threshold * (1 + 1e-12)
         return Boxes(self.middle - threshold * self.below, self.middle + threshold * self.above)
 
@@ -75,8 +75,9 @@ class Bands:
 
 @dataclass(frozen=True, kw_only=True)
 class BandScore(Score):
-    """Its scores and thresholds have H d columns, then d for each summary, then one for the path.
+    """The distance from the draws' median, in units of the distance to the end of their range.
 
+    Scores and thresholds have H d columns, then d for each summary, then one for the path.
     A gap in y has the score NaN.
     """
 
@@ -113,7 +114,10 @@ class BandScore(Score):
         return self.region(prediction, prediction.mean.new_ones(columns))
 
     def _steps(self, prediction: PathPrediction, y: Tensor) -> tuple[Spread, Tensor]:
-        """Also return the greatest score that 1 - alpha of the paths keep to, outside y's gaps."""
+        """Return the `Spread` of each step, and the unit of a whole path's score, shape (n, 1).
+
+        The unit is the 1 - alpha quantile of each drawn path's greatest score outside y's gaps.
+        """
         assert prediction.paths is not None
         steps = Spread.of(prediction.paths, self.alpha)
         scores = steps.scores(prediction.paths.transpose(0, 1)) * ~y.isnan()
@@ -122,7 +126,7 @@ class BandScore(Score):
 
 
 def quantiles(draws: Tensor, levels: list[float]) -> Tensor:
-    """Return shape (levels, n, any), from (n, N, any). A new draw is below each so often."""
+    """Return quantiles of draws, from (n, N, any) to (levels, n, any), at ranks level · (N + 1)."""
     ordered, count = draws.mT.sort().values, draws.shape[1]
     places = (draws.new_tensor(levels) * (count + 1) - 1).clamp(0, count - 1)
     below, above = (ordered[..., each.long()] for each in (places.floor(), places.ceil()))
@@ -135,7 +139,7 @@ def _summaries(paths: Tensor) -> Tensor:
 
 
 def _possible(box: Boxes, scales: Scales) -> Boxes:
-    """Cut finite bands to the bounds and to whole numbers. An empty one keeps the nearest."""
+    """Cut finite bands to the target's bounds, and round them inwards for a whole target."""
     lower, upper = (
         scales.bounded(end).where(end.isfinite(), end) for end in (box.lower, box.upper)
     )

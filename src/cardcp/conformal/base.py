@@ -39,16 +39,17 @@ class Method(ABC):
             return self.score.region(prediction, self.state["q"].expand(len(prediction)))
 
     Attributes:
-        score: V(x, y), which also holds alpha. If left out, it is supplied at calibration.
-        seed: For whatever is drawn at random. Likewise.
+        score: V(x, y), which also holds alpha. By default, the score passed with the method.
+        seed: The seed of the method's random numbers. By default, the estimator's.
         state: The tensors that calibration learned.
-        n_level: The size of the calibration split, on which nothing was tuned.
+        n_level: The size of the calibration split: the rows that set the threshold. Nothing is
+            tuned on them.
         fell_back: Why plain split CP was used instead, if it was.
         grouped: Whether the calibration rows come in groups, and new rows from other groups.
         segments: The size of each segment in the calibration split, if there are segments.
-        shift_state: What `estimate_shift` learned.
-        novelty: What tells rows that are unlike the calibration rows, if a `Predictor` made it.
-        pit: The calibration rows' F(y | x), by segment, if they calibrate the model's cdf.
+        shift_state: The density ratio that `estimate_shift` fitted.
+        novelty: The tensors of a `Predictor`'s test for rows that are unlike the calibration rows.
+        pit: The calibration rows' F(y | x), by segment, with which a `Predictor` calibrates `cdf`.
     """
 
     score: Score = None  # type: ignore[assignment]
@@ -62,7 +63,7 @@ class Method(ABC):
     novelty: dict[str, Tensor] = field(default_factory=dict, init=False)
     pit: dict[str, Tensor] = field(default_factory=dict, init=False)
     _takes_context: ClassVar[bool] = False  # whether it supports segments and weights
-    _recalibration_share: ClassVar[float] = 2 / 3
+    _recalibration_share: ClassVar[float] = 2 / 3  # of the rows, that `neighbours` learns from
 
     @property
     def guaranteed(self) -> bool:
@@ -82,7 +83,7 @@ class Method(ABC):
         raise UnsuitableError("Only method=online can be updated. Calibrate with it first.")
 
     def unseen(self, x: Any) -> Tensor | None:
-        """Return which of these rows calibration saw nothing of, or None if it cannot tell."""
+        """For a forecast, return which windows calibration did not see. Otherwise return None."""
         return None
 
     def p_values(self, prediction: ClassPrediction) -> Tensor:
@@ -110,7 +111,7 @@ class Method(ABC):
             )
 
     def fitted(self) -> dict[str, Any]:
-        """Return all but the tensors of a calibrated method, as plain values."""
+        """Return the tuned settings and the sizes of a calibrated method, as values for JSON."""
         summary = {"seed": self.seed, "n_level": self.n_level, "fell_back": self.fell_back}
         extra: dict[str, Any] = {"segments": self.segments} if self.segments else {}
         if "row_weights" in self.state:
@@ -136,7 +137,7 @@ class Method(ABC):
             self.score._holding(part("recalibration/"))
 
     def tune_score(self, prediction: Prediction, y: Tensor) -> Labelled:
-        """Tune `score` on a quarter of the rows, if it needs tuning, and return the other rows."""
+        """Tune `score` on up to a quarter of the rows, if it needs it. Return the other rows."""
         wanted = min(len(y) // 4, MOST_TUNING_ROWS) if self.score.wants_tuning(prediction) else 0
         return self._split(prediction, y, 0 if self._recalibrates(prediction) else wanted)[1]
 
@@ -151,10 +152,13 @@ class Method(ABC):
         return threshold(scores, alpha)
 
     def _split(self, prediction: Prediction, y: Tensor, wanted: int) -> tuple[Labelled, Labelled]:
-        """Set some rows aside at random, and tune the score on them if it needs tuning.
+        """Set about `wanted` random rows aside, and tune the score on them if it needs tuning.
+
+        Recalibration first takes rows of its own, and the score is then tuned on those.
 
         Returns:
-            Those rows, and the calibration split, which keeps enough for a finite threshold.
+            The rows set aside, and the calibration split, which keeps enough for a finite
+                threshold.
         """
         self._check_context(prediction)
         n, needed = len(y), rows_needed(self.score.alpha)
@@ -166,7 +170,7 @@ class Method(ABC):
                 kept[rows[-needed:]] = True
             order, spare = torch.cat([order[~kept], order[kept]]), int((~kept).sum())
         order, n_recalibrating = order.to(y.device), 0
-        if self._recalibrates(prediction):  # NCP cannot reuse these rows: their scores are too low
+        if self._recalibrates(prediction):  # it lowers its own rows' scores, so NCP gets others
             most = min(MOST_REFERENCE_ROWS, max(n // 2, n - max(1000, 10 * needed)), spare)
             n_recalibrating = min(int(self._recalibration_share * n), most)
         n_aside = min(n_recalibrating + wanted * (n - n_recalibrating) // max(n, 1), spare)

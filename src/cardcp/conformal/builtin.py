@@ -77,10 +77,8 @@ def build_method(
 
     Args:
         method: A name, a subclass of `Method`, or an instance with or without its score.
-        score: Likewise, or `auto`.
-        alpha: The miscoverage level.
-        seed: The method's.
-        options: Fields of the method or the score, such as `k` or `empty`. None is no value.
+        score: A name, `auto`, a subclass of `Score`, or an instance.
+        options: Fields of the method or the score, such as `k` or `empty`. Nones are ignored.
         automatic: The score that `auto` names, unless the method holds one.
     """
     if isinstance(method, Method) and method.score is not None:
@@ -116,7 +114,7 @@ def build_method(
 
 
 def name_of(part: Method | Score) -> str:
-    """Return the kind under which it is stored. A user's class is never imported by this name."""
+    """Return the name under which a method or a score is stored. Nothing is imported by it."""
     ours, own = {**METHODS, **SCORES}, type(part).__name__
     names = (name for name, cls in ours.items() if type(part) in (cls, BAND_METHODS.get(cls)))
     return next(names, f"own_{own}" if own in ours else own)

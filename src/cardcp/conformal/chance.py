@@ -1,7 +1,8 @@
 """How much coverage on test rows varies by chance, if they are exchangeable with calibration rows.
 
 A threshold at rank k among n scores covers a share Beta(k, n + 1 - k) of new rows, so the number
-of covered test rows is beta-binomial. Other thresholds count as one from an effective n.
+of covered test rows is beta-binomial. A weighted, segmented or online threshold is treated as such
+a threshold among a smaller, effective number of scores.
 """
 
 import math
@@ -14,8 +15,8 @@ from cardcp.conformal.base import Method
 from cardcp.conformal.threshold import rank, rows_needed
 from cardcp.prediction import Segments
 
-LEVEL = 0.005  # of the one-sided test
-ONLINE_ROWS = 5  # times 1 / alpha: an updated threshold follows the latest few misses
+LEVEL = 0.005  # the significance level of `too_low`
+ONLINE_ROWS = 5  # an online threshold varies like one from this many / alpha scores
 
 
 def effective_size(method: Method, segments: Segments | None) -> float | None:

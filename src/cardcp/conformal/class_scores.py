@@ -39,7 +39,7 @@ class ClassScore(Score):
     recalibration: str | None = None
     task: ClassVar[Task] = "classification"
     grid: ClassVar[Mapping[str, Sequence[float]]] = {}
-    _learned: ClassVar[dict[str, Tensor]] = {}  # `_holding` sets it on an instance
+    _learned: ClassVar[dict[str, Tensor]] = {}  # recalibration's tensors, which `_holding` sets
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -69,7 +69,7 @@ class ClassScore(Score):
         parts = []
         for rows, ranking in self._rankings(prediction):
             own = threshold[rows, None] if threshold.ndim == 1 else threshold[rows]
-            if threshold.ndim == 1 and not is_traced():  # a shortcut, which ranks only the first
+            if threshold.ndim == 1 and not is_traced():  # faster: it scores only the top classes
                 parts.append(ranking.top(self._counts(ranking, own)))
                 continue
             ranks, scores = self._by_class(ranking)
@@ -118,7 +118,7 @@ class ClassScore(Score):
         return min(candidates, key=total_size)._holding(learned)
 
     def _holding(self, learned: dict[str, Tensor]) -> Self:
-        """Attach what recalibration learned. It is no field, since fields are config keys."""
+        """Attach recalibration's tensors. They are no dataclass field, as those are config keys."""
         if learned:
             object.__setattr__(self, "_learned", learned)
         return self
@@ -128,6 +128,7 @@ class ClassScore(Score):
         return torch.cat([self._by_class(ranking)[1] for _, ranking in self._rankings(prediction)])
 
     def _by_class(self, ranking: Ranking) -> tuple[Tensor, Tensor]:
+        """Return each class's rank and its score, both of shape (n, C)."""
         ranks = ranking.all_ranks(slice(None))
         return ranks, self._scores(ranking.falling(ranking.classes), ranking.u).gather(1, ranks)
 

@@ -27,7 +27,7 @@ NEEDS_FOLDS = "CV+ trains a model for each fold. Use fit_calibrate, or a command
 
 @dataclass
 class CVPlus(Method):
-    """It reads one prediction from each fold's model. No rows are left to tune the score on."""
+    """CV+ over `folds` models. Every row calibrates, so the score keeps its untuned defaults."""
 
     folds: int = 5
 
@@ -36,7 +36,7 @@ class CVPlus(Method):
 
     @property
     def guaranteed(self) -> bool:
-        return False  # not at 1 - alpha
+        return False  # the proven coverage is only about 1 - 2 alpha
 
     def check_fits(self, task: Task, has_distribution: bool) -> None:
         super().check_fits(task, has_distribution)
@@ -53,7 +53,7 @@ class CVPlus(Method):
         raise UnsuitableError(NEEDS_FOLDS)
 
     def calibrate_folds(self, held_out: Sequence[Labelled]) -> None:
-        """Take each model's prediction for the rows that it did not train on, and their y."""
+        """Calibrate on each model's prediction for the rows that it held out, with their y."""
         first, y = held_out[0]
         self.score = self.score.tuned(first[:0], y[:0])
         if isinstance(self.score, Quantile):  # the formula moves both ends alike
@@ -64,7 +64,7 @@ class CVPlus(Method):
         self.threshold(self.state["ranked"])  # warns of too few rows
 
     def predict_folds(self, predictions: Sequence[Any]) -> Region:
-        """Take each model's prediction for the same new rows."""
+        """Return the regions of new rows, given each model's prediction for them."""
         score, k = self.score, rank(self.n_level, self.score.alpha)
         scores = self.state["ranked"].split(self.state["counts"].tolist())
         if isinstance(score, ClassScore):

@@ -15,7 +15,7 @@ from cardcp.conformal.extent import BLOCK, blended
 from cardcp.conformal.limits import check_size
 from cardcp.errors import CardcpError
 
-FEWEST_ROWS, MOST_ROWS = 20, 5000  # of each kind
+FEWEST_ROWS, MOST_ROWS = 20, 5000  # for the calibration rows and the new rows alike
 KNOTS, MOST_HINGES, PAIRS = (-1.0, 0.0, 1.0), 300, 48
 INVERSE_PENALTIES = (1e-4, 1e-2, 1e-1, 1.0)
 

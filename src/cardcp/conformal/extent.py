@@ -1,11 +1,12 @@
-"""Where some reference rows lie, and how surprising a new row is beside them. It stores no row.
+"""A summary of where reference rows lie, which scores how unusual a new row is. It stores no row.
 
-A surprise is about -log of the share of like rows that are as extreme. There are two:
+The score, or surprise, is about -log of the share of reference rows that are as extreme. There are
+two kinds:
 
 - An input's, from its distance beyond the end of its range, in a tail that is taken as exponential.
 - The whole row's, from its Mahalanobis distance, which shows inputs that do not go together.
 
-They only rank rows. `Novelty` makes the ranks p-values, whatever the true tails are.
+Surprises only rank rows. `Novelty` turns the ranks into p-values, whatever the true tails are.
 Shapes: n rows, q inputs, k principal axes.
 """
 
@@ -15,14 +16,14 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-BLOCK = 5  # the fewest rows behind a stored value
+BLOCK = 5  # each stored value is an average over at least this many rows
 TAIL = 20  # rows that give a tail's scale
-STRAY = 5.0  # times the spread of the rest of a tail, or times a tenth of a standard deviation
-LEAST_SCALE = 0.02  # of a tail, for standardised inputs
+STRAY = 5.0  # outliers are clipped at this many times the spread of the rest of their tail
+LEAST_SCALE = 0.02  # the least scale of a tail, for standardised inputs
 LEAST_VARIANCE = 0.01  # along any axis, as a share of the inputs' mean variance
 MOST_AXES, ROWS_PER_AXIS = 64, 10
 ROUNDING = 1e-5  # so that a value which many rows share at an end is within the range
-MOST_ROWS = 4096  # that give the axes
+MOST_ROWS = 4096  # the axes are fitted to at most this many
 SIDES = torch.tensor([-1.0, 1.0], dtype=torch.float64)[:, None, None]
 
 
@@ -30,13 +31,13 @@ class Extent(NamedTuple):
     """The reference rows' ranges, and their Gaussian.
 
     Attributes:
-        ends: Of each range, shape (2, q): the mean of the `BLOCK` outermost values, moved out by
-            their spread. Infinite for an input whose range is not watched.
+        ends: Each input's lower and upper end, shape (2, q): the mean of the `BLOCK` outermost
+            values, moved out by their spread. Infinite for an input whose range is not checked.
         tails: The scale of each tail, shape (2, q).
         mean: Shape (q,).
         axes: A, shape (q, k), such that the precision matrix is proportional to I - A Aᵀ.
         distance: The 90th percentile of the log distance, and the scale of its tail.
-        rows: Their number.
+        rows: The number of reference rows.
     """
 
     ends: Tensor
@@ -48,7 +49,7 @@ class Extent(NamedTuple):
 
     @classmethod
     def of(cls, x: Tensor, ranged: Tensor) -> Self:
-        """Take shape (n, q), and a mask of the inputs whose ranges are watched."""
+        """Summarise rows of shape (n, q). `ranged` marks the inputs whose ranges are checked."""
         signs, count = x.new_tensor([-1.0, 1.0]).double()[:, None], min(TAIL, n := len(x))
         top = torch.stack([x.T.topk(count, largest=high).values for high in (False, True)])
         top = _without_strays(top.double() * signs[..., None]) * signs[..., None]
@@ -76,13 +77,13 @@ class Extent(NamedTuple):
         return torch.addcmul(-SIDES * self.ends[:, None] - ROUNDING, SIDES, x).relu()
 
     def input_surprises(self, beyond: Tensor) -> Tensor:
-        """Return shape (n, q), corrected for the number of inputs. It is 0 within the range."""
+        """Return each input's surprise, (n, q), corrected for q tests. It is 0 within the range."""
         scales = (beyond / self.tails[:, None]).amax(0)
         at_end = (self.rows / self.ends.isfinite().sum().clamp(min=1)).log()
         return (scales + at_end.relu()).where(scales > 0, 0.0)
 
     def row_surprises(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Return each row's, shape (n,), and how badly each input fits the others, (n, q)."""
+        """Return each row's surprise, (n,), and how badly each input fits the others, (n, q)."""
         distances, pull = self._log_distances(x.double().clamp(*self.ends))
         start, scale = self.distance
         misfits = pull.abs() / (1 - self.axes.square().sum(1)).clamp(min=1e-12).sqrt()
@@ -104,9 +105,9 @@ def blended(values: Tensor) -> Tensor:
 
 
 def _without_strays(top: Tensor) -> Tensor:
-    """Draw in the first of some falling values, where they lie far beyond all the others.
+    """Clip the first of some values in falling order, where they lie far beyond all the others.
 
-    Otherwise one code such as -999 in a training row would stretch the range over every mistake.
+    Otherwise one code such as -999 in a training row would stretch the range, and hide outliers.
     """
     last = top[..., :BLOCK][..., -1:]
     return top.minimum(last + (STRAY * (last - top[..., -1:])).clamp(min=STRAY * 0.1))

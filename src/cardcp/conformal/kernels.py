@@ -18,7 +18,7 @@ from cardcp.conformal.neighbourhoods import (
 from cardcp.conformal.threshold import threshold
 
 TRIAL_ROWS = 2000  # reference rows on which kernels are tried
-RARE = 0.05  # below this alpha there are twice as many, since few of them are missed
+SMALL_ALPHA = 0.05  # below this, twice as many trial rows are used, since misses are rare
 RADIUS_ROWS = 100  # trial rows whose distances give the radii
 # What is tried. The first of each is taken when there are too few rows to tune.
 MISSES = (10, 2.5, 5, 20, 40)  # k, as the number of neighbours that may be missed: k · alpha
@@ -52,27 +52,27 @@ class Kernel:
 
 
 class Trial:
-    """Some reference rows, each of which takes its neighbours from all the others.
+    """Compares kernels by leave-one-out NCP on a random sample of the reference rows.
 
     Distances are measured again in each pass over the rows, so that few are held at once.
 
     Attributes:
-        rows: Their numbers among the reference rows.
+        rows: The sample's indices among the reference rows.
     """
 
     def __init__(self, features: Tensor, scores: Tensor, alpha: float, seed: int) -> None:
         """Take the reference rows in order of score."""
         order = torch.randperm(len(scores), generator=torch.Generator().manual_seed(seed))
-        self.rows = order[: 2 * TRIAL_ROWS if alpha < RARE else TRIAL_ROWS].to(scores.device)
+        self.rows = order[: TRIAL_ROWS * (2 if alpha < SMALL_ALPHA else 1)].to(scores.device)
         self.reference = Reference(features, scores, grid_of(features))
         self.features, self.scores, self.alpha = features[self.rows], scores[self.rows], alpha
 
     def options(self, given: Kernel) -> Iterator[Kernel]:
-        """Yield each way to complete a kernel."""
+        """Yield the kernels to try, which keep the fields of `given` that are set."""
         others = len(self.reference.scores) - 1
         if given.weighting != "ball":
             ks = [given.k] if given.k else [min(math.ceil(m / self.alpha), others) for m in MISSES]
-            for k, unit in self._units(ks).items():
+            for k, unit in self._kth_distances(ks).items():
                 for bandwidth in [given.bandwidth] if given.bandwidth else BANDWIDTHS:
                     yield Kernel("exponential", k, given.bandwidth or bandwidth * unit)
         if given.weighting != "exponential":
@@ -87,8 +87,8 @@ class Trial:
         """Return the kernel with the smallest regions, and whether they are smaller than CP's.
 
         Args:
-            given: What the user has fixed.
-            mean_size: Of the regions of `rows`, given a threshold for each.
+            given: The fields that the user has set.
+            mean_size: Returns the mean size of the regions of `rows`, given a threshold for each.
         """
         kernels = list(self.options(given))
         levels = self.scores.new_empty(len(kernels), len(self.rows), dtype=torch.float64)
@@ -105,7 +105,7 @@ class Trial:
         plain = mean_size(threshold(self.scores, self.alpha).expand(len(self.rows)))
         return kernel, not risky and size < plain
 
-    def _units(self, ks: list[int]) -> dict[int, float]:
+    def _kth_distances(self, ks: list[int]) -> dict[int, float]:
         """Return the mean distance to the k-th neighbour, for each k."""
         squared = self.scores.new_empty(len(ks), len(self.rows), dtype=torch.float64)
         for rows, _, nearest in self._nearest(ks):

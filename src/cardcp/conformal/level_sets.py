@@ -17,18 +17,19 @@ from cardcp.distributions.factors import FactorMixture
 from cardcp.distributions.units import Units
 from cardcp.randomness import RowRandom
 
-PROBES, FLOW_PROBES = 1024, 256  # points a row that measure a region
+PROBES, FLOW_PROBES = 1024, 256  # Monte Carlo points per row, for a mixture and for the ODE
 REFERENCE_DRAWS = 256
 CORE = 0.1  # a region keeps all that is within so many nats of its peak, and is never empty
-GRID = 96
-FEW = 3  # targets. With more, each probe of the ODE costs so much that a quarter are used
+GRID = 96  # points along each axis, from which an outline is traced
+FEW_TARGETS = 3  # with more, the ODE costs so much that only a quarter of its probes are used
 
 
 @dataclass(frozen=True)
 class JointDensity:
     """p(y | x) = p(z | x) / Π dy/dz.
 
-    The slope leaves out any warp, since an atom has no density. Volumes do count it.
+    dy/dz leaves out `Units.warp`, which gives each atom of y a gap in z, because an atom has no
+    density. `log_volume` includes the warp.
     """
 
     joint: Joint
@@ -104,12 +105,12 @@ class LevelSets:
 
     @property
     def log_size(self) -> Tensor:
-        """By importance sampling. Unlike the volume, it is finite for hundreds of targets."""
+        """The log volume, by importance sampling. Unlike the volume, it does not overflow."""
         return self._probed[0].where(self.level > -math.inf, math.inf)
 
     @cached_property
     def hull(self) -> Boxes:
-        """A mixture's box is certain to hold its region. A diffusion's is found by sampling."""
+        """The box around each region: a proven bound for a mixture, and sampled for a diffusion."""
         ends = self._ends().where(self.level[:, None] > -math.inf, math.inf)
         decoded = self.density.units.decode(torch.stack([-ends[0], ends[1]]))
         return Boxes(*decoded.where(ends.isfinite(), torch.stack([-ends[0], ends[1]])))
@@ -152,7 +153,7 @@ class LevelSets:
         ends = bisect(inside, core := torch.stack([-core, core]), (means + reach).amax(2))
         if not (joint := self.density.joint).learned:
             return ends.maximum(core)
-        if means.shape[-1] <= FEW:
+        if means.shape[-1] <= FEW_TARGETS:
             return ends.maximum(self._probed[1])
         low, high = joint.draws.aminmax(dim=1)  # probes would cost d times more, and miss the ends
         return ends.maximum(torch.stack([-low, high]) + (high - low) / 2)
@@ -174,7 +175,7 @@ class LevelSets:
 
 
 def _mixture_probes(density: JointDensity, level: Tensor, random: RowRandom) -> tuple[Tensor, ...]:
-    """Return points z, with log p(y) and the log density that they were drawn from.
+    """Return points z for importance sampling, with log p(y | x) and the proposal's log density.
 
     The model's own draws would miss a region that reaches far into its tails. So each bump is
     widened to fill its own ellipsoid above the level, and is chosen by that one's volume.
@@ -193,9 +194,9 @@ def _mixture_probes(density: JointDensity, level: Tensor, random: RowRandom) -> 
 
 
 def _flow_probes(density: JointDensity, level: Tensor, random: RowRandom) -> tuple[Tensor, ...]:
-    """Likewise, by the ODE from noise of several widths."""
+    """Return what `_mixture_probes` does, by running the ODE from noise of several widths."""
     d, widths = len(density.units.scale), torch.tensor([0.4, 0.7, 0.85, 1, 1.2, 1.5, 2, 3]).double()
-    count = FLOW_PROBES if d <= FEW else FLOW_PROBES // 4
+    count = FLOW_PROBES if d <= FEW_TARGETS else FLOW_PROBES // 4
     noise = random.normal(count, d) * widths.repeat(count // len(widths))[:, None]
     z, log_p = density.joint.from_noise(noise)
     ratios = noise.square().sum(-1, True) / 2 * (1 - widths**-2) - d * widths.log()

@@ -12,15 +12,15 @@ from torch import Tensor
 from cardcp.tracing import may_have
 
 USUAL_FLOOR = -30.0
-MARGIN = 3  # a mask is this many times lower than the floor
+MARGIN = 3  # a logit below MARGIN × the floor is a mask
 SMALLEST_PROBABILITY = 1e-30
 _LOG_ZERO = math.log(SMALLEST_PROBABILITY)
 
 
 def mask_floor(logits: Tensor) -> float:
-    """Return -30, or the lowest of these logits, shape (n, C), that is no mask, if that is lower.
+    """Return the floor for logits of shape (n, C): -30, or their lowest unmasked value if lower.
 
-    A tail of real logits is told from masks by having no wide gap in it.
+    The floor follows the logits downwards until a wide gap. Those below the gap are masks.
     """
     floor = min(USUAL_FLOOR, 2 * logits.amax(1).median().item())
     low = logits[logits < floor]

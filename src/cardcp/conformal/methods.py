@@ -33,23 +33,27 @@ class SplitCP(Method):
 
     def calibrate(self, prediction: Prediction, y: Tensor) -> None:
         prediction, y = self.tune_score(prediction, y)
-        self.state = self._ranked("threshold", self.score(prediction, y), prediction)
+        self.state = self._state_from("threshold", self.score(prediction, y), prediction)
 
     def predict(self, prediction: Prediction) -> Region:
         return self.score.region(prediction, self._cutoffs("threshold", prediction))
 
     def p_values(self, prediction: ClassPrediction) -> Tensor:
         self._check_new_rows(prediction)
-        table, weights = self._table(prediction)
+        table, weights = self._weighted_scores(prediction)
         return table.p_values(self._statistics(prediction), weights, prediction.segments)
 
     def _statistics(self, prediction: ClassPrediction) -> Tensor:
-        """Return, for every class, the value that is ranked among the calibration split's."""
+        """Return the value of every class that `p_values` ranks, shape (n, C). Here, its score."""
         assert isinstance(self.score, ClassScore)
         return self.score._all_scores(prediction)
 
-    def _ranked(self, name: str, values: Tensor, split: Prediction) -> dict[str, Tensor]:
-        """Return the state that `_cutoffs` reads, given the calibration split's values."""
+    def _state_from(self, name: str, values: Tensor, split: Prediction) -> dict[str, Tensor]:
+        """Return the state that `_cutoffs` reads, given a value for each row of the `split`.
+
+        It holds their conformal quantile under `name`, the values sorted within each segment as
+        `ranked`, and any weights as `row_weights`.
+        """
         weights, alpha = self._weights(split), self.score.alpha
         table = WeightedScores.of(
             values, torch.ones_like(values) if weights is None else weights, split.segments
@@ -76,7 +80,7 @@ class SplitCP(Method):
             if segments is None:
                 return self.state[name].to(keys.device).expand(keys.shape)
             return self._segment_cutoffs()[segments.places([*self.segments])].to(keys.device)
-        table, weights = self._table(prediction)
+        table, weights = self._weighted_scores(prediction)
         found = table.thresholds(weights, prediction.segments, self.score.alpha)
         if found.isposinf().any():
             warn(
@@ -94,7 +98,7 @@ class SplitCP(Method):
             start += n
         return pad(self.state["ranked"], (0, 1), value=math.inf)[torch.tensor([*places, -1])]
 
-    def _table(self, prediction: Prediction) -> tuple[WeightedScores, Tensor]:
+    def _weighted_scores(self, prediction: Prediction) -> tuple[WeightedScores, Tensor]:
         """Return the calibration split's values, and the weights of these new rows."""
         values, weights = _ranked_values(self), self._weights(prediction)
         known = self.state.get("row_weights", torch.ones_like(values))
@@ -216,5 +220,7 @@ class Naive(Method):
 
 
 class _MassAbove(APS):
+    """The total probability of the classes that rank above y."""
+
     def formula(self, p: Tensor, u: Tensor, rank: Tensor) -> Tensor:
         return p.cumsum(1) - p

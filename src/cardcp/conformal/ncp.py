@@ -35,15 +35,16 @@ ROWS_PER_NEIGHBOUR = 10  # a large k raises that limit, so that its neighbours a
 
 @dataclass
 class NCP(SplitCP):
-    """Some rows are the reference, on which all tuning is done, and the rest the calibration split.
+    """Splits the rows into reference rows, which are the neighbours, and the calibration split.
 
-    The reference is half the rows, up to a limit that keeps the time linear in the rows.
+    All tuning uses the reference rows. They are half the rows, up to a limit that keeps the time
+    linear in the rows.
 
     Attributes:
         k: How many neighbours get weight, with `exponential` weighting.
-        bandwidth: λ_L, by which those weights fall with distance.
-        radius: Of the `ball`.
-        weighting: `exponential` or `ball`. The keys above imply it, and else it is tuned too.
+        bandwidth: The paper's λ_L. Those weights are exp(-distance / bandwidth).
+        radius: The distance within which `ball` weighting weighs rows equally.
+        weighting: `exponential` or `ball`. The keys above imply it. Without them it is tuned.
         exact: False gives the paper's form, in which the calibration split is also the
             reference, each row leaving itself out. It has no finite-sample guarantee.
     """
@@ -109,7 +110,7 @@ class NCP(SplitCP):
             self._choose_kernel(reference, tune=False)
 
         if self.fell_back:
-            self.state = self._ranked("threshold", self.score(*split), split[0])
+            self.state = self._state_from("threshold", self.score(*split), split[0])
             return
         order, features, scores = self._by_score(reference)
         self.state = {"features": features, "scores": scores, "grid": grid_of(features)}
@@ -118,7 +119,7 @@ class NCP(SplitCP):
             features, scores = self._features(split[0]), self.score(*split)
         levels = self._locally(Neighbourhoods.level, scores, features, own)
         ranked = split[0] if self.exact else split[0][order]
-        self.state |= self._ranked("level", levels, ranked)
+        self.state |= self._state_from("level", levels, ranked)
         if self.state["level"] == 1:
             warn(
                 "NCP's neighbourhoods are too small for this alpha, so every value of y is kept. "

@@ -1,4 +1,4 @@
-"""Weights p_j(x) over reference rows near Φ(x), and the two things that NCP does with them."""
+"""Weights p_j(x) over the reference rows near Φ(x), and weighted ranks and quantiles of scores."""
 
 import math
 from collections.abc import Iterator
@@ -11,8 +11,8 @@ from torch.nn.functional import pad
 
 CELLS = 2**21  # distances held at once
 CACHED_CELLS = 2**19  # the same, where they are weighed: that is faster within the CPU's cache
-LONGEST = 2**25  # a row's norm in grid steps: float64 holds every squared distance exactly
-WIDEST_IN_DOUBLE = 512  # with a step of 0, wider features are compared in single precision
+LONGEST = 2**25  # the largest norm, in grid steps, so that squared distances are exact in float64
+WIDEST_IN_DOUBLE = 512  # without a grid, wider features are compared in single precision
 
 
 @dataclass(frozen=True)
@@ -94,7 +94,7 @@ class Neighbourhoods:
 def grid_of(features: Tensor) -> Tensor:
     """Return a grid for reference features of shape (r, D): its centre, then its step, (D + 1,).
 
-    It reaches well beyond the rows, but not beyond a few wild ones. The step is a power of two.
+    It extends well beyond the rows, except for rare outliers. The step is a power of two.
     """
     centre = features.median(0).values.double()
     spread = (features - centre).abs().amax(1)
@@ -115,7 +115,7 @@ class Reference:
     def __init__(self, features: Tensor, scores: Tensor, grid: Tensor) -> None:
         """Take Φ, shape (r, D), the rising scores, shape (r,), and `grid_of` Φ.
 
-        A grid whose step is 0 only centres the features, and does not round them.
+        A step of 0, which calibrators of format 1 have, centres the features without rounding.
         """
         self.scores, self.step = scores, grid[-1].item()
         single = not self.step and features.shape[1] > WIDEST_IN_DOUBLE

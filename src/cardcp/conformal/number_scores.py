@@ -23,9 +23,12 @@ FEWEST_ROWS_FOR_UNITS = 40
 
 @dataclass(frozen=True, kw_only=True)
 class NumberScore(Score):
-    """The base class of scores for numbers, whose regions are `Boxes`.
+    """The base class of scores for numbers. A subclass writes `__call__` and `region`.
 
-    It sets the `units`, relative to the first target's, from the model or from tuning rows."""
+    Attributes:
+        units: Each target's typical error, relative to the first target's. If left out, it comes
+            from the model or from tuning rows.
+    """
 
     units: Sequence[float] | None = None
     task: ClassVar[Task] = "regression"
@@ -85,8 +88,8 @@ class Quantile(BoxScore):
     """max(q_lo(x) - y, y - q_hi(x)), with alpha split over both tails of every target.
 
     Attributes:
-        one_sided: Where a lone target often lies on a bound, as counts do on 0, a row's interval
-            starts there if that is shorter, and spends all of alpha on the other side.
+        one_sided: For a single target that often lies on a bound, as counts do on 0. A row's
+            interval then starts at the bound if that is shorter, with all of alpha in one tail.
     """
 
     one_sided: bool | None = None
@@ -103,33 +106,33 @@ class Quantile(BoxScore):
         return Boxes(*_unrounded(prediction).quantiles(levels).unbind(1))
 
     def __call__(self, prediction: NumberPrediction, y: Tensor) -> Tensor:
-        if (units := self._with_atom(prediction)) is None:
+        if (units := self._one_sided_units(prediction)) is None:
             return super().__call__(prediction, y)
         box, side = self._shortest(prediction, units)
         below, above, step = box.lower - y, y - box.upper, float(units.whole)
-        # The bound is in the interval at any threshold. A whole number there scores 1 less, so
-        # that rows which are surely on it do not stop the others' ends from being rounded inwards.
+        # The bound is in the interval at any threshold. A count on the bound scores 1 less, or the
+        # many such rows would tie near 0, and hold the threshold too high for all other rows.
         scores = torch.maximum(below, above)
         scores = (above - step * (below == 0)).where((side < 0) & (below <= 0), scores)
         return (below - step * (above == 0)).where((side > 0) & (above <= 0), scores)[:, 0]
 
     def region(self, prediction: NumberPrediction, threshold: Tensor) -> Boxes:
-        if (units := self._with_atom(prediction)) is None:
+        if (units := self._one_sided_units(prediction)) is None:
             return super().region(prediction, threshold)
         box, side = self._shortest(prediction, units)
         grown = _grown(box, threshold[:, None])
         core = box.lower.where(side < 0, box.upper.where(side > 0, (box.lower + box.upper) / 2))
         return Boxes(grown.lower.minimum(core), grown.upper.maximum(core))
 
-    def _with_atom(self, prediction: NumberPrediction) -> Units | None:
-        """Return the target's units, if intervals may be one-sided."""
+    def _one_sided_units(self, prediction: NumberPrediction) -> Units | None:
+        """Return the target's units if intervals may be one-sided, and otherwise None."""
         own = prediction.distribution
         if not self.one_sided or not isinstance(own, Decoded) or prediction.mean.shape[1] > 1:
             return None
         return own.units if any(own.units.reached) else None
 
     def _shortest(self, prediction: NumberPrediction, units: Units) -> tuple[Boxes, Tensor]:
-        """Return the proposal, and if it starts at the lower bound (-1), the upper (1) or none."""
+        """Return the proposal, and the bound that it starts at: -1 lower, 1 upper, 0 neither."""
         alpha, (at_low, at_high) = self.alpha, units.reached
         levels = torch.tensor([alpha / 2, 1 - alpha / 2, alpha, 1 - alpha], dtype=torch.float64)
         lower, upper, start, end = _unrounded(prediction).quantiles(levels).unbind(1)
@@ -208,7 +211,7 @@ def _grown(box: Boxes, margin: Tensor) -> Boxes:
 
 
 def _unrounded(prediction: NumberPrediction) -> Distribution:
-    """Rounded quantiles would give tied scores, which over-cover."""
+    """Return the distribution before counts are rounded, since tied scores would over-cover."""
     own = _distribution(prediction)
     return own.unrounded if isinstance(own, Decoded) and own.units.whole else own
 

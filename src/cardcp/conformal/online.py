@@ -27,18 +27,19 @@ from cardcp.prediction import NumberPrediction, Prediction
 from cardcp.randomness import derive_seed
 
 SPANS = (4, 16, 64, 256, 900)  # offsets are taken from this many of the latest residuals
-GAIN = 1.5  # of an interval's threshold for a small push, in units of the scores' spread
+GAIN = 1.5  # a small push raises an interval's threshold by GAIN × push × the scores' spread
 LAGS = 4  # the horizon is at least this many times the longest wait for a label, in rows
 SET_CREDIT, INTERVAL_CREDIT = 0.08, 0.15  # the most that the push falls below 0
-MOST_ISSUED, MOST_UPDATES = 50_000, 10_000  # that are remembered
+MOST_ISSUED, MOST_UPDATES = 50_000, 10_000  # how many predicted rows and updates are remembered
 
 
 @dataclass
 class Online(Method):
     """Split CP at first, which each `update` then moves.
 
-    A label is judged against the region that its row was given. So `predict` records how many
-    labels had been seen, under each row's key and the batch's. A key's latest record is used.
+    A late label counts as a miss if it is outside the region that its row was given at the time.
+    So `predict` records the number of labels seen so far, under each row's key and under the sum
+    of the batch's keys. If a key is predicted again, its latest record is used.
 
     Attributes:
         step: How far a miss pushes the threshold: 1 / horizon.
@@ -64,7 +65,7 @@ class Online(Method):
         offsets = torch.zeros_like(self._offsets(residuals))
         self._issued = {}
         self.state = {
-            # The latest rows. There is a column of scores for each way to offset.
+            # The latest rows, with a column of scores for each candidate of `_offsets`.
             "scores": scores[-self._memory :, None].repeat(1, len(offsets)),
             "residuals": residuals[-max(SPANS) :],
             # One entry for calibration, and one for each update since.
@@ -97,7 +98,7 @@ class Online(Method):
         Args:
             prediction: As it was when the rows were predicted.
             y: Their labels.
-            batch: Its name. A batch with the name of an earlier one is skipped.
+            batch: The batch's name. A batch with the name of an earlier one is skipped.
         """
         if not len(y):
             return
@@ -123,7 +124,7 @@ class Online(Method):
 
         scores = torch.cat([state["scores"], scores])[-self._memory :]
         residuals = torch.cat([state["residuals"], self._residuals(prediction, y)])[-max(SPANS) :]
-        # The mean of the highest share alpha of the scores is in proportion to the interval score.
+        # Choose the offset with the best interval score: the least mean of the top alpha of scores.
         chosen = scores.topk(math.ceil(alpha * len(scores)), 0).values.mean(0).argmin()
         latest = scores[-self._memory // 3 :, chosen]
         pushed = pushed_threshold if is_box else _pushed_level
@@ -139,7 +140,7 @@ class Online(Method):
         self.state = history | totals | {"scores": scores, "residuals": residuals}
 
     def unlearned(self, x: Any) -> Tensor:
-        """Return which of these rows `update` should get. Only windows can be known again."""
+        """Return a mask of the rows for `update`: all, since only forecasts can tell repeats."""
         return torch.ones(len(x), dtype=torch.bool)
 
     def knows(self, batch: str) -> bool:
@@ -180,7 +181,7 @@ class Online(Method):
         return (y - (box.lower + box.upper) / 2).cpu()
 
     def _offsets(self, residuals: Tensor) -> Tensor:
-        """Return the ways to offset the next intervals, shape (ways, d). The first is not to."""
+        """Return candidate shifts of the next intervals, shape (candidates, d). The first is 0."""
         if not residuals.numel():
             return residuals.new_zeros(1, 0)
         tail = self.score.alpha / (2 * residuals.shape[1])
@@ -192,7 +193,10 @@ class Online(Method):
 
 
 def pushed_threshold(scores: Tensor, alpha: float, push: float) -> Tensor:
-    """Average the quantiles of three windows, and keep up with a burst of the very latest."""
+    """Return an interval's threshold: a 1 - alpha quantile of the scores, moved by the push.
+
+    The quantile is averaged over three windows, and is raised if the very latest scores are high.
+    """
     if push >= 1:
         return scores.new_tensor(math.inf)
     windows = [max(len(scores) // part, math.ceil(3 / alpha)) for part in (1, 3, 10)]
@@ -203,7 +207,10 @@ def pushed_threshold(scores: Tensor, alpha: float, push: float) -> Tensor:
 
 
 def _pushed_level(scores: Tensor, alpha: float, push: float) -> Tensor:
-    """From level 1 to 2, the quantile goes from the largest score to infinity."""
+    """Return a set's threshold: the quantile of the scores at level 1 - alpha + push.
+
+    From level 1 to 2, it goes from the largest score to infinity.
+    """
     level, finite = 1 - alpha + push, scores[scores.isfinite()]
     if level <= 1:
         return _quantile(scores, level)

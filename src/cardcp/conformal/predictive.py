@@ -15,7 +15,7 @@ from cardcp.prediction import NumberPrediction
 
 
 def own_cdf(prediction: NumberPrediction, y: Tensor) -> Tensor:
-    """Return F(y | x) for one target, shape (n,). For a point, a rising function of the error."""
+    """Return F(y | x) for one target, shape (n,), or a point predictor's error mapped to (0, 1)."""
     if prediction.distribution is None:
         scale = 1.0 if prediction.error_scale is None else prediction.error_scale
         return (0.5 + ((y - prediction.mean) / scale).atan() / math.pi)[:, 0]
@@ -40,9 +40,10 @@ def pit_values(parts: Sequence[Labelled], seed: int) -> dict[str, Tensor]:
 
 
 def calibrated_cdf(own: Tensor, pit: Tensor) -> Tensor:
-    """Above i of the n values, the system allows from i / (n + 1) to (i + 1) / (n + 1).
+    """Return the rank of each of the model's `own` F(y | x) among the n sorted values of `pit`.
 
-    This interpolates linearly across that band, in place of drawing a random point in it.
+    A value above i of them lies between i / (n + 1) and (i + 1) / (n + 1). The paper draws a random
+    point in that range, and this interpolates linearly.
     """
     knots = np.concatenate([[0.0], pit.numpy(), [1.0]])
     return torch.from_numpy(np.interp(own.numpy(), knots, np.linspace(0, 1, len(knots))))

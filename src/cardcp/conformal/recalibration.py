@@ -23,7 +23,7 @@ DIMENSIONS = 128  # principal components of Φ that are kept
 FOLDS = 8
 MOST_FITTED_CELLS = 2**20  # rows times classes, on which the weights are fitted
 CELLS = 2**18  # handled at once
-LOWEST = -30.0  # of log-probabilities
+LOWEST = -30.0  # log-probabilities are clipped here
 
 State = dict[str, Tensor]
 
@@ -32,8 +32,8 @@ def fit(prediction: ClassPrediction, y: Tensor, temperature: float) -> tuple[Sta
     """Learn from reference rows, given in random order.
 
     Returns:
-        The state, which is empty unless the gain over the temperature alone is beyond chance.
-        Then the numbers of some rows, and their out-of-fold logits.
+        The state, the indices of the rows that fitted the weights, and their out-of-fold logits.
+        The state is empty unless the gain over temperature scaling is more than chance.
     """
     log_p, phi = _inputs(prediction, temperature)
     basis = _principal_axes(phi[:2000])
@@ -78,7 +78,7 @@ def _inputs(prediction: ClassPrediction, temperature: float) -> tuple[Tensor, Te
 
 
 def _principal_axes(phi: Tensor) -> State:
-    """Columns are standardised first, so that features may have any units."""
+    """Fit a PCA of Φ. Columns are standardised first, so features may have any units."""
     spread, centre = torch.std_mean(phi.double(), 0)
     spread = spread.where(spread > 1e-6 * centre.abs(), math.inf)
     scaled = (phi - centre) / spread

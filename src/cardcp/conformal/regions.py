@@ -10,7 +10,7 @@ from torch.nn.functional import normalize, pad
 
 from cardcp.randomness import RowRandom
 
-PROBES = 100  # points a row that measure a union of balls
+PROBES = 100  # Monte Carlo points per row, for the volume of a union of balls
 
 
 class Region(Protocol):
@@ -68,8 +68,10 @@ class Boxes:
 
 @dataclass(frozen=True)
 class Intervals:
-    """A union of intervals of one target: of the cells between `edges`, shape (n, G + 1), those
-    that are `kept`, shape (n, G). A cell holds its lower edge. Some have no width."""
+    """A union of intervals of one target, as the cells of a grid that are `kept`, shape (n, G).
+
+    `edges` has shape (n, G + 1). A cell holds its lower edge, and may have no width.
+    """
 
     edges: Tensor
     kept: Tensor

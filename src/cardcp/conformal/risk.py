@@ -69,7 +69,7 @@ class RiskControl(Method):
         split, y = self.tune_score(prediction, y)
         budget = self.score.alpha * (len(y) + 1) - 1 + 1e-9  # a sum that equals it is allowed
         if budget < 0:
-            self.state = {"threshold": self.threshold(self.score(split, y))}  # which warns
+            self.state = {"threshold": self.threshold(self.score(split, y))}  # +∞, and a warning
             return
         scores, order = (-split.logits.double()[y.bool()]).sort(descending=True)
         shares = (y.double() / y.sum(1, keepdim=True))[y.bool()][order]

@@ -16,12 +16,13 @@ from cardcp.words import check_word
 class Score(ABC):
     """The base class of scores, V(x, y). A subclass writes `__call__` and `region`.
 
-    Its own fields are the keys under `score`. Those left as None are tuned.
+    It also sets `task`, such as `"regression"`. Its own fields are the keys under `score`.
 
     Attributes:
         alpha: The share of misses allowed.
-        empty: For classes. `never` scores the top class -∞ before calibration, so coverage stays
-            exact. `pad` adds it to empty sets afterwards, which over-covers. `allow` leaves them.
+        empty: What becomes of an empty set of classes. `never` scores the top class -∞ before
+            calibration, so coverage stays exact. `pad` adds that class afterwards, which
+            over-covers. `allow` leaves the set empty.
     """
 
     alpha: float
@@ -42,11 +43,11 @@ class Score(ABC):
         """Return every y with V(x, y) ≤ threshold, given a threshold per row, shape (n,)."""
 
     def fallback_features(self, prediction: Any) -> Tensor:
-        """Return Φ(x), shape (n, any), for a prediction that has no features."""
+        """Return NCP's Φ(x), shape (n, any), for a prediction that has no features."""
         raise UnsuitableError("method=ncp needs features with this score. Pass some, or use cp.")
 
     def reduced(self, prediction: Any, y: Tensor) -> Any:
-        """Return what calibration must keep of a batch's prediction."""
+        """Return the part of a batch's prediction that calibration reads, to save memory."""
         return prediction[:]
 
     def wants_tuning(self, prediction: Any) -> bool:

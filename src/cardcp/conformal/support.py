@@ -73,7 +73,7 @@ def _is_finite(region: Any) -> Tensor:
 
 @dataclass(frozen=True, kw_only=True)
 class _Cut:
-    """A region, as far as it lies `within` a box. A joint volume is the uncut one."""
+    """A mixin that intersects a region with a box. The size of a joint region ignores the cut."""
 
     within: Boxes
 
@@ -106,7 +106,7 @@ class WholeIntervals(Intervals):
 
     @property
     def size(self) -> Tensor:
-        """One less than their count, which for a single run is its length."""
+        """The count of the numbers less one, which for a single run is upper - lower."""
         return super().size - 1
 
     @property

@@ -22,9 +22,9 @@ from cardcp.prediction import Segments
 
 @dataclass(frozen=True)
 class WeightedScores:
-    """Scores and their weights, shape (n,), by segment and then rising, and each segment's count.
+    """The calibration scores and their weights, shape (n,), sorted by segment and then by score.
 
-    Without segments, `counts` is empty.
+    `counts` has the size of each segment, and is empty if there are no segments.
     """
 
     scores: Tensor
@@ -59,7 +59,7 @@ class WeightedScores:
     def _by_segment(
         self, segments: Segments | None, like: Tensor
     ) -> Iterator[tuple[Tensor | slice, Tensor, Tensor]]:
-        """Yield a segment's new rows, its scores, and the weight below each score and in all."""
+        """Yield each segment's new rows, its scores, and their cumulative weights from 0."""
         sizes = [*self.counts.values()] or [len(self.scores)]
         parts = zip(self.scores.split(sizes), self.weights.split(sizes), strict=True)
         known = dict(zip(self.counts or [""], parts, strict=True))

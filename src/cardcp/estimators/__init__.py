@@ -1,1 +1,1 @@
-"""The face for Python programs: arrays in, NumPy arrays out."""
+"""The scikit-learn estimators, the calibrators and `load`: arrays in, NumPy arrays out."""

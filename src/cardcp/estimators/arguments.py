@@ -11,14 +11,14 @@ from cardcp.runs.by_hand import storable
 from cardcp.runs.registry import Registry, is_object
 from cardcp.runs.settings import MODEL, SAMPLING, Settings, flatten, updated
 
-NOT_OURS = (".kind", ".from", ".sha256", "._target_")  # keys that only a command can set
+COMMAND_ONLY = (".kind", ".from", ".sha256", "._target_")  # endings of keys that Python cannot set
 DATA_KEYS = ("data.scaling", "data.validation", "data.discrete", "data.bounds")
-LOSS = "model.prior.loss"  # from Python it is the loss itself
+LOSS = "model.prior.loss"  # from Python its value is a function or a module
 GROUPS = ("model", "prior", "backbone", "denoiser", "schedule")  # names, classes or objects
 
 
 def plain_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """Return what `get_params` gives, as values that JSON can hold. Objects leave their names."""
+    """Return `get_params` as values that JSON can hold. A part becomes its class's name."""
     plain = {key: plain_number(value) for key, value in arguments.items()}
     plain |= {group: _kind(group, plain[group]) for group in GROUPS}
     if (listed := plain["categorical"]) is not None:
@@ -27,7 +27,10 @@ def plain_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def training_settings(arguments: Mapping[str, Any], data: Any) -> tuple[Settings, Registry]:
-    """Take `get_params`, and what makes the data. What depends on the data is left open."""
+    """Return the settings for the `arguments` of `get_params`, and a registry of the user's parts.
+
+    `data` is a datamodule, a dataset or a name. Settings that depend on the data stay unresolved.
+    """
     given = {key: plain_number(value) for key, value in (arguments["settings"] or {}).items()}
     parts = {group: arguments[group] for group in GROUPS} | {"data": data}
     parts |= {group: given.pop(group) for group in (*GROUPS[1:], "sampler") if group in given}
@@ -35,7 +38,7 @@ def training_settings(arguments: Mapping[str, Any], data: Any) -> tuple[Settings
     registry = Registry(supplied=supplied)
     settings = registry.compose({group: _kind(group, part) for group, part in parts.items()})
     known = [*flatten({part: settings[part] for part in (*MODEL[:-1], *SAMPLING)})]
-    known = [key for key in known if not key.endswith(NOT_OURS)]
+    known = [key for key in known if not key.endswith(COMMAND_ONLY)]
     for key in given:
         if key.partition(".")[0] not in (*supplied.keys() - {"data"}, "prior"):
             check_choice("A key of settings", key, [*known, *DATA_KEYS, LOSS])
@@ -50,7 +53,7 @@ def training_settings(arguments: Mapping[str, Any], data: Any) -> tuple[Settings
 
 
 def seed_of(random_state: Any) -> int:
-    """None draws from the system, so that NumPy's global state stays as it is."""
+    """Return an integer seed. For None it comes from the system, not NumPy's global state."""
     if random_state is None or isinstance(random_state, np.random.Generator):
         return int(np.random.default_rng(random_state).integers(2**31))
     if isinstance(random_state, np.random.RandomState):

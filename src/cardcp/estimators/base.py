@@ -40,7 +40,7 @@ NO_NOVELTY = (
 
 
 class CardEstimator(Trainable):
-    """What `CARDRegressor` and `CARDClassifier` share. The first describes the arguments."""
+    """The base class of `CARDRegressor`, which describes the arguments, and `CARDClassifier`."""
 
     _task: ClassVar[Task]
     _fitted: Fitted
@@ -83,17 +83,19 @@ class CardEstimator(Trainable):
         groups: Any = None,
         **options: Any,
     ) -> Self:
-        """Learn from labelled rows that `fit` did not see. It replaces any earlier calibration.
-
-        The method and the score are names, classes or objects. The `options` are `empty` and their
-        keys, such as `k`.
+        """Calibrate on labelled rows that `fit` did not see, replacing any earlier calibration.
 
         Args:
-            by: A column whose every segment is covered. It need not be an input, and every later X
-                must have it.
-            weights: Likewise, a column of density ratios p_new(x) / p_calibration(x).
+            alpha: The share of misses allowed.
+            method: A name such as `cp`, `ncp` or `online`, or a `Method` or its class.
+            score: A name such as `quantile` or `raps`, or a `Score` or its class.
+            by: A column of X, within each of whose values coverage is to hold. It need not be an
+                input, and every later X must have it.
+            weights: A column of density ratios p_new(x) / p_calibration(x). Later X must have it
+                too.
             shift: Unlabelled new rows, from which those ratios are estimated.
-            groups: Each row's group, named as in `fit`. Rows of groups that trained are left out.
+            groups: Each row's group, named as in `fit`. Rows of groups that `fit` saw are left out.
+            **options: `empty`, and the keys of the method and the score, such as `k`.
         """
         if options.get("sample_weight") is not None:
             raise CardcpError(
@@ -134,7 +136,7 @@ class CardEstimator(Trainable):
         groups: Any = None,
         **options: Any,
     ) -> Self:
-        """CV+, for small tables: every row trains and calibrates. It costs `folds` more fits.
+        """Fit and calibrate on all the rows by CV+, for small tables. It costs `folds` more fits.
 
         Coverage is at least 1 - 2 alpha - √(2/n), and in practice 1 - alpha. For regression the
         `auto` score is `residual`. Any `groups` stay whole in the folds.
@@ -162,12 +164,12 @@ class CardEstimator(Trainable):
         registry = training_settings(self.get_params(deep=False), "table")[1]
         with self._working(predictor, inputs.x.numel()) as predictor:
             cross_calibrate(predictor, inputs.rows, numbers, registry, self._make_trainer())
-        return self._keep(replace(new._fitted, predictor=predictor.replaced(progress=silent)))
+        return self._set_fitted(replace(new._fitted, predictor=predictor.replaced(progress=silent)))
 
     def update(self, X: Any, y: Any = None, batch: str | None = None) -> Self:
-        """Move `method="online"` forward by newly labelled rows, oldest first.
+        """Update a calibration of `method="online"` with newly labelled rows, oldest first.
 
-        A batch whose name, `batch`, was given before is skipped. One without a name always counts.
+        `batch` is an optional name for these rows. If that name was given before, they are skipped.
         """
         inputs = self._inputs(X, y, "val")
         with self._working(self._calibrated) as predictor:
@@ -189,8 +191,8 @@ class CardEstimator(Trainable):
     def novelty(self, X: Any) -> pd.DataFrame:
         """Return each row's `p_value`, which is small if it is unlike the calibration rows.
 
-        Of rows that are like them, a share α at most has a p-value up to α. For a table, `column`
-        names the input most to blame.
+        For a row that is exchangeable with them, P(p_value ≤ α) ≤ α. For a table, `column` names
+        the row's most unusual input.
         """
         if (novelty := self._calibrated.novelty) is None:
             raise CardcpError(NO_NOVELTY)
@@ -207,7 +209,7 @@ class CardEstimator(Trainable):
     def trajectory(self, X: Any, n_samples: int = 100, random_state: Any = None) -> Array:
         """Return y_t at each step of the reverse process, from noise to the draws of `sample`.
 
-        The shape is (n, N, steps + 1), with a last axis of targets or classes where `sample` has.
+        The shape is (n, N, steps + 1), plus the last axis of `sample`'s result, if it has one.
         """
         inputs, drawing = self._inputs(X), self._drawing(n_samples, random_state)
         if not isinstance(card := drawing.model, Card):
@@ -257,7 +259,7 @@ class CardEstimator(Trainable):
     def _fit(
         self, x: Any, y: Any, values: Any, classes: list[Any] | None, weights: Any, groups: Any
     ) -> Self:
-        """Train on `values`, which are y as numbers, or each label's place among the classes."""
+        """Train on a table. `values` is y as numbers, or as each label's index in `classes`."""
         schema, frame = Schema.fit(x, y, self)
         declared = plain_arguments(self.get_params(deep=False))["categorical"]
         data = as_table(frame, schema.targets(values), weights, groups)
@@ -280,9 +282,9 @@ class CardEstimator(Trainable):
         predictor, data = self._trained(asked, registry, classes)
         schema = schema or Schema.restored(None, data.preprocessing)
         labels = None if groups is None else per_row("groups", groups, len(source.frame))
-        return self._keep(Fitted(predictor, TrainedOn.of(data.train_rows, labels), schema))
+        return self._set_fitted(Fitted(predictor, TrainedOn.of(data.train_rows, labels), schema))
 
-    def _keep(self, fitted: Fitted) -> Self:
+    def _set_fitted(self, fitted: Fitted) -> Self:
         self._fitted, self.n_features_in_ = fitted, len(fitted.schema.columns)
         self.__dict__.pop("feature_names_in_", None)
         if fitted.schema.named:
@@ -290,7 +292,7 @@ class CardEstimator(Trainable):
         return self
 
     def _inputs(self, x: Any, y: Any = None, use: str = "predict") -> Inputs:
-        """`use` is as in `batches_of`."""
+        """Read X, and y unless `use` is `predict`. `val` or `test` picks a datamodule's loader."""
         _ = self.predictor_  # raises if this estimator is not fitted
         return read_inputs(x, y, use, self._fitted, self)
 
@@ -322,7 +324,7 @@ class CardEstimator(Trainable):
         return self._shaped(draws[:, :n_samples])
 
     def _shaped(self, values: Array) -> Array:
-        """Drop the last axis, if it is that of a lone target which had none."""
+        """Drop the axis of targets, if the y of `fit` had shape (n,)."""
         return values[..., 0] if self._fitted.schema.flat and values.shape[-1] == 1 else values
 
 

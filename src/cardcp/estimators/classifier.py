@@ -27,9 +27,10 @@ class CARDClassifier(ClassifierMixin, CardEstimator):  # type: ignore[misc]
     _task = "classification"
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None, groups: Any = None) -> Self:
-        """Train on all the rows. Classes, shape (n,), come back as they are given.
+        """Train on all the rows.
 
-        A y of shape (n, C) holds 0 and 1, for several labels a row.
+        `y` holds a class of any type for each row, shape (n,), or for several labels a row, 0 and 1
+        in shape (n, C).
 
         Args:
             sample_weight: How much each row counts. Only ratios matter, and 0 leaves a row out.
@@ -60,7 +61,7 @@ class CARDClassifier(ClassifierMixin, CardEstimator):  # type: ignore[misc]
         return np.array(known.classes or (names if named else range(known.outputs)))
 
     def predict(self, X: Any) -> Array:
-        """Return the classes, shape (n,), or the likeliest whole sets as 0 and 1, shape (n, C)."""
+        """Return the classes, (n,), or for several labels the likeliest set as 0 and 1, (n, C)."""
         label = joined(each.label for _, each in self._predictions(self._inputs(X)))
         return self.classes_[label] if label.ndim == 1 else label.astype(np.int64)
 
@@ -73,7 +74,7 @@ class CARDClassifier(ClassifierMixin, CardEstimator):  # type: ignore[misc]
         return joined(sets.members for _, sets in self._regions(self._inputs(X)))
 
     def accepts(self, X: Any) -> Array:
-        """Return which rows `method="abstain"` answers with their `predict`, shape (n,)."""
+        """Return which rows `method="abstain"` answers, shape (n,). `predict` gives the answers."""
         return joined(accepted(sets) for _, sets in self._regions(self._inputs(X)))
 
     def sample(self, X: Any, n_samples: int = 100, random_state: Any = None) -> Array:
@@ -81,12 +82,14 @@ class CARDClassifier(ClassifierMixin, CardEstimator):  # type: ignore[misc]
         return self._sample(X, n_samples, random_state)
 
     def confidence(self, X: Any, n_samples: int = 100, significance: float = 0.05) -> pd.DataFrame:
-        """Return the CARD paper's measures of each row's prediction.
+        """Return the CARD paper's measures of confidence in each row's predicted class.
 
-        The columns are the `label`, its `probability` and its `piw`, then the `p_value` of the
-        t-test between the two most voted classes, and whether it `rejected` their being equal.
-        The default denoiser's draws for these are Gaussian around its probabilities. Any other's
-        are those of `sample`, and `piw` is NaN where they are all one-hot.
+        The columns are the `label`, its `probability`, and its `piw`: the width of the central 95%
+        interval of the draws for that class. `p_value` is that of the t-test between the two most
+        voted classes, and `rejected` is whether it is below `significance`.
+
+        With the default denoiser, the draws are Gaussian around its probabilities. With any other
+        they are those of `sample`, and `piw` is NaN where they are all one-hot.
         """
         if not self.predictor_.target.classes:
             raise CardcpError("confidence is for one class a row. Use predict_proba or sample.")

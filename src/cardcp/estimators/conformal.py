@@ -47,9 +47,12 @@ class _Conformal:
 
     @property
     def fitted_(self) -> dict[str, Any]:
-        """What calibration chose: the `method`'s and the `score`'s settings, `n_level`, the size
-        of the calibration split, and `fell_back`, the reason if NCP gave way to plain CP. Where
-        they apply, also `segments`, `effective_rows`, `n_updated` and `running_coverage`."""
+        """What calibration chose.
+
+        `method` and `score` hold their settings. `n_level` counts the rows that set the threshold.
+        `fell_back` says why, if NCP gave way to plain CP. Where they apply, there are also
+        `segments`, `effective_rows`, `n_updated` and `running_coverage`.
+        """
         return self._method().fitted()
 
     @property
@@ -112,7 +115,7 @@ class _Conformal:
         weights: Any,
         shift: Any,
     ) -> Self:
-        """`schema` is the layout that later rows must have. A failure changes nothing."""
+        """Calibrate, and keep the `schema` that new rows must match. A failure changes nothing."""
         features = named(features)
         matrix = None if features is None else as_matrix("features", features, len(y))
         rows, names = _with_context(method, rows, matrix, by, weights), labels_of(features)
@@ -174,28 +177,30 @@ class _Conformal:
 class ConformalClassifier(_Conformal):
     """Turns a classifier's logits or probabilities into sets that hold the true class.
 
-    Settings left as None are tuned, on rows that are kept out of the calibration split.
+    Settings left as None are tuned, on rows that do not set the threshold.
 
     Attributes:
         method: `cp`, `ncp`, `classwise`, `online`, `abstain`, or `naive`, which has no guarantee.
             Or a `Method` of your own, as an instance or a class.
-        score: `raps`, `aps`, `lac` or `saps`, or likewise a `Score`.
+        score: `raps`, `aps`, `lac` or `saps`, or a `Score` of your own.
         alpha: The share of misses allowed.
         empty: `never`, `pad` or `allow`: what becomes of sets that would be empty.
-        random_state: With a row's own values, it decides that row's set.
-        classes: Each column's label. Needed unless a frame's columns are named after them, the
-            labels are column numbers, or all occur and the columns are in their sorted order.
+        random_state: The seed. A row's random numbers depend only on it and the row.
+        classes: Each column's label. Leave it out if a frame's columns are named after the labels,
+            if the labels are column numbers, or if every label occurs and the columns are sorted.
         temperature: Divides the logits.
         recalibration: `temperature`, or `neighbours`, which improves the probabilities themselves.
         penalty: λ of `raps` and `saps`.
         k_reg: The ranks that `raps` does not penalise.
         k: NCP's number of neighbours.
         bandwidth: How fast their weights fall with distance.
-        radius: Of NCP's ball.
+        radius: The distance within which NCP weighs rows equally, in place of `k` and `bandwidth`.
         weighting: `exponential` or `ball`. The three settings above imply it.
         exact: False gives the paper's form of NCP, which has no guarantee.
-        step: Of `online`: how far a miss moves the threshold. Likewise `window` and `delay`.
-        delta: Of `abstain`: the chance that more than alpha of its answers are wrong.
+        step: For `online`: how far a miss moves the threshold.
+        window: For `online`: how many of the latest scores set the threshold.
+        delay: For `online`: how many rows still lack their labels when a batch is predicted.
+        delta: For `abstain`: the chance that more than alpha of its answers are wrong.
     """
 
     method: str | Method | type[Method] = "cp"
@@ -262,9 +267,9 @@ class ConformalClassifier(_Conformal):
         return self._method().p_values(self._rows(logits, features, by, weights)).cpu().numpy()
 
     def update(self, logits: Any, labels: Any, features: Any = None, *, batch: Any = None) -> Self:
-        """Move `method="online"` forward by newly labelled rows, oldest first.
+        """Update a calibration of `method="online"` with newly labelled rows, oldest first.
 
-        A batch whose name, `batch`, was given before is skipped. One without a name always counts.
+        `batch` is an optional name for these rows. If that name was given before, they are skipped.
         """
         rows = self._rows(logits, features)
         y = ClassOutputs.restored(self._schema).encode(labels, len(rows))
@@ -304,9 +309,9 @@ class ConformalRegressor(_Conformal):
 
         Args:
             predictions: Shape (n,) or (n, d). Quantiles have shape (n, 2) or (n, d, 2).
-            y: The true values, with as many columns. If they share names, they are matched by them.
+            y: The true values, shape (n,) or (n, d). Columns that share names are matched by name.
             features: Φ(x) for NCP, shape (n, D). Without them it uses the predictions.
-            by: As for `ConformalClassifier`. Likewise `weights` and `shift`.
+            by: As in `ConformalClassifier.calibrate`, and so are `weights` and `shift`.
         """
         method, predictions, y = self._new_method(), named(predictions), named(y)
         rows, names = read_points(method, predictions), labels_of(predictions)
@@ -327,7 +332,7 @@ class ConformalRegressor(_Conformal):
         return ends[:, 0] if ends.shape[1] == 1 else ends
 
     def update(self, predictions: Any, y: Any, features: Any = None, *, batch: Any = None) -> Self:
-        """Move `method="online"` forward, as `ConformalClassifier.update` does."""
+        """Update a calibration of `method="online"`, as `ConformalClassifier.update` does."""
         rows, schema = self._rows(predictions, features), self._schema
         aliases = schema["names"] if rows.bounds is None else None
         y = by_name("y", y, schema["y_names"] or aliases, aliases)

@@ -1,4 +1,4 @@
-"""All that a fitted estimator knows, and its folder: a run's model and calibration, and no more."""
+"""The state of a fitted `CARDRegressor` or `CARDClassifier`, and how it is saved and opened."""
 
 import os
 from collections.abc import Mapping
@@ -30,7 +30,7 @@ class Fitted:
     """A model, and the form of the arrays that it was given.
 
     Attributes:
-        trained_on: Enough to know a table of its training rows again.
+        trained_on: Hashes by which `calibrate` recognises the training rows.
     """
 
     predictor: Predictor
@@ -39,7 +39,7 @@ class Fitted:
 
     @classmethod
     def open(cls, predictor: Predictor, folder: Path) -> tuple[Self, dict[str, Any]]:
-        """Return it with the estimator's arguments. A command's run has only the seed and model."""
+        """Also return the constructor's arguments. A command's run gives just seed and model."""
         path, seen, settings = folder / ESTIMATOR, trained_on(folder), predictor.description
         known = predictor.model.preprocessing
         if not path.exists():
@@ -53,7 +53,7 @@ class Fitted:
             raise files.damaged(path, repr(error)) from error
 
     def plain_rows(self, x: Any) -> Tensor | None:
-        """Return finite numbers in the columns of `fit` as raw rows. All else needs parsing."""
+        """The fast path: return X as raw rows if it needs no parsing, and otherwise None."""
         if self._takes_plain_rows and type(x) is pd.DataFrame:
             x = x.to_numpy() if x.columns.tolist() == self.schema.x_labels else None
         if not self._takes_plain_rows or type(x) is not np.ndarray or x.dtype.kind not in "fiu":

@@ -17,6 +17,7 @@ Columns = Mapping[str, Any]
 
 
 def ends(windows: Windows, batches: Iterable[tuple[Tensor, Boxes]]) -> dict[str, Any]:
+    """Return the columns `mean`, `lower` and `upper`, from each batch's means and intervals."""
     found = zip(*((mean, box.lower, box.upper) for mean, box in batches), strict=True)
     named = zip(("mean", "lower", "upper"), map(torch.cat, found), strict=True)
     return windows.layout.target.columns(dict(named))
@@ -56,5 +57,5 @@ def _names(windows: Windows, history: pd.DataFrame) -> pd.DataFrame:
 
 
 def _beside(frame: pd.DataFrame, columns: Columns) -> pd.DataFrame:
-    """A user's column that has the name of one of ours gets `input_` in front."""
+    """Add the columns. One of the user's that has the same name gets the prefix `input_`."""
     return frame.rename(columns={name: f"input_{name}" for name in columns}).assign(**columns)

@@ -24,7 +24,7 @@ from cardcp.data.series.reading import Source
 from cardcp.data.series.windows import Windows
 from cardcp.errors import CardcpError, check_choice, check_count, warn
 from cardcp.estimators import forecast_frames as frames
-from cardcp.estimators.arguments import NOT_OURS, plain_arguments, training_settings
+from cardcp.estimators.arguments import COMMAND_ONLY, plain_arguments, training_settings
 from cardcp.estimators.conformal import plain_number
 from cardcp.estimators.fitted import ESTIMATOR
 from cardcp.estimators.path_functions import of_function
@@ -39,7 +39,7 @@ from cardcp.runs.settings import SAMPLING, Settings, select
 DATA = ("horizon", "context", "id", "time", "target", "known")  # arguments that are keys under data
 SERIES_KEYS = ("data.season", "data.calibration", "data.discrete", "data.bounds", "data.missing")
 PARTS = ("backbone", "denoiser", "schedule")
-UNUSED = {"model": "card", "prior": "auto", "categorical": None}
+FIXED = {"model": "card", "prior": "auto", "categorical": None}  # `CARDRegressor` takes these
 
 
 class CARDForecaster(Trainable):
@@ -49,11 +49,13 @@ class CARDForecaster(Trainable):
     series' order of appearance. With several targets, a result's columns end in their names.
 
     Args:
+        horizon: The number of steps to forecast.
         context: The steps of the past that a forecast reads. By default about eight seasons.
         id: The column or columns that name a row's series, or None for one series.
         time: A column of dates or whole numbers.
         target: The column to forecast, or several, which are forecast jointly.
-        known: Covariates whose future is given.
+        known: The columns of covariates whose future values are known.
+        alpha: The share of misses allowed.
         method: `cp`, `online`, or `naive` for the model's own bands.
         backbone: f_φ's network: `auto`, or an `nn.Module` or its class, which may be frozen.
         settings: Other keys of the commands, such as `n_samples`, `data.season` or `method.step`.
@@ -123,7 +125,7 @@ class CARDForecaster(Trainable):
 
         Args:
             future: The id, the time and the `known` columns, for each step to forecast.
-            band: `step` holds each value with chance 1 - alpha, and `path` a series' whole path.
+            band: `step` covers each value with chance 1 - alpha, and `path` a whole path at once.
         """
         check_choice("band", band, ["step", "path"])
         windows = self._windows(history, future).checked()
@@ -137,7 +139,7 @@ class CARDForecaster(Trainable):
 
         Args:
             of: `sum`, `max` or `min` of each target, or a function from one path, an array of shape
-                (H,) or (H, d), to a number. That is calibrated on this history's latest origins.
+                (H,) or (H, d), to a number. A function is calibrated on the end of `history`.
         """
         windows = self._windows(history, future).checked()
         if callable(of):
@@ -163,7 +165,7 @@ class CARDForecaster(Trainable):
         return joined(p.scales.by_step(p.draws[:, :n_samples]).squeeze(-1) for p in found)
 
     def update(self, history: pd.DataFrame) -> Self:
-        """Move `method="online"` by the horizons that this history newly completes."""
+        """Update the bands of `method="online"` from the windows that new values complete."""
         if not isinstance(self.predictor_.method, OnlineBands):
             raise CardcpError('Only method="online" can be updated. Fit with it.')
         every = self._windows(history)
@@ -173,10 +175,11 @@ class CARDForecaster(Trainable):
         return self
 
     def backtest(self, history: pd.DataFrame, windows: int = 5, band: str = "step") -> pd.DataFrame:
-        """Forecast from each of the last origins, a horizon apart, with only what came before.
+        """Forecast each of the last `windows` horizons of the history from the values before it.
 
-        If this forecaster has seen any of those values, a copy is fitted to the earlier ones. An
-        online one learns as it goes, and is left as it was.
+        If this forecaster has seen any of those horizons, a copy is first fitted to the earlier
+        values. With `method="online"`, a copy is updated after each horizon. This forecaster is
+        not changed.
 
         Returns:
             `predict`'s frame, with `origin` (the last time before it), `step`, the truth under the
@@ -188,7 +191,7 @@ class CARDForecaster(Trainable):
         stops = [panel.ends - back * horizon for back in range(count, 0, -1)]
         if not len(tested := every.between(stops[0], panel.ends, horizon)):
             raise CardcpError(f"No series has more than {horizon} steps. Give a longer history.")
-        own, found = self._before(tested, stops[0], history), []
+        own, found = self._for_backtest(tested, stops[0], history), []
         every = own._windows(history)
         for stop in stops:
             if len(some := every.between(stop, stop + horizon).in_order()):
@@ -213,7 +216,7 @@ class CARDForecaster(Trainable):
 
     @classmethod
     def _restored(cls, predictor: Predictor, folder: Path, supplied: Mapping[str, Any]) -> Self:
-        """A command's run gives the arguments that would train it again, as a backtest may."""
+        """Wrap a loaded predictor, with the arguments that `backtest` needs to fit it again."""
         layout: Any = predictor.model.preprocessing
         roles, asked = layout.roles, predictor.calibration
         arguments = vars(roles) | {"id": roles.id or None, "random_state": predictor.model.seed}
@@ -239,7 +242,7 @@ class CARDForecaster(Trainable):
 
     @property
     def _arguments(self) -> dict[str, Any]:
-        return self.get_params(deep=False) | UNUSED
+        return self.get_params(deep=False) | FIXED
 
     @property
     def _layout(self) -> Layout:
@@ -269,7 +272,7 @@ class CARDForecaster(Trainable):
         method = self.predictor_.method
         return method.score if method else BandScore(alpha=self.alpha)
 
-    def _before(self, tested: Windows, stop: Tensor, history: pd.DataFrame) -> Self:
+    def _for_backtest(self, tested: Windows, stop: Tensor, history: pd.DataFrame) -> Self:
         """Return a forecaster that has seen nothing from `stop` on, and that may be updated."""
         method, unseen = self.predictor_.method, self._layout.unseen_from(tested.panel, True)
         is_new = bool((tested.origins >= unseen[tested.series]).all())
@@ -287,7 +290,7 @@ class CARDForecaster(Trainable):
         return own
 
     def _learn(self, windows: Windows) -> None:
-        """Move an online calibration by those of these windows that are new to it."""
+        """Update an online calibration with those of the windows that it has not seen."""
         method = self.predictor_.method
         if isinstance(method, OnlineBands) and len(new := windows[method.unlearned(windows)]):
             with self._working(self.predictor_) as predictor:
@@ -299,7 +302,7 @@ def _chosen(config: Settings) -> dict[str, Any]:
     keys = select(config, ("data", "model", *PARTS, *SAMPLING), config["automatic"])
     parts = {name: keys.pop(f"{name}.kind", "auto") for name in (*PARTS, "sampler")}
     wanted = (key for key in keys if key in SERIES_KEYS or not key.startswith("data."))
-    settings = {key: keys[key] for key in wanted if not key.endswith(NOT_OURS)}
+    settings = {key: keys[key] for key in wanted if not key.endswith(COMMAND_ONLY)}
     return {"settings": settings | {"sampler": parts.pop("sampler")}, **parts}
 
 

@@ -52,10 +52,10 @@ class Inputs:
     def for_calibration(
         self, seen: TrainedOn, groups: Any, context: RowContext
     ) -> tuple["Inputs", RowContext]:
-        """Refuse rows that the model trained on, and leave out those of groups that it did."""
+        """Refuse rows that the model trained on, and drop the rows of groups that it trained on."""
         if (stream := self.stream) is not None:
             return replace(self, stream=lambda: _unseen(stream(), seen)), context
-        n, x = len(self.y), self.given if _is_unflat(self.given) else self.x
+        n, x = len(self.y), self.given if _is_not_table(self.given) else self.x
         own = isinstance(x, Images) or getattr(x, "ndim", 0) == 2
         groups = None if groups is None else per_row("groups", groups, n)
         rows = self.rows if own else Rows(Hashed(x_keys(_as_tensors(x), n)), self.y)
@@ -68,7 +68,7 @@ class Inputs:
 
 def takes_as_dataset(x: Any, y: Any) -> bool:
     """Whether `fit` reads X by batches, and not as a table."""
-    return y is None if is_torch_data(x) else _is_unflat(x)
+    return y is None if is_torch_data(x) else _is_not_table(x)
 
 
 def as_dataset(x: Any, y: Any) -> Any:
@@ -82,13 +82,14 @@ def as_dataset(x: Any, y: Any) -> Any:
 
 
 def read_inputs(x: Any, y: Any, use: str, fitted: Fitted, estimator: Any) -> Inputs:
-    """Read y too, unless the `use` is `predict`. A loader's batches are read as they are needed."""
+    """Read X, and y unless `use` is `predict`. A loader's batches are read as they are needed."""
     known = fitted.predictor.model.preprocessing
 
     def read_x(given: Any, from_loader: bool) -> Any:
         if not known.features:
-            return as_images(given) if known.image and not _is_unflat(given) else _as_tensors(given)
-        if from_loader or (_is_unflat(given) and not known.source):  # as a dataset's x was
+            are_files = known.image and not _is_not_table(given)
+            return as_images(given) if are_files else _as_tensors(given)
+        if from_loader or (_is_not_table(given) and not known.source):  # flatten, as fit did
             given = as_columns(_as_tensors(given)).numpy()
         rows = fitted.plain_rows(given)
         rows = fitted.schema.x(given, known, estimator) if rows is None else rows
@@ -113,8 +114,8 @@ def read_inputs(x: Any, y: Any, use: str, fitted: Fitted, estimator: Any) -> Inp
     return Inputs(rows, truth, x)
 
 
-def _is_unflat(x: Any) -> bool:
-    """Whether x is a dict of arrays, or an array of over two axes, and so no table."""
+def _is_not_table(x: Any) -> bool:
+    """Whether x is a dict of arrays, or an array of more than two axes."""
     if isinstance(x, Mapping):
         arrays = [isinstance(part, Tensor | np.ndarray) and part.ndim > 0 for part in x.values()]
         return bool(arrays) and all(arrays)

@@ -35,7 +35,7 @@ class Schema:
         named: Whether X had names of text, which scikit-learn calls feature names.
         flat: Whether y had the shape (n,).
         x_labels: X's column labels, whatever their type, as text. None for an array.
-        y_labels: Likewise for y.
+        y_labels: The same for y.
     """
 
     columns: list[str]
@@ -46,7 +46,7 @@ class Schema:
 
     @classmethod
     def fit(cls, x: Any, y: Any, estimator: Any) -> tuple[Self, pd.DataFrame]:
-        """Return it, and X under the names by which the model knows its columns."""
+        """Return the schema, and X as a frame with the model's names for its columns."""
         frame, labels = _as_frame(x, estimator)
         named, y = _has_text_labels(frame), plain(y)
         numbered = [f"x{j}" for j in range(frame.shape[1])]
@@ -95,7 +95,7 @@ class Schema:
         return frame.set_axis(names, axis=1)
 
     def x(self, x: Any, preprocessing: Preprocessing, estimator: Any) -> Tensor:
-        """Return raw rows, read as the training data was. No other column can cause an error."""
+        """Return raw rows, read as the training data was. Other columns of X are ignored."""
         frame, labels = _as_frame(as_row(x) if isinstance(x, pd.Series) else x, estimator)
         if not len(frame):
             raise CardcpError("X has no rows. Pass at least one.")

@@ -22,7 +22,7 @@ def of_logits(method: Method, logits: Tensor) -> ClassPrediction:
 
 
 def of_numbers(method: Method, values: Tensor) -> NumberPrediction:
-    """Take points, (n, d), or pairs of quantiles, (n, 2, d), which are swapped where they cross."""
+    """Wrap points, (n, d), or pairs of quantiles, (n, 2, d), which are swapped if they cross."""
     if values.ndim == 2:
         return NumberPrediction(values, row_keys(values, method.seed))
     ends = torch.stack([values.amin(1), values.amax(1)], 1)

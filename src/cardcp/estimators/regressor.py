@@ -27,10 +27,12 @@ class CARDRegressor(RegressorMixin, CardEstimator):  # type: ignore[misc]
     batch at a time. Of a datamodule, `calibrate` reads the `val_dataloader`, `covers` and
     `log_prob` the `test_dataloader`, and the other methods the `predict_dataloader` if it has one.
 
-    Results have an axis d if the y of `fit` had one, and intervals if it had several columns.
+    Results have an axis of d targets if the y of `fit` had two axes. Intervals have it only if
+    there are several targets.
 
     Args:
-        random_state: With a row's own values, it decides that row's draws and its interval or set.
+        random_state: The seed of training. A row's draws and its interval or set depend only on
+            this seed and the row, and not on its batch.
         model: `card`, `prior`, `card_paper`, `ensemble`, `mc_dropout`, `pbp` or `gcds`, or a
             subclass of `Model`.
         prior: f_φ's learner: `auto` for networks, `lightgbm`, `catboost`, or any scikit-learn
@@ -40,10 +42,11 @@ class CARDRegressor(RegressorMixin, CardEstimator):  # type: ignore[misc]
         schedule: `auto`, `cosine` or `linear`, or a `Schedule` or its class.
         trainer: Any arguments of Lightning's Trainer, for both stages, such as `callbacks`.
         prior_epochs: The epochs of f_φ. By default they follow the number of rows.
-        diffusion_epochs: Likewise for the diffusion model.
+        diffusion_epochs: The epochs of the diffusion model, whose default also follows the data.
         categorical: Columns whose numbers are only labels. An array's are 0, 1, … or x0, x1, ….
-        settings: Other keys of the commands: those under these groups and `sampler`, `n_samples`,
-            `data.discrete` and `data.bounds`, as in `{"model.prior.lr": 0.01}`.
+        settings: Other keys of the commands, as in `{"model.prior.lr": 0.01}`: any under `model`,
+            `prior`, `backbone`, `denoiser`, `schedule` or `sampler`, and `n_samples`,
+            `data.discrete`, `data.bounds`, `data.scaling` and `data.validation`.
         device: `auto`, `cpu` or `gpu`.
         verbose: Whether to name each stage on standard error.
     """
@@ -88,8 +91,8 @@ class CARDRegressor(RegressorMixin, CardEstimator):  # type: ignore[misc]
     def cdf(self, X: Any, y: Any) -> Array:
         """Return P(Y ≤ y) for one target, shape (n,). `y` is one number, or one for each row.
 
-        After `calibrate` it is a conformal predictive system, in each segment of any `by`.
-        Before, it is the model's own.
+        Before `calibrate` it is the model's own. Afterwards it is calibrated as a conformal
+        predictive system, within each segment if `by` was given.
         """
         events.check_cdf(predictor := self.predictor_, "cdf")
         one = self._fitted.schema.y([y], predictor.model.preprocessing) if np.isscalar(y) else None

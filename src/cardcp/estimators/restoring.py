@@ -20,4 +20,4 @@ def restored(folder: Path, calibration: str | None, given: Registry) -> Trainabl
         return CARDForecaster._restored(predictor, folder, given.supplied)
     cls = CARDRegressor if predictor.target.continuous else CARDClassifier
     fitted, arguments = Fitted.open(predictor, folder)
-    return cls(**arguments)._keep(fitted)
+    return cls(**arguments)._set_fitted(fitted)

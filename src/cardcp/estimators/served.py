@@ -27,7 +27,7 @@ from cardcp.runs.export.served import (
 
 
 class Calibrator(Served):
-    """Takes a `ConformalClassifier` or a `ConformalRegressor`. Segments are the input `by`."""
+    """Exports a `ConformalClassifier` or a `ConformalRegressor`. Segments are the input `by`."""
 
     def __init__(self, calibrator: Any) -> None:
         self.calibrator, method, schema = calibrator, calibrator._method(), calibrator._schema
@@ -69,7 +69,7 @@ class Calibrator(Served):
         return {"X": x} | ({"by": random.choice(names, len(x))} if self.words else {})
 
     def expected(self, feed: Feed) -> Tensors:
-        width = self.calibrator._schema["features"]  # which no method that exports reads
+        width = self.calibrator._schema["features"]  # required, though exported methods ignore them
         features = np.zeros((len(feed["X"]), width)) if width else None
         rows = self.calibrator._rows(feed["X"], features, feed.get("by"))
         return as_tensors(rows, self.method.predict(rows))

@@ -28,7 +28,7 @@ Array = NDArray[Any]
 
 
 class Trainable(BaseEstimator):  # type: ignore[misc]
-    """A subclass has these arguments, and gives its `predictor_`."""
+    """The base class of the CARD estimators. A subclass sets these arguments and `predictor_`."""
 
     trainer: Mapping[str, Any] | None
     device: str
@@ -96,7 +96,7 @@ class Trainable(BaseEstimator):  # type: ignore[misc]
 
     @contextmanager
     def _working(self, predictor: Predictor, numbers: int = 0) -> Iterator[Predictor]:
-        """Yield the predictor on its device. Only large work gets more than one thread."""
+        """Yield the predictor on its device. A table of few `numbers` gets only one thread."""
         hardware = self._hardware
         size = numbers if predictor.model.preprocessing.features else LARGE_TABLE
         with threads(hardware.threads_for(size)):
