@@ -15,9 +15,8 @@ def as_tensors(prediction: Any, region: Any, novel: Novel | None = None) -> dict
     if isinstance(prediction, NumberPrediction):
         found, boxes = {"mean": prediction.mean}, {"": region.hull} if region else {}
         if isinstance(region, Bands):
-            boxes |= {
-                f"{name}_": box for name, box in ({"path": region.path} | region.summaries).items()
-            }
+            further = {"path": region.path} | region.summaries
+            boxes |= {f"{name}_": box for name, box in further.items()}
         for prefix, box in boxes.items():
             found |= {f"{prefix}lower": box.lower, f"{prefix}upper": box.upper}
     else:

@@ -1,6 +1,6 @@
 """Calibrating a trained model, and evaluating it and its regions in one pass over the test rows."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from copy import deepcopy
 from dataclasses import replace
 from functools import partial
@@ -18,7 +18,6 @@ from cardcp.data import cache
 from cardcp.data.base import Part
 from cardcp.data.rows import Rows, same_rows
 from cardcp.errors import CardcpError, UnsuitableError, warn
-from cardcp.models.base import Model
 from cardcp.models.card import Card
 from cardcp.prediction import RowContext
 from cardcp.runs import results, storage
@@ -38,6 +37,13 @@ from cardcp.targets.base import Columns
 PATHS, STEPS = 100, 50  # of the reverse process that the report plots
 
 
+def stored_predictor(job: Job) -> Predictor:
+    """Load the run's model, with the job's sampler and no calibration."""
+    model = storage.load_model(job.run.model, job.registry)
+    predictor = predictor_of(model, job.settings, job.registry)
+    return predictor.replaced(ranks=job.ranks, progress=job.request.progress)
+
+
 def check_can_calibrate(job: Job) -> None:
     """Refuse, before any training, what the calibration could not read or do."""
     _ = job.context(CALIBRATION_ROWS, job.columns), job.shift
@@ -45,44 +51,34 @@ def check_can_calibrate(job: Job) -> None:
         return
     if job.settings["input"] is not None:
         raise UnsuitableError(NEEDS_FOLDS)
-    keys, weighted = job.settings["data"], job.data.weights is not None
-    if (
-        not job.data.preprocessing.features
-        or job.source
-        or keys.get("time")
-        or weighted
-        or keys.get("weight")
-    ):
+    keys = job.settings["data"]
+    weighted = job.data.weights is not None or keys.get("weight")
+    if not job.data.preprocessing.features or job.source or keys.get("time") or weighted:
         raise UnsuitableError(
             "method=cv_plus is for tables, without data.time, data.weight or model.prior.from. "
             "Use method=cp."
         )
 
 
-def assess(job: Job, model: Model, evaluation: Path | None, calibration: Path | None) -> None:
+def assess(job: Job, stored: Predictor, evaluation: Path | None, calibration: Path | None) -> None:
     """Write the model's metrics, or a new calibration with its own, or both."""
-    predictor = _predictor(job, model)
-    predictor = _calibrated(job, predictor) if calibration else predictor
+    predictor, first = _calibrated(job, stored) if calibration else stored, job.ranks.first
     rows, context = job.data.test_rows, _test_context(job, predictor)
     own, covered, extra = _test(job, predictor, "test", context, evaluating=evaluation is not None)
     if evaluation:
         groups = hidden_groups(job) if evaluation == job.run.path else {}
-        job.ranks.first(
-            partial(results.save_evaluation, job, evaluation, predictor, own, extra, groups)
-        )
+        first(partial(results.save_evaluation, job, evaluation, predictor, own, extra, groups))
     if calibration:
         metrics = results.calibration_metrics(job, predictor, rows, context, covered)
-        job.ranks.first(partial(_forget_checks, job, calibration))
-        job.ranks.first(
-            partial(results.save_calibration, job, calibration, predictor, metrics, covered)
-        )
+        first(partial(_forget_checks, job, calibration))
+        first(partial(results.save_calibration, job, calibration, predictor, metrics, covered))
 
 
-def check_calibrations(job: Job, model: Model, stored: Sequence[Path], evaluation: Path) -> None:
+def check_calibrations(job: Job, stored: Predictor, folders: list[Path], evaluation: Path) -> None:
     """Evaluate stored calibrations on the job's rows, each with its own sampler."""
     rows = job.data.test_rows
-    for folder in sorted(stored, key=sequence_of):
-        predictor = with_calibration(_predictor(job, model), folder, job.registry)
+    for folder in sorted(folders, key=sequence_of):
+        predictor = with_calibration(stored, folder, job.registry)
         unseen = predictor.method.unseen(rows.x) if predictor.method else None
         job.data.test_rows = rows.take(unseen) if unseen is not None and unseen.any() else rows
         is_same = same_rows(predictor.calibration.get("rows"), job.data.fingerprint)
@@ -91,16 +87,16 @@ def check_calibrations(job: Job, model: Model, stored: Sequence[Path], evaluatio
         _check(job, predictor, folder, "test", evaluation)
 
 
-def update(job: Job, model: Model, folder: Path) -> bool:
+def update(job: Job, folder: Path) -> bool:
     """Evaluate an online calibration on the job's rows, and then move it forward by them.
 
     Returns whether it moved, which it does unless `batch=` names a batch that it has had.
     """
-    predictor = with_calibration(_predictor(job, model), folder, job.registry)
+    predictor = with_calibration(stored_predictor(job), folder, job.registry)
     if len(job.data.test_rows.y):
         raise CardcpError("An update tests on all its rows, then learns them. Leave out data.test.")
     method, batch = predictor.method, _batch(job)
-    assert isinstance(method, Online) and predictor.calibration
+    assert isinstance(method, Online)
     if batch is not None and (batch == predictor.calibration.get("batch") or method.knows(batch)):
         warn(f"{folder.name} has had the batch {batch} already, so these rows are skipped.")
         return False
@@ -118,11 +114,6 @@ def update(job: Job, model: Model, folder: Path) -> bool:
     return True
 
 
-def _predictor(job: Job, model: Model) -> Predictor:
-    predictor = predictor_of(model, job.settings, job.registry)
-    return predictor.replaced(ranks=job.ranks, progress=job.request.progress)
-
-
 def _batches(job: Job, predictor: Predictor, part: Part) -> Any:
     size = predictor.batch_size(len(job.data.part_rows(part).y))
     return predictor.place(job.hardware.device).model.batches(job.data, part, size)
@@ -135,7 +126,7 @@ def _table(job: Job, part: Part) -> Batch:
 
 def _calibrated(job: Job, predictor: Predictor) -> Predictor:
     method, data = job.calibrator(), job.data
-    predictor = predictor.replaced(method=method, calibration=_description(job, predictor.model))
+    predictor = predictor.replaced(method=method, calibration=_description(job, predictor))
     if not isinstance(method, CVPlus):
         wanted = data.preprocessing.features and (data.rows_in_memory or job.shift is not None)
         table = _table(job, "calibration").x if wanted else None
@@ -159,11 +150,9 @@ def _batch(job: Job) -> str | None:
 
 
 def _check(job: Job, predictor: Predictor, folder: Path, part: Part, evaluation: Path) -> None:
-    context = _test_context(job, predictor)
+    rows, context = job.data.part_rows(part), _test_context(job, predictor)
     _, covered, _ = _test(job, predictor, part, context, evaluating=False)
-    metrics = results.calibration_metrics(
-        job, predictor, job.data.part_rows(part), context, covered
-    )
+    metrics = results.calibration_metrics(job, predictor, rows, context, covered)
     metrics["n_calibration"] = files.read_json(folder / "metrics.json")["n_calibration"]
     place = evaluation / "calibration" / folder.name
     job.ranks.first(
@@ -192,7 +181,6 @@ def _test(
     if isinstance(predictor.method, Online):  # it notes what it predicts
         predictor = predictor.replaced(method=deepcopy(predictor.method))
     found, extra = (cache.Columns(), cache.Columns()), dict[str, Tensor]()
-
     novelty = predictor.novelty if job.settings["input"] is not None else None
 
     def chunks() -> Iterator[tuple[Columns, Columns]]:
@@ -205,10 +193,8 @@ def _test(
                 extra.update(_reverse_process(predictor, batch, own))
                 extra.update(target.plotted(prediction, batch.x))
             covered = {} if region is None else target.covered_by_row(prediction, region, batch.y)
-            yield (
-                own,
-                covered | (novelty(batch.x, prediction.features)._asdict() if novelty else {}),
-            )
+            novel = novelty(batch.x, prediction.features)._asdict() if novelty else {}
+            yield own, covered | novel
 
     for parts in job.ranks.gathered(chunks()):
         for whole, columns in zip(found, parts, strict=True):
@@ -238,15 +224,17 @@ def _reverse_process(predictor: Predictor, batch: Batch, rows: Columns) -> Colum
     return {"paths": paths[:, steps, output], **where}
 
 
-def _description(job: Job, model: Model) -> dict[str, Any]:
+def _description(job: Job, predictor: Predictor) -> dict[str, Any]:
     """Record the sampler too, and for someone else's logits, what `load` needs to read them."""
-    description = {key: job.settings[key] for key in (*CALIBRATION, *SAMPLING)} | results.origin(
-        job
-    )
-    rows, name = job.data.calibration_rows, job.settings["name"]
-    description |= {"rows": job.data.fingerprint, "batch": _batch(job), "count": len(rows.y)}
-    description |= {"named": name is not None, "request": digest(calibration_request(job), 16)}
-    description["columns"] = vars(job.columns)
+    description = {key: job.settings[key] for key in (*CALIBRATION, *SAMPLING)}
+    description |= results.origin(job) | {
+        "rows": job.data.fingerprint,
+        "batch": _batch(job),
+        "count": len(job.data.calibration_rows.y),
+        "named": job.settings["name"] is not None,
+        "request": digest(calibration_request(job), 16),
+        "columns": vars(job.columns),
+    }
     if job.settings["model"]["kind"] == "logits":
-        description["inputs"] = model.preprocessing.source
+        description["inputs"] = predictor.model.preprocessing.source
     return description

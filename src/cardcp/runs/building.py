@@ -66,8 +66,8 @@ def _learner(settings: Settings, registry: Registry, task: str) -> Learner:
         return Learner(None)
     if is_object(given := registry.cls("prior", kind)):
         return Learner(given)  # `Learner.new` copies it
-    preset = _is_preset(settings, registry)
-    return Learner(_part(settings, registry, "prior", "", task=task), preset)
+    estimator = _part(settings, registry, "prior", "", task=task)
+    return Learner(estimator, _is_preset(settings, registry))
 
 
 def _is_preset(settings: Settings, registry: Registry) -> bool:
@@ -103,9 +103,8 @@ def _table_backbone(settings: Settings, registry: Registry, *sizes: int) -> nn.M
 
 def _image_backbone(settings: Settings, registry: Registry, known: Preprocessing) -> nn.Module:
     keys = dict(settings["backbone"])
-    return ImageBackbone(
-        image_network(keys.pop("kind"), registry), known, **registry.instantiate(keys)
-    )
+    network = image_network(keys.pop("kind"), registry)
+    return ImageBackbone(network, known, **registry.instantiate(keys))
 
 
 def image_network(kind: str, registry: Registry) -> Any:
@@ -135,9 +134,8 @@ def own_module(settings: Settings, registry: Registry, known: Preprocessing) -> 
 
 def _own_backbone(settings: Settings, registry: Registry, known: Preprocessing) -> nn.Module:
     assert known.tensors
-    return OwnBackbone(
-        own_module(settings, registry, known), known.outputs, known.tensors["features"]
-    )
+    module = own_module(settings, registry, known)
+    return OwnBackbone(module, known.outputs, known.tensors["features"])
 
 
 def _series_backbone(

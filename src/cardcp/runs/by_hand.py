@@ -7,7 +7,6 @@ from typing import Any
 from cardcp.data.preprocessing import Preprocessing
 from cardcp.denoisers.mixture import MixtureDenoiser
 from cardcp.denoisers.mlp import MLPDenoiser
-from cardcp.diffusion.sampling import Sampling
 from cardcp.errors import CardcpError
 from cardcp.models.base import Model
 from cardcp.models.card import Card
@@ -16,11 +15,8 @@ from cardcp.runs.registry import Registry, copied, is_object
 from cardcp.runs.settings import Settings
 
 KIND = "by_hand"
+SAMPLER = {"kind": "closed_form", "steps": 16}  # the settings of `Card`'s default sampler
 DENOISERS = {"MLPDenoiser": MLPDenoiser, "MixtureDenoiser": MixtureDenoiser}
-
-
-def sampling_settings(sampling: Sampling) -> Settings:
-    return {"sampler": {"kind": "closed_form", "steps": 16}, "n_samples": sampling.n_samples}
 
 
 def described(card: Model) -> Settings:

@@ -11,7 +11,6 @@ from cardcp.conformal.base import Method
 from cardcp.conformal.builtin import restored
 from cardcp.data.rows import same_rows
 from cardcp.errors import CardcpError, check_choice, warn
-from cardcp.prediction import Prediction
 from cardcp.runs import migration
 from cardcp.runs.registry import Registry
 from cardcp.runs.tensors import read_tensors, write_tensors
@@ -46,25 +45,13 @@ def read_calibration(folder: Path) -> dict[str, Any]:
 def load_calibrator(folder: Path, registry: Registry) -> tuple[Method, dict[str, Any]]:
     """Return the calibrated method, and its description, which has the folder's `name`."""
     path = files.standing(folder) / DESCRIPTION
-    description = read_calibration(folder)
-    description["name"] = folder.name
+    description = read_calibration(folder) | {"name": folder.name}
     try:
         kind, score = (registry.cls(g, description[g]["kind"]) for g in ("method", "score"))
         tensors = migration.calibrator_tensors(read_tensors(path.with_name(TENSORS)), description)
         return restored(kind, score, description["fitted"], tensors), description
     except (KeyError, TypeError) as error:
         raise files.damaged(path, repr(error)) from error
-
-
-def as_scored(prediction: Any, description: Mapping[str, Any]) -> Prediction:
-    """Return a prediction as a calibration's score reads it.
-
-    With the setting `plain_mean`, the score is centred on the distribution's own mean, and not on
-    the point prediction, which is corrected for a skewed target.
-    """
-    if description.get("plain_mean") and getattr(prediction, "distribution", None):
-        return replace(prediction, mean=prediction.distribution.mean)
-    return prediction
 
 
 def is_calibration(folder: Path) -> bool:

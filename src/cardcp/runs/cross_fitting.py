@@ -36,10 +36,8 @@ def cross_calibrate(
         held_out.append(fold.place(data.job_device).joined(fold.loader(*own), "Calibration"))
         predictor.folds = nn.ModuleList([*predictor.folds, fold.model])
     method.calibrate_folds(held_out)
-    novelty = Novelty.halved(rows.x, model.preprocessing, trained=True)
-    method.novelty = (
-        replace(novelty, grouped=len(groups.unique()) < len(groups)).tensors() if novelty else {}
-    )
+    if novelty := Novelty.halved(rows.x, model.preprocessing, trained=True):
+        method.novelty = replace(novelty, grouped=len(groups.unique()) < len(groups)).tensors()
     predictor.finish_calibration(held_out, exchangeable=True)
 
 

@@ -13,12 +13,14 @@ def check_cdf(predictor: Predictor, asked: str) -> None:
     """Refuse a model that has none, and warn if a calibration does not cover it."""
     if predictor.target.task != "regression" or predictor.target.outputs > 1:
         raise CardcpError(f"{asked} is for a regression with one target. Leave it out.")
-    if _pit(predictor) is None and not predictor.model.gives_distribution:
+    if predictor.method and predictor.method.pit:
+        return
+    if not predictor.model.gives_distribution:
         raise CardcpError(
             f"This model predicts only points, so {asked} needs calibration rows. Calibrate "
             "with method=cp, or use model=card."
         )
-    if _pit(predictor) is None and predictor.method:
+    if predictor.method:
         warn(
             f"This calibration does not cover {asked}, which is the model's own. To calibrate "
             "it, calibrate again with method=cp, ncp or cv_plus, and no weights or shift."
@@ -27,13 +29,12 @@ def check_cdf(predictor: Predictor, asked: str) -> None:
 
 def cdf(predictor: Predictor, prediction: Any, y: Tensor) -> Tensor:
     """Return P(Y ≤ y) for `y` of shape (n, 1), as shape (n,), by any segments of the rows."""
-    own = own_cdf(prediction, y)
-    if predictor.method is None or (values := _pit(predictor)) is None:
+    own, method = own_cdf(prediction, y), predictor.method
+    if method is None or (values := method.pit.get("values")) is None:
         return own
     if not is_by_segment(predictor):
         return calibrated_cdf(own, values)
-    parts = values.split(predictor.method.pit["counts"].tolist())
-    known = dict(zip(predictor.method.segments, parts, strict=True))
+    known = dict(zip(method.segments, values.split(method.pit["counts"].tolist()), strict=True))
     for name, rows in prediction.segments.members().items():
         pit = known[name] if name in known else values.sort().values
         own[rows] = calibrated_cdf(own[rows], pit)
@@ -42,7 +43,3 @@ def cdf(predictor: Predictor, prediction: Any, y: Tensor) -> Tensor:
 
 def is_by_segment(predictor: Predictor) -> bool:
     return predictor.method is not None and "counts" in predictor.method.pit
-
-
-def _pit(predictor: Predictor) -> Tensor | None:
-    return predictor.method.pit.get("values") if predictor.method else None

@@ -36,9 +36,7 @@ class RunFolder:
         """Return the folder named by `run`, or else the one that resolved settings derive."""
         if settings["run"] is not None:
             return cls.at(settings["run"])
-        data, model = (
-            re.sub(r"[^\w-]", "_", settings[group]["kind"]) for group in ("data", "model")
-        )
+        data, model = (re.sub(r"[^\w-]", "_", settings[g]["kind"]) for g in ("data", "model"))
         code = digest(select(settings, TRAINING, SOURCE), 8)
         name = f"{model}-split{settings['data']['split']}-seed{settings['seed']}-{code}"
         return cls.at(Path(settings["runs"], data, name))
@@ -172,7 +170,7 @@ class RunFolder:
 
     def _bad_config(self, reason: str) -> CardcpError:
         return CardcpError(
-            f"{self.path / 'config.yaml'} is damaged, or is not a run's config: {reason}. "
+            f"{self.path / CONFIG} is damaged, or is not a run's config: {reason}. "
             "Restore it from a copy, or set run= to another folder."
         )
 

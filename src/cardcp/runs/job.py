@@ -115,9 +115,12 @@ class Job:
     ) -> MakeTrainer:
         arguments = partial(self._trainer_arguments, [*loggers] or [DummyLogger()])
         checkpoints = self.run.path / "checkpoints" if resumable else None
-        return trainer_maker(
-            self.hardware, arguments, checkpoints, progress or self.request.progress
-        )
+        progress = progress or self.request.progress
+        return trainer_maker(self.hardware, arguments, checkpoints, progress)
+
+    def write_config(self) -> None:
+        launch, fingerprint = self.request.launch, self.data.fingerprint
+        self.run.write_config(self.settings, self.automatic, launch, self.sources, fingerprint)
 
     def loggers(self) -> list[Logger]:
         """Build `logger` if it has a `_target_`, or else each entry under it that has one."""
@@ -126,15 +129,13 @@ class Job:
         made = []
         for entry in [given] if given.get("_target_") else entries:
             new = self.registry.instantiate(entry | {"_partial_": True})
-            wants_folder = "save_dir" in signature(new).parameters and not entry.get("save_dir")
+            if "save_dir" in signature(new).parameters and not entry.get("save_dir"):
+                new = partial(new, save_dir=str(self.run.path / "logs"))
             try:
-                made.append(
-                    new(**{"save_dir": str(self.run.path / "logs")} if wants_folder else {})
-                )
+                made.append(new())
             except (TypeError, ImportError) as error:
-                raise CardcpError(
-                    f"The logger {entry['_target_']} cannot be made: {error}"
-                ) from error
+                message = f"The logger {entry['_target_']} cannot be made: {error}"
+                raise CardcpError(message) from error
         return made
 
     def calibrator(self) -> Method:
@@ -186,9 +187,8 @@ class Job:
         else:
             _, frame, parts = self.table
         for name in kinds:
-            check_choice(
-                "method.by" if name == columns.by else "method.weights", name, frame.columns
-            )
+            key = "method.by" if name == columns.by else "method.weights"
+            check_choice(key, name, frame.columns)
         if not len(parts[part]):
             return RowContext()
         return columns.read(frame.iloc[parts[part]], data.preprocessing, known)

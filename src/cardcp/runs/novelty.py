@@ -90,11 +90,8 @@ class Novelty:
 
     def tensors(self) -> dict[str, Tensor]:
         flags = torch.tensor([self.warns, self.grouped])
-        return self.extent._asdict() | {
-            "shares": self.shares,
-            "scores": self.scores,
-            "flags": flags,
-        }
+        own = {"shares": self.shares, "scores": self.scores, "flags": flags}
+        return self.extent._asdict() | own
 
     def scoring(self, rows: Tensor) -> Self:
         """Return it with these as the calibration rows."""

@@ -30,10 +30,8 @@ def open_predictor(run: Path, calibration: str | None, registry: Registry) -> Pr
     """Only `model/` and `calibration/` are read."""
     if not ((run := files.standing(run)) / "model").is_dir():
         raise CardcpError(f"There is no trained model in {run}. Name a trained run's folder.")
-    chosen, model = (
-        chosen_calibration(run, calibration),
-        storage.load_model(run / "model", registry),
-    )
+    chosen = chosen_calibration(run, calibration)
+    model = storage.load_model(run / "model", registry)
     predictor = predictor_of(model, storage.read_description(run / "model"), registry)
     return predictor if chosen is None else with_calibration(predictor, chosen, registry)
 

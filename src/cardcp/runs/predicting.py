@@ -48,25 +48,30 @@ class Written:
 
 def predict(request: Request, hardware: Hardware) -> Written | None:
     settings, ranks = request.settings, hardware.ranks
-    source, output = _files(request)
+    check_no_new_calibration(request, "Predicting")
+    source, output = Path(settings["input"]), Path(settings["output"] or "predictions.csv")
+    if _same_file(output, source):
+        raise CardcpError(
+            f"{output} is the input, which is never overwritten. Set output= to another file."
+        )
     run = locate(request, hardware)
     trained_on = run.read_config()["data"]["path"] if run.started else None
     if trained_on and not settings["overwrite"] and _same_file(output, Path(trained_on)):
         raise CardcpError(f"{output} is this run's training data. Set output= to another file.")
     predictor = open_predictor(run.path, settings["calibration"], request.registry)
     predictor.place(hardware.device)
-    method, levels = predictor.method, _levels(settings["quantiles"], predictor)
+    method, preprocessing = predictor.method, predictor.model.preprocessing
+    levels = _levels(_listed(settings["quantiles"]), predictor)
     above = _thresholds(settings["above"], predictor)
     if method is None:
         warn(f"{run.path} has no calibration, so nothing is guaranteed. Use cardcp-calibrate.")
-    if predictor.model.preprocessing.tensors:
+    if preprocessing.tensors:
         raise CardcpError(FROM_PYTHON)
-    if not predictor.model.preprocessing.image:
+    if not preprocessing.image:
         torch.set_num_threads(hardware.threads_for(0))
 
     dialect = {key: settings["data"][key] for key in DIALECT}
-    preprocessing, keep = predictor.model.preprocessing, names(settings["keep"])
-    more = predictor.columns.kinds(preprocessing)
+    keep, more = names(settings["keep"]), predictor.columns.kinds(preprocessing)
     read = new_rows_class(preprocessing).unlabelled
     chunks = read(source, preprocessing, dialect, keep, request.progress, more)
     watch = Watch(novelty) if (novelty := predictor.novelty) else None
@@ -102,25 +107,17 @@ def check_no_new_calibration(request: Request, doing: str) -> None:
         )
 
 
-def _files(request: Request) -> tuple[Path, Path]:
-    check_no_new_calibration(request, "Predicting")
-    settings = request.settings
-    source, output = Path(settings["input"]), Path(settings["output"] or "predictions.csv")
-    if _same_file(output, source):
-        raise CardcpError(
-            f"{output} is the input, which is never overwritten. Set output= to another file."
-        )
-    return source, output
-
-
 def _same_file(*paths: Path) -> bool:
     """Resolved, since `x/../a` does not exist while `x` does not, and writing to it gives `a`."""
     one, other = (path.resolve() for path in paths)
     return one.exists() and other.exists() and one.samefile(other)
 
 
-def _levels(quantiles: Any, predictor: Predictor) -> list[float]:
-    levels = quantiles if isinstance(quantiles, list) else [] if quantiles is None else [quantiles]
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [] if value is None else [value]
+
+
+def _levels(levels: list[Any], predictor: Predictor) -> list[float]:
     if levels and (predictor.model.preprocessing.classes or not predictor.model.gives_distribution):
         raise CardcpError("This model has no quantiles to give. Leave out quantiles=.")
     return [check_number("Each of quantiles", level, below=1) for level in levels]
@@ -128,8 +125,7 @@ def _levels(quantiles: Any, predictor: Predictor) -> list[float]:
 
 def _thresholds(above: Any, predictor: Predictor) -> dict[str, float]:
     """Return each threshold under the name of its column."""
-    listed = above if isinstance(above, list) else [] if above is None else [above]
-    if listed:
+    if listed := _listed(above):
         events.check_cdf(predictor, "above=")
     if not all(type(t) in (int, float) and math.isfinite(t) for t in listed):
         raise CardcpError(f"above is {above}. Give a number, or a list such as [0,100].")

@@ -39,7 +39,7 @@ from cardcp.randomness import derive_seed
 from cardcp.ranks import Ranks
 from cardcp.runs import by_hand, storage
 from cardcp.runs.answers import as_tensors
-from cardcp.runs.calibrators import as_scored, save_calibrator
+from cardcp.runs.calibrators import save_calibrator
 from cardcp.runs.novelty import Novelty, calibrated_novelty
 from cardcp.runs.settings import SAMPLING
 from cardcp.runs.watch import Watch
@@ -74,7 +74,8 @@ class Predictor(nn.Module):
             raise CardcpError(f"{type(model).__name__} is no model. Pass a cardcp.Card.")
         self.model, self.folds = model, nn.ModuleList()
         self.sampling = sampling or Sampling(SAMPLER, model.target.n_samples)
-        self.description = dict(description or by_hand.sampling_settings(self.sampling))
+        usual = {"sampler": dict(by_hand.SAMPLER), "n_samples": self.sampling.n_samples}
+        self.description: dict[str, Any] = dict(description or usual)
         self.method: Method | None = None
         self.calibration: dict[str, Any] = {}
         self.ranks: Ranks = ALONE
@@ -130,9 +131,8 @@ class Predictor(nn.Module):
         if y is None and not is_torch_data(x):
             raise CardcpError("Calibration needs targets. Pass x and y, or a loader of (x, y).")
         new = self.with_method(method, score, alpha, options)
-        batches = (
-            batches_of(x, "val", self.device) if y is None else self.loader(x, torch.as_tensor(y))
-        )
+        y = None if y is None else torch.as_tensor(y)
+        batches = batches_of(x, "val", self.device) if y is None else self.loader(x, y)
         new.fit_method(batch._replace(y=self._checked(batch.y)) for batch in batches)
         self.method, self.calibration, self.folds = new.method, new.calibration, new.folds
         return self
@@ -334,9 +334,8 @@ class Predictor(nn.Module):
             return method
 
         self.method = self.ranks.first(calibrated)
-        exchangeable = (
-            shift is None and context.weights is None and not isinstance(method, Naive | Online)
-        )
+        unweighted = shift is None and context.weights is None
+        exchangeable = unweighted and not isinstance(method, Naive | Online)
         self.finish_calibration([(prediction, y)], exchangeable)
 
     def finish_calibration(self, parts: Sequence[Labelled], exchangeable: bool) -> None:
@@ -362,32 +361,30 @@ class Predictor(nn.Module):
         return self.columns.read(frame, self.model.preprocessing, segments)
 
     def _region(self, method: Method, x: Any, prediction: Any) -> Any:
-        prediction = as_scored(prediction, self.calibration)
+        known = self.model.preprocessing
+        # Centre the score on the distribution's mean, without the correction for a skewed target.
+        if self.calibration.get("plain_mean") and getattr(prediction, "distribution", None):
+            prediction = replace(prediction, mean=prediction.distribution.mean)
         if isinstance(method, CVPlus):
             region = method.predict_folds([fold.predict(x, self.sampling) for fold in self.folds])  # type: ignore[operator]
         elif method.shift_state:
-            region = method.predict(
-                replace(prediction, inputs=self.model.preprocessing.encode_x(x))
-            )
+            region = method.predict(replace(prediction, inputs=known.encode_x(x)))
         else:
             region = method.predict(prediction)
-        return self.model.preprocessing.target.restricted(
-            region, self.calibration.get("restricted", False)
-        )
+        return known.target.restricted(region, self.calibration.get("restricted", False))
 
     def _checked(self, y: Tensor) -> Tensor:
         """Return a user's targets as numbers, shape (n, d), or as classes, shape (n,)."""
         target, y = self.target, y.detach().cpu()
         if target.classes:
             fits = bool(((y := target.shaped(y)) >= 0).all() and (y < target.outputs).all())
+            need = f"a class number from 0 to {target.outputs - 1}"
         else:
             y = y.reshape(len(y), -1).double()
             fits = y.shape[1] == target.outputs and bool(y.isfinite().all())
+            need = f"{target.outputs} finite number(s)"
         if not fits:
-            need = (
-                "a class's number, from 0 to below" if target.classes else "finite numbers, in all"
-            )
-            raise CardcpError(f"y does not fit the model. Give each row {need} {target.outputs}.")
+            raise CardcpError(f"y does not fit the model. Give each row {need}.")
         return y
 
     def _restrict_only_if_possible(self, y: Tensor) -> None:

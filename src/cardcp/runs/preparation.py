@@ -29,10 +29,8 @@ def prepare(request: Request, hardware: Hardware) -> Job:
     job = _job(request, hardware, _inherited(request), training=False)
     run, data = job.run, job.data
     if run.started and run.trained:
-        record = run.whole.path / sharing.TRAINED_ON
-        data.fingerprint = migration.fingerprint(
-            run.read_config(), record, data.train_rows, data.fingerprint
-        )
+        config, record = run.read_config(), run.whole.path / sharing.TRAINED_ON
+        data.fingerprint = migration.fingerprint(config, record, data.train_rows, data.fingerprint)
     if run.started and not request.settings["overwrite"]:  # first, as it explains other errors
         job.check_run_matches()
     return _checked(_as_trained(job))
@@ -107,9 +105,9 @@ def _inherited(request: Request, retraining: bool = False) -> Settings:
     """Return the request's settings, with those that it does not name taken from `run=`."""
     asked = request.settings
     check_count("seed", asked["seed"], least=0)
-    if asked["run"] is None or not RunFolder.of(asked).started:
+    if asked["run"] is None or not (run := RunFolder.of(asked)).started:
         return asked
-    stored = RunFolder.of(asked).read_config()
+    stored = run.read_config()
     if retraining:  # choose automatic values again, and take defaults for keys that the run lacks
         stored = keys.left_open(stored, stored["automatic"])
         usual = request.registry.defaults("model", stored["model"]["kind"])

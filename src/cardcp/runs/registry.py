@@ -80,13 +80,11 @@ class Registry:
         for group in PARTS:
             kind = kinds.get(group, usual[group])
             if group not in self.supplied:
-                check_choice(
-                    group, kind, sorted(path.stem for path in CONF.glob(f"{group}/*.yaml"))
-                )
+                choices = sorted(path.stem for path in CONF.glob(f"{group}/*.yaml"))
+                check_choice(group, kind, choices)
             settings[group].pop("_target_", None)
-            settings = updated(
-                settings, flatten({group: self.defaults(group, kind) | {"kind": kind}})
-            )
+            own = self.defaults(group, kind) | {"kind": kind}
+            settings = updated(settings, flatten({group: own}))
         return settings
 
     def keys(self, group: str, given: Settings) -> Settings:
@@ -190,9 +188,8 @@ def copied(part: Any) -> Any:
 def _targets(config: Any) -> Iterator[str]:
     if isinstance(config, dict):
         yield from [str(config["_target_"])] if config.get("_target_") else []
-    for value in (
-        config.values() if isinstance(config, dict) else config if isinstance(config, list) else ()
-    ):
+        config = [*config.values()]
+    for value in config if isinstance(config, list) else ():
         yield from _targets(value)
 
 

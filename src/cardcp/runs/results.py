@@ -48,7 +48,7 @@ def save_evaluation(
     extra: Columns,
     groups: dict[str, Any],
 ) -> None:
-    data, target, seen = job.data, predictor.target, _seen(job)
+    known, target, seen = job.data.preprocessing, predictor.target, _seen(job)
     metrics: dict[str, Any] = dict.fromkeys(target.main_metrics) | {"n_test": 0} | groups
     if rows:
         metrics |= target.summary(rows, seen)
@@ -58,17 +58,11 @@ def save_evaluation(
             whole |= ~whole.any()
             metrics |= measured(own_metrics(job), rows.pop("point")[whole], y[whole])
         rows = rows | extra
-    if "confidence" in rows and data.preprocessing.image and isinstance(data.test_rows.x, Images):
+    if "confidence" in rows and known.image and isinstance(images := job.data.test_rows.x, Images):
         uncertain = rows["confidence"].argsort(stable=True)[:UNCERTAIN]
-        view = View(
-            3,
-            min(THUMBNAIL, data.preprocessing.image[1]),
-            ranges=data.preprocessing.source.get("ranges"),
-        )
-        rows = rows | {
-            "doubtful": uncertain,
-            "thumbnails": data.test_rows.x[uncertain].pixels(view).clamp(0, 255).byte(),
-        }
+        view = View(3, min(THUMBNAIL, known.image[1]), ranges=known.source.get("ranges"))
+        thumbnails = images[uncertain].pixels(view).clamp(0, 255).byte()
+        rows = rows | {"doubtful": uncertain, "thumbnails": thumbnails}
     rows = rows | {"seen": _stand_in(seen, target.continuous)}
     storage.save_result(folder, metrics | predictor.model.validation_metrics | origin(job), rows)
 
@@ -101,9 +95,8 @@ def save_calibration(
 ) -> None:
     with files.atomic(folder) as scratch:
         predictor.write_calibration(scratch)
-        storage.save_result(
-            scratch, metrics | sequence_numbers(job.run.path, folder, scratch), rows
-        )
+        numbers = sequence_numbers(job.run.path, folder, scratch)
+        storage.save_result(scratch, metrics | numbers, rows)
 
 
 def calibration_metrics(
@@ -111,7 +104,7 @@ def calibration_metrics(
 ) -> dict[str, Any]:
     """Takes from `rows` the projections, which are large and of no more use."""
     method, asked, known = predictor.method, predictor.calibration, job.data.preprocessing
-    assert method and asked
+    assert method
     metrics = {
         "method": asked["method"]["kind"],
         "score": asked["score"]["kind"],
@@ -144,10 +137,9 @@ def calibration_metrics(
     metrics |= known.target.coverage_summary(columns, method.score.alpha)
     rows.pop("projections", None)
     if known.features and isinstance(tested.x, Tensor):
-        metrics |= worst_rows(known.features, tested.x.numpy(), columns["covered"])
-        metrics |= worst_level(
-            known.features, tested.x.numpy(), columns["covered"], method.score.alpha
-        )
+        x, covered = tested.x.numpy(), columns["covered"]
+        metrics |= worst_rows(known.features, x, covered)
+        metrics |= worst_level(known.features, x, covered, method.score.alpha)
     if context.segments is not None:
         metrics |= _by_segment(context.segments, rows)
     return metrics | origin(job)
@@ -155,9 +147,8 @@ def calibration_metrics(
 
 def fitted_metrics(predictor: Predictor) -> dict[str, Any]:
     fitted = predictor.method.fitted() if predictor.method else {}
-    return {
-        k: fitted[k] for k in ("effective_rows", "n_updated", "running_coverage") if k in fitted
-    }
+    shown = ("effective_rows", "n_updated", "running_coverage")
+    return {key: fitted[key] for key in shown if key in fitted}
 
 
 def _by_segment(segments: Segments, rows: Columns) -> dict[str, float]:

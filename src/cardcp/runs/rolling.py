@@ -35,18 +35,16 @@ def allow_for_drift(job: Job, predictor: Predictor) -> None:
     data, method = job.data, predictor.method
     if not isinstance(data, DataModule) or data.time is None or type(method) is not SplitCP:
         return
-    if not data.preprocessing.features:
-        return
     score, size = method.score, len(data.calibration_rows.y)
-    if job.context_keys or getattr(score, "_learned", None) or size < rows_needed(score.alpha):
+    is_plain = not job.context_keys and not getattr(score, "_learned", None)
+    if not is_plain or not data.preprocessing.features or size < rows_needed(score.alpha):
         return
     found = _thresholds(predictor, score, data.calibration_rows, PERIODS)
     if not job.source:  # another run's f_φ has seen the later rows
         with warnings.catch_warnings(action="ignore"), suppress(CardcpError):  # too few rows
             found += _at_earlier_origin(job, data, score, size * (PERIODS + 1) // PERIODS)
-    method.state["threshold"] = method.state["threshold"].maximum(
-        next_threshold(torch.stack(found))
-    )
+    bound = next_threshold(torch.stack(found))
+    method.state["threshold"] = method.state["threshold"].maximum(bound)
     predictor.calibration["periods"] = len(found)
 
 

@@ -61,9 +61,8 @@ def with_source_settings(asked: Settings, named: Sequence[str]) -> Settings:
     if prior.get("from") is None or (prior.get("sha256") and "model.prior.from" not in named):
         return asked
     if "sha256" not in prior:
-        raise UnsuitableError(
-            f"model={asked['model']['kind']} has no f_φ. Leave out model.prior.from."
-        )
+        kind = asked["model"]["kind"]
+        raise UnsuitableError(f"model={kind} has no f_φ. Leave out model.prior.from.")
     source = RunFolder.at(prior["from"])
     source.check_trained()
     config = source.read_config()
@@ -92,10 +91,8 @@ def with_source_settings(asked: Settings, named: Sequence[str]) -> Settings:
                 f"{key} is {ours[key]}, but the f_φ in {source.path} has {theirs[key]}. "
                 "Leave out that key, or model.prior.from."
             )
-    own = {
-        "from": str(source.path.absolute()),
-        "sha256": file_digest(source.model / storage.WEIGHTS),
-    }
+    sha256 = file_digest(source.model / storage.WEIGHTS)
+    own = {"from": str(source.path.absolute()), "sha256": sha256}
     taken = {
         "model.prior": config["model"]["prior"] | own,
         "backbone": config["backbone"],
@@ -118,7 +115,7 @@ def check_source(source: RunFolder, data: "Data") -> None:
 
 
 def take_prior(source: RunFolder, model: Model, sha256: str) -> None:
-    path: Path = source.model / storage.WEIGHTS
+    path = source.model / storage.WEIGHTS
     if file_digest(path) != sha256:
         raise CardcpError(f"{source.path} has been trained anew. Train again with overwrite=true.")
     stored = storage.read_weights(source.model, model)

@@ -23,9 +23,7 @@ def source_digest(target: str, module: str) -> str:
         if name in texts or not (name == module or _is_own(name.partition(".")[0])):
             continue
         texts[name] = ""
-        with suppress(
-            ImportError, ValueError, SyntaxError
-        ):  # in `from a import b`, b may be a class
+        with suppress(ImportError, ValueError, SyntaxError):  # an imported name may be no module
             if (spec := find_spec(name)) and str(spec.origin).endswith(".py"):
                 tree = ast.parse(Path(str(spec.origin)).read_bytes())
                 texts[name] = ast.unparse(tree)

@@ -14,33 +14,19 @@ from cardcp.conformal.chance import too_low
 from cardcp.conformal.cv_plus import CVPlus
 from cardcp.conformal.online import Online
 from cardcp.errors import CardcpError, DivergenceError, suggestion, warn
-from cardcp.models.base import Model
 from cardcp.report.page import render
 from cardcp.report.run_results import Result, RunResults
-from cardcp.runs import migration, sharing, storage
+from cardcp.runs import calibrators, migration, naming, sharing, storage
 from cardcp.runs.assessment import (
     assess,
     check_calibrations,
     check_can_calibrate,
+    stored_predictor,
     update,
-)
-from cardcp.runs.calibrators import (
-    calibrations_of,
-    chosen_calibration,
-    default_calibration,
-    is_calibration,
-    read_calibration,
 )
 from cardcp.runs.fitting import fit, untrained
 from cardcp.runs.folder import RunFolder
 from cardcp.runs.job import Job, Request
-from cardcp.runs.naming import (
-    calibration_folder,
-    calibration_request,
-    evaluation_folder,
-    input_name,
-    without_hash,
-)
 from cardcp.runs.predictor import Predictor
 from cardcp.runs.preparation import prepare, prepare_training, prepare_with_input
 from cardcp.runs.results import own_metrics
@@ -78,7 +64,7 @@ def train(request: Request, hardware: Hardware) -> Outcome | None:
                 request.explain(job.data.understood)
                 _train(working, predictor, loggers)
             del predictor  # the saved model is what gets evaluated
-            calibration = calibration_folder(working) if _has_rows(job) else None
+            calibration = naming.calibration_folder(working) if _has_rows(job) else None
             outcome = _on_own_rows(working, loggers, calibration, again=False)
     reused = reuses and job.data.learns
     return outcome and replace(outcome, report=job.run.report, reused_model=reused)
@@ -99,7 +85,7 @@ def calibrate(request: Request, hardware: Hardware) -> Outcome | None:
     check_can_calibrate(job)
     with _at_work(job, "calibrate") as loggers:
         job.check_run_matches()
-        folder = calibration_folder(job)
+        folder = naming.calibration_folder(job)
         work = _on_own_rows if job.settings["input"] is None else _on_new_rows
         outcome = work(job, loggers, folder, again=job.settings["overwrite"])
     return outcome and replace(outcome, calibration=folder.name)
@@ -113,13 +99,13 @@ def evaluate(request: Request, hardware: Hardware) -> Outcome | None:
         warn("Evaluating makes no new calibration. Use cardcp-calibrate for that.")
     with _at_work(job, "evaluate") as loggers:
         job.check_run_matches()
-        run, name, folder = job.run.path, job.settings["calibration"], evaluation_folder(job)
-        checked = chosen_calibration(run, name) if job.settings["check"] else None
+        run, name, folder = job.run.path, job.settings["calibration"], naming.evaluation_folder(job)
+        checked = calibrators.chosen_calibration(run, name) if job.settings["check"] else None
         if job.settings["check"] and checked is None:
             raise CardcpError(f"{run} has no calibration to check. Use cardcp-calibrate.")
-        retested = [] if job.settings["input"] is None else calibrations_of(run, name)
-        assess(job, model := _model(job), folder, None)
-        check_calibrations(job, model, retested, folder)
+        retested = [] if job.settings["input"] is None else calibrators.calibrations_of(run, name)
+        assess(job, predictor := stored_predictor(job), folder, None)
+        check_calibrations(job, predictor, retested, folder)
         outcome = _outcome(job, loggers, folder, None)
         if checked is None:
             return outcome
@@ -144,10 +130,9 @@ def _prepare_trained(request: Request, hardware: Hardware, calibrating: bool) ->
 @contextmanager
 def _at_work(job: Job, command: str) -> Iterator[Loggers | None]:
     """Hold the run's lock, and on the first rank yield the job's loggers."""
-    asked = select(job.settings, (*SAMPLING, *CALIBRATION)) | {"input": input_name(job)}
-    name = "-".join(
-        [job.settings["method"]["kind"], job.settings["score"]["kind"], digest(asked, 6)]
-    )
+    asked = select(job.settings, (*SAMPLING, *CALIBRATION)) | {"input": naming.input_name(job)}
+    method, score = job.settings["method"]["kind"], job.settings["score"]["kind"]
+    name = f"{method}-{score}-{digest(asked, 6)}"
 
     def enter() -> Loggers:
         job.run.check_usable()
@@ -186,7 +171,7 @@ def _train(job: Job, predictor: Predictor, loggers: Loggers | None) -> None:
     if job.source:
         sharing.take_prior(job.source, predictor.model, job.settings["model"]["prior"]["sha256"])
     if is_new := first(lambda: not run.started):
-        first(partial(_write_config, job))
+        first(job.write_config)
     training_loggers = loggers.for_training(run.path / "logs") if loggers else ()
     if first(lambda: run.trained):  # a replacement that was stopped during its evaluation
         return
@@ -202,11 +187,6 @@ def _train(job: Job, predictor: Predictor, loggers: Loggers | None) -> None:
     first(lambda: storage.save_model(run.model, predictor.model, run.read_config()))
 
 
-def _write_config(job: Job) -> None:
-    launch, fingerprint = job.request.launch, job.data.fingerprint
-    job.run.write_config(job.settings, job.automatic, launch, job.sources, fingerprint)
-
-
 @contextmanager
 def _replacing(job: Job) -> Iterator[Job]:
     """Yield the job in a hidden subfolder, which replaces the run only once it is complete."""
@@ -215,7 +195,7 @@ def _replacing(job: Job) -> Iterator[Job]:
     def begin() -> None:
         if not new.run.started or job.mismatches(new.run) or job.outdated(new.run):
             files.remove(new.run.path)
-        _write_config(new)  # record this launch, so that its other jobs do not overwrite again
+        new.write_config()  # record this launch, so that its other jobs do not overwrite again
 
     def end() -> None:
         if not job.settings["overwrite"]:
@@ -232,20 +212,16 @@ def _replacing(job: Job) -> Iterator[Job]:
     job.ranks.first(end)
 
 
-def _model(job: Job) -> Model:
-    return storage.load_model(job.run.model, job.registry)
-
-
 def _on_own_rows(
     job: Job, loggers: Loggers | None, calibration: Path | None, *, again: bool
 ) -> Outcome | None:
     """Evaluate and calibrate on the run's held-out rows, unless that is done already."""
-    evaluation, first = evaluation_folder(job), job.ranks.first
+    evaluation, first = naming.evaluation_folder(job), job.ranks.first
     evaluates = bool(job.settings["metrics"]) or not first((evaluation / "metrics.json").exists)
     calibrates = calibration is not None and (again or first(partial(_is_due, job, calibration)))
     if evaluates or calibrates:
         due = evaluation if evaluates else None, calibration if calibrates else None
-        assess(job, _model(job), *due)
+        assess(job, stored_predictor(job), *due)
     return _outcome(job, loggers, evaluation, calibration)
 
 
@@ -255,10 +231,10 @@ def _on_new_rows(
     """Calibrate on the rows of `input=`, or update an existing online calibration with them."""
     updated = False
     if again or job.ranks.first(partial(_is_due, job, calibration)):
-        assess(job, _model(job), None, calibration)
+        assess(job, stored_predictor(job), None, calibration)
     elif isinstance(job.calibrator(), Online):
-        updated = update(job, _model(job), calibration)
-        tested = evaluation_folder(job) / "calibration" / calibration.name
+        updated = update(job, calibration)
+        tested = naming.evaluation_folder(job) / "calibration" / calibration.name
         calibration = tested if job.ranks.first((tested / "metrics.json").exists) else calibration
     outcome = _outcome(job, loggers, job.run.path, calibration)
     return outcome and replace(outcome, updated=updated)
@@ -274,9 +250,9 @@ def _outcome(
 
 def _is_due(job: Job, folder: Path) -> bool:
     """Whether to calibrate: the folder has no calibration, or its score or method was edited."""
-    if not is_calibration(folder):
+    if not calibrators.is_calibration(folder):
         return True
-    stored, request = read_calibration(folder), calibration_request(job)
+    stored, request = calibrators.read_calibration(folder), naming.calibration_request(job)
     if stored.get("request") == digest(request, 16):
         return False
     if stored.get("named") or job.settings["name"] is not None:
@@ -292,9 +268,7 @@ def _objective(job: Job, run_results: RunResults) -> float | None:
     results = [*run_results.calibrations[:1], run_results.evaluations[0]]
     metrics = {k: v for each in results for k, v in each.metrics.items() if type(v) in (int, float)}
     if (name := job.settings["objective"]) is None:
-        names = (
-            f"validation_{name}" for name in run_results.preprocessing.target.validation_metrics
-        )
+        names = [f"validation_{n}" for n in run_results.preprocessing.target.validation_metrics]
         return next((metrics[name] for name in names if name in metrics), None)
     if name not in metrics:
         choices = suggestion(str(name), [key for key in metrics if key.startswith("validation_")])
@@ -316,20 +290,20 @@ def _report(
 
     def evaluations(*folders: Path) -> list[Result]:
         found = results(*folders)
-        return [replace(r, name=without_hash(r.name, r.metrics.get("input"))) for r in found]
+        return [replace(r, name=naming.without_hash(r.name, r.metrics.get("input"))) for r in found]
 
     def under(folder: Path, pattern: str) -> list[Path]:
         return sorted(path.parent for path in folder.glob(f"{pattern}/[!.]*/rows.safetensors"))
 
     if not (run.path / "metrics.json").exists():
         raise CardcpError(f"{run.path} has not been evaluated. Run its train command again first.")
-    calibrations = calibrations_of(run.path, None)
+    calibrations = calibrators.calibrations_of(run.path, None)
     run_results = partial(RunResults, run.read_config(), storage.read_preprocessing(run.model))
     everything = run_results(
         evaluations(run.path, *under(run.path, "evaluation")),
         results(*calibrations, *under(run.path, "evaluation/*/calibration")),
     )
-    default = default_calibration(run.path)
+    default = calibrators.default_calibration(run.path)
     files.write_text(run.report, render(everything, default.name if default else None))
     shown = [calibration] if calibration else under(evaluation, "calibration") or calibrations
     asked = run_results(evaluations(evaluation), results(*shown))

@@ -31,19 +31,14 @@ def save_model(folder: Path, model: Model, settings: Settings) -> None:
     description = {key: settings[key] for key in (*MODEL, *SAMPLING)}
     if "loss" in (prior := description["model"].get("prior", {})):  # predicting needs none
         description["model"] = description["model"] | {"prior": prior | {"loss": None}}
-    description |= {
-        "preprocessing": asdict(model.preprocessing),
-        "metrics": model.validation_metrics,
-    }
-    weights = model.state_dict()
-    if isinstance(model, Card) and not Registry().has_file(
-        "schedule", settings["schedule"]["kind"]
-    ):
+    description["preprocessing"] = asdict(model.preprocessing)
+    description["metrics"] = model.validation_metrics
+    weights, schedule = model.state_dict(), settings["schedule"]["kind"]
+    if isinstance(model, Card) and not Registry().has_file("schedule", schedule):
         weights[OWN_SCHEDULE] = model.denoiser.schedule.alpha_bar
     with files.atomic(folder) as scratch:
-        files.write_json(
-            scratch / DESCRIBED, {"format_version": files.FORMAT_VERSION} | description
-        )
+        content = {"format_version": files.FORMAT_VERSION} | description
+        files.write_json(scratch / DESCRIBED, content)
         write_tensors(scratch / WEIGHTS, weights)
 
 

@@ -1,16 +1,18 @@
 """Finding the results of all runs under a folder, and the jobs that left none."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
+
+import pandas as pd
 
 from cardcp import files
 from cardcp.errors import CardcpError
 from cardcp.report.sweep.published import published
 from cardcp.report.sweep.results import Entry, Gap, SweepResults, data_label
 from cardcp.runs.folder import RunFolder
-from cardcp.runs.settings import CALIBRATION, SAMPLING, Settings, select
-from cardcp.runs.sweep_labels import labels
+from cardcp.runs.settings import CALIBRATION, SAMPLING, SOURCE, Settings, digest, select
 from cardcp.runs.sweep_records import Record, latest_records
 
 CALIBRATION_METRICS = ("method", "score", "alpha", "coverage", "size", "n_test")
@@ -19,6 +21,12 @@ UNFINISHED = {
     "running": "It is still running, or was killed.",
     "stopped": "It was stopped. Run the same command again.",
 }
+MOST_KEYS = 3  # in a label
+SHORTENED = re.compile(r"^(data|model|training)\.|\.kind$")  # the parts of a key that it omits
+# These say how a model trains, not what it is evaluated on.
+RECIPE = ("data.scaling", "data.augment", "data.validation", "data.discrete", "data.bounds")
+
+Variant = dict[str, Any]
 
 
 def sweep_results(parent: Path) -> SweepResults:
@@ -39,7 +47,7 @@ def sweep_results(parent: Path) -> SweepResults:
     undone = [record for record in records if record.state != "done"]
     gaps, explained = [*map(_gap, undone)], {(r.data, r.model, r.split) for r in undone}
     entries: dict[tuple[Any, ...], Entry] = {}
-    for (run, config), label in zip(configs.items(), labels([*configs.values()]), strict=True):
+    for (run, config), label in zip(configs.items(), _labels([*configs.values()]), strict=True):
         names, split = (data_label(config), config["model"]["kind"]), str(config["data"]["split"])
         if not (run.path / "metrics.json").exists() and (*names, split) not in explained:
             gaps.append(Gap(*names, "missing", f"run={run.path}", "It has not finished."))
@@ -74,9 +82,8 @@ def _evaluations(run: RunFolder, config: Settings, data: str, model: str) -> Ite
     split = config["data"]["split"]
     for path in run.path.glob("metrics.json"):
         metrics = _read(path, "n_test")
-        yield Entry(
-            data, model, split, metrics | published(config, metrics["n_test"]), run=run.path
-        )
+        metrics |= published(config, metrics["n_test"])
+        yield Entry(data, model, split, metrics, run=run.path)
     for path in _results(run, "evaluation"):
         yield Entry(f"{data}, {path.parent.name}", model, split, _read(path, "n_test"))
 
@@ -111,7 +118,7 @@ def _calibration_name(config: Settings, asked: Settings, metrics: dict[str, Any]
     unusual = [
         f"{key.removeprefix('method.').removeprefix('score.')}={value}"
         for key, value in select(asked, (*CALIBRATION, *SAMPLING)).items()
-        if value is not None and value != usual.get(key)
+        if value != usual.get(key)
     ]
     name = method if method in ("naive", "abstain") else f"{method}-{score}"  # they use no score
     return " ".join([name, *unusual])
@@ -123,3 +130,60 @@ def _read(path: Path, *needed: str) -> dict[str, Any]:
         if key not in content:
             raise files.damaged(path, f"it has no {key}")
     return content
+
+
+def _labels(configs: Sequence[Settings]) -> list[tuple[str, str]]:
+    """Label each run's data and model. Runs that differ only in split and seed share labels."""
+    if not configs:
+        return []
+    names, one_scope = [data_label(config) for config in configs], [""] * len(configs)
+    data = _told_apart(configs, names, one_scope, _data_variant)
+    models = _told_apart(configs, [_model_label(c) for c in configs], data, _model_variant)
+    return list(zip(data, models, strict=True))
+
+
+def _model_label(config: Settings) -> str:
+    model, backbone = config["model"]["kind"], config["backbone"]
+    usual = "backbone.kind" in config["automatic"] or backbone["kind"] == "auto"
+    return model if usual else f"{model} {backbone.get('name') or backbone['kind']}"
+
+
+def _data_variant(config: Settings) -> Variant:
+    variant = select(config, ["data"], [*SOURCE, *RECIPE, "data.split", "data.path"])
+    return variant | {"fingerprint": re.split("[+-]", str(config["fingerprint"]))[0]}  # its hash
+
+
+def _model_variant(config: Settings) -> Variant:
+    parts = ("model", "prior", "backbone", "denoiser", "schedule", "training", *SAMPLING)
+    variant = select(config, parts, ["model.prior.sha256"])
+    variant |= {key: value for key, value in select(config, ["data"]).items() if key in RECIPE}
+    if config.get("sources"):  # runs of a part that was edited since are kept apart
+        variant["fingerprint"] = config["sources"]
+    if config["data"].get("group"):  # splits differ in their numbers of rows, and so in epochs
+        variant |= {key: "auto" for key in config["automatic"] if key in variant}
+    if variant.get("model.prior.from"):  # another run for each split
+        variant["model.prior.from"] = "a run"
+    return variant
+
+
+def _told_apart(
+    configs: Sequence[Settings],
+    names: Sequence[str],
+    scopes: Sequence[str],
+    variant_of: Callable[[Settings], Variant],
+) -> list[str]:
+    """Add to a name the keys in which its runs within one scope differ, or failing that a hash."""
+    variants = [variant_of(config) for config in configs]
+    written = pd.DataFrame([{k: repr(v) for k, v in each.items()} for each in variants])
+    written = written.fillna("None")
+    counts = written.groupby([pd.Series(scopes), pd.Series(names)]).transform("nunique")
+    differs = counts.to_numpy() > 1
+    told = []
+    for name, config, variant, row in zip(names, configs, variants, differs, strict=True):
+        derived = (*config["automatic"], "fingerprint")
+        chosen = [key for key in written.columns[row] if key in variant and key not in derived]
+        keys = (f"{SHORTENED.sub('', key)}={variant[key]}" for key in chosen[:MOST_KEYS])
+        told.append(" ".join([name, *keys]))
+    codes = pd.Series([digest(variant, 6) for variant in variants])
+    ambiguous = codes.groupby([pd.Series(scopes), pd.Series(told)]).transform("nunique") > 1
+    return [f"{name} {codes[i]}" if ambiguous[i] else name for i, name in enumerate(told)]

@@ -32,7 +32,6 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
 def _checksum(tensors: Mapping[str, Tensor]) -> int:
     total = 0
     for name in sorted(tensors):
-        total = zlib.crc32(
-            tensors[name].detach().numpy().tobytes(), zlib.crc32(name.encode(), total)
-        )
+        total = zlib.crc32(name.encode(), total)
+        total = zlib.crc32(tensors[name].detach().numpy().tobytes(), total)
     return total

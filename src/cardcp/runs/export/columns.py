@@ -42,7 +42,8 @@ class Reader:
         words = [*known, *(self.dialect.missing or ())]
         if kind == "text":
             return Lookup.of_words(source, words, read, len(known))
-        return Lookup.of_numbers(source, numbers_of(words, kind), read, len(known))
+        tried = [*sorted(set(numbers_of(words, kind))), np.nan]
+        return Lookup(source, dict(zip(tried, map(int, read(tried)), strict=True)), len(known))
 
     def raw(self, values: Tensor, columns: Sequence[Column]) -> Tensor:
         """Return raw values, given the columns' numbers, seconds or codes on the last axis."""

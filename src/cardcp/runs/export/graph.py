@@ -12,8 +12,11 @@ import onnx
 import torch
 from onnx import helper
 from torch import Tensor, nn
+from torch._subclasses import FakeTensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-from cardcp.runs.export.folding import Folding
 from cardcp.runs.export.operators import REPLACED
 from cardcp.runs.export.served import Feed, Lookup, Served, Tensors
 from cardcp.runs.export.simplifying import simplified
@@ -21,40 +24,34 @@ from cardcp.runs.export.simplifying import simplified
 OPSET, ML_OPSET, IR_VERSION = 18, 2, 9
 INSIDE = "cardcp/"  # in front of every name but the user's and the outputs'
 WHERE_REFUSED = {"set": True, "accepted": False}  # all else is NaN
+TAKE_NUMBERS = {"add", "sub", "rsub", "mul", "div", "lt", "le", "gt", "ge", "eq", "ne", "where"}
+TAKE_NUMBERS |= {"clamp", "masked_fill"}
 
 
-class _Traced(nn.Module):
-    def __init__(self, served: Served, keys: list[Any]) -> None:
-        super().__init__()
-        self.answer: Callable[[list[Tensor]], Tensors] = lambda given: _outputs(
-            served, dict(zip(keys, given, strict=True))
-        )
+def traced(
+    served: Served, feed: Feed, names: Mapping[str, str], outputs: list[str]
+) -> onnx.ModelProto:
+    """Return the model, whose inputs have these `names`. Only the shapes of `feed` count."""
 
-    def forward(self, given: list[Tensor]) -> Tensors:
-        with Folding(REPLACED):
-            return self.answer(given)
+    class Traced(nn.Module):
+        def forward(self, tensors: list[Tensor]) -> Tensors:
+            with Folding(REPLACED):
+                return _outputs(served, dict(zip(keys, tensors, strict=True)))
 
-
-def traced(served: Served, feed: Feed, outputs: list[str]) -> onnx.ModelProto:
-    """Return the model. `feed` holds some rows, of which only the shapes count."""
     given: dict[Any, Tensor] = {
         each.name: torch.tensor(feed[each.name][:7]) for each in served.inputs if each.dtype
     }
     given |= {k: torch.zeros(feed[v.source][:7].shape).long() for k, v in served.words.items()}
-    rows, tensors = torch.export.Dim.DYNAMIC, [*given.values()]
+    keys, tensors = [*given], [*given.values()]
+    shapes = [{0: torch.export.Dim.DYNAMIC}] * len(given)
     with _quietly(), torch.no_grad():
-        program = torch.export.export(
-            _Traced(served, [*given]),
-            (tensors,),
-            dynamic_shapes=([{0: rows}] * len(given),),
-            strict=False,
-        )
+        program = torch.export.export(Traced(), (tensors,), dynamic_shapes=(shapes,), strict=False)
         converted = torch.onnx.export(
             program, opset_version=OPSET, dynamo=True, optimize=False, verbose=False
         )
         assert converted
         model = simplified(converted.model, INSIDE)
-    return _behind_inputs(model, served, [*given], outputs)
+    return _behind_inputs(model, served, keys, names, outputs)
 
 
 def input_names(served: Served, outputs: list[str]) -> dict[str, str]:
@@ -84,36 +81,25 @@ def _outputs(served: Served, given: Mapping[Any, Tensor]) -> Tensors:
 
 
 def _behind_inputs(
-    model: onnx.ModelProto, served: Served, keys: list[Any], outputs: list[str]
+    model: Any, served: Served, keys: list[Any], names: Mapping[str, str], outputs: list[str]
 ) -> Any:
-    inner, names = model.graph, input_names(served, outputs)
-    types = {
-        key: each.type.tensor_type.elem_type for key, each in zip(keys, inner.input, strict=True)
-    }
+    inner = model.graph
+    starts = dict(zip(keys, inner.input, strict=True))
+    ends = dict(zip(outputs, inner.output, strict=True))
     nodes = [
-        _encoder(lookup, names[lookup.source], entry.name)
+        _encoder(lookup, names[lookup.source], start.name)
         if (lookup := served.words.get(key))
-        else helper.make_node("Identity", [names[key]], [entry.name])
-        for key, entry in zip(keys, inner.input, strict=True)
+        else helper.make_node("Identity", [names[key]], [start.name])
+        for key, start in starts.items()
     ]
-    ends = [
-        helper.make_node("Identity", [e.name], [n])
-        for e, n in zip(inner.output, outputs, strict=True)
-    ]
-    graph = helper.make_graph(
-        [*nodes, *inner.node, *ends],
-        "cardcp",
-        [
-            helper.make_tensor_value_info(
-                names[each.name],
-                types[each.name] if each.dtype else onnx.TensorProto.STRING,
-                ["n", *each.shape],
-            )
-            for each in served.inputs
-        ],
-        [_renamed(each, name) for each, name in zip(inner.output, outputs, strict=True)],
-        inner.initializer,
-    )
+    nodes += inner.node
+    nodes += [helper.make_node("Identity", [end.name], [name]) for name, end in ends.items()]
+    inputs = []
+    for name, _, dtype, shape in served.inputs:
+        kind = starts[name].type.tensor_type.elem_type if dtype else onnx.TensorProto.STRING
+        inputs.append(helper.make_tensor_value_info(names[name], kind, ["n", *shape]))
+    renamed = [_renamed(end, name) for name, end in ends.items()]
+    graph = helper.make_graph(nodes, "cardcp", inputs, renamed, inner.initializer)
     opsets = [helper.make_opsetid("", OPSET), helper.make_opsetid("ai.onnx.ml", ML_OPSET)]
     return helper.make_model(
         graph, opset_imports=opsets, ir_version=IR_VERSION, functions=model.functions
@@ -142,3 +128,49 @@ def _quietly() -> Iterator[None]:
             yield
     finally:
         logging.disable(before)
+
+
+class Folding(TorchFunctionMode):
+    """Computes at once whatever does not depend on the rows, so that code may branch on it.
+
+    The model's tensors are no part of the traced module, and so keep their values. Those that meet
+    a row become the graph's constants.
+
+    Args:
+        replaced: By their names, the functions that stand in for torch's.
+    """
+
+    def __init__(self, replaced: Mapping[str, Callable[..., Any]]) -> None:
+        super().__init__()
+        self.replaced = replaced
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        leaves = tree_leaves((args, kwargs := kwargs or {}))
+        leaves += [end for s in leaves if isinstance(s, slice) for end in (s.start, s.stop)]
+        if not any(isinstance(each, FakeTensor | torch.SymInt) for each in leaves):
+            return _at_once(func, *args, **kwargs)
+        name = func.__name__.strip("_")
+        if name in TAKE_NUMBERS and any(getattr(e, "dtype", 0) == torch.float64 for e in leaves):
+            args, kwargs = _in_double((args, kwargs), also_whole=name == "clamp")
+        if own := self.replaced.get(name):
+            with Folding({k: v for k, v in self.replaced.items() if k != name}):
+                if (found := own(*args, **kwargs)) is not NotImplemented:
+                    return args[0].copy_(found) if func.__name__ == f"{name}_" else found
+        if name == "getitem" and not isinstance(args[0], FakeTensor):
+            args = (args[0].clone(), args[1])  # a constant is traced only after an operation
+        return func(*args, **kwargs)
+
+
+def _at_once(func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    with _disable_current_modes(), torch._C.DisableTorchFunction():
+        return func(*args, **kwargs)
+
+
+def _in_double(arguments: Any, also_whole: bool) -> Any:
+    """The exporter would round Python's numbers to single precision."""
+
+    def tensor(number: float) -> Any:
+        is_wanted = also_whole or isinstance(number, float) or abs(number) > 2**24
+        return _at_once(torch.tensor, number, dtype=torch.float64) if is_wanted else number
+
+    return tree_map_only((float, int), tensor, arguments)

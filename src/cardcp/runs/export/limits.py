@@ -1,7 +1,6 @@
 """The parts that no graph can hold, each with the nearest choice that exports."""
 
 from collections.abc import Iterator
-from typing import Any
 
 from cardcp.conformal.abstain import Abstain
 from cardcp.conformal.band_methods import BandCP
@@ -24,7 +23,8 @@ def of_method(method: Method | None) -> Iterator[tuple[str, str]]:
             "This model is not calibrated, so it has no sets or intervals to export. Calibrate it "
             "first, on labelled rows that it did not train on."
         )
-    if type(method) not in (SplitCP, Classwise, Abstain, BandCP) and _is_ours(method):
+    is_ours = type(method).__module__.startswith("cardcp.")
+    if is_ours and type(method) not in (SplitCP, Classwise, Abstain, BandCP):
         yield f"method={name_of(method)}", "Calibrate with method=cp"
     if method.shift_state or "row_weights" in method.state:
         yield "A calibration with weights or shift", "Calibrate without them, or by segments"
@@ -32,7 +32,3 @@ def of_method(method: Method | None) -> Iterator[tuple[str, str]]:
         yield f"score={name_of(method.score)}", "Calibrate with score=quantile"
     if getattr(method.score, "_learned", None):
         yield "score.recalibration=neighbours", "Calibrate with recalibration=temperature"
-
-
-def _is_ours(part: Any) -> bool:
-    return type(part).__module__.startswith("cardcp.")

@@ -57,17 +57,9 @@ class Lookup(NamedTuple):
         if len(known) <= MOST_PADDED:
             texts |= {padded for text in texts for padded in (f" {text}", f"{text} ", f" {text} ")}
         tried = sorted(texts | AMONG_VALUES | {"", " "})
-        codes = zip(tried, map(int, read(tried)), strict=True)
-        return cls(
-            source, {text: code for text, code in codes if code != default or not text}, default
-        )
-
-    @classmethod
-    def of_numbers(
-        cls, source: str, keys: Iterable[float], read: Callable[[list[float]], Any], default: int
-    ) -> "Lookup":
-        tried = [*sorted(set(keys)), np.nan]
-        return cls(source, dict(zip(tried, map(int, read(tried)), strict=True)), default)
+        found = zip(tried, map(int, read(tried)), strict=True)
+        codes = {text: code for text, code in found if code != default or not text}
+        return cls(source, codes, default)
 
     def __call__(self, numbers: Tensor) -> Tensor:
         """Look up numbers. Text is looked up in front of the traced graph."""

@@ -183,9 +183,6 @@ def _constant(value: ir.Value | None) -> Any:
 def _new(node: ir.Node, constant: Any) -> ir.Value:
     assert node.graph is not None
     name = f"constant/{next(_numbers)}"
-    tensor: Any = ir.tensor(constant, name=name)
-    value = ir.Value(
-        name=name, const_value=tensor, shape=tensor.shape, type=ir.TensorType(tensor.dtype)
-    )
+    value = ir.val(name, const_value=ir.tensor(constant, name=name))
     node.graph.register_initializer(value)
     return value

@@ -12,16 +12,7 @@ from cardcp import tables
 from cardcp.data.columns import Category
 from cardcp.prediction import RowContext
 from cardcp.runs.export.columns import ODD, Reader, as_frame, made_up, numbers_of
-from cardcp.runs.export.served import (
-    CHECKED_ROWS,
-    NEW_WORD,
-    Feed,
-    Input,
-    Lookup,
-    Placed,
-    Served,
-    Tensors,
-)
+from cardcp.runs.export.served import CHECKED_ROWS, NEW_WORD, Feed, Input, Lookup, Placed, Served
 from cardcp.tables.source import column_names
 
 ARRAY, SEGMENT = "X", ("segment",)
@@ -37,7 +28,8 @@ class Table(Served):
 
     def __init__(self, predictor: Any, labels: Sequence[str] | None, as_array: bool) -> None:
         self.predictor, self.known = predictor, (known := predictor.model.preprocessing)
-        self.traced, self.reader = single(predictor), Reader(tables.Dialect(**known.source))
+        self.traced = predictor.replaced(model=copy.deepcopy(predictor.model).float())
+        self.reader = Reader(tables.Dialect(**known.source))
         segmented = predictor.columns.kinds(known)
         self.kinds, self.by = known.kinds | segmented, next(iter(segmented), None)
         self.names = [*known.kinds] if labels is None else column_names(labels)
@@ -60,10 +52,8 @@ class Table(Served):
             "zones": {n: z for n, z in zones.items() if self.kinds.get(n) == "date"}
         }
         if self.as_array:
-            inputs, about = (
-                [Input(ARRAY, "number", shape=(len(self.names),))],
-                {"columns": self.names},
-            )
+            inputs = [Input(ARRAY, "number", shape=(len(self.names),))]
+            about = {"columns": self.names}
         super().__init__(predictor.method, inputs, about)
         self.lookups: dict[Any, Lookup] = {
             (c.name, "level"): self.reader.levels(c, self.labels[c.name], as_text=is_text[c.name])
@@ -73,7 +63,7 @@ class Table(Served):
         owners = {key: self.by if key == SEGMENT else key[0] for key in self.lookups}
         self.words = {key: each for key, each in self.lookups.items() if is_text[owners[key]]}
 
-    def answers(self, given: Mapping[Any, Tensor]) -> tuple[Tensors, Tensor]:
+    def answers(self, given: Mapping[Any, Tensor]) -> tuple[dict[str, Tensor], Tensor]:
         def cells(name: str) -> Tensor:
             own = self.names.index(name) if self.as_array else None
             return given[self.labels[name]] if own is None else given[ARRAY][:, own]
@@ -107,7 +97,7 @@ class Table(Served):
         columns = [cells.get(name, np.zeros(n)) for name in self.names]
         return {ARRAY: np.column_stack([[*map(_number, values)] for values in columns])}
 
-    def expected(self, feed: Feed) -> Tensors:
+    def expected(self, feed: Feed) -> dict[str, Tensor]:
         given = dict(zip(self.names, feed[ARRAY].T, strict=True)) if self.as_array else None
         cells = given or {name: feed[self.labels[name]] for name in self.kinds}
         rows = self.known.parse(self.reader.frame(cells, self.known.kinds))
@@ -121,16 +111,10 @@ class Table(Served):
         known, kind = [*self.predictor.method.segments], self.kinds[name]
 
         def read(cells: list[Any]) -> Tensor:
-            return self.predictor.context(as_frame({name: cells}, {name: kind})).segments.places(
-                known
-            )
+            context = self.predictor.context(as_frame({name: cells}, {name: kind}))
+            return context.segments.places(known)
 
         return self.reader.lookup(self.labels[name], known, read, "text" if as_text else kind)
-
-
-def single(predictor: Any) -> Any:
-    """Return a copy whose networks have single precision."""
-    return predictor.replaced(model=copy.deepcopy(predictor.model).float())
 
 
 def _number(cell: Any) -> float:

@@ -47,17 +47,13 @@ class Network(Served):
         feed = {}
         for name, _, dtype, shape in self.inputs:
             assert dtype
-            values = random.normal(
-                size=(n, *shape)
-            )  # whole numbers may be tokens, so they are 0 or 1
-            feed[name] = (
-                torch.tensor(values if dtype.is_floating_point else values > -1).to(dtype).numpy()
-            )
+            values = torch.from_numpy(random.normal(size=(n, *shape)))
+            # Integers may be token ids, so only 0 and 1 are safe.
+            feed[name] = (values if dtype.is_floating_point else values > -1).to(dtype).numpy()
         return feed
 
     def expected(self, feed: Feed) -> Tensors:
-        given = {name: torch.from_numpy(values) for name, values in feed.items()}
-        return self.predictor.answers(given if self.is_dict else given["X"])
+        return self.answers({name: torch.from_numpy(values) for name, values in feed.items()})[0]
 
 
 class Pictures(Served):
@@ -65,9 +61,10 @@ class Pictures(Served):
 
     def __init__(self, predictor: Any) -> None:
         self.predictor, prior = predictor, predictor.model.prior
-        self.view, self.scale = view, scale = prior.view, prior.scale
+        view, scale = prior.view, prior.scale
         if scale and len(scale[0]) != view.channels:  # a grey scale serves every channel
-            self.scale = scale = [[ends[0]] for ends in scale]
+            scale = [[ends[0]] for ends in scale]
+        self.view, self.scale = view, scale
         self.black, self.white = scale or [[0.0], [255.0]]
         inputs = [Input("X", "image", torch.float32, (view.channels, view.size, view.size))]
         about = asdict(view) | {"black": self.black, "white": self.white}

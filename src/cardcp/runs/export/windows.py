@@ -33,9 +33,8 @@ class Windows(Served):
         self.past = "past_X" if any(each.name == "X" for each in inputs) else "X"
         about = {"context": layout.context, "horizon": layout.horizon, "step": str(layout.clock)}
         about |= {"zones": {self.time: [layout.clock.zone]} if layout.clock.zone else {}}
-        super().__init__(
-            predictor.method, [Input(self.past, "number", shape=shape), *inputs], about
-        )
+        inputs = [Input(self.past, "number", shape=shape), *inputs]
+        super().__init__(predictor.method, inputs, about)
         categories = [column for column in layout.covariates if isinstance(column, Category)]
         self.words = {c.name: self.reader.levels(c, c.name) for c in categories}
         for c in categories:  # a gap reads as a new word, but is refused in the horizon
@@ -54,11 +53,10 @@ class Windows(Served):
         for column, values in zip(layout.covariates, raw, strict=True):
             lacks = given[key] == 0 if (key := (column.name, "given")) in given else values.isnan()
             refused = refused | lacks[:, layout.context :].any(1) | values.isinf().any(1)
+        days = past.new_zeros(past.shape[0], self.steps)
         if layout.cycles:
             refused = refused | ~given[self.time].isfinite().all(1)
-        days = (
-            given[self.time] / DAY if layout.cycles else past.new_zeros(past.shape[0], self.steps)
-        )
+            days = given[self.time] / DAY
         return self._answers(past, days, raw), refused
 
     def examples(self, random: np.random.Generator) -> Feed:
@@ -77,9 +75,8 @@ class Windows(Served):
     def expected(self, feed: Feed) -> Tensors:
         layout, past = self.layout, torch.from_numpy(feed[self.past])
         kinds = {column.name: column.kind for column in layout.covariates}
-        frame: Any = (
-            self.reader.frame({name: feed[name].ravel() for name in kinds}, kinds) if kinds else {}
-        )
+        cells = {name: feed[name].ravel() for name in kinds}
+        frame: Any = self.reader.frame(cells, kinds) if kinds else {}
         raw = [torch.from_numpy(column.parse(frame[column.name])) for column in layout.covariates]
         days = feed[self.time] / DAY if layout.cycles else np.zeros((len(past), self.steps))
         return self._answers(past.view(len(past), -1, self.targets), torch.from_numpy(days), raw)

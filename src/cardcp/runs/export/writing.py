@@ -20,6 +20,7 @@ from cardcp.version import __version__
 
 PRODUCER = "cardcp"
 NEEDED = ("onnx", "onnxscript", "onnxruntime")
+LIBRARIES = ("cardcp.", "torch", "onnx", "builtins", "contextlib", "sympy")  # not the user's code
 OLDEST_TORCH = "2.14"  # as in the extra
 TOLERANCE = 1e-3  # of an interval's length, or of a probability
 RANKS = 0.03  # of novelty, whose neighbouring ranks rounding may swap
@@ -68,7 +69,7 @@ def _exported(served: Served, feed: Feed, outputs: list[str]) -> tuple[bytes, Fe
     metadata, options = _metadata(served, names), onnxruntime.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 4, torch.get_num_threads()
     try:
-        model = graph.traced(served, feed, outputs)
+        model = graph.traced(served, feed, names, outputs)
         model.producer_name, model.producer_version = PRODUCER, __version__
         onnx.helper.set_model_props(model, metadata)
         content = model.SerializeToString()
@@ -84,10 +85,8 @@ def _exported(served: Served, feed: Feed, outputs: list[str]) -> tuple[bytes, Fe
 
 def _metadata(served: Served, names: Mapping[str, str]) -> dict[str, str]:
     """Each value is JSON, but for those that are plain words."""
-    own: dict[str, Any] = {
-        "columns": [*names],
-        "inputs": {names[e.name]: e.kind for e in served.inputs},
-    }
+    kinds = {names[each.name]: each.kind for each in served.inputs}
+    own: dict[str, Any] = {"columns": [*names], "inputs": kinds}
     own |= served.about | {"alpha": served.method.score.alpha, "version": __version__}
     own |= {"method": name_of(served.method), "score": name_of(served.method.score)}
     return {
@@ -104,9 +103,9 @@ def _differing(found: Feed, expected: Feed) -> str | None:
         if (band := name.removesuffix("lower").removesuffix("upper")) != name or name == "mean":
             band = band.removeprefix("mean")
             lengths = expected[f"{band}upper"] - expected[f"{band}lower"]
-            usual = lengths[np.isfinite(lengths) & (lengths > 0)]
-            usual = np.median(usual) if len(usual) else np.abs(expected["mean"]).mean()
-            allowed = TOLERANCE * np.where(np.isfinite(lengths) & (lengths > 0), lengths, usual)
+            usable = np.isfinite(lengths) & (lengths > 0)
+            usual = np.median(lengths[usable]) if usable.any() else np.abs(expected["mean"]).mean()
+            allowed = TOLERANCE * np.where(usable, lengths, usual)
         with np.errstate(invalid="ignore"):
             own = found[name]
             agree = (own == wanted) | (np.abs(own - wanted.astype(float)) <= allowed)
@@ -122,9 +121,7 @@ def _explained(error: BaseException) -> str:
     while True:
         for frame, _ in traceback.walk_tb(error.__traceback__):
             own = type(frame.f_locals.get("self"))
-            if not own.__module__.startswith(
-                ("cardcp.", "torch", "onnx", "builtins", "contextlib", "sympy")
-            ):
+            if not own.__module__.startswith(LIBRARIES):
                 part = f"The part {own.__name__}"
         if error.__cause__ is None:
             break
