@@ -47,10 +47,9 @@ class Table(Served):
             Input(self.labels[name], kind, None if is_text[name] else torch.float64)
             for name, kind in self.kinds.items()
         ]
-        zones = {self.labels[n]: z for n in self.kinds if (z := self.reader.dialect.zones_of(n))}
-        about: dict[str, Any] = {
-            "zones": {n: z for n, z in zones.items() if self.kinds.get(n) == "date"}
-        }
+        dates = [name for name, kind in self.kinds.items() if kind == "date"]
+        zones = {self.labels[n]: z for n in dates if (z := self.reader.dialect.zones_of(n))}
+        about: dict[str, Any] = {"zones": zones}
         if self.as_array:
             inputs = [Input(ARRAY, "number", shape=(len(self.names),))]
             about = {"columns": self.names}
