@@ -11,7 +11,7 @@ from cardcp.runs.novelty import Novel
 
 
 def as_tensors(prediction: Any, region: Any, novel: Novel | None = None) -> dict[str, Tensor]:
-    """A forecast's further ends have `path_`, `sum_`, `max_` and `min_` in front of their names."""
+    """A forecast also has `path_lower`, `sum_lower`, `max_lower` and so on, for its other bands."""
     if isinstance(prediction, NumberPrediction):
         found, boxes = {"mean": prediction.mean}, {"": region.hull} if region else {}
         if isinstance(region, Bands):

@@ -61,7 +61,7 @@ def check_can_calibrate(job: Job) -> None:
 
 
 def assess(job: Job, stored: Predictor, evaluation: Path | None, calibration: Path | None) -> None:
-    """Write the model's metrics, or a new calibration with its own, or both."""
+    """Write the model's metrics to the folder `evaluation`, a new `calibration`, or both."""
     predictor, first = _calibrated(job, stored) if calibration else stored, job.ranks.first
     rows, context = job.data.test_rows, _test_context(job, predictor)
     own, covered, extra = _test(job, predictor, "test", context, evaluating=evaluation is not None)
@@ -70,7 +70,7 @@ def assess(job: Job, stored: Predictor, evaluation: Path | None, calibration: Pa
         first(partial(results.save_evaluation, job, evaluation, predictor, own, extra, groups))
     if calibration:
         metrics = results.calibration_metrics(job, predictor, rows, context, covered)
-        first(partial(_forget_checks, job, calibration))
+        first(partial(_remove_evaluations, job, calibration))
         first(partial(results.save_calibration, job, calibration, predictor, metrics, covered))
 
 
@@ -84,18 +84,18 @@ def check_calibrations(job: Job, stored: Predictor, folders: list[Path], evaluat
         is_same = same_rows(predictor.calibration.get("rows"), job.data.fingerprint)
         if is_same if unseen is None else not unseen.any():
             warn(f"{folder.name} was calibrated on these very rows, so they are no test of it.")
-        _check(job, predictor, folder, "test", evaluation)
+        _evaluate_calibration(job, predictor, folder, "test", evaluation)
 
 
 def update(job: Job, folder: Path) -> bool:
-    """Evaluate an online calibration on the job's rows, and then move it forward by them.
+    """Evaluate an online calibration on the job's rows, and then update it with them.
 
-    Returns whether it moved, which it does unless `batch=` names a batch that it has had.
+    Returns False, and does neither, if it has already learned from these rows or this `batch=`.
     """
     predictor = with_calibration(stored_predictor(job), folder, job.registry)
     if len(job.data.test_rows.y):
         raise CardcpError("An update tests on all its rows, then learns them. Leave out data.test.")
-    method, batch = predictor.method, _batch(job)
+    method, batch = predictor.method, _batch_name(job)
     assert isinstance(method, Online)
     if batch is not None and (batch == predictor.calibration.get("batch") or method.knows(batch)):
         warn(f"{folder.name} has had the batch {batch} already, so these rows are skipped.")
@@ -105,7 +105,7 @@ def update(job: Job, folder: Path) -> bool:
         warn(f"{folder.name} has learned from all these values already, so they are skipped.")
         return False
     job.data.calibration_rows = rows if is_new.all() else rows.take(is_new)
-    _check(job, predictor, folder, "calibration", evaluation_folder(job))
+    _evaluate_calibration(job, predictor, folder, "calibration", evaluation_folder(job))
     predictor.update(_batches(job, predictor, "calibration"), batch)
     tested = storage.load_result(folder, "")
     metrics = {**tested.metrics, **results.fitted_metrics(predictor)}
@@ -119,7 +119,7 @@ def _batches(job: Job, predictor: Predictor, part: Part) -> Any:
     return predictor.place(job.hardware.device).model.batches(job.data, part, size)
 
 
-def _table(job: Job, part: Part) -> Batch:
+def _whole_part(job: Job, part: Part) -> Batch:
     """Return all of a part's raw rows at once, for the methods that need a whole table."""
     return job.data.feature_cache.whole(job.data.predict_dataloader(part))
 
@@ -129,15 +129,15 @@ def _calibrated(job: Job, predictor: Predictor) -> Predictor:
     predictor = predictor.replaced(method=method, calibration=_description(job, predictor))
     if not isinstance(method, CVPlus):
         wanted = data.preprocessing.features and (data.rows_in_memory or job.shift is not None)
-        table = _table(job, "calibration").x if wanted else None
+        table = _whole_part(job, "calibration").x if wanted else None
         context = job.context(CALIBRATION_ROWS, job.columns)
         predictor.fit_method(_batches(job, predictor, "calibration"), context, table, job.shift)
         allow_for_drift(job, predictor)
         return predictor
-    training = _table(job, "train")
+    training = _whole_part(job, "train")
     rows, groups = Rows(*training[:2]), training.group if data.brings_groups else data.groups
-    if not method.grouped:  # if it is, only the training rows' groups are known
-        more = [_table(job, "calibration")[:2]] if len(data.calibration_rows.y) else []
+    if not method.grouped:  # add the calibration rows. With groups, theirs would be unknown
+        more = [_whole_part(job, "calibration")[:2]] if len(data.calibration_rows.y) else []
         rows = Rows(*map(torch.cat, zip(rows, *more, strict=True)))
         groups = torch.arange(len(rows.y))
     predictor.place(job.hardware.device).calibration["count"] = len(rows.y)
@@ -145,11 +145,13 @@ def _calibrated(job: Job, predictor: Predictor) -> Predictor:
     return predictor
 
 
-def _batch(job: Job) -> str | None:
+def _batch_name(job: Job) -> str | None:
     return None if (name := job.settings.get("batch")) is None else str(name)
 
 
-def _check(job: Job, predictor: Predictor, folder: Path, part: Part, evaluation: Path) -> None:
+def _evaluate_calibration(
+    job: Job, predictor: Predictor, folder: Path, part: Part, evaluation: Path
+) -> None:
     rows, context = job.data.part_rows(part), _test_context(job, predictor)
     _, covered, _ = _test(job, predictor, part, context, evaluating=False)
     metrics = results.calibration_metrics(job, predictor, rows, context, covered)
@@ -160,8 +162,8 @@ def _check(job: Job, predictor: Predictor, folder: Path, part: Part, evaluation:
     )
 
 
-def _forget_checks(job: Job, calibration: Path) -> None:
-    """Those of a calibration that is being replaced say nothing of the new one."""
+def _remove_evaluations(job: Job, calibration: Path) -> None:
+    """Remove the results on other rows of a calibration that is being replaced."""
     for evaluation in files.folders_in(job.run.path / "evaluation"):
         files.remove_written(evaluation / "calibration" / calibration.name / "rows.safetensors")
 
@@ -174,11 +176,11 @@ def _test_context(job: Job, predictor: Predictor) -> RowContext:
 def _test(
     job: Job, predictor: Predictor, part: Part, context: RowContext, evaluating: bool
 ) -> tuple[Columns, Columns, Columns]:
-    """Return the columns of the model's metrics and of its regions', and what only plots need."""
+    """Predict a part. Return the model's metrics by row, the regions', and data for plots."""
     (x, y), target, significance = job.data.part_rows(part), predictor.target, job.data.significance
     if not len(y):
         return {}, {}, {}
-    if isinstance(predictor.method, Online):  # it notes what it predicts
+    if isinstance(predictor.method, Online):  # predicting changes its state
         predictor = predictor.replaced(method=deepcopy(predictor.method))
     found, extra = (cache.Columns(), cache.Columns()), dict[str, Tensor]()
     novelty = predictor.novelty if job.settings["input"] is not None else None
@@ -211,7 +213,7 @@ def _test(
 
 
 def _reverse_process(predictor: Predictor, batch: Batch, rows: Columns) -> Columns:
-    """Return paths, (draws, steps), of one output of an uncertain row of the first batch."""
+    """Return reverse-process paths, (draws, steps), for one of the batch's most uncertain rows."""
     if not isinstance(predictor.model, Card):
         return {}
     spread = -rows["confidence"] if "confidence" in rows else (rows["upper"] - rows["lower"])[:, 0]
@@ -225,16 +227,16 @@ def _reverse_process(predictor: Predictor, batch: Batch, rows: Columns) -> Colum
 
 
 def _description(job: Job, predictor: Predictor) -> dict[str, Any]:
-    """Record the sampler too, and for someone else's logits, what `load` needs to read them."""
+    """Return what `calibrator.json` records of a new calibration's settings and rows."""
     description = {key: job.settings[key] for key in (*CALIBRATION, *SAMPLING)}
     description |= results.origin(job) | {
         "rows": job.data.fingerprint,
-        "batch": _batch(job),
+        "batch": _batch_name(job),
         "count": len(job.data.calibration_rows.y),
         "named": job.settings["name"] is not None,
         "request": digest(calibration_request(job), 16),
         "columns": vars(job.columns),
     }
-    if job.settings["model"]["kind"] == "logits":
+    if job.settings["model"]["kind"] == "logits":  # `load` needs their layout, and has no model
         description["inputs"] = predictor.model.preprocessing.source
     return description

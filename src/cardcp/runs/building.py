@@ -35,7 +35,7 @@ def new_model(settings: Settings, preprocessing: Preprocessing, registry: Regist
 
 
 def columns_for_prior(settings: Settings, registry: Registry) -> str | None:
-    """Return which raw columns an estimator as f_φ is given: `all`, the `inputs`, or none."""
+    """Return which raw columns a scikit-learn prior gets: `all`, the `inputs`, or None."""
     if settings["prior"]["kind"] == "auto" or _is_preset(settings, registry):
         return None
     learner = _learner(settings, registry, "regression")
@@ -83,9 +83,9 @@ def model_class(settings: Settings, registry: Registry) -> type[Model]:
 
 
 def size_arguments(settings: Settings, registry: Registry) -> int:
-    """Return how many of a table's inputs, outputs and members its backbone takes.
+    """Return how many of (inputs, outputs, members) are passed to a table's backbone class.
 
-    An ensemble takes all three. A plain module takes those of the first two that have no value.
+    An ensemble gets all three. A plain module gets one for each leading argument with no value.
     """
     if is_object(cls := registry.cls("backbone", settings["backbone"]["kind"])):
         return 0
@@ -141,7 +141,7 @@ def _own_backbone(settings: Settings, registry: Registry, known: Preprocessing) 
 def _series_backbone(
     settings: Settings, registry: Registry, shape: Shape, members: int
 ) -> nn.Module:
-    """A user's class gets those of `Shape`'s fields that it names. A frozen module is made once."""
+    """A user's class gets the fields of `Shape` that it takes. A frozen one is not ensembled."""
     if (cls := registry.cls("backbone", kind := settings["backbone"]["kind"])) is SeriesMLP:
         return registry.build(settings, "backbone", shape, members)
     if (registry.target("backbone", kind) or "").startswith("cardcp."):

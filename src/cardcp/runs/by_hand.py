@@ -1,4 +1,4 @@
-"""Storing a `Card` that was made by hand, and so has no settings. Its parts say what they are."""
+"""Saving and loading a `Card` that a user built from its parts, and that has no settings."""
 
 import json
 from collections.abc import Mapping
@@ -20,6 +20,7 @@ DENOISERS = {"MLPDenoiser": MLPDenoiser, "MixtureDenoiser": MixtureDenoiser}
 
 
 def described(card: Model) -> Settings:
+    """Return settings to store. A part of the user's own is recorded only by its class's name."""
     if not isinstance(card, Card):
         raise CardcpError(f"A {type(card).__name__} made by hand cannot be saved. Use a Card.")
     denoiser = type(card.denoiser)
@@ -58,7 +59,7 @@ def rebuilt(settings: Settings, known: Preprocessing, given: Registry) -> Card:
 
 
 def storable(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Return those that JSON can hold. NumPy's numbers become Python's."""
+    """Return the values that JSON can hold. NumPy's numbers become Python's."""
     kept = {}
     for key, value in values.items():
         try:

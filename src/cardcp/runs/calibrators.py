@@ -45,7 +45,7 @@ def read_calibration(folder: Path) -> dict[str, Any]:
 def load_calibrator(folder: Path, registry: Registry) -> tuple[Method, dict[str, Any]]:
     """Return the calibrated method, and its description, which has the folder's `name`."""
     path = files.standing(folder) / DESCRIPTION
-    description = read_calibration(folder) | {"name": folder.name}
+    description: dict[str, Any] = read_calibration(folder) | {"name": folder.name}
     try:
         kind, score = (registry.cls(g, description[g]["kind"]) for g in ("method", "score"))
         tensors = migration.calibrator_tensors(read_tensors(path.with_name(TENSORS)), description)
@@ -94,7 +94,7 @@ def default_calibration(run: Path) -> Path | None:
 
 
 def chosen_calibration(run: Path, name: str | None) -> Path | None:
-    """Return the one with this name, or else the default."""
+    """Return the calibration with this name, or else the default. None if the run has none."""
     found = calibrations_of(run, name)
     if len(found) < 2:
         return found[0] if found else None
@@ -111,9 +111,9 @@ def chosen_calibration(run: Path, name: str | None) -> Path | None:
 
 
 def sequence_numbers(run: Path, folder: Path, new: Path | None = None) -> dict[str, int]:
-    """Number a new result in `folder`, and give the number of the first result made there.
+    """Return the run's next `sequence` number, for a result in `folder`, and its `first_sequence`.
 
-    If the `new` calibration is on other rows than the folder's old one, it counts as the first.
+    That is the number of the folder's first result, unless the `new` calibration has other rows.
     """
     checks = run.glob("evaluation/[!.]*/calibration/[!.]*/rows.safetensors")
     others = [*calibrations_of(run, None), *(path.parent for path in checks)]

@@ -1,4 +1,4 @@
-"""CV+, on folds of its own. f_φ's will not do, since their held-out rows choose its epoch."""
+"""CV+ trains a model for each fold. f_φ's own folds are not reused, as they chose its epoch."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -56,12 +56,12 @@ def _outer_folds(
         data = Frame(frame=pd.DataFrame(), target=None)
         data.train_rows, data.task = rows.take(kept), known.task
         data.groups = groups[kept].unique(return_inverse=True)[1]
-        data.preprocessing = _with_own_effects(known, data.train_rows)
+        data.preprocessing = _with_refitted_effects(known, data.train_rows)
         yield data, rows.take(held_out)
 
 
-def _with_own_effects(known: Preprocessing, rows: Rows) -> Preprocessing:
-    """A rare level's mean target would give a held-out row's y away."""
+def _with_refitted_effects(known: Preprocessing, rows: Rows) -> Preprocessing:
+    """Refit the categories' target encoding on a fold's training rows, so that no y leaks."""
     features = [
         replace(column, effects=column._effects(x.long(), known.outcomes(rows.y))[:-1].tolist())
         if isinstance(column, Category) and column.effects

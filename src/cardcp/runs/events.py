@@ -10,7 +10,7 @@ from cardcp.runs.predictor import Predictor
 
 
 def check_cdf(predictor: Predictor, asked: str) -> None:
-    """Refuse a model that has none, and warn if a calibration does not cover it."""
+    """Refuse a model that has no CDF, and warn if the calibration does not calibrate it."""
     if predictor.target.task != "regression" or predictor.target.outputs > 1:
         raise CardcpError(f"{asked} is for a regression with one target. Leave it out.")
     if predictor.method and predictor.method.pit:
@@ -28,7 +28,7 @@ def check_cdf(predictor: Predictor, asked: str) -> None:
 
 
 def cdf(predictor: Predictor, prediction: Any, y: Tensor) -> Tensor:
-    """Return P(Y ≤ y) for `y` of shape (n, 1), as shape (n,), by any segments of the rows."""
+    """Return P(Y ≤ y), shape (n,), for `y` of shape (n, 1). Each segment has its own correction."""
     own, method = own_cdf(prediction, y), predictor.method
     if method is None or (values := method.pit.get("values")) is None:
         return own

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 def untrained(settings: Settings, data: "Data", registry: Registry) -> Predictor:
-    """Build the model for this data, which checks its keys."""
+    """Build the model for this data. That also checks the model's settings."""
     model = new_model(settings, data.preprocessing, registry)
     if data.weights is not None:
         model.check_weights()
@@ -23,7 +23,7 @@ def untrained(settings: Settings, data: "Data", registry: Registry) -> Predictor
 
 
 def fit(predictor: Predictor, data: "Data", make_trainer: MakeTrainer) -> None:
-    """Train its model. The rows of `data.validation`, if any, then give the validation metrics."""
+    """Train the model. The rows of `data.validation`, if any, then give the validation metrics."""
     model, target = predictor.model, predictor.target
     model.fit(data, make_trainer)
     names = (f"validation_{name}" for name in target.validation_metrics)

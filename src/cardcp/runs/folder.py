@@ -49,7 +49,7 @@ class RunFolder:
 
     @property
     def whole(self) -> Self:
-        """The folder to read. While a new run replaces this one, it is the new run's."""
+        """The folder to read: this one, or the new run's while its files are being moved in."""
         return type(self)(files.standing(self.path))
 
     @property
@@ -134,7 +134,7 @@ class RunFolder:
 
     @contextmanager
     def lock(self, progress: Progress) -> Iterator[None]:
-        """Be the only command at work in this folder, waiting for any other to finish."""
+        """Hold the folder's lock, after waiting for any other command that has it."""
         self.path.mkdir(parents=True, exist_ok=True)
         (self.path / MARK).open("a").close()
         # A command that was suspended until another took over must stop when it wakes.

@@ -1,7 +1,7 @@
-"""Noticing that a split at random has parted rows that belong together, and measuring the harm.
+"""Finding undeclared groups, such as patients, that have both training rows and held-out rows.
 
-A model knows a patient by the id, or by the patient's other inputs, so hiding the id would not show
-what a new patient gets. The model is trained once more, without some of the groups.
+Coverage may then be lower for new groups. Hiding the id would not measure that, since a model also
+recognises a patient by the other inputs. So a second model is trained without some of the groups.
 """
 
 import re
@@ -35,14 +35,14 @@ NAMED_AS_GROUP = re.compile(
 )
 FEWEST_GROUPS = 15  # of a column that is named as a group
 FEWEST_VALUES = 60  # of any other: ordinary categories, such as weeks or states, have fewer
-STRADDLING = 0.05  # the least share of the held-out rows whose group also trains
+LEAST_OVERLAP = 0.05  # the share of held-out rows whose group also has training rows
 HELD_OUT = 4  # one in this many groups is new to the second model
-LEAST_GAP = 0.03
+LEAST_GAP = 0.03  # below 1 - alpha, for coverage to count as too low
 METRICS = ("group_column", "new_groups_", "distinct_rows_")
 
 
 def hidden_groups(job: Job) -> dict[str, Any]:
-    """Return how new groups are covered: those of one column, and those of duplicate rows."""
+    """Return metrics of the coverage of new groups: a column's values, and duplicated rows."""
     data = job.data
     is_users = isinstance(data, UserTable) or not type(data).__module__.startswith("cardcp.")
     if not (is_users and isinstance(data, DataModule) and data.preprocessing.features):
@@ -54,30 +54,30 @@ def hidden_groups(job: Job) -> dict[str, Any]:
     found: dict[str, Any] = {}
     _, frame, parts = job.table
     with warnings.catch_warnings(action="ignore"):  # they were given for the run itself
-        for name, groups, is_plain in _suspects(data, frame, parts):
+        for name, groups, is_certain in _candidate_groups(data, frame, parts):
             with suppress(CardcpError):  # the rest of the table cannot be trained on
-                own = _on_new_groups(job, data, parts, groups)
-                if own and (is_plain or own["too_low"]):
+                own = _coverage_of_new_groups(job, data, parts, groups)
+                if own and (is_certain or own["too_low"]):
                     key = "distinct_rows" if name is None else "new_groups"
                     found |= {f"{key}_{k}": v for k, v in own.items()}
                     found |= {} if name is None else {"group_column": name}
     return found
 
 
-def _suspects(
+def _candidate_groups(
     data: DataModule, frame: pd.DataFrame, parts: list[Numbers]
 ) -> Iterator[tuple[str | None, Numbers, bool]]:
-    """Yield the likeliest column, each row's group, and whether they are groups beyond doubt.
+    """Yield a column's name, each row's group, and whether these are certainly groups.
 
-    None stands for copies of a row.
+    First comes the likeliest column, if any. Then, with the name None, the duplicates of each row.
     """
     known, held_out = data.preprocessing, np.concatenate(parts[1:])
     rows = Rows(known.parse(frame), known.target.read(frame[names(data.target)]))
 
-    def straddle(groups: Numbers) -> bool:
-        return bool(np.isin(groups[held_out], groups[parts[0]]).mean() >= STRADDLING)
+    def overlap(groups: Numbers) -> bool:
+        return bool(np.isin(groups[held_out], groups[parts[0]]).mean() >= LEAST_OVERLAP)
 
-    def apart(groups: Numbers, alone: NDArray[np.bool_]) -> Numbers:
+    def with_singletons(groups: Numbers, alone: NDArray[np.bool_]) -> Numbers:
         return pd.factorize(np.where(alone, -1 - np.arange(len(groups)), groups))[0]
 
     likeness = {}
@@ -88,20 +88,20 @@ def _suspects(
         groups, is_named = pd.factorize(values, sort=True)[0], NAMED_AS_GROUP.fullmatch(name)
         if groups.max() + 1 < (FEWEST_GROUPS if is_named else FEWEST_VALUES):
             continue
-        if straddle(apart(groups, groups < 0)):
-            p = _alike_by_chance(groups, rows, data)
+        if overlap(complete := with_singletons(groups, groups < 0)):
+            p = _similarity_p_value(groups, rows, data)
             if is_named or p < 1e-4:
-                likeness[name] = (p > 0.01, not is_named, p), apart(groups, groups < 0)
+                likeness[name] = (p > 0.01, not is_named, p), complete
     if likeness:
         name = min(likeness, key=lambda name: likeness[name][0])
         (unalike, unnamed, _), groups = likeness[name]
         yield name, groups, not (unalike or unnamed)
-    copies = apart(pd.factorize(rows.keys().numpy())[0], recurrence(rows) > 0.01)
-    if straddle(copies):
+    copies = with_singletons(pd.factorize(rows.keys().numpy())[0], recurrence(rows) > 0.01)
+    if overlap(copies):
         yield None, copies, True
 
 
-def _alike_by_chance(groups: Numbers, rows: Rows, data: DataModule) -> float:
+def _similarity_p_value(groups: Numbers, rows: Rows, data: DataModule) -> float:
     """Test whether rows of one value have closer residuals than rows of neighbouring values.
 
     A smooth effect, such as that of age, does not make them so. Returns the p-value.
@@ -118,10 +118,10 @@ def _alike_by_chance(groups: Numbers, rows: Rows, data: DataModule) -> float:
     return float(mannwhitneyu(steps[same], steps[~same], alternative="less").pvalue)
 
 
-def _on_new_groups(
+def _coverage_of_new_groups(
     job: Job, data: DataModule, parts: list[Numbers], groups: Numbers
 ) -> dict[str, Any]:
-    """Train and calibrate without some groups. Return how those are covered."""
+    """Train and calibrate without some groups, and test on those."""
     is_new = np.random.default_rng(data.split).permutation(groups.max() + 1)[groups] % HELD_OUT == 0
     tested = parts[1] if data.time else np.concatenate(parts)  # later rows may have drifted too
     parts = [*(rows[~is_new[rows]] for rows in parts[:2]), tested := tested[is_new[tested]][:5000]]

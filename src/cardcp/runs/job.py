@@ -42,7 +42,7 @@ Explain = Callable[[Sequence[tuple[str, str]]], None]
 
 
 def keep_quiet(understood: Sequence[tuple[str, str]]) -> None:
-    """An `Explain` for work that nobody watches."""
+    """An `Explain` that shows nothing."""
 
 
 @dataclass(frozen=True)
@@ -50,9 +50,9 @@ class Request:
     """One job of a command. It can be pickled.
 
     Attributes:
-        named: The keys and groups that its user named.
-        launch: Shared by the jobs of a sweep, and by no others.
-        in_sweep: Whether a key may be meant for other jobs.
+        named: The keys and config groups that the user set.
+        launch: An id that all the jobs of one command or sweep share.
+        in_sweep: If so, an unused key may be meant for another job, and gives no warning.
     """
 
     settings: Settings
@@ -77,7 +77,7 @@ class Table(NamedTuple):
 
 @dataclass(frozen=True)
 class Job:
-    """Resolved settings, which of them were chosen automatically, and what they lead to.
+    """A request with its resolved settings, the keys that were `automatic`, its data and its run.
 
     With `input=`, the data is that file's rows, and the run's own is never read.
     """
@@ -103,7 +103,7 @@ class Job:
 
     @property
     def source(self) -> RunFolder | None:
-        """The run whose f_φ this one takes."""
+        """The run of `model.prior.from`, whose f_φ this one reuses."""
         path = self.settings["model"].get("prior", {}).get("from")
         return None if path is None else RunFolder.at(path)
 
@@ -153,7 +153,7 @@ class Job:
 
     @property
     def context_keys(self) -> dict[str, str]:
-        """Those of `by`, `weights` and `shift` that are set, and are not the method's own."""
+        """`method.by`, `.weights` and `.shift`, where set, unless the method has such a field."""
         given = self.settings["method"]
         own = signature(self.registry.cls("method", given["kind"])).parameters
         return {k: str(given[k]) for k in CONTEXT if given.get(k) is not None and k not in own}
@@ -242,7 +242,7 @@ class Job:
         return self.settings["input"] is not None or same_rows(stored, self.data.fingerprint)
 
     def _trainer_arguments(self, loggers: list[Logger]) -> dict[str, Any]:
-        """Callbacks are made anew for each stage."""
+        """Return the arguments of one stage's Trainer, with new instances of the callbacks."""
         settings, training = self.settings, self.settings["training"]
         own = {"kind", *(field.name for field in fields(Hardware))}
         given = {key: value for key, value in settings["trainer"].items() if key not in own}

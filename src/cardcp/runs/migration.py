@@ -38,14 +38,14 @@ CHECKED_ROWS = 1000  # on which a converted estimator must predict as the stored
 
 
 def config(stored: Settings) -> Settings:
-    """Take a run's `config.yaml`."""
+    """Convert a run's `config.yaml`."""
     if not _is_old(stored):
         return stored
     return _auto_groups() | {"training": {}, "sources": {}, "launch": None} | stored
 
 
 def model(stored: Settings, weights_file: Path) -> Settings:
-    """Take `model.json`."""
+    """Convert `model.json`."""
     found: Settings = _auto_groups() | {"metrics": {}} | stored
     known = found["preprocessing"] = _preprocessing(stored["preprocessing"])
     if _is_old(stored) and known["image"]:
@@ -59,7 +59,7 @@ def model(stored: Settings, weights_file: Path) -> Settings:
 
 
 def weights(stored: dict[str, Tensor], description: Settings, new: nn.Module) -> dict[str, Tensor]:
-    """Take `weights.safetensors`, its `model.json`, and the model that is to load it."""
+    """Convert `weights.safetensors`, given its `model.json` and the model that is to load it."""
     if not _is_old(description):
         return stored
     if ESTIMATORS in stored and (content := stored[ESTIMATORS].numpy().tobytes()).startswith(ZIP):
@@ -73,13 +73,13 @@ def weights(stored: dict[str, Tensor], description: Settings, new: nn.Module) ->
 
 
 def estimator(stored: Mapping[str, Any], target_names: list[str]) -> Settings:
-    """Take `estimator.json`. Format 1 kept the labels of X only if they were text."""
+    """Convert `estimator.json`. Format 1 kept the labels of X only if they were text."""
     x_labels = stored["columns"] if stored["named"] else None
     return {"x_labels": x_labels, "y_labels": target_names, **stored}
 
 
 def calibrator(stored: Settings) -> Settings:
-    """Take `calibrator.json`."""
+    """Convert `calibrator.json`."""
     found = dict(stored)
     if "inputs" in stored:
         found["inputs"] = _outside_outputs(stored["inputs"])
@@ -94,7 +94,7 @@ def calibrator(stored: Settings) -> Settings:
 
 
 def calibrator_tensors(stored: dict[str, Tensor], description: Settings) -> dict[str, Tensor]:
-    """Take `calibrator.safetensors`. Format 1's NCP did not round features, so its step is 0."""
+    """Convert `calibrator.safetensors`. Format 1's NCP did not round features, so its step is 0."""
     from torch.nn.functional import pad
 
     from cardcp.conformal.neighbourhoods import WIDEST_IN_DOUBLE
@@ -109,7 +109,7 @@ def calibrator_tensors(stored: dict[str, Tensor], description: Settings) -> dict
 
 
 def trained_on(stored: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Take `trained_on.safetensors`, which held a whole key for each row."""
+    """Convert `trained_on.safetensors`, which used to hold each row's full hash."""
     from cardcp.data.trained_on import TrainedOn
 
     if "keys" not in stored:
@@ -118,17 +118,17 @@ def trained_on(stored: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def evaluation_rows(stored: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Take a run's `rows.safetensors`. The test targets stand in for the training targets."""
+    """Convert a run's `rows.safetensors`. If it lacks training targets, use the test targets."""
     return {"seen": stored["y"], **stored} if "y" in stored else stored
 
 
 def sweep_record(stored: Settings) -> Settings:
-    """Take the record of a sweep's job."""
+    """Convert the record of a sweep's job."""
     return {"objective": None} | stored
 
 
 def fingerprint(run: Settings, trained_on_file: Path, train_rows: Rows, found: str) -> str:
-    """Return the data's fingerprint, which is `found`, or an old run's if these are its data.
+    """Return an old run's fingerprint if these are its data, and otherwise the one `found`.
 
     Old releases read some cells differently, so their fingerprints cannot be made again. The data
     are the run's if every row that it trained on is still a training row.
@@ -152,7 +152,7 @@ def why_not_resume(run: Settings) -> str | None:
 
 
 def warn_of_namesakes(configs: Iterable[Path]) -> None:
-    """Say why a run is new, if one of these configs, of runs of the same name, is old."""
+    """Warn that a new run is trained, if an earlier release wrote one of these similar configs."""
     for path in configs:
         if os.access(path, os.R_OK) and re.match(rb"format_version: [12]\s", path.read_bytes()):
             warn(
@@ -172,7 +172,7 @@ def _auto_groups() -> Settings:
 
 
 def _preprocessing(stored: Settings) -> Settings:
-    """The keys decide, not the format: `load` and `save` carry a preprocessing into later ones."""
+    """Convert by the keys that are missing: an old model that is saved again has a new format."""
     source, targets = dict(stored["source"]), stored["targets"]
     dialect = source.get("dialect", source)
     if "separator" in dialect and "zones" not in dialect:
@@ -189,7 +189,7 @@ def _preprocessing(stored: Settings) -> Settings:
 
 
 def _outside_outputs(stored: Settings) -> Settings:
-    """Take the layout of another model's outputs. Format 1 had no names, and filled no masks."""
+    """Convert the layout of another model's outputs. Format 1 had no names or masked classes."""
     own = {"floor": None, "unit_share": 0.5} if "probabilities" in stored else {"y_names": None}
     return {"names": None, "feature_names": None} | own | stored
 

@@ -11,7 +11,7 @@ from cardcp.runs.settings import CALIBRATION, SAMPLING, digest, select
 
 
 def evaluation_folder(job: Job) -> Path:
-    """Return the run itself, if the rows and the sampler are its own."""
+    """Return `evaluation/<name>`, or the run's folder if the rows and the sampler are its own."""
     parts, sampler = [], job.settings["sampler"]
     if (name := input_name(job)) is not None:
         parts += [_stem(name), digest({"rows": job.data.fingerprint}, 6)]
@@ -22,7 +22,7 @@ def evaluation_folder(job: Job) -> Path:
 
 
 def without_hash(evaluation: str, rows: str | None) -> str:
-    """Return what to call an evaluation's folder, given the name of its input file."""
+    """Return an evaluation folder's name without the hash, given the name of its input file."""
     return evaluation if rows is None else _stem(rows) + evaluation[len(_stem(rows)) + 7 :]
 
 
@@ -46,7 +46,7 @@ def calibration_folder(job: Job) -> Path:
 
 
 def calibration_request(job: Job) -> dict[str, Any]:
-    """Return all that decides a calibration. An online one stays the same as rows are added."""
+    """Return the values that identify a calibration. Those of an online one omit its rows."""
     asked = select(job.settings, (*SAMPLING, *CALIBRATION))
     if job.shift is not None:
         asked["method.shift"] = fingerprint(Rows(job.shift, job.shift[:, 0]))

@@ -2,8 +2,8 @@
 
 A row's p-value is (1 + the calibration rows that are at least as surprising) / (n + 1), as in
 Bates, Candès, Lei, Romano and Sesia (2023). For a row like them, P(p ≤ α) ≤ α. That needs an
-`Extent` of other rows: the model's own, of its training rows, or else one of half of these.
-The latter also serves where the calibration rows have left the training rows, as later years do.
+`Extent` fitted to other rows, usually the model's training rows. If the model has none, or the
+calibration rows differ from them, as later years do, half of the calibration rows are used for it.
 """
 
 import math
@@ -21,11 +21,11 @@ from cardcp.errors import warn
 from cardcp.report.formats import shortened
 
 BEYOND_ALL = 5.0  # added to the surprise of a value that no training row had
-CLEAR = math.log(20)  # an input of this surprise is blamed, however the others fit together
-MOVED = 0.2  # a column has moved if this share of the calibration rows is new to it
+CLEAR = math.log(20)  # a column this surprising is blamed, even if the whole row is more so
+MOVED = 0.2  # the data has shifted if this share of a column's calibration values is new
 MOST_NAMED = 8  # columns, in a warning
 NO_COLUMN = -1
-NUMBERS = 2**22  # of the rows that are scored at once
+NUMBERS = 2**22  # the most cells that are scored at once
 
 
 class Novel(NamedTuple):
@@ -37,7 +37,7 @@ class Novel(NamedTuple):
 
 @dataclass(frozen=True)
 class Novelty:
-    """The part of a calibration that judges x alone.
+    """Gives each row's novelty p-value, from its x alone. It is stored with a calibration.
 
     Attributes:
         table: The encoding of a table's raw rows. Without it, the rows are f_φ's features.
@@ -57,17 +57,17 @@ class Novelty:
 
     @classmethod
     def of_training(cls, extent: Extent, table: Preprocessing) -> Self:
-        """Return one that has yet to get its scores."""
+        """Use the extent of the training rows. `scoring` then adds the calibration rows."""
         return cls(extent, table, table.familiar.shares)
 
     @classmethod
     def halved(
         cls, rows: Tensor | None, table: Preprocessing | None, trained: bool = False
     ) -> Self | None:
-        """Let half of some rows give the extent, and the others the scores, if there are enough.
+        """Fit the extent to half of the rows, and score the others. None if there are too few.
 
-        Rows that `trained` the encoding set the scale of a nearly constant column, and look more
-        usual there than new rows would. So such columns are not watched.
+        If the model `trained` on them, nearly constant columns are ignored: these rows set their
+        scale, and so look more usual in them than new rows would.
         """
         if rows is None or len(rows) < 2 * BLOCK:
             return None
@@ -94,7 +94,7 @@ class Novelty:
         return self.extent._asdict() | own
 
     def scoring(self, rows: Tensor) -> Self:
-        """Return it with these as the calibration rows."""
+        """Return a copy that has the scores of these calibration rows."""
         scores = torch.cat([self.surprises(some)[0] for some in _chunks(rows)])
         return replace(self, scores=scores.sort().values)
 
@@ -133,10 +133,10 @@ def calibrated_novelty(
     known: Preprocessing,
     features: Tensor | None,
 ) -> Novelty | None:
-    """Judge by a model's `own` extent where that serves, and else by half of the rows.
+    """Calibrate the model's `own` novelty, or use `halved` if it has none or the data has shifted.
 
     Args:
-        scores: The calibration rows' by `own`, if they were streamed.
+        scores: The calibration rows' surprises under `own`, if the rows were streamed.
         rows: The raw rows, if they are a table in memory.
     """
     if rows is None:
@@ -147,7 +147,7 @@ def calibrated_novelty(
 
 
 def _have_moved(rows: Tensor, table: Preprocessing, extent: Extent | None) -> bool:
-    """Return whether calibration rows have left the training rows, and warn if most have."""
+    """Return whether many calibration rows lie outside the training values. Warn if most do."""
     familiar, n = table.familiar, len(rows)
     counts = torch.zeros(len(table.features))
     for some in _chunks(rows):
@@ -169,7 +169,7 @@ def _chunks(rows: Tensor) -> Sequence[Tensor]:
 
 
 def _inputs(rows: Tensor, table: Preprocessing | None, shares: Tensor) -> Tensor:
-    """A table's inputs but for its dates, or the features' direction beside their log length."""
+    """Return a table's encoded inputs without dates, or the features' direction and log norm."""
     if table:
         watched = table.familiar.steady & (shares < 1)[table.familiar.owners]
         return (table.encode_x(rows) * watched).double()

@@ -21,7 +21,7 @@ def sampling_of(settings: Settings, registry: Registry) -> Sampling:
 
 
 def predictor_of(model: Model, settings: Settings, registry: Registry) -> Predictor:
-    """Return an uncalibrated one, which draws as the settings say."""
+    """Return an uncalibrated predictor, with the sampler of the settings."""
     description = {key: settings[key] for key in (*MODEL, *SAMPLING)}
     return Predictor(model, sampling_of(settings, registry), description)
 
@@ -37,7 +37,7 @@ def open_predictor(run: Path, calibration: str | None, registry: Registry) -> Pr
 
 
 def with_calibration(predictor: Predictor, folder: Path, registry: Registry) -> Predictor:
-    """Return it with a stored calibration, and with the sampler that this was made with."""
+    """Return a copy with a stored calibration, and the sampler that it was calibrated with."""
     method, calibration = load_calibrator(folder, registry)
     count, whole = method.folds if isinstance(method, CVPlus) else 0, files.standing(folder)
     return predictor.replaced(

@@ -40,10 +40,10 @@ class Written:
     rows: int
     columns: list[str]
     coverage: float | None
-    by_share: bool = False  # whether the coverage is of each row's true labels
+    by_share: bool = False  # whether the coverage is the mean share of a row's true labels
     enclosing: bool = False  # whether `lower` and `upper` are only the box around a region
     calibration: str | None = None
-    promise: str | None = None  # of method=abstain
+    promise: str | None = None  # a sentence that states the guarantee of method=abstain
 
 
 def predict(request: Request, hardware: Hardware) -> Written | None:
@@ -139,10 +139,10 @@ def _frame(
     hardware: Hardware,
     chunk: Chunk,
 ) -> tuple[pd.DataFrame, Any]:
-    """Return the chunk's output, and its `Novel` if the calibration can tell."""
+    """Return the chunk's output, and its `Novel` if the calibration measures novelty."""
     (x, kept, read), parts, novels, novelty = chunk, [], [], predictor.novelty
     # A file with no rows still gets its header, from one row that is then dropped.
-    rows, context = (x, predictor.context(read)) if len(x) else _stand_in(predictor, x)
+    rows, context = (x, predictor.context(read)) if len(x) else _dummy_row(predictor, x)
     data = HeldRows(given=Rows(rows, torch.zeros(len(rows))), known=predictor.model.preprocessing)
     data.job_device, data.batch_loading = hardware.device, hardware.loading
     batches = predictor.model.batches(data, "test", predictor.batch_size(len(rows)))
@@ -164,7 +164,7 @@ def _frame(
     return pd.concat([kept, frame], axis=1), Novel(*found) if found else None
 
 
-def _stand_in(predictor: Predictor, x: torch.Tensor) -> tuple[torch.Tensor, RowContext]:
+def _dummy_row(predictor: Predictor, x: torch.Tensor) -> tuple[torch.Tensor, RowContext]:
     segments = [*predictor.method.segments][:1] if predictor.method else []
     return x.new_zeros(1, x.shape[1]), RowContext(
         segments=Segments(np.array(segments)) if segments else None,

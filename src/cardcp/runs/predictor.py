@@ -46,7 +46,7 @@ from cardcp.runs.watch import Watch
 from cardcp.targets import Target
 
 LARGEST_BATCH = 1024  # rows, where they are cut from rows in memory
-MOST_DRAWN = 2**20  # numbers, over all its rows
+MOST_DRAWN = 2**20  # rows × draws × outputs, in one batch
 NO_CONTEXT = RowContext()
 PREDICTOR = "predictor.json"  # marks a folder that `Predictor.save` wrote
 
@@ -58,9 +58,9 @@ class Predictor(nn.Module):
 
     Attributes:
         description: Plain values from which storage builds the model and its sampling again.
-        method: The calibrator, if there is one, which `calibration` describes likewise.
-        folds: The further models of CV+.
-        ranks: Those that share the batches of a loader. Each must then make the same calls.
+        method: The calibrator, if there is one. `calibration` holds its settings.
+        folds: For CV+, the model of each fold.
+        ranks: The processes that share the batches of a loader. All must make the same calls.
     """
 
     def __init__(
@@ -198,7 +198,7 @@ class Predictor(nn.Module):
         return self.replaced(method=built, calibration=described, folds=nn.ModuleList())
 
     def for_regions(self) -> Self:
-        """For a caller that reads only the regions. CP of quantiles does not need the mean."""
+        """Return a copy that skips the mean, if the regions do not need it."""
         plain = type(self.method) is SplitCP and type(self.method.score) is Quantile
         return self.replaced(sampling=replace(self.sampling, wants_mean=not plain))
 
@@ -217,13 +217,13 @@ class Predictor(nn.Module):
     # From batches to regions
 
     def batch_size(self, rows: int) -> int:
-        """It depends on the rows alone, so that any number of ranks gives the same results."""
+        """Choose a batch size that ignores the number of ranks, so that results do too."""
         most = min(LARGEST_BATCH, MOST_DRAWN // (self.sampling.n_samples * self.target.outputs))
         least = 256 if self.model.preprocessing.features else 64
         return max(1, min(most, max(least, math.ceil(rows / 64))))
 
     def loader(self, x: Any, y: Tensor | None = None) -> Iterable[Batch]:
-        """Cut rows in memory into batches. An x whose rows cannot be told apart is one batch."""
+        """Cut rows in memory into batches. An x that cannot be indexed by row is one batch."""
         if is_torch_data(x):
             return batches_of(x, "predict", self.device)
         if (features := self.model.preprocessing.features) and not isinstance(x, GivenRows):
@@ -266,14 +266,14 @@ class Predictor(nn.Module):
             yield batch, prediction, self.method and self._region(self.method, batch.x, prediction)
 
     def answers(self, x: Any, context: RowContext = NO_CONTEXT) -> dict[str, Tensor]:
-        """Return what `forward` does, for one batch and with no warning. It is what is exported."""
+        """Like `forward`, for one batch and with no warning. This is what `export` traces."""
         prediction = self.model.predict(x, self.sampling)
         prediction = replace(prediction, segments=context.segments, weights=context.weights)
         region, novelty = self.method and self._region(self.method, x, prediction), self.novelty
         return as_tensors(prediction, region, novelty(x, prediction.features) if novelty else None)
 
     def watched(self, results: Iterable[tuple[Any, ...]]) -> Iterator[tuple[Any, ...]]:
-        """Add any `Novel` to each of `predictions` or `regions`, and at their end warn of many."""
+        """Append a `Novel` or None to each batch's result. At the end, warn of many novel rows."""
         watch = Watch(novelty) if (novelty := self.novelty) else None
         for batch, prediction, *rest in results:
             novel = watch.add(watch.novelty(batch.x, prediction.features)) if watch else None
@@ -282,13 +282,13 @@ class Predictor(nn.Module):
             watch.finish()
 
     def joined(self, batches: Iterable[Batch], label: str) -> Labelled:
-        """Return what calibration reads of all the ranks' rows, and their y, on every rank."""
+        """Return one prediction of all the ranks' rows, for calibration, and their y."""
         return self._joined(batches, label, None)[:2]
 
     def _joined(
         self, batches: Iterable[Batch], label: str, novelty: Novelty | None
     ) -> tuple[Prediction, Tensor, Tensor]:
-        """Also return the rows' surprises, if a `novelty` is to judge them as they pass."""
+        """Like `joined`, and also return the rows' surprises under `novelty`, if it is given."""
 
         def own(batch: Batch, prediction: Prediction) -> tuple[Prediction, Tensor, Tensor]:
             scores = novelty.surprises(batch.x)[0] if novelty else torch.empty(0)
@@ -314,7 +314,7 @@ class Predictor(nn.Module):
 
         Args:
             table: The raw x of those rows, if they are a table in memory.
-            shift: The raw x of new rows, which are to be covered in their place.
+            shift: The raw x of rows from the shifted distribution that is to be covered.
         """
         method, known = self.method, self.model.preprocessing
         assert method
@@ -347,7 +347,7 @@ class Predictor(nn.Module):
             self._restrict_only_if_possible(torch.cat([y for _, y in parts]))
 
     def update(self, batches: Iterable[Batch], name: str | None = None) -> None:
-        """Move an online `method` forward, in place. It then follows any inputs."""
+        """Update an online `method` in place. It adapts to drift, so novelty warnings stop."""
         assert self.method
         prediction, y = self.joined(batches, "Update")
         self.method.update(prediction, y, name)
@@ -378,7 +378,7 @@ class Predictor(nn.Module):
         target, y = self.target, y.detach().cpu()
         if target.classes:
             fits = bool(((y := target.shaped(y)) >= 0).all() and (y < target.outputs).all())
-            need = f"a class number from 0 to {target.outputs - 1}"
+            need = f"a class number from 0 to below {target.outputs}"
         else:
             y = y.reshape(len(y), -1).double()
             fits = y.shape[1] == target.outputs and bool(y.isfinite().all())
@@ -401,7 +401,7 @@ class Predictor(nn.Module):
 
 @dataclass
 class _Counter:
-    """A slow sampler reports rows as it goes. All ranks are taken to keep pace."""
+    """Advances the progress bar within a batch, assuming that all ranks are equally far."""
 
     advance: Advance
     ranks: int
@@ -413,7 +413,7 @@ class _Counter:
 
 
 def _with_denoiser(prediction: Any, denoiser: Any) -> Prediction:
-    """A joint distribution refers to its denoiser, which must not travel between ranks with it."""
+    """Set a joint distribution's denoiser. It is None while a prediction is sent between ranks."""
     own: Any = getattr(prediction, "distribution", None)
     if not isinstance(joint := getattr(own, "base", None), Joint):
         return prediction

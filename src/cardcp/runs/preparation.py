@@ -71,7 +71,7 @@ def prepare_with_input(request: Request, hardware: Hardware, *, calibrating: boo
     data.preprocessing, data.progress = preprocessing, request.progress
     resolution.place(data, hardware)
     hardware.ranks.first_then_rest(data.setup)
-    sharing.mind_known_rows(data, run.whole)
+    sharing.check_unseen_rows(data, run.whole)
     settings = resolution.for_use(asked, preprocessing.target, request.registry)
     return _checked(Job(request, settings, [], data, run, hardware))
 
@@ -90,7 +90,7 @@ def locate(request: Request, hardware: Hardware) -> RunFolder:
 
 
 def _continued(request: Request, run: RunFolder) -> Path | None:
-    """Return the calibration that new rows continue: that of `name=`, or an online one."""
+    """Return the calibration whose settings new rows inherit: that of `name=`, or an online one."""
     name, chosen = request.settings["name"], request.settings["calibration"]
     asks_anew = any(key.partition(".")[0] in CALIBRATION for key in request.named)
     if chosen is None and not asks_anew and calibrations_of(run.path, None):
@@ -122,12 +122,12 @@ def _job(request: Request, hardware: Hardware, asked: Settings, *, training: boo
     registry, asked = request.registry, _with_model_for_data(request, asked) | {"input": None}
     shared = sharing.with_source_settings(asked, request.named)
     own = request.named if shared is asked else []  # the source's backbone is resolved already
-    trained = (None if training else _own_encoding(shared)) or _source_encoding(shared)
+    trained = (None if training else _own_preprocessing(shared)) or _source_preprocessing(shared)
     loaded, data = resolution.load_data(shared, own, registry, request.progress, hardware, trained)
     settings = resolution.for_training(loaded, data, registry)
     automatic = keys.filled_in(asked, settings)
     job = Job(request, settings, automatic, data, RunFolder.of(settings), hardware)
-    if job.source and job.source.trained and data.preprocessing.image:  # read as f_φ read its own
+    if job.source and job.source.trained and data.preprocessing.image:  # decode as that run did
         source = storage.read_preprocessing(job.source.model).source
         data.preprocessing = replace(data.preprocessing, source=source)
     return job
@@ -144,7 +144,7 @@ def _with_model_for_data(request: Request, asked: Settings) -> Settings:
     return asked
 
 
-def _own_encoding(asked: Settings) -> Preprocessing | None:
+def _own_preprocessing(asked: Settings) -> Preprocessing | None:
     """Return the preprocessing of the trained run in `run=`, if it is for the same table."""
     if asked["run"] is None or not (run := RunFolder.of(asked)).started or not run.trained:
         return None
@@ -153,7 +153,7 @@ def _own_encoding(asked: Settings) -> Preprocessing | None:
     return stored if stored.reads_columns and is_same else None
 
 
-def _source_encoding(asked: Settings) -> Preprocessing | None:
+def _source_preprocessing(asked: Settings) -> Preprocessing | None:
     """Return the preprocessing of the run in `model.prior.from`, if it is for the same table."""
     path = asked["model"].get("prior", {}).get("from")
     if path is None or not (run := RunFolder.at(path)).started or not run.trained:
@@ -166,7 +166,7 @@ def _source_encoding(asked: Settings) -> Preprocessing | None:
 def _as_trained(job: Job) -> Job:
     """Read a table again with its trained model's preprocessing, if it was read with another."""
     settings = job.settings | {"run": str(job.run.path)}
-    stored = _own_encoding(settings)
+    stored = _own_preprocessing(settings)
     if stored is None or stored == job.data.preprocessing or job.mismatches(job.run):
         return job
     progress = job.request.progress

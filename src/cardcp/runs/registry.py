@@ -40,7 +40,7 @@ class Registry:
     trusted: frozenset[str] = frozenset()
 
     def trusting(self, settings: Settings) -> Self:
-        """Take the settings that a command was given, before any come from a run."""
+        """Trust the `_target_`s in a command's own settings. Those of a run are never passed."""
         kinds = {settings[group]["kind"] for group in PARTS}
         return replace(self, trusted=frozenset({*kinds, *_targets(settings)}))
 
@@ -131,7 +131,7 @@ class Registry:
             raise CardcpError(f"{' '.join(str(error).split())}. Correct its keys.") from error
 
     def sources(self, settings: Settings, groups: Iterable[str]) -> dict[str, str]:
-        """Hash the source of each part in these groups that is at hand, and is not cardcp's."""
+        """Hash the source code of the user's own parts in these groups, if they may be imported."""
         named: dict[str, str] = {}
         for group in groups:
             named |= {name: name for name in _targets(settings[group]) if name in self.trusted}
@@ -175,7 +175,7 @@ class Registry:
 
 
 def is_object(part: Any) -> bool:
-    """Whether a part is made already, and is no class or function that makes one."""
+    """Whether a part is an instance, and not a class or a function that makes one."""
     return not hasattr(part, "__qualname__")
 
 
@@ -194,5 +194,5 @@ def _targets(config: Any) -> Iterator[str]:
 
 
 @cache
-def _parsed(path: Path, changed: int) -> Settings:
+def _parsed(path: Path, mtime: int) -> Settings:
     return yaml.safe_load(path.read_text(encoding="utf-8-sig")) or {}

@@ -107,7 +107,7 @@ def _set_up(asked: Settings, named: list[str], registry: Registry, data: Any) ->
 def _set_up_torch_data(
     asked: Settings, named: list[str], registry: Registry, data: TorchData, hardware: Hardware
 ) -> Settings:
-    """Tell it what will read its x, and try a user's backbone on one batch."""
+    """Tell the data which kind of backbone reads its x, and try a user's backbone on one batch."""
     steps = asked["training"].get("trainer", {}).get("max_steps") or -1
     data.trainer = trainer_maker(hardware)(max_steps=steps)
     kind = asked["backbone"]["kind"]
@@ -152,7 +152,7 @@ def _applied(cls: Any) -> list[str]:
 
 
 def _with_scaling(asked: Settings, registry: Registry) -> Settings:
-    """Resolve the keys under `data` that follow the model."""
+    """Resolve the keys under `data` whose defaults depend on the model."""
     model, given = model_class(asked, registry), asked["data"]
     scaling = "plain" if asked["backbone"]["kind"] in PAPERS_BACKBONES else model.scaling
     usual: dict[str, Any] = {"scaling": scaling, "augment": ["move", "flip"]}
@@ -161,7 +161,7 @@ def _with_scaling(asked: Settings, registry: Registry) -> Settings:
 
 
 def for_training(asked: Settings, data: Data, registry: Registry) -> Settings:
-    """Resolve every key."""
+    """Resolve every remaining `auto` and null, for a model that is to train on this data."""
     model = model_class(asked, registry)
     if not issubclass(model, Card):
         asked = asked | {part: {"kind": "auto"} for part in ("denoiser", "schedule")}

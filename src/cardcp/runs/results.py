@@ -48,7 +48,7 @@ def save_evaluation(
     extra: Columns,
     groups: dict[str, Any],
 ) -> None:
-    known, target, seen = job.data.preprocessing, predictor.target, _seen(job)
+    known, target, seen = job.data.preprocessing, predictor.target, _baseline_targets(job)
     metrics: dict[str, Any] = dict.fromkeys(target.main_metrics) | {"n_test": 0} | groups
     if rows:
         metrics |= target.summary(rows, seen)
@@ -63,12 +63,12 @@ def save_evaluation(
         view = View(3, min(THUMBNAIL, known.image[1]), ranges=known.source.get("ranges"))
         thumbnails = images[uncertain].pixels(view).clamp(0, 255).byte()
         rows = rows | {"doubtful": uncertain, "thumbnails": thumbnails}
-    rows = rows | {"seen": _stand_in(seen, target.continuous)}
+    rows = rows | {"seen": _condensed(seen, target.continuous)}
     storage.save_result(folder, metrics | predictor.model.validation_metrics | origin(job), rows)
 
 
-def _seen(job: Job) -> torch.Tensor:
-    """Return the targets that a constant guess may learn from: the training rows', if any."""
+def _baseline_targets(job: Job) -> torch.Tensor:
+    """Return the targets that a constant baseline is fitted to: the training rows', if any."""
     if job.settings["input"] is not None and (job.run.path / "metrics.json").exists():
         rows = migration.evaluation_rows(storage.load_result(job.run.path, "").rows)
         if "seen" in rows:
@@ -81,8 +81,8 @@ def _some_targets(job: Job) -> Tensor:
     return next(rows.y for rows in parts if len(rows.y))
 
 
-def _stand_in(y: torch.Tensor, continuous: bool) -> torch.Tensor:
-    """Return targets with the same mean and median, or with the same commonest answer."""
+def _condensed(y: torch.Tensor, continuous: bool) -> torch.Tensor:
+    """Return three targets with the same mean and median, or the commonest class, to store."""
     if continuous:
         middle = torch.from_numpy(np.median(y.numpy(), 0))
         return torch.stack([middle, middle, 3 * y.mean(0) - 2 * middle])
@@ -102,7 +102,7 @@ def save_calibration(
 def calibration_metrics(
     job: Job, predictor: Predictor, tested: Rows, context: RowContext, rows: Columns
 ) -> dict[str, Any]:
-    """Takes from `rows` the projections, which are large and of no more use."""
+    """Return a calibration's metrics. This removes the large column `projections` from `rows`."""
     method, asked, known = predictor.method, predictor.calibration, job.data.preprocessing
     assert method
     metrics = {

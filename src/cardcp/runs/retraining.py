@@ -30,7 +30,7 @@ class _Resplit(Frame):
 def retrained(
     job: Job, data: DataModule, parts: list[Numbers], label: str
 ) -> tuple[Predictor, DataModule]:
-    """Return the new model, with an encoding of its own, and the table in those three `parts`."""
+    """Return a new model, with its own preprocessing, and the table split into these `parts`."""
     keys, reading = {f.name: getattr(data, f.name) for f in fields(DataModule)}, job.table.reading
     rest = _Resplit(**keys, frame=reading.frame, understood_as=reading, parts=parts)
     rest._gives = data._gives

@@ -1,9 +1,9 @@
 """Split CP for a table that is split by time, whose threshold allows for drift.
 
 New rows lie further from the training rows than the calibration rows do, and one calm period says
-little of the next. So the model is also trained at an earlier origin, and scored on the rows that
-followed. Both models' rows are cut into periods, each of which needs a threshold. The one that is
-used is a prediction bound for the next period's, and is at least the greatest of them.
+little of the next. So a second model is trained without the latest training rows, and scored on
+them. Those rows and the calibration rows are cut into periods, and each period gives a threshold.
+The final threshold is an upper prediction bound for the next period's, and at least their greatest.
 """
 
 import warnings
@@ -25,7 +25,7 @@ from cardcp.runs.job import Job
 from cardcp.runs.predictor import Predictor
 from cardcp.runs.retraining import retrained
 
-PERIODS = 2  # of the calibration rows. The earlier origin is scored on one more
+PERIODS = 2  # of the calibration rows. The second model is scored on one more
 CONFIDENCE = 0.9  # that the threshold suffices for the next period
 FEWEST_MISSES = 10  # that a period should have at level alpha, or its threshold is mostly noise
 

@@ -15,7 +15,7 @@ Settings = dict[str, Any]
 
 PARTS = ("data", "model", "prior", "backbone", "denoiser", "schedule", "sampler", "method", "score")
 MODEL = ("model", "prior", "backbone", "denoiser", "schedule", "seed")  # these build it
-# These decide what is trained. `training` has the Trainer's arguments and callbacks that matter.
+# These decide what is trained. `training` has the Trainer's arguments and callbacks that affect it.
 TRAINING = ("data", *MODEL, "training")
 CONTEXT = ("by", "weights", "shift")  # keys under `method` that say what to read beside the rows
 SAMPLING = ("sampler", "n_samples")
@@ -70,7 +70,7 @@ def filled_in(asked: Settings, resolved: Settings) -> list[str]:
 
 
 def left_open(settings: Settings, keys: Iterable[str]) -> Settings:
-    """Undo `Registry.resolve` for the keys that `filled_in` gave."""
+    """Set keys that `filled_in` gave back to `auto` or null, so that they are chosen again."""
     return updated(
         settings, {k: "auto" if k.endswith((".kind", ".task", ".mode")) else None for k in keys}
     )

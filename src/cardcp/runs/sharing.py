@@ -1,4 +1,4 @@
-"""Knowing which rows a model trained on: to take over its f_φ, and to calibrate it on others."""
+"""Reusing another run's f_φ, and checking new rows against those that a model trained on."""
 
 import json
 from collections.abc import Sequence
@@ -32,12 +32,12 @@ def record_rows(job: "Job") -> None:
 
 
 def trained_on(folder: Path) -> TrainedOn:
-    """Read what a run or a saved estimator keeps. A model that was copied alone has nothing."""
+    """Read a run's or a saved estimator's record of its training rows. It is empty if missing."""
     path = folder / TRAINED_ON
     return TrainedOn(**migration.trained_on(read_tensors(path) if path.exists() else {}))
 
 
-def mind_known_rows(data: "NewRows", run: RunFolder) -> None:
+def check_unseen_rows(data: "NewRows", run: RunFolder) -> None:
     """Refuse to calibrate on the model's training rows or groups, and warn of testing on them."""
     known, column = trained_on(run.path), run.read_config()["data"].get("group")
     labels = data.labels(str(column)) if len(known.groups) else None
@@ -73,7 +73,7 @@ def with_source_settings(asked: Settings, named: Sequence[str]) -> Settings:
             f"The f_φ in {source.path} learned with data.weight={weight or 'null'}. Set the same, "
             "or leave out model.prior.from."
         )
-    for key in ("bounds", "discrete"):  # they belong to the targets' encoding, which comes with it
+    for key in ("bounds", "discrete"):  # f_φ brings its encoding of the targets, which has these
         if asked["data"].get(key) not in (None, stored := config["data"].get(key)):
             raise CardcpError(
                 f"The f_φ in {source.path} learned with data.{key}={json.dumps(stored)}. Leave out "

@@ -13,7 +13,7 @@ INSTALLED = {"site-packages", "dist-packages"}
 
 
 def source_digest(target: str, module: str) -> str:
-    """Hash a part's module, and all that it imports but for installed libraries.
+    """Hash a part's module, and every module that it imports, except installed libraries.
 
     Comments and layout do not count, nor does the place of the files.
     """

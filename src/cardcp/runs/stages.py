@@ -37,7 +37,7 @@ from cardcp.training.hardware import Hardware
 
 @dataclass(frozen=True)
 class Outcome:
-    """What a command has to show, with only the results that it was asked for."""
+    """What a command prints. `run_results` has only the results that it was asked for."""
 
     run_results: RunResults
     report: Path
@@ -45,7 +45,7 @@ class Outcome:
     calibration: str | None = None  # the one that `calibrate` made
     objective: float | None = None  # for a tuner
     check_failed: bool = False
-    updated: bool = False  # whether an online calibration moved forward
+    updated: bool = False  # whether an online calibration learned from new rows
 
 
 def train(request: Request, hardware: Hardware) -> Outcome | None:
@@ -54,9 +54,9 @@ def train(request: Request, hardware: Hardware) -> Outcome | None:
         raise CardcpError("input= is for a trained run. To train on a file, use data.path=.")
     job = prepare_training(request, hardware)
     predictor = untrained(job.settings, job.data, job.registry)
-    if _has_rows(job):
+    if _has_calibration_rows(job):
         check_can_calibrate(job)
-    with _at_work(job, "train") as loggers:
+    with _locked(job, "train") as loggers:
         replaces = job.ranks.first(partial(_must_replace, job))
         reuses = not replaces and job.ranks.first(lambda: job.run.trained)
         with _replacing(job) if replaces else nullcontext(job) as working:
@@ -64,7 +64,7 @@ def train(request: Request, hardware: Hardware) -> Outcome | None:
                 request.explain(job.data.understood)
                 _train(working, predictor, loggers)
             del predictor  # the saved model is what gets evaluated
-            calibration = naming.calibration_folder(working) if _has_rows(job) else None
+            calibration = naming.calibration_folder(working) if _has_calibration_rows(job) else None
             outcome = _on_own_rows(working, loggers, calibration, again=False)
     reused = reuses and job.data.learns
     return outcome and replace(outcome, report=job.run.report, reused_model=reused)
@@ -77,13 +77,13 @@ def calibrate(request: Request, hardware: Hardware) -> Outcome | None:
     if comes_trained and job.ranks.first(lambda: not job.run.trained or job.mismatches(job.run)):
         return train(replace(request, in_sweep=True), hardware)  # warn only once
     job.run.check_trained()
-    if not _has_rows(job):
+    if not _has_calibration_rows(job):
         raise CardcpError(
             f"{job.run.path} held out no rows for calibration, and rows that a model trained on "
             "give no guarantee. Give new rows with input=, or train with data.calibration=0.2."
         )
     check_can_calibrate(job)
-    with _at_work(job, "calibrate") as loggers:
+    with _locked(job, "calibrate") as loggers:
         job.check_run_matches()
         folder = naming.calibration_folder(job)
         work = _on_own_rows if job.settings["input"] is None else _on_new_rows
@@ -97,7 +97,7 @@ def evaluate(request: Request, hardware: Hardware) -> Outcome | None:
     job.run.check_trained()
     if not request.in_sweep and any(key.split(".")[0] in CALIBRATION for key in request.named):
         warn("Evaluating makes no new calibration. Use cardcp-calibrate for that.")
-    with _at_work(job, "evaluate") as loggers:
+    with _locked(job, "evaluate") as loggers:
         job.check_run_matches()
         run, name, folder = job.run.path, job.settings["calibration"], naming.evaluation_folder(job)
         checked = calibrators.chosen_calibration(run, name) if job.settings["check"] else None
@@ -116,7 +116,7 @@ def evaluate(request: Request, hardware: Hardware) -> Outcome | None:
         return outcome and replace(outcome, check_failed=too_low(metrics))
 
 
-def _has_rows(job: Job) -> bool:
+def _has_calibration_rows(job: Job) -> bool:
     """Whether there are rows to calibrate on. CV+ uses the training rows too."""
     return len(job.data.calibration_rows.y) > 0 or isinstance(job.calibrator(), CVPlus)
 
@@ -128,7 +128,7 @@ def _prepare_trained(request: Request, hardware: Hardware, calibrating: bool) ->
 
 
 @contextmanager
-def _at_work(job: Job, command: str) -> Iterator[Loggers | None]:
+def _locked(job: Job, command: str) -> Iterator[Loggers | None]:
     """Hold the run's lock, and on the first rank yield the job's loggers."""
     asked = select(job.settings, (*SAMPLING, *CALIBRATION)) | {"input": naming.input_name(job)}
     method, score = job.settings["method"]["kind"], job.settings["score"]["kind"]
@@ -218,7 +218,7 @@ def _on_own_rows(
     """Evaluate and calibrate on the run's held-out rows, unless that is done already."""
     evaluation, first = naming.evaluation_folder(job), job.ranks.first
     evaluates = bool(job.settings["metrics"]) or not first((evaluation / "metrics.json").exists)
-    calibrates = calibration is not None and (again or first(partial(_is_due, job, calibration)))
+    calibrates = calibration and (again or first(partial(_must_calibrate, job, calibration)))
     if evaluates or calibrates:
         due = evaluation if evaluates else None, calibration if calibrates else None
         assess(job, stored_predictor(job), *due)
@@ -230,7 +230,7 @@ def _on_new_rows(
 ) -> Outcome | None:
     """Calibrate on the rows of `input=`, or update an existing online calibration with them."""
     updated = False
-    if again or job.ranks.first(partial(_is_due, job, calibration)):
+    if again or job.ranks.first(partial(_must_calibrate, job, calibration)):
         assess(job, stored_predictor(job), None, calibration)
     elif isinstance(job.calibrator(), Online):
         updated = update(job, calibration)
@@ -248,7 +248,7 @@ def _outcome(
     return outcome and replace(outcome, objective=_objective(job, outcome.run_results))
 
 
-def _is_due(job: Job, folder: Path) -> bool:
+def _must_calibrate(job: Job, folder: Path) -> bool:
     """Whether to calibrate: the folder has no calibration, or its score or method was edited."""
     if not calibrators.is_calibration(folder):
         return True

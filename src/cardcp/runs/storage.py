@@ -23,7 +23,7 @@ from cardcp.runs.tensors import read_tensors, write_tensors
 
 DESCRIBED, WEIGHTS = "model.json", "weights.safetensors"
 OWN_SCHEDULE = "alpha_bar"  # stored among the weights, so that it opens without its class
-PREPROCESSING: dict[str, type[Preprocessing]] = {"forecast": Layout}  # where a kind has its own
+PREPROCESSING: dict[str, type[Preprocessing]] = {"forecast": Layout}  # subclasses, by `kind`
 
 
 def save_model(folder: Path, model: Model, settings: Settings) -> None:

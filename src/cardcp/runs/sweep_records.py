@@ -16,7 +16,7 @@ from cardcp.runs import migration
 from cardcp.runs.settings import SOURCE, Settings, digest, select
 
 SWEEPS = ".sweeps"
-LAUNCH_ONLY = ("trainer", "logger", "runs", "overwrite", "objective")  # not what a job makes
+LAUNCH_ONLY = ("trainer", "logger", "runs", "overwrite", "objective")  # left out of a job's key
 
 State = Literal["waiting", "running", "stopped", "done", "skipped", "failed"]
 ENDED: tuple[State, ...] = ("done", "skipped", "failed")
@@ -24,7 +24,7 @@ ENDED: tuple[State, ...] = ("done", "skipped", "failed")
 
 @dataclass(frozen=True)
 class Record:
-    """The last that is known of a job.
+    """A job's last known state.
 
     Attributes:
         key: The same for all jobs that ask for the same result.

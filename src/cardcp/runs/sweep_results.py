@@ -137,8 +137,8 @@ def _labels(configs: Sequence[Settings]) -> list[tuple[str, str]]:
     if not configs:
         return []
     names, one_scope = [data_label(config) for config in configs], [""] * len(configs)
-    data = _told_apart(configs, names, one_scope, _data_variant)
-    models = _told_apart(configs, [_model_label(c) for c in configs], data, _model_variant)
+    data = _distinct_labels(configs, names, one_scope, _data_variant)
+    models = _distinct_labels(configs, [_model_label(c) for c in configs], data, _model_variant)
     return list(zip(data, models, strict=True))
 
 
@@ -166,13 +166,13 @@ def _model_variant(config: Settings) -> Variant:
     return variant
 
 
-def _told_apart(
+def _distinct_labels(
     configs: Sequence[Settings],
     names: Sequence[str],
     scopes: Sequence[str],
     variant_of: Callable[[Settings], Variant],
 ) -> list[str]:
-    """Add to a name the keys in which its runs within one scope differ, or failing that a hash."""
+    """Where runs of one name and scope differ, add the differing keys, or a hash, to the name."""
     variants = [variant_of(config) for config in configs]
     written = pd.DataFrame([{k: repr(v) for k, v in each.items()} for each in variants])
     written = written.fillna("None")

@@ -23,12 +23,12 @@ ODD = 0.1  # the share of the example rows that have a gap, a new word or a far 
 
 @dataclass(frozen=True)
 class Reader:
-    """Reads the columns of one model."""
+    """Makes a graph read cells as a model's `dialect` does, with its codes for missing values."""
 
     dialect: tables.Dialect
 
     def frame(self, cells: Mapping[str, Any], kinds: Mapping[str, Any]) -> pd.DataFrame:
-        """Return columns in the file's form as Python reads them."""
+        """Read columns that are in the form of the ONNX inputs, as Python reads a table."""
         return tables.interpret(as_frame(cells, kinds), kinds, self.dialect).frame
 
     def levels(self, column: Category, source: str, *, as_text: bool = True) -> Lookup:
@@ -69,7 +69,7 @@ def as_frame(cells: Mapping[str, Any], kinds: Mapping[str, Any]) -> pd.DataFrame
 
 
 def numbers_of(words: Sequence[str | None], kind: str = "number") -> list[float]:
-    """Return those of some words that spell numbers, or else dates or times, in seconds."""
+    """Parse words as numbers, or as dates or times in seconds. Skip those that do not parse."""
     found = []
     for word in filter(None, words):
         with suppress(ValueError):
@@ -81,8 +81,10 @@ def numbers_of(words: Sequence[str | None], kind: str = "number") -> list[float]
     return [number for number in found if math.isfinite(number)]
 
 
-def made_up(column: Column, odd: NDArray[np.bool_], random: np.random.Generator) -> NDArray[Any]:
-    """Return cells like the training rows', but for the `odd` ones."""
+def example_cells(
+    column: Column, odd: NDArray[np.bool_], random: np.random.Generator
+) -> NDArray[Any]:
+    """Draw cells like the training rows'. The `odd` ones are gaps, new words or far values."""
     n, is_gap = len(odd), odd & (random.random(len(odd)) < 0.5)
     if isinstance(column, Category):
         words = random.choice(np.array([level or "" for level in column.levels] or [""], object), n)

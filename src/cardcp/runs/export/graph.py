@@ -23,7 +23,7 @@ from cardcp.runs.export.simplifying import simplified
 
 OPSET, ML_OPSET, IR_VERSION = 18, 2, 9
 INSIDE = "cardcp/"  # in front of every name but the user's and the outputs'
-WHERE_REFUSED = {"set": True, "accepted": False}  # all else is NaN
+WHERE_REFUSED = {"set": True, "accepted": False}  # for a row that Python refuses. Others are NaN
 TAKE_NUMBERS = {"add", "sub", "rsub", "mul", "div", "lt", "le", "gt", "ge", "eq", "ne", "where"}
 TAKE_NUMBERS |= {"clamp", "masked_fill"}
 
@@ -51,7 +51,7 @@ def traced(
         )
         assert converted
         model = simplified(converted.model, INSIDE)
-    return _behind_inputs(model, served, keys, names, outputs)
+    return _with_named_inputs(model, served, keys, names, outputs)
 
 
 def input_names(served: Served, outputs: list[str]) -> dict[str, str]:
@@ -80,7 +80,7 @@ def _outputs(served: Served, given: Mapping[Any, Tensor]) -> Tensors:
     return outputs
 
 
-def _behind_inputs(
+def _with_named_inputs(
     model: Any, served: Served, keys: list[Any], names: Mapping[str, str], outputs: list[str]
 ) -> Any:
     inner = model.graph
@@ -131,10 +131,10 @@ def _quietly() -> Iterator[None]:
 
 
 class Folding(TorchFunctionMode):
-    """Computes at once whatever does not depend on the rows, so that code may branch on it.
+    """Folds constants while tracing: what does not depend on the inputs is computed eagerly.
 
-    The model's tensors are no part of the traced module, and so keep their values. Those that meet
-    a row become the graph's constants.
+    So code may branch on it. The model's tensors are not registered in the traced module, and keep
+    their values. Those that are combined with an input become the graph's constants.
 
     Args:
         replaced: By their names, the functions that stand in for torch's.
@@ -148,10 +148,10 @@ class Folding(TorchFunctionMode):
         leaves = tree_leaves((args, kwargs := kwargs or {}))
         leaves += [end for s in leaves if isinstance(s, slice) for end in (s.start, s.stop)]
         if not any(isinstance(each, FakeTensor | torch.SymInt) for each in leaves):
-            return _at_once(func, *args, **kwargs)
+            return _untraced(func, *args, **kwargs)
         name = func.__name__.strip("_")
         if name in TAKE_NUMBERS and any(getattr(e, "dtype", 0) == torch.float64 for e in leaves):
-            args, kwargs = _in_double((args, kwargs), also_whole=name == "clamp")
+            args, kwargs = _in_double((args, kwargs), also_integers=name == "clamp")
         if own := self.replaced.get(name):
             with Folding({k: v for k, v in self.replaced.items() if k != name}):
                 if (found := own(*args, **kwargs)) is not NotImplemented:
@@ -161,16 +161,16 @@ class Folding(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-def _at_once(func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _untraced(func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     with _disable_current_modes(), torch._C.DisableTorchFunction():
         return func(*args, **kwargs)
 
 
-def _in_double(arguments: Any, also_whole: bool) -> Any:
-    """The exporter would round Python's numbers to single precision."""
+def _in_double(arguments: Any, also_integers: bool) -> Any:
+    """Make Python's numbers float64 tensors. The exporter would round them to single precision."""
 
     def tensor(number: float) -> Any:
-        is_wanted = also_whole or isinstance(number, float) or abs(number) > 2**24
-        return _at_once(torch.tensor, number, dtype=torch.float64) if is_wanted else number
+        is_wanted = also_integers or isinstance(number, float) or abs(number) > 2**24
+        return _untraced(torch.tensor, number, dtype=torch.float64) if is_wanted else number
 
     return tree_map_only((float, int), tensor, arguments)

@@ -1,4 +1,4 @@
-"""The parts that no graph can hold, each with the nearest choice that exports."""
+"""The calibrations that cannot be exported, each with the nearest choice that can."""
 
 from collections.abc import Iterator
 
@@ -17,7 +17,7 @@ def refuse(faults: Iterator[tuple[str, str]]) -> None:
 
 
 def of_method(method: Method | None) -> Iterator[tuple[str, str]]:
-    """Yield each such part of a calibration, and the remedy."""
+    """Yield each part of a calibration that cannot be exported, and the remedy."""
     if method is None:
         raise CardcpError(
             "This model is not calibrated, so it has no sets or intervals to export. Calibrate it "

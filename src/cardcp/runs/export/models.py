@@ -25,7 +25,7 @@ from cardcp.runs.export.windows import Windows
 def served(
     predictor: Any, x: Any = None, labels: Sequence[str] | None = None, as_array: bool = False
 ) -> Served:
-    """Return a copy of a `Predictor` on the CPU, behind its inputs. See `Table` and `Network`."""
+    """Wrap a CPU copy of a `Predictor` for export. `Table` and `Network` explain the arguments."""
     limits.refuse(_of_model(predictor))
     limits.refuse(limits.of_method(predictor.method))
     predictor = predictor.replaced(model=copy.deepcopy(predictor.model).requires_grad_(False))

@@ -1,4 +1,4 @@
-"""Torch's functions that ONNX Runtime lacks, or has only for some dtypes, in those that it has."""
+"""Replacements for torch functions that ONNX Runtime lacks, lacks for a dtype, or runs slowly."""
 
 import math
 from collections.abc import Callable
@@ -25,8 +25,8 @@ def _polynomial(coefficients: list[Any], x: Tensor) -> Tensor:
     return reduce(lambda found, coefficient: found * x + coefficient, coefficients)
 
 
-def _is_lone(x: Tensor, dims: tuple[Any, ...]) -> bool:
-    """Return whether they name one axis, whose length is always 1."""
+def _is_unit_axis(x: Tensor, dims: tuple[Any, ...]) -> bool:
+    """Return whether `dims` is one axis, whose length is always 1."""
     size = x.shape[dims[0]] if len(dims) == 1 and isinstance(dims[0], int) else None
     return isinstance(size, int) and size == 1
 
@@ -93,7 +93,7 @@ def _isinf(x: Tensor) -> Any:
 
 @_replaces
 def _all(x: Tensor, *dim: int, **keys: Any) -> Any:
-    return x.select(dim[0], 0) if _is_lone(x, dim) and not keys else NotImplemented
+    return x.select(dim[0], 0) if _is_unit_axis(x, dim) and not keys else NotImplemented
 
 
 @_replaces
@@ -103,7 +103,7 @@ def _take(x: Tensor, index: Tensor) -> Tensor:
 
 @_replaces
 def _getitem(x: Tensor, index: Any) -> Any:
-    """GatherND takes several times as long as Gather, and that as GatherElements."""
+    """Gather is several times as fast as GatherND, and GatherElements is faster again."""
     if not isinstance(index, Tensor) or index.dtype != torch.int64 or not index.ndim:
         return NotImplemented
     if all(isinstance(size, int) and size == 1 for size in x.shape[1:]):
@@ -127,7 +127,7 @@ def _nanmean(x: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
 
 @_replaces
 def _cummax(x: Tensor, dim: int) -> Any:
-    """By doubling."""
+    """Take the running maximum in log₂(length) steps, each with twice the offset of the last."""
     x = x.movedim(dim, -1)
     for power in range(math.ceil(math.log2(x.shape[-1]))):
         x = torch.cat([x[..., : 2**power], x[..., 2**power :].maximum(x[..., : -(2**power)])], -1)
@@ -147,7 +147,7 @@ def _argsort(x: Tensor, dim: int = -1, descending: bool = False, stable: bool = 
 
 @_replaces
 def _searchsorted(rising: Tensor, values: Tensor) -> Tensor:
-    """Descend a tree over one fixed sequence."""
+    """Search one constant sequence as a tree, with at most `FAN` comparisons at each level."""
     depth = max(1, math.ceil(math.log(len(rising) + 1, FAN)))
     fan = math.ceil((len(rising) + 2) ** (1 / depth))
     rising = pad(rising, (0, fan**depth - len(rising)), value=math.inf)
@@ -175,7 +175,7 @@ def _embedding_bag(bags: Tensor, weight: Tensor, *_: Any, mode: str = "mean", **
 
 @_replaces
 def _view(x: Tensor, *shape: Any) -> Any:
-    """Work out a float32's bits from its value, which is no NaN."""
+    """For `view(torch.int32)`, compute a float32's bits from its value, which must not be NaN."""
     if shape != (torch.int32,) or x.dtype != torch.float32:
         return NotImplemented
     size = x.double().abs().clamp(max=2.0**128)  # the pattern of infinity continues the others'
@@ -187,7 +187,7 @@ def _view(x: Tensor, *shape: Any) -> Any:
 @_replaces
 def _sum(x: Tensor, dim: Any = None, keepdim: bool = False, **keys: Any) -> Any:
     """ONNX Runtime's ReduceSum rounds large whole numbers, where a hash needs them to wrap."""
-    if x.is_floating_point() and _is_lone(x, (dim,)) and not keys:
+    if x.is_floating_point() and _is_unit_axis(x, (dim,)) and not keys:
         return x.clone() if keepdim else x.select(dim, 0).clone()
     if x.dtype != torch.int64 or (x.ndim, dim, keepdim) != (2, 1, False) or keys:
         return NotImplemented

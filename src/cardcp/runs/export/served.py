@@ -51,7 +51,7 @@ class Lookup(NamedTuple):
     def of_words(
         cls, source: str, words: Iterable[Any], read: Callable[[list[str]], Any], default: int
     ) -> "Lookup":
-        """Ask Python's reader what it makes of the usual spellings of some words, and of a gap."""
+        """Tabulate the codes that `read` gives to the words' usual spellings, and to gaps."""
         known = [word for word in words if word is not None]
         texts = {text for word in known for text in _spellings(word)} | {"0", "1"}
         if len(known) <= MOST_PADDED:
@@ -62,7 +62,7 @@ class Lookup(NamedTuple):
         return cls(source, codes, default)
 
     def __call__(self, numbers: Tensor) -> Tensor:
-        """Look up numbers. Text is looked up in front of the traced graph."""
+        """Look up numbers. Torch has no text, so a LabelEncoder node looks that up instead."""
         keys, codes = torch.tensor([*self.codes], dtype=torch.float64), [*self.codes.values()]
         places = torch.searchsorted(keys[:-1], numbers)
         found = torch.tensor(codes)[places].where(keys[places] == numbers, self.default)
@@ -71,7 +71,7 @@ class Lookup(NamedTuple):
 
 @dataclass(frozen=True)
 class Placed(Segments):
-    """Segments that a `Lookup` has found among the calibration's."""
+    """Segments given as each row's index among the calibration's, which a `Lookup` has found."""
 
     found: Tensor
 
@@ -84,10 +84,10 @@ class Placed(Segments):
 
 
 class Served(ABC):
-    """A subclass reads one form of input.
+    """A predictor as an ONNX file serves it. Each form of input has a subclass.
 
     Attributes:
-        words: By a key of its own, the lookups of the inputs that are text.
+        words: The lookups of the text inputs, by the keys under which `answers` gets their codes.
         about: Further metadata, as plain values.
     """
 
@@ -105,14 +105,14 @@ class Served(ABC):
 
     @abstractmethod
     def examples(self, random: np.random.Generator) -> Feed:
-        """Make up some rows, usual and odd, that Python takes."""
+        """Draw valid rows, some of them unusual, on which the file is compared with Python."""
 
     @abstractmethod
     def expected(self, feed: Feed) -> Tensors:
-        """Return what Python gives for them, through its own reader."""
+        """Return Python's outputs for these rows, read as Python reads them."""
 
     def refine(self) -> bool:
-        """Trace in double precision from now on, and return whether that is new."""
+        """Switch to tracing in double precision. Return False if there is nothing to switch."""
         return False
 
     def shaped(self, found: Tensors) -> Tensors:

@@ -18,12 +18,12 @@ NEUTRAL = {"Add": 0, "Mul": 1, "Or": False, "And": True, "Max": -math.inf, "Min"
 NEUTRAL_SECOND = NEUTRAL | {"Sub": 0, "Div": 1}
 POINTWISE = {*NEUTRAL_SECOND, "Where", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Equal"}
 UNARY = {"Abs", "Cast", "Clip", "Exp", "Log", "Neg", "Not", "Reciprocal", "Sqrt"}
-LARGE = 8  # numbers in a row
+LARGE = 8  # numbers for each row, from which dropping a last axis of length 1 pays
 _numbers = count()
 
 
 def simplified(model: ir.Model, prefix: str) -> onnx.ModelProto:
-    """Also rename everything, to the prefix and a number."""
+    """Simplify the graph, and rename every node and value to the prefix and a number."""
     common.InlinePass()(model)
     for _ in range(2):
         fold_constants(model, onnx_shape_inference=True)
@@ -51,7 +51,7 @@ def _drop_neutral(node: ir.Node) -> None:
         for table, (x, other) in (NEUTRAL_SECOND, node.inputs), (NEUTRAL, node.inputs[::-1]):
             constant = _constant(other)
             if constant is not None and (constant == table.get(node.op_type, math.nan)).all():
-                _skip(node, x)
+                _bypass(node, x)
 
 
 def _use_scalars(node: ir.Node) -> None:
@@ -61,15 +61,16 @@ def _use_scalars(node: ir.Node) -> None:
     if node.op_type in POINTWISE and any(has_rank):
         for place, x in enumerate(node.inputs):
             if (constant := _constant(x)) is not None and constant.size == 1 and constant.ndim:
-                node.replace_input_with(place, _new(node, constant.reshape(())))
+                node.replace_input_with(place, _add_constant(node, constant.reshape(())))
 
 
 def _clip_once(node: Any) -> None:
+    """Turn Min(Max(x, low), high) into one Clip."""
     inner = node.op_type == "Min" and node.inputs[0].producer()
     if inner and inner.op_type == "Max" and len(inner.inputs) == len(node.inputs) == 2:
         inputs = [*inner.inputs, node.inputs[1]]
         if all(_constant(end) is not None and _shape(end) == () for end in inputs[1:]):
-            _become(node, "Clip", inputs)
+            _rewrite(node, "Clip", inputs)
 
 
 def _drop_last_axis(node: Any) -> None:
@@ -80,7 +81,7 @@ def _drop_last_axis(node: Any) -> None:
         return
     if output.is_graph_output() or any(x is not None and x.shape is None for x in node.inputs):
         return
-    last, readers = _new(node, np.array([-1])), [*output.uses()]
+    last, readers = _add_constant(node, np.array([-1])), [*output.uses()]
     for place, x in enumerate(node.inputs):
         if _shape(x):
             node.prepend(squeeze := ir.node("Squeeze", [x, last]))
@@ -94,15 +95,15 @@ def _drop_last_axis(node: Any) -> None:
 
 
 def _reshape_once(node: ir.Node) -> None:
-    """Turn a run of nodes that move no number into one Reshape, or none."""
+    """Turn a chain of nodes that only change the shape into one Reshape, or none."""
     source: Any = node.outputs[0]
     while (producer := source.producer()) and _only_reshapes(producer):
         source = producer.inputs[0]
-    if source is node.outputs[0] or _skip(node, source):
+    if source is node.outputs[0] or _bypass(node, source):
         return
     sizes = [size if isinstance(size, int) else -1 for size in _shape(node.outputs[0]) or ()]
     if node.outputs[0].shape is not None and sizes.count(-1) <= 1 and 0 not in sizes:
-        _become(node, "Reshape", [source, _new(node, np.array(sizes, np.int64))])
+        _rewrite(node, "Reshape", [source, _add_constant(node, np.array(sizes, np.int64))])
 
 
 def _only_reshapes(node: ir.Node) -> bool:
@@ -151,7 +152,7 @@ def _branch(graph: Any) -> None:
     graph.sort()
 
 
-def _become(node: ir.Node, kind: str, inputs: list[ir.Value]) -> None:
+def _rewrite(node: ir.Node, kind: str, inputs: list[ir.Value]) -> None:
     node.op_type = kind
     node.attributes.clear()
     node.resize_inputs(len(inputs))
@@ -159,7 +160,7 @@ def _become(node: ir.Node, kind: str, inputs: list[ir.Value]) -> None:
         node.replace_input_with(place, value)
 
 
-def _skip(node: ir.Node, source: Any) -> bool:
+def _bypass(node: ir.Node, source: Any) -> bool:
     """Let the node's readers read the source, if that has the same shape."""
     output = node.outputs[0]
     if fits := _shape(source) is not None and _shape(source) == _shape(output):
@@ -169,7 +170,7 @@ def _skip(node: ir.Node, source: Any) -> bool:
 
 
 def _shape(value: ir.Value | None) -> tuple[int | str, ...] | None:
-    """An axis of unknown length equals no other."""
+    """Return the shape. An axis of unknown length gets a name that equals no other."""
     if value is None or value.shape is None:
         return None
     sizes = (size if isinstance(size, int) else size.value for size in value.shape)
@@ -180,7 +181,7 @@ def _constant(value: ir.Value | None) -> Any:
     return None if value is None or value.const_value is None else value.const_value.numpy()
 
 
-def _new(node: ir.Node, constant: Any) -> ir.Value:
+def _add_constant(node: ir.Node, constant: Any) -> ir.Value:
     assert node.graph is not None
     name = f"constant/{next(_numbers)}"
     value = ir.val(name, const_value=ir.tensor(constant, name=name))

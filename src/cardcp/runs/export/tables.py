@@ -11,7 +11,7 @@ from torch import Tensor
 from cardcp import tables
 from cardcp.data.columns import Category
 from cardcp.prediction import RowContext
-from cardcp.runs.export.columns import ODD, Reader, as_frame, made_up, numbers_of
+from cardcp.runs.export.columns import ODD, Reader, as_frame, example_cells, numbers_of
 from cardcp.runs.export.served import CHECKED_ROWS, NEW_WORD, Feed, Input, Lookup, Placed, Served
 from cardcp.tables.source import column_names
 
@@ -22,8 +22,8 @@ class Table(Served):
     """Takes one input for each column that the model or its calibration reads, or else `X`.
 
     Args:
-        labels: Those of all the columns of `fit`, in order. By default, the model's own.
-        as_array: Whether they came as an array. One that held words is served by its columns.
+        labels: The user's names of all the columns given to `fit`. By default, the model's.
+        as_array: Whether `fit` got an array. An array with text still gets an input per column.
     """
 
     def __init__(self, predictor: Any, labels: Sequence[str] | None, as_array: bool) -> None:
@@ -86,7 +86,7 @@ class Table(Served):
     def examples(self, random: np.random.Generator) -> Feed:
         features, n = self.known.features, CHECKED_ROWS
         odd = np.where(random.random(n) < 2 * ODD, random.integers(len(features), size=n), -1)
-        cells = {c.name: made_up(c, odd == j, random) for j, c in enumerate(features)}
+        cells = {c.name: example_cells(c, odd == j, random) for j, c in enumerate(features)}
         if self.by and self.by not in cells:
             cells[self.by] = random.choice(np.array([*self.method.segments, NEW_WORD], object), n)
         elif self.by and SEGMENT not in self.words and not self.as_array:

@@ -11,7 +11,7 @@ from torch import Tensor
 from cardcp import tables
 from cardcp.conformal.limits import LARGEST
 from cardcp.data.columns import Category
-from cardcp.runs.export.columns import DAY, Reader, made_up
+from cardcp.runs.export.columns import DAY, Reader, example_cells
 from cardcp.runs.export.served import Feed, Input, Served, Tensors
 
 CHECKED_WINDOWS = 12
@@ -67,7 +67,7 @@ class Windows(Served):
         days = 20_000 + np.arange(n)[:, None] + layout.clock.days * np.arange(self.steps)
         feed = {self.past: past} | ({self.time: np.floor(DAY * days)} if layout.cycles else {})
         for column in layout.covariates:
-            own = made_up(column, np.zeros(n * self.steps, bool), random).reshape(n, -1)
+            own = example_cells(column, np.zeros(n * self.steps, bool), random).reshape(n, -1)
             is_barred = (column.name, "given") in self.words and own == ""
             feed[column.name] = np.where(is_barred, "new", own) if np.any(is_barred) else own
         return feed

@@ -23,8 +23,8 @@ NEEDED = ("onnx", "onnxscript", "onnxruntime")
 LIBRARIES = ("cardcp.", "torch", "onnx", "builtins", "contextlib", "sympy")  # not the user's code
 OLDEST_TORCH = "2.14"  # as in the extra
 TOLERANCE = 1e-3  # of an interval's length, or of a probability
-RANKS = 0.03  # of novelty, whose neighbouring ranks rounding may swap
-MOST_DIFFERING = 0.01  # of the values, and at least one: rounding tips a row that is on a threshold
+NOVELTY_TOLERANCE = 0.03  # of its p-value, since rounding may swap neighbouring ranks
+MOST_DIFFERING = 0.01  # of the values, or one, since rounding may move a row across a threshold
 
 
 def export(served: Served, path: str | os.PathLike[str], overwrite: bool) -> None:
@@ -41,7 +41,7 @@ def export(served: Served, path: str | os.PathLike[str], overwrite: bool) -> Non
     path = Path(path).expanduser().resolve()
     _check_replaceable(path, overwrite)
     feed = served.examples(np.random.default_rng(0))
-    with warnings.catch_warnings(action="ignore"), torch.no_grad():  # of the odd rows
+    with warnings.catch_warnings(action="ignore"), torch.no_grad():  # unusual rows would warn
         expected = {k: v.numpy() for k, v in served.shaped(served.expected(feed)).items()}
     while True:
         content, found = _exported(served, feed, [*expected])
@@ -84,7 +84,7 @@ def _exported(served: Served, feed: Feed, outputs: list[str]) -> tuple[bytes, Fe
 
 
 def _metadata(served: Served, names: Mapping[str, str]) -> dict[str, str]:
-    """Each value is JSON, but for those that are plain words."""
+    """Return the file's metadata. Strings stay as they are, and other values become JSON."""
     kinds = {names[each.name]: each.kind for each in served.inputs}
     own: dict[str, Any] = {"columns": [*names], "inputs": kinds}
     own |= served.about | {"alpha": served.method.score.alpha, "version": __version__}
@@ -99,7 +99,7 @@ def _metadata(served: Served, names: Mapping[str, str]) -> dict[str, str]:
 def _differing(found: Feed, expected: Feed) -> str | None:
     """Return the name of an output in which the file and Python disagree, if there is one."""
     for name, wanted in expected.items():
-        allowed: Any = RANKS if name == "novelty" else TOLERANCE
+        allowed: Any = NOVELTY_TOLERANCE if name == "novelty" else TOLERANCE
         if (band := name.removesuffix("lower").removesuffix("upper")) != name or name == "mean":
             band = band.removeprefix("mean")
             lengths = expected[f"{band}upper"] - expected[f"{band}lower"]
@@ -116,7 +116,7 @@ def _differing(found: Feed, expected: Feed) -> str | None:
 
 
 def _explained(error: BaseException) -> str:
-    """Name the innermost part of the user's own that was running, and the first cause."""
+    """Return a message that names the user's class in which tracing failed, and the root cause."""
     part = "This model"
     while True:
         for frame, _ in traceback.walk_tb(error.__traceback__):
