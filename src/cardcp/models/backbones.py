@@ -88,11 +88,6 @@ class ImageBackbone(nn.Module):
         blank = torch.zeros(1, self.view.channels, self.view.size, self.view.size)
         return [part.shape[1] for part in self.eval().forward_features(blank)]
 
-    @property
-    def has_frozen_head(self) -> bool:
-        """Whether the head of a user's file is used as it is."""
-        return self.head == "own" and self.mode == "frozen"
-
     def forward(self, pixels: Tensor) -> Tensor:
         return self.network(pixels)[..., self.columns]
 
@@ -104,9 +99,8 @@ class ImageBackbone(nn.Module):
         """Refuse a head that fits far better in another order. Warn, if the order was `given`."""
         columns = self.columns.cpu()
         order = columns.argsort()  # the class of each of the head's outputs
-        if misfit := label_misfit(
-            logits[:, order], columns[y], [classes[i] for i in order.tolist()]
-        ):
+        names = [classes[i] for i in order.tolist()]
+        if misfit := label_misfit(logits[:, order], columns[y], names):
             message = f"{misfit} Set data.classes to the order that {self.weights} trained in."
             if not given:
                 raise CardcpError(message)
@@ -167,10 +161,8 @@ def resolve_backbone(cls: Any, keys: Mapping[str, Any], found: "Collection") -> 
     elif keys["size"] is None and head != "new" and sha256:
         size = _trained_size(build, network, Path(weights), side)
     mode = _mode(keys["mode"], weights != "none", head != "new", len(found.rows.y))
-    resolved = dict(
-        zip(SHARED_KEYS, (weights, sha256, mode, head, size, keys.get("mirror")), strict=True)
-    )
-    return own | (published.keys if published else {}) | resolved
+    shared = weights, sha256, mode, head, size, keys.get("mirror")
+    return own | (published.keys if published else {}) | dict(zip(SHARED_KEYS, shared, strict=True))
 
 
 def imagenet_columns(classes: Sequence[object]) -> list[int]:

@@ -121,10 +121,8 @@ class Model(nn.Module, ABC):
 
     def encode(self, x: Tensor) -> Tensor:
         """Return a table's rows standardised, on the model's device and in its dtype."""
-        own = (
-            value for value in (*self.parameters(), *self.buffers()) if value.is_floating_point()
-        )
-        return self.preprocessing.encode_x(x).to(next(own, torch.empty(0)))
+        floats = filter(torch.is_floating_point, (*self.parameters(), *self.buffers()))
+        return self.preprocessing.encode_x(x).to(next(floats, torch.empty(0)))
 
     def noise(self, x: Tensor, *shape: int) -> Tensor:
         """Return standard normal numbers, (n, *shape), from the seed and each row alone."""
@@ -132,8 +130,7 @@ class Model(nn.Module, ABC):
 
     def from_logits(self, x: Tensor, logits: Tensor, features: Tensor | None = None) -> Prediction:
         """Take shape (n, C)."""
-        keys = self._keys(x)
-        return ClassPrediction(logits.detach().cpu(), keys, features=_plain(features))
+        return ClassPrediction(logits.detach().cpu(), self._keys(x), features=_plain(features))
 
     def from_points(self, x: Tensor, means: Tensor, features: Tensor | None = None) -> Prediction:
         """Take shape (n, d). Such a model sets `gives_distribution` to False."""
@@ -167,9 +164,6 @@ class Model(nn.Module, ABC):
     def _keys(self, x: Tensor) -> Tensor:
         keys = row_keys(x, self.seed)
         return keys if self._repeats is None else self._repeats.told_apart(keys)
-
-    def _validate(self, prediction: Prediction, y: Tensor) -> None:
-        self.validation_metrics = self.target.validation(prediction, y)
 
 
 def _exact(values: Tensor) -> Tensor:

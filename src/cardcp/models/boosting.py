@@ -80,10 +80,8 @@ def check_lightgbm(model: str) -> None:
     def lines(key: str) -> list[list[int]]:
         return [[*map(int, line.split())] for line in re.findall(f"^{key}=(.*)", model, re.M)]
 
-    keys, inputs = (
-        ("left_child", "right_child", "split_feature"),
-        lines("max_feature_idx")[0][0] + 1,
-    )
+    keys = "left_child", "right_child", "split_feature"
+    inputs = lines("max_feature_idx")[0][0] + 1
     for left, right, columns in zip(*map(lines, keys), strict=True):
         splits, children = len(left), torch.tensor([left, right], dtype=torch.int64).T
         children = children.where(children < splits, 2 * splits + 1)
@@ -103,6 +101,5 @@ def check_xgboost(model: bytes) -> None:
 
 
 def _class(package: str, prefix: str, task: str) -> Any:
-    return getattr(
-        library(package), prefix + ("Regressor" if task == "regression" else "Classifier")
-    )
+    kind = "Regressor" if task == "regression" else "Classifier"
+    return getattr(library(package), prefix + kind)

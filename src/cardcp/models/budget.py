@@ -41,21 +41,18 @@ ADVERSARIAL = Steps(4000, 0.25, 20_000)
 
 def prior(settings: Settings, data: "Data") -> dict[str, Any]:
     recipe = RECIPES[data.preprocessing.form](settings, data)
-    if has_own_loss(settings):  # the tilings would draw f back to the mean
+    loss = settings["model"]["prior"].get("loss")
+    if loss.get("_target_") if isinstance(loss, dict) else loss:
+        # A user's loss may aim at a quantile, and the tilings would pull f back to the mean.
         recipe |= under("model.prior", {"noise_weighting": 0.0, "tiles": None})
     return recipe
 
 
-def has_own_loss(settings: Settings) -> bool:
-    loss = settings["model"]["prior"].get("loss")
-    return bool(loss.get("_target_") if isinstance(loss, dict) else loss)
-
-
 def diffusion(settings: Settings, data: "Data") -> dict[str, Any]:
-    second_classifier = not data.preprocessing.features and not data.preprocessing.target.continuous
-    second_classifier &= settings["denoiser"]["kind"] != "paper_features"
-    usual = {"series": _series_diffusion}.get(data.preprocessing.form, _table_diffusion)
-    return (_image_diffusion if second_classifier else usual)(settings, data)
+    known, kind = data.preprocessing, settings["denoiser"]["kind"]
+    if not known.features and not known.target.continuous and kind != "paper_features":
+        return _image_diffusion(data)
+    return (_series_diffusion if known.form == "series" else _table_diffusion)(settings, data)
 
 
 def diffusion_rows(settings: Settings, data: "Data") -> int:
@@ -77,18 +74,17 @@ def plain_module(settings: Settings, data: "Data") -> dict[str, Any]:
 def _table_prior(settings: Settings, data: "Data") -> dict[str, Any]:
     plain = settings["backbone"]["kind"] in PAPERS_BACKBONES
     recipe: dict[str, Any] = {"ema": 0.98, "tolerance": 0.005, "validation": 0.2, "lr": 0.02}
-    recipe |= (
-        {"members": 1, "noise_weighting": 0.0} if plain else {"members": 8, "noise_weighting": 1.0}
-    )
+    recipe |= {"members": 1 if plain else 8, "noise_weighting": 0.0 if plain else 1.0}
     if plain or not data.preprocessing.target.continuous:  # on classes SOAP did no better
         recipe |= {"optimizer": "adam", "neighbours": 0}
         recipe |= {"trees": True} if not plain and _affords_trees(data) else {}
+        budget = ADAM
     else:
         recipe |= {"optimizer": "soap", "neighbours": 0}
         recipe |= {"tiles": True} if _affords_tiles(data) else {}
         recipe |= {"lr": 0.04} if data.training_size < 2000 else {}
-    soap = SOAP if data.training_size < MANY_ROWS else WIDE_SOAP
-    steps = table_steps(settings, data, "prior", soap if recipe["optimizer"] == "soap" else ADAM)
+        budget = SOAP if data.training_size < MANY_ROWS else WIDE_SOAP
+    steps = table_steps(settings, data, "prior", budget)
     return under("model.prior", recipe) | steps | table_backbone(data)
 
 
@@ -158,7 +154,7 @@ def _image_prior(settings: Settings, data: "Data") -> dict[str, Any]:
     return under("model.prior", recipe)
 
 
-def _image_diffusion(settings: Settings, data: "Data") -> dict[str, Any]:
+def _image_diffusion(data: "Data") -> dict[str, Any]:
     rows = data.training_size
     steps = {"batch_size": 2 * _image_batch(rows), "epochs": _within(400_000 / rows, 3, 30)}
     return under("model.diffusion", {"lr": 0.003, "width": 256, "members": 1, **steps})
@@ -209,8 +205,8 @@ def _image_batch(rows: int) -> int:
     return 32 if rows < 2000 else 128 if rows < 200_000 else 256
 
 
-def _within(epochs: float, fewest: int, most: int) -> int:
-    return min(max(math.ceil(epochs), fewest), most)
+def _within(count: float, fewest: int, most: int) -> int:
+    return min(max(math.ceil(count), fewest), most)
 
 
 RECIPES = {

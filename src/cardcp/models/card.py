@@ -61,9 +61,7 @@ class Card(Model):
         self, target: Target, prior: Prior, denoiser: Denoiser, schedule: Schedule, seed: int = 0
     ) -> None:
         super().__init__(Preprocessing.of(target), None, seed)
-        for part, kind in zip(
-            (prior, denoiser, schedule), (Prior, Denoiser, Schedule), strict=True
-        ):
+        for part, kind in ((prior, Prior), (denoiser, Denoiser), (schedule, Schedule)):
             if not isinstance(part, kind):
                 raise CardcpError(f"{type(part).__name__} must subclass cardcp.{kind.__name__}.")
         self.target, self.prior = target, prior
@@ -73,21 +71,13 @@ class Card(Model):
 
     @classmethod
     def build(
-        cls,
-        preprocessing: Preprocessing,
-        backbone: Backbone,
-        seed: int,
-        parts: Parts,
-        *,
-        prior: Any = None,
-        diffusion: Any = None,
-        **keys: Any,
+        cls, preprocessing: Preprocessing, backbone: Backbone, seed: int, parts: Parts, **keys: Any
     ) -> Self:
-        target, recipe = preprocessing.target, DiffusionRecipe(**diffusion)
+        target, recipe = preprocessing.target, DiffusionRecipe(**keys.pop("diffusion"))
         sizes = {key: getattr(recipe, key) for key in ("width", "members", "components")}
         offered = {"image": preprocessing.image, "one_network": not preprocessing.features}
         denoiser = parts("denoiser", cls.default_denoiser, target=target, **offered, **sizes)
-        prior = new_prior(preprocessing, backbone, seed, prior, denoiser.image_input)
+        prior = new_prior(preprocessing, backbone, seed, keys.pop("prior"), denoiser.image_input)
         schedule = parts("schedule", denoiser.default_schedule, timesteps=recipe.timesteps)
         self = cls(target, prior, denoiser, schedule, seed, **keys)
         self.preprocessing, self.recipe = preprocessing, recipe
@@ -138,9 +128,8 @@ class Card(Model):
     def predict(self, x: Any, sampling: Sampling | None = None) -> Prediction:
         prior, encoding = self._encode(x)
         sampling = sampling or Sampling(SAMPLER, self.target.n_samples)
-        return self._diffusing.diffused(
-            prior, self.denoiser, encoding, sampling, self.temperature.item()
-        )
+        tau = self.temperature.item()
+        return self._diffusing.diffused(prior, self.denoiser, encoding, sampling, tau)
 
     def sample(self, x: Any, n_samples: int) -> Tensor:
         """Return independent draws of y, shape (n, N, d)."""
@@ -174,17 +163,14 @@ class Card(Model):
         encoding, target = self.denoiser.encode(inputs, f), self._diffusing
         least = self.widening.least(doubt, encoding.centre, target.units)  # type: ignore[attr-defined]
         wide = self.denoiser.widened(encoding, doubt.variance.to(f), least.to(f))
-        return prior, Encoding(
-            *if_any(doubt.odd, [*vars(wide).values()], [*vars(encoding).values()])
-        )
+        fields = if_any(doubt.odd, [*vars(wide).values()], [*vars(encoding).values()])
+        return prior, Encoding(*fields)
 
     def _dataloaders(self, out_of_fold: OutOfFold, data: "Data", seed: int) -> tuple[Any, Folds]:
         """Return the loaders of the diffusion stage, and the rows that its members hold out."""
         folds = self.prior.denoiser_folds(out_of_fold, self.denoiser.members, seed)
-        size = self.recipe.batch_size
-        return row_dataloaders(
-            out_of_fold.rows, folds, size, seed, data.job_ranks, data.batch_loading
-        ), folds
+        rows, size = out_of_fold.rows, self.recipe.batch_size
+        return row_dataloaders(rows, folds, size, seed, data.job_ranks, data.batch_loading), folds
 
     @torch.no_grad()
     def _finish(self, rows: HeldOut, data: "Data") -> None:

@@ -1,6 +1,6 @@
 """`model=card_paper`: the recipe of Han, Zheng and Zhou (2022)."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
@@ -53,16 +53,9 @@ class CardPaper(Card):
 
     @classmethod
     def build(
-        cls,
-        preprocessing: Preprocessing,
-        backbone: Any,
-        seed: int,
-        parts: Any,
-        *,
-        diffusion: Any = None,
-        **keys: Any,
+        cls, preprocessing: Preprocessing, backbone: Any, seed: int, parts: Any, **keys: Any
     ) -> Self:
-        diffusion = dict(diffusion)
+        diffusion = dict(keys.pop("diffusion"))
         parts = partial(parts, **{key: diffusion.pop(key, None) for key in ("beta_end", "depth")})
         return super().build(preprocessing, backbone, seed, parts, diffusion=diffusion, **keys)
 
@@ -84,10 +77,8 @@ class CardPaper(Card):
             noisy = partial(dropped_out, prior.network, self.target.outputs)
             rows = rows._replace(x=Mapped(noisy, rows.x))
         # Classes keep some of f_φ's held-out rows out of this stage too, to fit τ on.
-        held_out = out_of_fold.folds.held_out[:1].expand(self.denoiser.members, -1) & (
-            not continuous
-        )
-        folds, size = Folds(held_out, rows.weight), self.recipe.batch_size
+        held_out = out_of_fold.folds.held_out[:1].expand(self.denoiser.members, -1)
+        folds, size = Folds(held_out & (not continuous), rows.weight), self.recipe.batch_size
         train, _ = row_dataloaders(rows, folds, size, seed, data.job_ranks, data.batch_loading)
         return (train, Kept([])), folds
 
@@ -101,14 +92,11 @@ def for_data(name: str) -> dict[str, Any]:
 def unscaled(known: Preprocessing) -> Preprocessing:
     """`data.scaling=none`: the networks see a table's numbers as they are."""
 
-    def plain(column: Any) -> Any:
-        return (
-            replace(column, centre=0.0, mean=0.0, scale=1.0) if column.kind == "number" else column
-        )
+    def plain(columns: Sequence[Any]) -> list[Any]:
+        identity = {"centre": 0.0, "mean": 0.0, "scale": 1.0}
+        return [replace(each, **identity) if each.kind == "number" else each for each in columns]
 
-    return replace(
-        known, features=[*map(plain, known.features)], targets=[*map(plain, known.targets)]
-    )
+    return replace(known, features=plain(known.features), targets=plain(known.targets))
 
 
 def _for_tables(settings: Mapping[str, Any], preprocessing: Preprocessing) -> dict[str, Any]:
@@ -131,11 +119,8 @@ def _for_tables(settings: Mapping[str, Any], preprocessing: Preprocessing) -> di
         diffusion |= {"batch_size": 256, "amsgrad": False}
         diffusion |= {"timesteps": 50, "beta_end": 0.4} if name in FEW_TIMESTEPS else {}
         backbone |= {"dropout": 0.0}
-    return (
-        under("backbone", backbone)
-        | under("model.prior", prior)
-        | under("model.diffusion", diffusion)
-    )
+    stages = under("model.prior", prior) | under("model.diffusion", diffusion)
+    return under("backbone", backbone) | stages
 
 
 def _for_images(settings: Mapping[str, Any], preprocessing: Preprocessing) -> dict[str, Any]:

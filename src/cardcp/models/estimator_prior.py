@@ -179,9 +179,8 @@ class EstimatorPrior(Prior):
         if not hasattr(estimator, "get_params") or is_classifier(estimator) != classes:
             kind = "classifier" if classes else "regressor"
             raise UnsuitableError(f"prior is {estimator!r}. Give a scikit-learn {kind}.")
-        if classes and not any(
-            hasattr(estimator, m) for m in ("predict_proba", "decision_function")
-        ):
+        scores = hasattr(estimator, "predict_proba") or hasattr(estimator, "decision_function")
+        if classes and not scores:
             raise UnsuitableError(f"{estimator!r} gives no probabilities. Choose one that does.")
 
     def _needs_encoding(self) -> bool:

@@ -31,10 +31,8 @@ class Learner:
     @property
     def parts(self) -> list[Any]:
         """The estimator, and every one within it."""
-        inner = (
-            self.estimator.get_params().values() if hasattr(self.estimator, "get_params") else ()
-        )
-        return [p for p in (self.estimator, *inner) if hasattr(p, "fit") and not isclass(p)]
+        keys = self.estimator.get_params() if hasattr(self.estimator, "get_params") else {}
+        return [p for p in (self.estimator, *keys.values()) if hasattr(p, "fit") and not isclass(p)]
 
     @property
     def frozen(self) -> bool:
@@ -63,10 +61,9 @@ class Learner:
     @property
     def reads_encoded_y(self) -> bool:
         """A preset does, unless it was given a loss, which may need y's own units."""
-        own = self.estimator.get_params() if self.preset else {}
-        return (
-            self.preset and not own.get("objective") and own.get("loss_function") in (None, "RMSE")
-        )
+        keys = self.estimator.get_params() if self.preset else {}
+        usual_loss = not keys.get("objective") and keys.get("loss_function") in (None, "RMSE")
+        return self.preset and usual_loss
 
     def new(self, seed: int) -> Any:
         """Return an unfitted copy. Whatever in it was given no seed gets this one."""
@@ -77,9 +74,8 @@ class Learner:
             if isinstance(part, FrozenEstimator)
         }
         new = deepcopy(new, for_frozen) if for_frozen else new
-        unseeded = [
-            k for k, v in new.get_params().items() if k.endswith("random_state") and v is None
-        ]
+        keys = new.get_params()
+        unseeded = [key for key in keys if key.endswith("random_state") and keys[key] is None]
         for part in Learner(new).parts if boosting.most_threads() else ():
             if package(part) in ("lightgbm", "xgboost"):
                 part.set_params(n_jobs=boosting.most_threads())

@@ -18,10 +18,9 @@ from cardcp.data.preprocessing import Preprocessing
 from cardcp.errors import UnsuitableError
 from cardcp.folds import Folds
 from cardcp.models.base import Backbone, MakeTrainer
-from cardcp.models.prior import MOST_HELD_OUT, Conditions, OutOfFold, Prior
-from cardcp.networks.standardise import Standardise
+from cardcp.models.prior import MOST_HELD_OUT, Conditions, OutOfFold, Prior, member_folds
 from cardcp.randomness import key_columns, whole_keys
-from cardcp.training.hardware import fast_convolutions
+from cardcp.training.hardware import tf32_matmuls
 from cardcp.training.recipe import PriorRecipe
 
 if TYPE_CHECKING:
@@ -30,6 +29,22 @@ if TYPE_CHECKING:
 KEY = 2  # columns that hold a hash of x
 SAMPLE = 4096  # rows that scale the features
 MOST_CHECKED = 8192  # rows that check the order of a trained head's classes
+
+
+class Standardise(nn.Module):
+    """Subtracts the mean and divides by the sd, plus a floor for nearly constant features."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.mean, self.scale = nn.Buffer(torch.zeros(width)), nn.Buffer(torch.ones(width))
+
+    def fit(self, x: Tensor) -> None:
+        sd = x.std(0)
+        self.mean.copy_(x.mean(0))
+        self.scale.copy_(sd + 0.1 * sd.mean() + 1e-6)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (x - self.mean) / self.scale
 
 
 class NetworkPrior(Prior):
@@ -98,9 +113,8 @@ class NetworkPrior(Prior):
         folds, y = folds.of(rows), self.target.encode(rows.y)
         if self.probe is not None:
             scaled = Mapped(lambda some: self.scale_features(self._parts(some)[2]), rows.x)
-            loaders = row_dataloaders(
-                Batch(scaled, y), folds, size, seed, data.job_ranks, data.batch_loading
-            )
+            probed = Batch(scaled, y)
+            loaders = row_dataloaders(probed, folds, size, seed, data.job_ranks, data.batch_loading)
             self._train(self.probe, loaders, folds, data, make_trainer)
         held_out = folds.unseen(MOST_HELD_OUT)
         self.link.prepare(y)
@@ -122,10 +136,7 @@ class NetworkPrior(Prior):
         """For classes, it validates on the rows that f_φ held out. Numbers have only those rows."""
         if not self.target.continuous:
             return Folds(given.folds.held_out.expand(members, -1), given.rows.weight)
-        groups = given.rows.group.unique(return_inverse=True)[1]
-        if members > 1:
-            return Folds.cross(groups, members, 1, seed)
-        return Folds.single(groups, 0.2, seed)
+        return member_folds(given.rows.group.unique(return_inverse=True)[1], members, 0.2, seed)
 
     def batches(self, data: "Data", part: "Part", batch_size: int) -> Iterable[Batch]:
         """Image files go through the cache, so that later calibrations need not read them."""
@@ -164,9 +175,8 @@ class NetworkPrior(Prior):
     def forward(self, x: Tensor) -> Conditions:
         """The logits of any mirror image end the denoiser's x."""
         mirrored = [self._f(x[:, sum(self.widths) :])] if self._mirrors else []
-        return Conditions(
-            self._outputs(x), torch.cat([self._x(x), *mirrored], 1), self._parts(x)[2]
-        )
+        read = torch.cat([self._x(x), *mirrored], 1)
+        return Conditions(self._outputs(x), read, self._parts(x)[2])
 
     @property
     def _mirrors(self) -> bool:
@@ -182,7 +192,7 @@ class NetworkPrior(Prior):
 
     def _run_backbone(self, x: Any) -> list[Tensor]:
         device = next(self.backbone.parameters()).device
-        with fast_convolutions(device):
+        with tf32_matmuls(device):
             parts = self.backbone.eval().forward_features(moved(x, device))
         return [part.float().cpu() for part in parts]
 
@@ -194,9 +204,8 @@ class NetworkPrior(Prior):
             images.check(self.view.ranges)
         home = next(self.backbone.parameters()).device
         self.backbone.to(data.job_device)
-        rows = data.feature_cache.rows(
-            loader, function, images and partial(self._name, images, function)
-        )
+        name = images and partial(self._name, images, function)
+        rows = data.feature_cache.rows(loader, function, name)
         self.backbone.to(home)
         return rows
 
@@ -220,7 +229,8 @@ class NetworkPrior(Prior):
 
     def _check_head(self, data: Any) -> None:
         part = "train" if data.learns else "calibration"
-        if self.backbone.has_frozen_head and self.target.classes and len(data.part_rows(part).y):
+        frozen_head = self.backbone.head == "own" and self.backbone.mode == "frozen"
+        if frozen_head and self.target.classes and len(data.part_rows(part).y):
             rows = self._cached(data, data.ordered_dataloader(part), self.embed)
             rows = rows.take(slice(MOST_CHECKED))
             given = data.collection.head_order is not None

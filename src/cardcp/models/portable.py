@@ -59,12 +59,11 @@ def portable(estimator: Any, x: Any) -> Portable | None:
     with suppress(Exception):  # another release may have other private attributes
         steps = list(_steps(estimator))
         found, expected = Portable(steps, x.shape[1])(x), outputs(estimator, x.copy())
+        tolerance = 1e-4 * expected.std(0)
         for name, link in LINKS.items():
             with np.errstate(all="ignore"):
                 own = link(found)
-            if own.shape == expected.shape and np.allclose(
-                own, expected, 1e-6, 1e-4 * expected.std(0)
-            ):
+            if own.shape == expected.shape and np.allclose(own, expected, 1e-6, tolerance):
                 return Portable([*steps, (name, {})], x.shape[1])
     return None
 
@@ -83,12 +82,9 @@ def _steps(estimator: Any) -> Iterator[Step]:
     elif name == "SimpleImputer" and pd.isna(e.missing_values):
         yield "fill", {"values": e.statistics_.astype(np.float64)}
     elif name in SCALERS and not getattr(e, "clip", False):
-        values = SCALERS[name](e)
-        usual = {"centre": 0.0, "scale": 1.0, "times": 1.0, "plus": 0.0}
-        yield (
-            "scale",
-            {k: np.atleast_1d(v if values.get(k) is None else values[k]) for k, v in usual.items()},
-        )
+        values = {key: value for key, value in SCALERS[name](e).items() if value is not None}
+        values = {"centre": 0.0, "scale": 1.0, "times": 1.0, "plus": 0.0} | values
+        yield "scale", {key: np.atleast_1d(value) for key, value in values.items()}
     elif name and (modules[0] == "linear_model" or name.startswith("Linear")):
         yield "linear", {"weights": np.atleast_2d(e.coef_), "bias": np.ravel(e.intercept_)}
     elif name.startswith(("DecisionTree", "ExtraTree", "RandomForest")):

@@ -50,10 +50,8 @@ class OutOfFold(NamedTuple):
     def held_out(self, folds: Folds, outputs: int) -> HeldOut:
         """Return some of the rows that are held out by these `folds` too."""
         rows = self.folds.unseen(MOST_HELD_OUT)
-        x = self.rows.x[rows]
-        f, x = (x if self.extra is None else torch.cat([x, self.extra], 1)).tensor_split(
-            [outputs], 1
-        )
+        f, x = self.rows.x[rows].tensor_split([outputs], 1)
+        x = x if self.extra is None else torch.cat([x, self.extra], 1)
         return HeldOut(x, f, self.rows.y[rows], folds[rows]).take(folds[rows].unseen(len(rows)))
 
 
@@ -107,9 +105,8 @@ class Prior(nn.Module):
     @torch.no_grad()
     def out_of_fold(self, data: "Data") -> OutOfFold:
         """Return f on the training rows, as far as can be with errors as large as on new rows."""
-        rows = data.feature_cache.rows(
-            data.ordered_dataloader(), lambda x: torch.cat(self(x)[:2], 1)
-        )
+        loader = data.ordered_dataloader()
+        rows = data.feature_cache.rows(loader, lambda x: torch.cat(self(x)[:2], 1))
         return OutOfFold(rows._replace(y=self.target.encode(rows.y)), self.folds(data).of(rows))
 
     def forward(self, x: Any) -> Conditions:
@@ -155,12 +152,8 @@ class Prior(nn.Module):
 
     def denoiser_folds(self, given: OutOfFold, members: int, seed: int) -> Folds:
         """Return the rows of `out_of_fold` that a denoiser's members should hold out."""
-        if members > 1:
-            folds = Folds.cross(given.rows.group, members, 1, seed)
-        elif self.recipe.members == 1:
-            folds = given.folds
-        else:
-            folds = Folds.single(given.rows.group, 0.1, seed)
+        both_single = members == self.recipe.members == 1
+        folds = given.folds if both_single else member_folds(given.rows.group, members, 0.1, seed)
         return replace(folds, weights=given.rows.weight)
 
     def _train(
@@ -184,3 +177,10 @@ class Prior(nn.Module):
         module.stage, kind = stage, "images" if hasattr(network, "view") else own
         fit_stage(module, loaders, folds, recipe.epochs, data, make_trainer, kind)
         return int(module.best_epoch)
+
+
+def member_folds(groups: Tensor, members: int, share: float, seed: int) -> Folds:
+    """Hold each group out from one of several members, or a `share` of them from a lone member."""
+    if members > 1:
+        return Folds.cross(groups, members, 1, seed)
+    return Folds.single(groups, share, seed)

@@ -64,8 +64,9 @@ def new_prior(
     preprocessing: Preprocessing, backbone: Backbone, seed: int, keys: Mapping[str, Any], shows: str
 ) -> Prior:
     """Return the f_φ for this kind of input. `shows` is a denoiser's `image_input`."""
+    recipe = PriorRecipe.of(keys)
     if isinstance(backbone, Learner):
-        return EstimatorPrior(preprocessing, backbone, seed, PriorRecipe.of(keys))
+        return EstimatorPrior(preprocessing, backbone, seed, recipe)
     if preprocessing.features:
-        return TablePrior(preprocessing, backbone, seed, PriorRecipe.of(keys))
-    return PRIORS[preprocessing.form](preprocessing, backbone, seed, PriorRecipe.of(keys), shows)
+        return TablePrior(preprocessing, backbone, seed, recipe)
+    return PRIORS[preprocessing.form](preprocessing, backbone, seed, recipe, shows)

@@ -13,7 +13,7 @@ from cardcp.data.series.windows import Cut, Windows
 from cardcp.errors import CardcpError, UnsuitableError
 from cardcp.folds import Folds
 from cardcp.models.base import Backbone, MakeTrainer
-from cardcp.models.prior import Conditions, OutOfFold, Prior
+from cardcp.models.prior import Conditions, OutOfFold, Prior, member_folds
 from cardcp.networks.series import filled, lags_of, variogram
 from cardcp.prediction import PathPrediction
 from cardcp.training.recipe import PriorRecipe
@@ -34,9 +34,8 @@ class SeriesPrior(Prior):
     ) -> None:
         if recipe.loss is not None:
             raise UnsuitableError("model.prior.loss is not for series. Leave it out.")
-        inputs = len(layout.targets) * (
-            layout.horizon + len(lags_of(layout.context)) + 2 * LATEST + 4
-        )
+        per_target = layout.horizon + len(lags_of(layout.context)) + 2 * LATEST + 4
+        inputs = len(layout.targets) * per_target
         super().__init__(layout.target, backbone(layout.shape, recipe.members), inputs, seed)
         self.layout, self.shows = layout, shows
         self.recipe = replace(recipe, members=self.network.members, patience=PATIENCE)
@@ -75,12 +74,7 @@ class SeriesPrior(Prior):
         return OutOfFold(rows._replace(group=groups), Folds(folds.held_out[:, is_kept]))
 
     def denoiser_folds(self, given: OutOfFold, members: int, seed: int) -> Folds:
-        groups = given.rows.group
-        return (
-            Folds.cross(groups, members, 1, seed)
-            if members > 1
-            else Folds.single(groups, 0.15, seed)
-        )
+        return member_folds(given.rows.group, members, 0.15, seed)
 
     def encode(self, x: Any) -> dict[str, Tensor]:
         cut = self._cut(x)
@@ -109,18 +103,14 @@ class SeriesPrior(Prior):
         scales = (cut := self._cut(x)).scales(self.layout)
         given = self(moved(cut.inputs(scales), self.seed.device))
         f, horizon = given.f.cpu().double(), self.layout.horizon
-        log_scale = given.x.unflatten(1, (len(self.layout.targets), -1))[..., :horizon].mT.flatten(
-            1
-        )
+        by_target = given.x.unflatten(1, (len(self.layout.targets), -1))
+        log_scale = by_target[..., :horizon].mT.flatten(1)
         mean = scales.bounded(scales.decoded(f))
         sd = (torch.pi / 2) ** 0.5 * log_scale.cpu().exp() * scales.tiled(scales.scale, f)
-        where = (
-            {"series": x.series_keys, "origins": x.indices, "periods": x.periods}
-            if isinstance(x, Windows)
-            else {}
-        )
         naive, naive_sd = seasonal_naive(cut.past, self.layout.naive_season, horizon)
-        own = {"prior_sd": sd, "naive": naive, "naive_sd": naive_sd, **where}
+        own = {"prior_sd": sd, "naive": naive, "naive_sd": naive_sd}
+        if isinstance(x, Windows):
+            own |= {"series": x.series_keys, "origins": x.indices, "periods": x.periods}
         keyed = keys(torch.cat([cut.past.flatten(1), scales.scale], 1))
         return PathPrediction(mean, keyed, prior_mean=mean, scales=scales, **own), given
 

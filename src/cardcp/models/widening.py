@@ -122,10 +122,8 @@ class Widening(nn.Module):
         if (extent := self.extent) is None:
             return None
         familiar, beyond = known.familiar, extent.beyond(known.encode_x(x))
-        unseen, distances = (
-            familiar.unseen(x) & ~familiar.learned,
-            familiar.by_column(beyond.amax(0)),
-        )
+        unseen = familiar.unseen(x) & ~familiar.learned
+        distances = familiar.by_column(beyond.amax(0))
         if not may_have(odd := unseen | (distances > 0)):
             return None
         surprises = familiar.by_column(extent.input_surprises(beyond))

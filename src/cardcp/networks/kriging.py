@@ -75,8 +75,9 @@ class Kriging(nn.Module):
     def __init__(self, inputs: int, targets: int, k: int) -> None:
         super().__init__()
         self.k, self.kernel = k, Kernel(inputs, targets).requires_grad_(False)
-        for name, width in {"x": inputs, "y": targets, "g": targets}.items():
-            self.register_buffer(name, torch.empty(0, width))
+        self.register_buffer("x", torch.empty(0, inputs))
+        self.register_buffer("y", torch.empty(0, targets))
+        self.register_buffer("g", torch.empty(0, targets))
         self.register_load_state_dict_pre_hook(take_saved_shapes)
 
     def keep(self, kernel: Kernel, x: Tensor, y: Tensor, g: Tensor) -> None:

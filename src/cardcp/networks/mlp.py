@@ -80,16 +80,14 @@ class MLP(nn.Module):
         sizes = [check_count("Each of backbone.widths", width) for width in widths]
         check_word("backbone.activation", activation)
         check_number("backbone.dropout", dropout, zero=True, below=1)
-        if waves is not None:
-            check_count("backbone.waves", waves, least=0)
 
         self.members, self.widths = members, sizes
-        self.embedding = (
-            nn.Identity() if waves is None else PeriodicFeatures(inputs, waves, members)
-        )
-        self.layers = nn.ModuleList(
-            MemberLinear(*pair, members) for pair in pairwise([inputs * (1 + (waves or 0)), *sizes])
-        )
+        self.embedding: nn.Module = nn.Identity()
+        if waves is not None:
+            check_count("backbone.waves", waves, least=0)
+            self.embedding = PeriodicFeatures(inputs, waves, members)
+        shapes = pairwise([inputs * (1 + (waves or 0)), *sizes])
+        self.layers = nn.ModuleList(MemberLinear(*shape, members) for shape in shapes)
         self.activation = ACTIVATIONS[activation]()
         self.dropout = nn.Dropout(dropout) if dropout else nn.Identity()
         self.head = MemberLinear(sizes[-1], outputs, members)

@@ -1,5 +1,6 @@
 """A user's `nn.Module` as the backbone of any x. Its features are its last linear layer's input."""
 
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -35,9 +36,8 @@ class OwnBackbone(nn.Module):
 
     @torch.no_grad()
     def forward_features(self, x: Any) -> BackboneOutput:
-        outputs, features = with_features(
-            self.body, in_dtype(x, next(self.body.parameters()).dtype)
-        )
+        x = in_dtype(x, next(self.body.parameters()).dtype)
+        outputs, features = with_features(self.body, x)
         return BackboneOutput(outputs.reshape(-1, self.widths[0]), features, features[:, :0])
 
 
@@ -51,13 +51,11 @@ def with_features(network: nn.Module, x: Any) -> tuple[Tensor, Tensor]:
     def note(layer: nn.Module, arguments: tuple[Tensor, ...]) -> None:
         last[:] = arguments[:1]
 
-    layers = (layer for layer in network.modules() if isinstance(layer, nn.Linear))
-    hooks = [layer.register_forward_pre_hook(note) for layer in layers]
-    try:
+    with ExitStack() as hooks:
+        for layer in network.modules():
+            if isinstance(layer, nn.Linear):
+                hooks.enter_context(layer.register_forward_pre_hook(note))
         outputs = network(x)
-    finally:
-        for hook in hooks:
-            hook.remove()
     if not isinstance(outputs, Tensor) or not outputs.ndim:
         raise CardcpError(
             f"The backbone returned {type(outputs).__name__}. It must return one tensor, with a "

@@ -47,18 +47,14 @@ class SeriesMLP(nn.Module):
     ) -> None:
         super().__init__()
         context, horizon, season, d, k = self.shape = shape
-        self.members, self.dropout = (
-            members,
-            check_number("backbone.dropout", dropout, zero=True, below=1),
-        )
+        self.members = members
+        self.dropout = check_number("backbone.dropout", dropout, zero=True, below=1)
         self.seasons = min(MOST_SEASONS, context // season)
         self.shared = min(SHARED_STEPS, context) * (1 < d <= MOST_SHARED)
         inputs = context + 4 + len(lags_of(context)) + 3 * k + d * (self.shared + (d > 1))
         self.entry = MemberLinear(inputs, check_count("backbone.width", width), members)
-        self.layers = nn.ModuleList(
-            MemberLinear(width, width, members)
-            for _ in range(2 * check_count("backbone.depth", depth))
-        )
+        layers = 2 * check_count("backbone.depth", depth)
+        self.layers = nn.ModuleList(MemberLinear(width, width, members) for _ in range(layers))
         self.head = MemberLinear(width, 2 * horizon + self.seasons, members)
         self.anchor = nn.Parameter(torch.zeros(members, 1, horizon))
         self.register_buffer("by_step", _interpolation(shape), persistent=False)
@@ -189,10 +185,8 @@ class OwnForecasters(nn.Module):
         f = quantiles.median(-1).values
         spread = (quantiles - f[..., None]).abs().mean(-1).detach().clamp(min=1e-3).log()
         noise = variogram(x["past"].mT, self.shape, x["grain"]) @ _interpolation(self.shape).to(f)
-        noise = noise.mT.expand_as(f)
-        return torch.cat(
-            [f.flatten(2), (spread if quantiles.shape[-1] > 1 else noise).flatten(2)], 2
-        )
+        log_scale = spread if quantiles.shape[-1] > 1 else noise.mT.expand_as(f)
+        return torch.cat([f.flatten(2), log_scale.flatten(2)], 2)
 
 
 def drawn_in(values: Tensor) -> Tensor:
@@ -212,9 +206,8 @@ def filled(past: Tensor, season: int) -> Tensor:
     seen = ~(levels := (seasons - shape).nanmean(-1)).isnan()
     places = (torch.arange(seen.shape[-1], device=past.device) * seen).cummax(-1).values
     levels = levels.gather(-1, places.maximum(seen.byte().argmax(-1, keepdim=True))).nan_to_num()
-    return past.where(
-        ~past.isnan(), (levels[..., None] + shape).flatten(-2)[..., -past.shape[-1] :]
-    )
+    guesses = (levels[..., None] + shape).flatten(-2)[..., -past.shape[-1] :]
+    return past.where(~past.isnan(), guesses)
 
 
 def lags_of(context: int) -> list[int]:
@@ -229,9 +222,8 @@ def variogram(past: Tensor, shape: Shape, grain: Tensor) -> Tensor:
     seasons, usual = _seasons(past, shape.season)
     count = (~past.isnan()).sum(-1, keepdim=True) / shape.season
     rest = (seasons - usual * (count >= 2)[..., None]).flatten(-2)
-    changes = [
-        (rest[..., lag:] - rest[..., :-lag]).abs().nanmean(-1) for lag in lags_of(shape.context)
-    ]
+    lags = lags_of(shape.context)
+    changes = [(rest[..., lag:] - rest[..., :-lag]).abs().nanmean(-1) for lag in lags]
     rising = torch.stack(changes, -1).nan_to_num(1).cummax(-1).values
     return (rising + grain[..., None] / 4 + 1e-3).log()
 

@@ -1,7 +1,6 @@
 """The one stage of a baseline that learns by gradients."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -20,10 +19,8 @@ Loss = Callable[[Tensor, Tensor], Tensor]
 class LikelihoodModule(Stage[nn.Module]):
     """Trains and validates by one loss."""
 
-    stage = "prior"
-
-    def __init__(self, network: nn.Module, loss: Loss, seed: int, **optimization: Any) -> None:
-        super().__init__(network, seed, Optimization(**optimization))
+    def __init__(self, network: nn.Module, loss: Loss, seed: int, recipe: Optimization) -> None:
+        super().__init__(network, seed, recipe)
         self.loss = loss
 
     def training_loss(self, batch: Batch, weights: Tensor | None) -> Tensor:
@@ -40,8 +37,6 @@ class AdversarialModule(Stage[Adversaries]):
 
     That value says little of how good G is, so the CRPS of held-out rows chooses the epoch.
     """
-
-    stage = "prior"
 
     def training_loss(self, batch: Batch, weights: Tensor | None) -> Tensor:
         drawn = _draws(self.network, batch.x, 1, self.generator)[:, 0]

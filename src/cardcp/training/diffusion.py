@@ -118,9 +118,8 @@ class DiffusionModule(Stage[Denoiser]):
         """Drawing costs more than validating does, so the curve has only a few points."""
         trainer, epoch = self.trainer, self.current_epoch + 1
         waited = epoch - self._crps_epoch >= (trainer.max_epochs or 0) / CURVE_POINTS
-        if due := not trainer.sanity_checking and (
-            waited or self.ending or trainer.state.fn != "fit"
-        ):
+        due = not trainer.sanity_checking and (waited or self.ending or trainer.state.fn != "fit")
+        if due:
             self._crps_epoch = epoch
         return due
 

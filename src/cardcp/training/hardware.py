@@ -120,7 +120,7 @@ def threads(count: int) -> Iterator[None]:
 
 
 @contextmanager
-def fast_convolutions(device: torch.device) -> Iterator[None]:
+def tf32_matmuls(device: torch.device) -> Iterator[None]:
     """Allow TF32 in a backbone. Distances, thresholds and samplers keep full precision."""
     if device.type != "cuda":
         yield

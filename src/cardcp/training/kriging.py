@@ -42,9 +42,8 @@ class Sample:
             scaled = kernel.scaled(self.x)
             near = nearest(scaled[rows], scaled, k, (self.groups[rows], self.groups))
         w, log_variance = kernel.weights(self.x[rows], self.x, near)
-        return Corrected(
-            kernel(self.g[:, rows], self.g[:, near], self.y[near], w), log_variance, kernel
-        )
+        members = kernel(self.g[:, rows], self.g[:, near], self.y[near], w)
+        return Corrected(members, log_variance, kernel)
 
     def error(self, members: Tensor, rows: Tensor) -> Tensor:
         """Return the mean over the targets of the log of the held-out RMSE."""

@@ -31,8 +31,6 @@ class PriorModule(Stage[nn.Module]):
         optimization: The fields of `Optimization`, such as `lr`.
     """
 
-    stage = "prior"
-
     def __init__(
         self,
         network: nn.Module,
@@ -52,9 +50,8 @@ class PriorModule(Stage[nn.Module]):
         self.noise_weighting, self.reach, self.loss = noise_weighting, reach, loss
         ours = {"rmse": MeanSquaredError(squared=False)} if self.target.continuous else {}
         self.tested = TestMetrics(ours or {"accuracy": Accuracy()}, metrics)
-        self._norms = [
-            m for m in network.modules() if isinstance(m, nn.BatchNorm1d | nn.BatchNorm2d)
-        ]
+        norms = nn.BatchNorm1d, nn.BatchNorm2d
+        self._norms = [layer for layer in network.modules() if isinstance(layer, norms)]
 
     def forward(self, x: Any) -> Tensor:
         return self.network(x)

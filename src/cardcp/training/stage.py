@@ -38,7 +38,7 @@ class Stage(LightningModule, ABC, Generic[Network]):
         average: The moving average of the weights, which is what validates.
     """
 
-    stage: str
+    stage = "prior"
     key: ClassVar[str] = "model.prior"  # where its settings are, for messages
     folds: Folds | None = None
     best_loss: Tensor
@@ -149,9 +149,8 @@ class Stage(LightningModule, ABC, Generic[Network]):
 
     def on_train_epoch_end(self) -> None:
         loss = self._agreed(torch.stack(self._losses).mean())
-        if self.ending or not (self.current_epoch + 1) % (
-            self.trainer.check_val_every_n_epoch or 1
-        ):
+        every = self.trainer.check_val_every_n_epoch or 1
+        if self.ending or not (self.current_epoch + 1) % every:
             self.log(f"{self.stage}/loss", loss, prog_bar=True)
             self.log(f"{self.stage}/epoch", self.current_epoch + 1.0)
 
@@ -165,7 +164,8 @@ class Stage(LightningModule, ABC, Generic[Network]):
         if self.trainer.sanity_checking and (self.global_step or self.folds is None):
             return
         batch = Batch.of(batch)
-        outputs, y = self.validation_outputs(self.validated, batch, self._noise)
+        network = self.average if self.trainer.state.fn == "fit" else self.network
+        outputs, y = self.validation_outputs(network, batch, self._noise)
         held_out = self.held_out(batch, *outputs.shape[:2])
         self._parts.append((outputs.float().cpu(), y.cpu(), held_out.cpu(), batch.weight))
 
@@ -200,11 +200,6 @@ class Stage(LightningModule, ABC, Generic[Network]):
             self._agreed(torch.stack([weight.sum() for weight in self._averages]).sum())
             self.best.load_state_dict(self.average.state_dict())
         self.network.load_state_dict(self.best.state_dict())
-
-    @property
-    def validated(self) -> Network:
-        """The network that validates: in training its average, and afterwards itself."""
-        return self.average if self.trainer.state.fn == "fit" else self.network
 
     def held_out(self, batch: Batch, members: int, rows: int) -> Tensor:
         """Return which members hold out each row of a validation batch, shape (K, B)."""

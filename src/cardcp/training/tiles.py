@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
+from torch.nn.utils.rnn import pad_sequence
 
 from cardcp.folds import Folds
 from cardcp.networks.tiles import Tiles, cells, squashed
@@ -152,9 +152,9 @@ class _Grids:
     def first(self, count: int) -> tuple[Tensor, Tensor, Tensor]:
         """Return the first `count` tilings, in the form of `Tiles`."""
         columns, grids, sizes = zip(*self.drawn[:count], strict=True)
-        width, starts = max(map(len, columns)), torch.tensor([0, *sizes[:-1]]).cumsum(0)
-        wide = ([pad(v, (0, width - v.shape[-1])) for v in each] for each in (columns, grids))
-        return torch.stack(next(wide)), torch.stack(next(wide), 1), starts
+        padded = pad_sequence([grid.T for grid in grids]).permute(2, 1, 0).contiguous()
+        starts = torch.tensor([0, *sizes[:-1]]).cumsum(0)
+        return pad_sequence([*columns], batch_first=True), padded, starts
 
     def _tiling(self, halved: Tensor) -> Tiling:
         parts = 2 ** halved[columns := halved.nonzero()[:, 0]]

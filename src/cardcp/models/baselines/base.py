@@ -3,12 +3,15 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
+from torch import Tensor
+
 from cardcp.batch import Batch
 from cardcp.diffusion.samplers import Ancestral
 from cardcp.diffusion.sampling import Sampling
 from cardcp.folds import Folds
 from cardcp.models import budget
 from cardcp.models.base import MakeTrainer, Model
+from cardcp.prediction import Prediction
 from cardcp.training.recipe import PriorRecipe
 
 VALIDATION = Sampling(Ancestral(), 100)  # they run no sampler, and take only the number of draws
@@ -19,6 +22,7 @@ class Baseline(Model):
 
     scaling = "plain"
     dropout: ClassVar[float] = 0.0
+    step_budget: ClassVar[budget.Steps] = budget.ADAM
     recipe: PriorRecipe
 
     @classmethod
@@ -28,7 +32,7 @@ class Baseline(Model):
 
     @classmethod
     def steps(cls, settings: Mapping[str, Any], data: Any) -> dict[str, Any]:
-        return budget.table_steps(settings, data, "prior", budget.ADAM)
+        return budget.table_steps(settings, data, "prior", cls.step_budget)
 
     def _train(
         self, module: Any, folds: Folds, data: Any, make_trainer: MakeTrainer, most: int
@@ -40,3 +44,6 @@ class Baseline(Model):
         fit_stage(module, loaders, folds, self.recipe.epochs, data, make_trainer)
         rows = data.feature_cache.rows(data.ordered_dataloader())
         return rows.take(folds.of(rows).unseen(most))
+
+    def _validate(self, prediction: Prediction, y: Tensor) -> None:
+        self.validation_metrics = self.target.validation(prediction, y)

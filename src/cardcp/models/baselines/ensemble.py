@@ -36,7 +36,7 @@ class Ensemble(Baseline):
         from cardcp.training.baselines import LikelihoodModule
 
         folds = Folds.cross(data.groups, self.recipe.members, 1, self.seed)
-        module = LikelihoodModule(self.network, _nll, self.seed, **self.recipe.optimization)
+        module = LikelihoodModule(self.network, _nll, self.seed, self.recipe)
         x, y, ids, *_ = self._train(module, folds, data, make_trainer, MOST_VALIDATED)
         outputs = folds[ids].average(self.network(x).detach())  # one member holds each row out
         self._validate(self._mixed(x, VALIDATION, outputs[:, None], x), y)
@@ -46,12 +46,10 @@ class Ensemble(Baseline):
         hidden = self.network.features(self.encode(x))
         return self._mixed(x, sampling, self.network.head(hidden).movedim(0, 1), hidden[0])
 
-    def _mixed(
-        self, x: Tensor, sampling: Sampling, outputs: Tensor, features: Tensor
-    ) -> Prediction:
+    def _mixed(self, x: Tensor, sampling: Sampling, outputs: Tensor, hidden: Tensor) -> Prediction:
         if self.preprocessing.classes:
-            return self.from_logits(x, outputs.log_softmax(-1).logsumexp(1), features)
-        return self.from_gaussians(x, sampling, *_gaussians(outputs), features)
+            return self.from_logits(x, outputs.log_softmax(-1).logsumexp(1), hidden)
+        return self.from_gaussians(x, sampling, *_gaussians(outputs), hidden)
 
 
 def _gaussians(outputs: Tensor) -> tuple[Tensor, Tensor]:

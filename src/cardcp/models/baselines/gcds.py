@@ -24,6 +24,7 @@ class Gcds(Baseline):
     """A draw is G(η, x), for standard normal η of `noise_dimensions` numbers."""
 
     tasks = ("regression",)
+    step_budget = budget.ADVERSARIAL
 
     def __init__(
         self,
@@ -39,10 +40,6 @@ class Gcds(Baseline):
         noise = check_count("model.noise_dimensions", noise_dimensions)
         generator = backbone(inputs + noise, outputs, 1)
         self.network = Adversaries(generator, backbone(inputs + outputs, 1, 1), noise)
-
-    @classmethod
-    def steps(cls, settings: Mapping[str, Any], data: Any) -> dict[str, Any]:
-        return budget.table_steps(settings, data, "prior", budget.ADVERSARIAL)
 
     def fit(self, data: Any, make_trainer: MakeTrainer) -> None:
         from cardcp.training.baselines import AdversarialModule

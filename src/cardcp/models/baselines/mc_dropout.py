@@ -51,7 +51,7 @@ class McDropout(Baseline):
         from cardcp.training.baselines import LikelihoodModule
 
         folds = Folds.single(data.groups, self.recipe.validation, self.seed)
-        module = LikelihoodModule(self.network, _loss, self.seed, **self.recipe.optimization)
+        module = LikelihoodModule(self.network, _loss, self.seed, self.recipe)
         rows = self._train(module, folds, data, make_trainer, 2 * MOST_VALIDATED)
         if not self.preprocessing.classes:
             self._fit_noise(self._passes(rows.x), self.target.encode(rows.y))

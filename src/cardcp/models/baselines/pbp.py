@@ -40,9 +40,8 @@ class Pbp(Baseline):
             raise UnsuitableError("model=pbp needs an MLP's widths. Use backbone=auto.")
         shapes = [(a + 1, b) for a, b in pairwise([inputs, *plan.widths, outputs])]
         self.means = nn.ParameterList(torch.randn(s).double() / s[0] ** 0.5 for s in shapes)
-        self.variances = nn.ParameterList(
-            torch.full(s, RATE / (SHAPE - 1)).double() for s in shapes
-        )
+        variance = RATE / (SHAPE - 1)
+        self.variances = nn.ParameterList(torch.full(s, variance).double() for s in shapes)
         self.register_buffer("gamma", torch.tensor([[SHAPE], [RATE]]).double().repeat(1, outputs))
         self.requires_grad_(False)
 

@@ -1,6 +1,7 @@
 """What every network for images does around its body: preprocessing, and reading out features."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -114,22 +115,15 @@ class ImageNetwork(nn.Module):
     @torch.no_grad()
     def forward_features(self, pixels: Tensor) -> BackboneOutput:
         maps: list[Tensor] = []
-        hooks = [
-            self.body.get_submodule(name).register_forward_hook(
-                lambda _, __, output: maps.append(_quarters(output))
-            )
-            for name in self.feature_layers
-        ]
-        try:
+        with ExitStack() as hooks:
+            for layer in map(self.body.get_submodule, self.feature_layers):
+                hook = layer.register_forward_hook(lambda _, __, out: maps.append(_quarters(out)))
+                hooks.enter_context(hook)
             logits, features = self.logits_and_features(self._scaled(pixels))
-        finally:
-            for hook in hooks:
-                hook.remove()
         if sum(each.shape[1:].numel() for each in maps) > WIDEST_INTERMEDIATE:
             maps = [each.mean(2) for each in maps]
-        return BackboneOutput(
-            logits, features, torch.cat([m.flatten(1) for m in maps or [features]], 1)
-        )
+        intermediate = torch.cat([each.flatten(1) for each in maps or [features]], 1)
+        return BackboneOutput(logits, features, intermediate)
 
     def _scaled(self, pixels: Tensor) -> Tensor:
         """Three means turn a grey image into a colour one."""

@@ -25,17 +25,11 @@ class Timm(ImageNetwork):
         body = timm.create_model(name, num_classes=outputs, **self.options)
         stages = getattr(body, "feature_info", [])
         names = [stage["module"] for stage in getattr(stages, "info", stages)]
-        feature_layers = (
-            names[-3:-1] if len(names) < 8 else [names[len(names) * i // 4] for i in (2, 3)]
-        )
+        layers = names[-3:-1] if len(names) < 8 else [names[len(names) * i // 4] for i in (2, 3)]
         known, c = dict(body.named_modules()), self.config
         head = c.classifier if isinstance(c.classifier, str) else c.classifier[0]
-        input_config = InputConfig(
-            c.crop_pct, c.interpolation, c.mean, c.std, c.crop_mode or "center"
-        )
-        super().__init__(
-            body, size, input_config, [tap for tap in feature_layers if tap in known], head
-        )
+        inputs = InputConfig(c.crop_pct, c.interpolation, c.mean, c.std, c.crop_mode or "center")
+        super().__init__(body, size, inputs, [layer for layer in layers if layer in known], head)
 
     @classmethod
     def pretrained_info(cls, **keys: Any) -> PretrainedInfo:
@@ -52,14 +46,9 @@ class Timm(ImageNetwork):
         # A head that is not under its usual name is either renamed by the filter, or absent.
         for outputs in (self.config.num_classes, 0) if head is None else (len(head),):
             source = {"state_dict": state, "num_classes": outputs, "label_offset": 0}
+            options = self.options | {"pretrained_cfg_overlay": source, "num_classes": outputs}
             with suppress(RuntimeError, LookupError, ValueError, AssertionError):
-                return timm.create_model(
-                    self.name,
-                    True,
-                    pretrained_cfg_overlay=source,
-                    num_classes=outputs,
-                    **self.options,
-                ).state_dict()
+                return timm.create_model(self.name, pretrained=True, **options).state_dict()
         return state
 
     def logits_and_features(self, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -81,9 +70,8 @@ class ShuffleNet(ImageNetwork):
         return PretrainedInfo(224, 1000, {})
 
     def pretrained_weights(self) -> dict[str, Tensor]:
-        return models.ShuffleNet_V2_X1_0_Weights.IMAGENET1K_V1.get_state_dict(
-            progress=False, check_hash=True, weights_only=True
-        )
+        weights = models.ShuffleNet_V2_X1_0_Weights.IMAGENET1K_V1
+        return weights.get_state_dict(progress=False, check_hash=True, weights_only=True)
 
 
 def published_config(name: Any) -> Any:
