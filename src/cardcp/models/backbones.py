@@ -41,8 +41,6 @@ class ImageBackbone(nn.Module):
         columns: Each class's place among the head's outputs.
     """
 
-    columns: Tensor
-
     def __init__(
         self,
         cls: Callable[..., nn.Module],
@@ -68,7 +66,7 @@ class ImageBackbone(nn.Module):
         columns = imagenet_columns(classes) if head == "imagenet" else range(outputs)
         if sha256 and head != "new" and len(order := source.get("head_order") or ()) == outputs:
             columns = [order.index(name) for name in classes]
-        self.register_buffer("columns", torch.tensor(columns))
+        self.columns = nn.Buffer(torch.tensor(columns))
         if source.get("crop_mode") == "whole":  # what decides a number may lie at the edge
             config = replace(config, crop=1.0, crop_mode="border")
         view = partial(

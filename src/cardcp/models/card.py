@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from cardcp.batch import Batch
 from cardcp.conformal.extent import Extent
@@ -54,7 +54,6 @@ class Card(Model):
     default_denoiser: ClassVar[str] = "mixture"  # what `denoiser=auto` means
     widens: ClassVar[bool] = True
     recipe = DiffusionRecipe()
-    temperature: Tensor
     _kept: tuple[Any, Any] = None, None
 
     def __init__(
@@ -67,7 +66,7 @@ class Card(Model):
         self.target, self.prior = target, prior
         self.denoiser = denoiser.attach(target, schedule, prior.inputs)
         self.widening = Widening()
-        self.register_buffer("temperature", torch.tensor(1.0))
+        self.temperature = nn.Buffer(torch.tensor(1.0))
 
     @classmethod
     def build(

@@ -70,14 +70,12 @@ class Prior(nn.Module):
     """
 
     recipe = PriorRecipe()
-    seed: Tensor
-    trained: Tensor
 
     def __init__(self, target: Target, network: Any, inputs: int, seed: int = 0) -> None:
         super().__init__()
         self.target, self.network, self.inputs, self.link = target, network, inputs, target.link()
-        self.register_buffer("seed", torch.tensor(seed))
-        self.register_buffer("trained", torch.tensor(False))
+        self.seed = nn.Buffer(torch.tensor(seed))
+        self.trained = nn.Buffer(torch.tensor(False))
 
     def fit(self, data: "Data", make_trainer: MakeTrainer) -> None:
         """Train on the training rows alone, and fit the link to those that were held out."""

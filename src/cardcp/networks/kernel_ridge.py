@@ -14,13 +14,10 @@ MOST_ROWS, MOST_NUMBERS = 4000, 10_000_000  # that are learned from
 class KernelRidge(nn.Module):
     """Predicts how far y lies from its mean. It keeps the landmarks `x`, and their coefficients."""
 
-    x: Tensor
-    dual: Tensor
-
     def __init__(self) -> None:
         super().__init__()
-        self.register_buffer("x", torch.empty(0, 0))
-        self.register_buffer("dual", torch.empty(0, 0))
+        self.x: Tensor = nn.Buffer(torch.empty(0, 0))
+        self.dual: Tensor = nn.Buffer(torch.empty(0, 0))
         self.register_load_state_dict_pre_hook(take_saved_shapes)
 
     def fit(self, x: Tensor, y: Tensor, folds: Folds) -> None:

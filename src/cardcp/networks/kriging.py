@@ -68,16 +68,12 @@ class Kernel(nn.Module):
 class Kriging(nn.Module):
     """The fitted kernel, with the training rows that it reads. With no rows it changes nothing."""
 
-    x: Tensor
-    y: Tensor
-    g: Tensor
-
     def __init__(self, inputs: int, targets: int, k: int) -> None:
         super().__init__()
         self.k, self.kernel = k, Kernel(inputs, targets).requires_grad_(False)
-        self.register_buffer("x", torch.empty(0, inputs))
-        self.register_buffer("y", torch.empty(0, targets))
-        self.register_buffer("g", torch.empty(0, targets))
+        self.x: Tensor = nn.Buffer(torch.empty(0, inputs))
+        self.y: Tensor = nn.Buffer(torch.empty(0, targets))
+        self.g: Tensor = nn.Buffer(torch.empty(0, targets))
         self.register_load_state_dict_pre_hook(take_saved_shapes)
 
     def keep(self, kernel: Kernel, x: Tensor, y: Tensor, g: Tensor) -> None:

@@ -40,8 +40,6 @@ class SeriesMLP(nn.Module):
     exponential smoothing. A small network for each step then adds what the known inputs explain.
     """
 
-    by_step: Tensor
-
     def __init__(
         self, shape: Shape, members: int, *, width: int = 128, depth: int = 2, dropout: float = 0.1
     ) -> None:
@@ -57,7 +55,7 @@ class SeriesMLP(nn.Module):
         self.layers = nn.ModuleList(MemberLinear(width, width, members) for _ in range(layers))
         self.head = MemberLinear(width, 2 * horizon + self.seasons, members)
         self.anchor = nn.Parameter(torch.zeros(members, 1, horizon))
-        self.register_buffer("by_step", _interpolation(shape), persistent=False)
+        self.by_step = nn.Buffer(_interpolation(shape), persistent=False)
         last = [self.head]
         if k:
             self.step_condition = MemberLinear(width, 2 * STEP_WIDTH, members)

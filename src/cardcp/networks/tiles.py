@@ -43,19 +43,13 @@ class Tiles(nn.Module):
         trust: β, shape (d,).
     """
 
-    columns: Tensor
-    grids: Tensor
-    starts: Tensor
-    values: Tensor
-    trust: Tensor
-
     def __init__(self, targets: int) -> None:
         super().__init__()
-        self.register_buffer("columns", torch.zeros(0, 0, dtype=torch.int64))
-        self.register_buffer("grids", torch.zeros(3, 0, 0))
-        self.register_buffer("starts", torch.zeros(0, dtype=torch.int64))
-        self.register_buffer("values", torch.zeros(0, targets))
-        self.register_buffer("trust", torch.ones(targets))
+        self.columns: Tensor = nn.Buffer(torch.zeros(0, 0, dtype=torch.int64))
+        self.grids: Tensor = nn.Buffer(torch.zeros(3, 0, 0))
+        self.starts: Tensor = nn.Buffer(torch.zeros(0, dtype=torch.int64))
+        self.values: Tensor = nn.Buffer(torch.zeros(0, targets))
+        self.trust = nn.Buffer(torch.ones(targets))
         self.register_load_state_dict_pre_hook(take_saved_shapes)
 
     def forward(self, x: Tensor, g: Tensor) -> Tensor:

@@ -26,17 +26,12 @@ class Trees(nn.Module):
         weights: Of other logits and of these, in their blend.
     """
 
-    columns: Tensor
-    cuts: Tensor
-    leaves: Tensor
-    weights: Tensor
-
     def __init__(self, members: int, classes: int) -> None:
         super().__init__()
-        self.register_buffer("columns", torch.zeros(0, members, DEPTH, dtype=torch.int64))
-        self.register_buffer("cuts", torch.zeros(0, members, DEPTH))
-        self.register_buffer("leaves", torch.zeros(0, members, 2**DEPTH, classes))
-        self.register_buffer("weights", torch.tensor([1.0, 0.0]))
+        self.columns: Tensor = nn.Buffer(torch.zeros(0, members, DEPTH, dtype=torch.int64))
+        self.cuts: Tensor = nn.Buffer(torch.zeros(0, members, DEPTH))
+        self.leaves: Tensor = nn.Buffer(torch.zeros(0, members, 2**DEPTH, classes))
+        self.weights = nn.Buffer(torch.tensor([1.0, 0.0]))
         self.register_load_state_dict_pre_hook(take_saved_shapes)
 
     def forward(self, x: Tensor) -> Tensor:

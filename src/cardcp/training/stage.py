@@ -41,8 +41,6 @@ class Stage(LightningModule, ABC, Generic[Network]):
     stage = "prior"
     key: ClassVar[str] = "model.prior"  # where its settings are, for messages
     folds: Folds | None = None
-    best_loss: Tensor
-    best_epoch: Tensor
 
     def __init__(self, network: Network, seed: int | None, optimization: Optimization) -> None:
         super().__init__()
@@ -51,8 +49,8 @@ class Stage(LightningModule, ABC, Generic[Network]):
         self.seed = torch.initial_seed() if seed is None else seed
         self.average = copy.deepcopy(network).requires_grad_(False)
         self.best = copy.deepcopy(self.average)
-        self.register_buffer("best_loss", torch.tensor(math.inf))
-        self.register_buffer("best_epoch", torch.tensor(0))
+        self.best_loss = nn.Buffer(torch.tensor(math.inf))
+        self.best_epoch = nn.Buffer(torch.tensor(0))
 
     @abstractmethod
     def training_loss(self, batch: Batch, weights: Tensor | None) -> Tensor:

@@ -27,8 +27,6 @@ class McDropout(Baseline):
     """
 
     dropout = 0.05
-    masks: Tensor
-    variance: Tensor
 
     def __init__(
         self,
@@ -44,8 +42,8 @@ class McDropout(Baseline):
         if not isinstance(self.network, MLP) or not isinstance(self.network.dropout, nn.Dropout):
             raise UnsuitableError("model=mc_dropout needs an MLP with backbone.dropout above 0.")
         units = torch.ones(check_count("model.passes", passes), 1, sum(self.network.widths))
-        self.register_buffer("masks", self.network.dropout(units))
-        self.register_buffer("variance", torch.ones(preprocessing.outputs))
+        self.masks = nn.Buffer(self.network.dropout(units))
+        self.variance: Tensor = nn.Buffer(torch.ones(preprocessing.outputs))
 
     def fit(self, data: Any, make_trainer: MakeTrainer) -> None:
         from cardcp.training.baselines import LikelihoodModule

@@ -28,7 +28,6 @@ class Pbp(Baseline):
     """
 
     tasks = ("regression",)
-    gamma: Tensor
 
     def __init__(
         self, preprocessing: Preprocessing, backbone: Backbone, seed: int, prior: Mapping[str, Any]
@@ -42,7 +41,7 @@ class Pbp(Baseline):
         self.means = nn.ParameterList(torch.randn(s).double() / s[0] ** 0.5 for s in shapes)
         variance = RATE / (SHAPE - 1)
         self.variances = nn.ParameterList(torch.full(s, variance).double() for s in shapes)
-        self.register_buffer("gamma", torch.tensor([[SHAPE], [RATE]]).double().repeat(1, outputs))
+        self.gamma = nn.Buffer(torch.tensor([[SHAPE], [RATE]]).double().repeat(1, outputs))
         self.requires_grad_(False)
 
     @classmethod

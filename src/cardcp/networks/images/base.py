@@ -56,8 +56,6 @@ class ImageNetwork(nn.Module):
         head_name: That of the last linear layer.
     """
 
-    mean: Tensor
-    std: Tensor
     memory_format = torch.channels_last
 
     def __init__(
@@ -71,8 +69,8 @@ class ImageNetwork(nn.Module):
         super().__init__()
         self.body, self.size, self.input_config = body, size, input_config
         self.feature_layers, self.head_name = feature_layers, head_name
-        self.register_buffer("mean", 255 * torch.tensor(input_config.mean).view(-1, 1, 1))
-        self.register_buffer("std", 255 * torch.tensor(input_config.std).view(-1, 1, 1))
+        self.mean = nn.Buffer(255 * torch.tensor(input_config.mean).view(-1, 1, 1))
+        self.std = nn.Buffer(255 * torch.tensor(input_config.std).view(-1, 1, 1))
         self.body.to(memory_format=self.memory_format)
 
     @classmethod
