@@ -1,4 +1,4 @@
-"""A backbone for images, with where its weights start and how its head meets the classes."""
+"""A backbone for images: its starting weights, and which of its head's outputs are the classes."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -67,7 +67,7 @@ class ImageBackbone(nn.Module):
         if sha256 and head != "new" and len(order := source.get("head_order") or ()) == outputs:
             columns = [order.index(name) for name in classes]
         self.columns = nn.Buffer(torch.tensor(columns))
-        if source.get("crop_mode") == "whole":  # what decides a number may lie at the edge
+        if source.get("crop_mode") == "whole":  # a crop could cut off what a number depends on
             config = replace(config, crop=1.0, crop_mode="border")
         view = partial(
             View,
@@ -75,14 +75,14 @@ class ImageBackbone(nn.Module):
             fill=[round(255 * mean) for mean in config.mean],
             ranges=source.get("ranges"),
         )
-        if side <= SMALL:  # read whole and as they are. The network enlarges them, if need be
+        if side <= SMALL:  # small images are not cropped. The network enlarges them if need be
             self.view = view(channels, min(size, max(side, 8)))
         else:
             self.view = view(channels, size, config.crop, config.interpolation)
 
     @property
     def widths(self) -> list[int]:
-        """Those of the parts of `forward_features`."""
+        """The widths of the logits, the features and the intermediate features."""
         blank = torch.zeros(1, self.view.channels, self.view.size, self.view.size)
         return [part.shape[1] for part in self.eval().forward_features(blank)]
 
@@ -94,7 +94,7 @@ class ImageBackbone(nn.Module):
         return output._replace(logits=output.logits[:, self.columns])
 
     def check_order(self, logits: Tensor, y: Tensor, classes: Sequence[Any], given: bool) -> None:
-        """Refuse a head that fits far better in another order. Warn, if the order was `given`."""
+        """Raise if the head fits far better in another class order. If one was `given`, warn."""
         columns = self.columns.cpu()
         order = columns.argsort()  # the class of each of the head's outputs
         names = [classes[i] for i in order.tolist()]
@@ -105,7 +105,7 @@ class ImageBackbone(nn.Module):
             warn(message)
 
     def load_start(self) -> None:
-        """Put in the starting weights. A new head on them starts at zero, to disturb them least."""
+        """Load the starting weights. A new head starts at zero, so that it disturbs them least."""
         if self.weights == "none":
             return
         if self.sha256 is not None and file_digest(Path(self.weights)) != self.sha256:
@@ -127,7 +127,7 @@ class ImageBackbone(nn.Module):
 
 
 def resolve_backbone(cls: Any, keys: Mapping[str, Any], found: "Collection") -> dict[str, Any]:
-    """Return a backbone's keys with none left open. `cls` makes an `ImageNetwork` or any module."""
+    """Fill in a backbone's null and `auto` keys. `cls` makes an `ImageNetwork` or any module."""
     (channels, side), classes = found.shape, found.classes
     weights = "none" if keys["mode"] == "scratch" else str(keys["weights"])
     own = {key: value for key, value in keys.items() if key not in SHARED_KEYS}

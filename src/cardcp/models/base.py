@@ -1,4 +1,4 @@
-"""What a run asks of a model, and the ways in which a model hands over its prediction."""
+"""The base class of models, with the methods that turn a network's outputs into a `Prediction`."""
 
 import copy
 from abc import ABC, abstractmethod
@@ -31,10 +31,10 @@ MakeTrainer = Callable[..., "Trainer"]
 """Returns a new Trainer, given the stage's name and any defaults, such as `max_epochs`."""
 
 Backbone = Callable[..., Any]
-"""Builds the chosen network. For a table it takes the numbers of inputs, outputs and members."""
+"""Builds the backbone. For a table it takes the numbers of inputs, outputs and members."""
 
 Parts = Callable[..., Any]
-"""Builds a group's choice, given the group, what `auto` means, and values for its open keys."""
+"""Builds a part, given its config group, the kind that `auto` means, and values for null keys."""
 
 MOST_VALIDATED = 1000  # held-out training rows that give the validation metrics
 
@@ -55,7 +55,7 @@ class Model(nn.Module, ABC):
     sampler: ClassVar[str] = "ode"  # what `sampler=auto` means for it
     scaling: ClassVar[str] = "robust"  # what `data.scaling` is, unless it is set
     _repeats: Repeats | None = None
-    _placed: torch.device | None = None  # where a `Predictor` has made it ready to predict
+    _placed: torch.device | None = None  # the device that a `Predictor` last moved it to
 
     def __init__(self, preprocessing: Preprocessing, backbone: Backbone | None, seed: int) -> None:
         super().__init__()
@@ -99,11 +99,11 @@ class Model(nn.Module, ABC):
 
     @property
     def extent(self) -> Extent | None:
-        """That of a table's training rows, if the model keeps it."""
+        """The ranges and the spread of a table's training inputs, if the model keeps them."""
         return None
 
     def check_weights(self) -> None:
-        """Refuse, unless `fit` heeds `data.weights`."""
+        """Raise unless `fit` can learn from weighted rows. A model that can overrides this."""
         raise UnsuitableError(
             f"{type(self).__name__} cannot learn from weighted rows. Use the model card or prior, "
             "or leave out the weights."
@@ -129,13 +129,13 @@ class Model(nn.Module, ABC):
         return RowRandom(self._keys(x), "draws").normal(*shape)
 
     def from_logits(self, x: Tensor, logits: Tensor, features: Tensor | None = None) -> Prediction:
-        """Take shape (n, C)."""
-        return ClassPrediction(logits.detach().cpu(), self._keys(x), features=_plain(features))
+        """Return a prediction of classes, given logits of shape (n, C)."""
+        return ClassPrediction(logits.detach().cpu(), self._keys(x), features=_cpu_copy(features))
 
     def from_points(self, x: Tensor, means: Tensor, features: Tensor | None = None) -> Prediction:
-        """Take shape (n, d). Such a model sets `gives_distribution` to False."""
-        mean = self.preprocessing.units.bounded(_exact(means))
-        return NumberPrediction(mean, self._keys(x), features=_plain(features))
+        """Return a prediction of means, (n, d). Such a model sets `gives_distribution` to False."""
+        mean = self.preprocessing.units.bounded(_cpu_double(means))
+        return NumberPrediction(mean, self._keys(x), features=_cpu_copy(features))
 
     def from_gaussians(
         self,
@@ -145,30 +145,34 @@ class Model(nn.Module, ABC):
         variances: Tensor,
         features: Tensor | None = None,
     ) -> Prediction:
-        """Take shape (n, d), or (n, M, d) for an even mixture. The variances may broadcast."""
+        """Return Gaussians with means of shape (n, d), or an even mixture of them, (n, M, d).
+
+        The variances broadcast to the shape of the means.
+        """
         shape = len(x), -1, means.shape[-1]
         means, variances = (
-            _exact(each.expand_as(means)).reshape(shape) for each in (means, variances)
+            _cpu_double(each.expand_as(means)).reshape(shape) for each in (means, variances)
         )
         keys = self._keys(x)
-        return self._from(Gaussians(means, variances, keys, sampling.n_samples), keys, features)
+        return self._decoded(Gaussians(means, variances, keys, sampling.n_samples), keys, features)
 
     def from_draws(self, x: Tensor, draws: Tensor, features: Tensor | None = None) -> Prediction:
-        """Take shape (n, `sampling.n_samples`, d)."""
-        return self._from(Draws(_exact(draws)), self._keys(x), features)
+        """Return a prediction of numbers, given draws of shape (n, `sampling.n_samples`, d)."""
+        return self._decoded(Draws(_cpu_double(draws)), self._keys(x), features)
 
-    def _from(self, encoded: Base, keys: Tensor, features: Tensor | None) -> Prediction:
+    def _decoded(self, encoded: Base, keys: Tensor, features: Tensor | None) -> Prediction:
         own = Decoded(encoded, self.preprocessing.units)
-        return NumberPrediction(own.robust_mean(), keys, None, own, features=_plain(features))
+        return NumberPrediction(own.robust_mean(), keys, None, own, features=_cpu_copy(features))
 
     def _keys(self, x: Tensor) -> Tensor:
+        """Return a hash of each row, which seeds that row's random numbers."""
         keys = row_keys(x, self.seed)
         return keys if self._repeats is None else self._repeats.told_apart(keys)
 
 
-def _exact(values: Tensor) -> Tensor:
+def _cpu_double(values: Tensor) -> Tensor:
     return values.detach().cpu().double()
 
 
-def _plain(features: Tensor | None) -> Tensor | None:
+def _cpu_copy(features: Tensor | None) -> Tensor | None:
     return None if features is None else features.detach().float().cpu().clone()

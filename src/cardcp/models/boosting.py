@@ -38,15 +38,15 @@ def library(package: str) -> Any:
 
 
 def most_threads() -> int | None:
-    """On macOS, LightGBM and XGBoost load another OpenMP runtime than torch's.
+    """Return the limit on LightGBM's and XGBoost's threads: 1 on macOS, and otherwise none.
 
-    A worker thread of the second runtime crashes the process, and with one thread there is none.
+    There they load a second OpenMP runtime beside torch's, whose worker threads crash the process.
     """
     return 1 if sys.platform == "darwin" else None
 
 
 def limited_threads() -> AbstractContextManager[Any]:
-    """For reading a model, which takes no `n_jobs`. Import its library first."""
+    """Apply `most_threads` to loading a model, which has no `n_jobs`. Import its library first."""
     return threadpool_limits(most_threads(), "openmp")
 
 
@@ -75,7 +75,7 @@ def loads(package: str, model: bytes) -> Callable[[Any], Any]:
 
 
 def check_lightgbm(model: str) -> None:
-    """The library follows a model's indices without checking them. Leaf j is written as -j - 1."""
+    """Check a model's node indices, which LightGBM follows blindly. It writes leaf j as -j - 1."""
 
     def lines(key: str) -> list[list[int]]:
         return [[*map(int, line.split())] for line in re.findall(f"^{key}=(.*)", model, re.M)]
@@ -91,7 +91,7 @@ def check_lightgbm(model: str) -> None:
 
 
 def check_xgboost(model: bytes) -> None:
-    """Likewise, for a model as JSON."""
+    """Check the node indices of a model in XGBoost's JSON format."""
     learner = json.loads(model)["learner"]
     booster, inputs = learner["gradient_booster"], learner["learner_model_param"]["num_feature"]
     for tree in booster.get("gbtree", booster)["model"].get("trees", ()):

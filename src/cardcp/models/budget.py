@@ -1,4 +1,7 @@
-"""The default recipes' open keys. They depend on the data's size and kind, never on its name."""
+"""Values for the keys that the default recipes leave null, such as epochs and batch sizes.
+
+They depend on the data's size and kind, never on its name. Recipes are dicts by dotted key.
+"""
 
 import math
 from collections.abc import Mapping
@@ -14,8 +17,8 @@ if TYPE_CHECKING:
     from cardcp.data.base import Data
 
 PAPERS_BACKBONES = ("mlp_paper", "mlp_ncp")  # these are kept as plain as their papers had them
-FEW_ROWS = 200  # with fewer, the steps fall too
-MANY_ROWS = 20_000  # of numbers, from which wider networks gain, and need more steps
+FEW_ROWS = 200  # with fewer, a stage takes fewer steps, and no trees are boosted
+MANY_ROWS = 20_000  # from this size, a regression gets wider networks and more steps
 HELD_OUT = 0.3  # the share of images that f_φ leaves to a diffusion of numbers
 
 Settings = Mapping[str, Any]
@@ -33,9 +36,9 @@ SOAP = Steps(400, 0.35, 6000)
 WIDE_SOAP = Steps(400, 0.5, 6000)
 ADAM = Steps(1000, 0.5, 12_000)
 DIFFUSION = Steps(200, 0.7, 6000)
-FROM_SCRATCH = Steps(2000, 0.3, 8000)  # a denoiser that starts from no mixture
-SERIES = Steps(500, 0.32, 5000)  # by the values, and not the rows
-PATHS = Steps(570, 0.7, 3000)  # by the horizons
+FROM_SCRATCH = Steps(2000, 0.3, 8000)  # for a denoiser that has no closed form to start from
+SERIES = Steps(500, 0.32, 5000)  # grows with the number of values in the series
+PATHS = Steps(570, 0.7, 3000)  # grows with the number of horizons that do not overlap
 ADVERSARIAL = Steps(4000, 0.25, 20_000)
 
 
@@ -56,7 +59,7 @@ def diffusion(settings: Settings, data: "Data") -> dict[str, Any]:
 
 
 def diffusion_rows(settings: Settings, data: "Data") -> int:
-    """Where f_φ is one network, a diffusion of numbers learns only from its held-out rows."""
+    """Return how many rows train the diffusion. For numbers, only a table gives it all of them."""
     rows, known = data.training_size, data.preprocessing
     if known.features or not known.target.continuous:
         return rows
@@ -66,7 +69,7 @@ def diffusion_rows(settings: Settings, data: "Data") -> int:
 
 
 def plain_module(settings: Settings, data: "Data") -> dict[str, Any]:
-    """What differs for a table's backbone that is any `nn.Module`."""
+    """Return the keys that change when a table's backbone is a user's plain `nn.Module`."""
     recipe = {"members": 5, "noise_weighting": 0.0, "optimizer": "adam", "lr": 0.005, "trees": None}
     return under("model.prior", recipe) | table_steps(settings, data, "prior", ADAM)
 
@@ -96,7 +99,7 @@ def table_backbone(data: "Data") -> dict[str, Any]:
 
 
 def leaves(data: "Data") -> int:
-    """Of LightGBM's trees. Large ones overfit a small table, and small ones underfit a large."""
+    """Return LightGBM's `num_leaves`. It grows with the table, as large trees overfit few rows."""
     return _within(data.training_size**0.5 / 3, 15, 127)
 
 
@@ -125,7 +128,7 @@ def _one_network(data: "Data") -> dict[str, Any]:
     held_out = min(0.1, max(3000, 10 * data.preprocessing.outputs) / rows)
     if data.preprocessing.target.continuous:
         held_out = min(HELD_OUT, MOST_HELD_OUT / rows)
-    tolerance = max(0.03, round(1 / math.sqrt(held_out * rows), 2))  # the loss's own noise
+    tolerance = max(0.03, round(1 / math.sqrt(held_out * rows), 2))  # the loss's noise
     recipe: dict[str, Any] = {"ema": 0.0, "tolerance": tolerance, "optimizer": "adam"}
     recipe |= {"members": 1, "noise_weighting": 0.0, "neighbours": 0}
     return recipe | {"validation": float(f"{held_out:.2g}")}
@@ -172,7 +175,7 @@ def _series_prior(settings: Settings, data: Any) -> dict[str, Any]:
 
 
 def _series_diffusion(settings: Settings, data: Any) -> dict[str, Any]:
-    """Windows overlap, so it goes by the horizons that do not. It soon learns a few by heart."""
+    """Windows overlap, so count only disjoint horizons. With few, the denoiser soon overfits."""
     rows, thousands = data.training_size, data.training_values / data.horizon / 1000
     steps = _within(PATHS.base * thousands**PATHS.power, 150, PATHS.most)
     size = max(16, min(256 // len(data.preprocessing.targets), rows // 4))
@@ -195,7 +198,7 @@ def _affords_trees(data: "Data") -> bool:
 
 
 def _affords_tiles(data: "Data") -> bool:
-    """Each tiling costs a pass over all targets. And a future row has no neighbours in time."""
+    """Each tiling costs a pass over all targets. With `data.time`, new rows have no neighbours."""
     small = data.training_size * data.preprocessing.outputs <= 200_000
     small &= data.rows_in_memory or data.training_size * data.preprocessing.inputs <= IN_MEMORY
     return small and getattr(data, "time", None) is None

@@ -1,4 +1,4 @@
-"""CARD: a diffusion of the residual around a frozen f_φ, composed of four parts."""
+"""CARD: a diffusion of the residual around a frozen f_φ."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from cardcp.data.base import Data, Part
 
 SAMPLER = ClosedForm(16)
-VALIDATION_DRAWS, MOST_DRAWN = 100, 10**7  # for each held-out row, and in numbers for them all
+VALIDATION_DRAWS, MOST_DRAWN = 100, 10**7  # draws for each held-out row, and numbers in all
 
 
 class Card(Model):
@@ -54,7 +54,7 @@ class Card(Model):
     default_denoiser: ClassVar[str] = "mixture"  # what `denoiser=auto` means
     widens: ClassVar[bool] = True
     recipe = DiffusionRecipe()
-    _kept: tuple[Any, Any] = None, None
+    _cached_target: tuple[Any, Any] = None, None
 
     def __init__(
         self, target: Target, prior: Prior, denoiser: Denoiser, schedule: Schedule, seed: int = 0
@@ -115,7 +115,7 @@ class Card(Model):
         self.prior.check_weights()
 
     def prepare(self, x: Any, y: Tensor) -> None:
-        """Between stages that you train yourself, measure f_φ's error on rows that it held out."""
+        """Measure f_φ's error on held-out rows. Call it between stages that you train yourself."""
         self.prior.fit_link(x, y := self.target.shaped(y))
         scale = self.prior.link.error_scale.cpu()
         self.denoiser.prepare(self.target.spread(y.cpu(), scale), scale)
@@ -143,13 +143,14 @@ class Card(Model):
 
     @property
     def _diffusing(self) -> Target:
-        """The target in the diffusion's units, which take long to work out."""
+        """The target in the diffusion's units. It is cached, since they are slow to compute."""
         scale = self.prior.link.error_scale
-        if (key := (self.target, scale.tolist())) != self._kept[0]:
-            self._kept = key, self.target.diffusing(scale)
-        return self._kept[1]
+        if (key := (self.target, scale.tolist())) != self._cached_target[0]:
+            self._cached_target = key, self.target.diffusing(scale)
+        return self._cached_target[1]
 
     def _encode(self, x: Any) -> tuple[Prediction, Encoding]:
+        """Return f_φ's prediction and the denoiser's encoding, widened on unfamiliar rows."""
         if self.prior.training or self.denoiser.training:
             self.eval()
         doubt = self.widening.doubt(x, self.preprocessing)
@@ -160,9 +161,9 @@ class Card(Model):
             flat = replace(prior, logits=prior.logits * doubt.factor.to(prior.logits))
             return flat, self.denoiser.flattened(inputs, f, doubt.factor.to(f))
         encoding, target = self.denoiser.encode(inputs, f), self._diffusing
-        least = self.widening.least(doubt, encoding.centre, target.units)  # type: ignore[attr-defined]
+        least = self.widening.least_variance(doubt, encoding.centre, target.units)  # type: ignore[attr-defined]
         wide = self.denoiser.widened(encoding, doubt.variance.to(f), least.to(f))
-        fields = if_any(doubt.odd, [*vars(wide).values()], [*vars(encoding).values()])
+        fields = if_any(doubt.unfamiliar, [*vars(wide).values()], [*vars(encoding).values()])
         return prior, Encoding(*fields)
 
     def _dataloaders(self, out_of_fold: OutOfFold, data: "Data", seed: int) -> tuple[Any, Folds]:
@@ -173,7 +174,7 @@ class Card(Model):
 
     @torch.no_grad()
     def _finish(self, rows: HeldOut, data: "Data") -> None:
-        """Make the choices that need rows which both stages held out, and validate on them."""
+        """On rows that both stages held out: call `Denoiser.finish`, fit τ, and validate."""
         target, slow = self._diffusing, self.sampler == "ancestral"
         kept, gain = self.denoiser.finish(rows, torch.Generator().manual_seed(self.seed))
         most = min(MOST_VALIDATED, MOST_DRAWN // (VALIDATION_DRAWS * target.outputs))
@@ -187,6 +188,6 @@ class Card(Model):
         self.denoiser.cpu()
         prediction, tau = target.tempered(prediction, y)
         self.temperature.fill_(tau)
-        self.widening.note_typical(prediction)
+        self.widening.fit_typical_length(prediction)
         self.validation_metrics = target.validation(prediction, y)
         self.validation_metrics |= {"denoiser_kept": kept, "denoiser_gain": gain}

@@ -84,7 +84,10 @@ class CardPaper(Card):
 
 
 def for_data(name: str) -> dict[str, Any]:
-    """Return the authors' keys under `data`. They scale one toy, and augment no FashionMNIST."""
+    """Return the keys under `data` that the authors' code implies for a data set.
+
+    It standardises only one of the toys, and does not augment FashionMNIST.
+    """
     unscaled = name.startswith("toy_") and name != "toy_loglog_cubic"
     return {"scaling": "none"} if unscaled else {"augment": []} if name == "fashion_mnist" else {}
 

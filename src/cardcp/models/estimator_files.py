@@ -25,7 +25,7 @@ from cardcp.models.portable import Portable, Step, binned_nodes, outputs, portab
 from cardcp.networks.forest import check_nodes
 
 PACKAGES = {"sklearn": "scikit-learn", "scipy": "scipy"} | {n: n for n in boosting.LIBRARIES}
-# The modules whose classes a file may hold, those whose functions it may, and single names.
+# A file may hold classes from CLASSES, functions from FUNCTIONS, and the names in HARMLESS.
 CLASSES = ("sklearn.", "scipy.interpolate.", *(f"{name}." for name in boosting.LIBRARIES))
 FUNCTIONS = ("sklearn.metrics.", "sklearn.feature_selection.")
 HARMLESS = (
@@ -35,15 +35,15 @@ HARMLESS = (
 )
 
 Fitted = list[list[Any]]
-"""For each member, its estimator, or one for each target. All are `Portable`, or none."""
+"""For each member, one estimator, or one for each target. Either all are `Portable` or none is."""
 
 
 def storable(fitted: Fitted, x: Any, estimator: Any) -> tuple[Fitted, str | None]:
-    """Return the estimators as they will be stored, and why they would not open again, if so.
+    """Return the estimators in the form to store, and the reason if they could not be loaded.
 
     Args:
         x: Rows on which a portable form must predict as its estimator does.
-        estimator: The unfitted one, whose own code a stored file may name.
+        estimator: The unfitted estimator. The stored file may use its classes and functions.
     """
     if portable(first := fitted[0][0], x):
         found = [[portable(each, x) for each in own] for own in fitted]
@@ -57,7 +57,7 @@ def storable(fitted: Fitted, x: Any, estimator: Any) -> tuple[Fitted, str | None
 
 
 def packed(fitted: Fitted, form: Mapping[str, Any]) -> bytes:
-    """Return a safetensors file: `about` as JSON, and each step's arrays or else skops' file."""
+    """Return a safetensors file with a JSON description, and the portable steps or a skops file."""
     about: dict[str, Any] = {"form": form}
     arrays: dict[str, Any] = {}
     if fitted and isinstance(fitted[0][0], Portable):
@@ -95,7 +95,7 @@ def unpacked(content: bytes, estimator: Any) -> tuple[Fitted, dict[str, Any]]:
 
 
 def loads(content: bytes, estimator: Any) -> Any:
-    """Open a skops file. It may also hold the code of an `estimator` that the user gives."""
+    """Open a skops file. Trust known libraries' types, and those of the user's `estimator`."""
     skops = _skops()
     given = skops.get_untrusted_types(data=skops.dumps(estimator))
     found = skops.get_untrusted_types(data=content)

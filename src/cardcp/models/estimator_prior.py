@@ -31,7 +31,7 @@ from cardcp.prediction import Prediction
 from cardcp.progress import Progress
 from cardcp.training.recipe import PriorRecipe
 
-LEAST_PROBABILITY = 1e-4  # a tree may give none at all
+LEAST_PROBABILITY = 1e-4  # added before the log, since a tree may give a probability of 0
 MOST_CHECKED = 1000  # rows, on which a stored form must agree with the estimator
 
 
@@ -41,10 +41,10 @@ class Form:
 
     Attributes:
         encoded_x: Whether they read the encoded inputs, and not the user's X.
-        encoded_y: Whether they predict the encoded targets, or the classes' places.
-        columns: The names of those that the user's X had.
-        means: Of the columns of numbers that had no gap in training.
-        places: For each member, the place of each of its classes among all, or -1.
+        encoded_y: Whether they predict standardised numbers or class indices, and not the user's y.
+        columns: The names of the columns of the user's X.
+        means: The mean of each numeric column that had no gap in training, to fill later gaps.
+        places: For each member, the index of each of its classes among the data's, or -1.
     """
 
     encoded_x: bool = True
@@ -63,7 +63,7 @@ class Training(NamedTuple):
 
 
 class EstimatorPrior(Prior):
-    """The mean of K clones, each of which holds out a fold. A frozen one is the only member."""
+    """The mean of K clones, each of which holds out a fold. A `FrozenEstimator` is used alone."""
 
     def __init__(
         self, preprocessing: Preprocessing, learner: Learner, seed: int, recipe: PriorRecipe
@@ -77,7 +77,7 @@ class EstimatorPrior(Prior):
         self.preprocessing, self.learner, self.recipe = preprocessing, learner, recipe
         self.fitted: estimator_files.Fitted = []
         self.form = Form()
-        self._unstorable: str | None = None  # why, if so
+        self._unstorable: str | None = None  # why the fitted estimators cannot be saved
 
     def check_weights(self) -> None:
         estimator = self.learner.estimator
@@ -114,7 +114,7 @@ class EstimatorPrior(Prior):
                 self.fitted, self._x(rows[some], given.rows.x[some]), learner.estimator
             )
         self.link.prepare(self._encoded_y(y) if self.form.encoded_y else self.target.encode(y))
-        if self.target.continuous or not learner.frozen:  # whose probabilities stay as they are
+        if self.target.continuous or not learner.frozen:  # a frozen classifier gets no temperature
             unseen = given.folds.unseen(len(y))
             self.link.fit(self._held_out_outputs(given)[unseen], y[unseen])
 
@@ -139,11 +139,11 @@ class EstimatorPrior(Prior):
 
     def forward(self, rows: Tensor) -> Conditions:
         x = super().encode(self.preprocessing.encode_x(rows))
-        if getattr(rows, "given", rows) is None:
+        if getattr(rows, "given", rows) is None:  # placeholder rows, which have no X to read
             f = x.new_zeros(len(x), self.target.outputs)
         else:
             given = self._x(rows, x)
-            members = torch.stack([self._member(k, given) for k in range(len(self.fitted))])
+            members = torch.stack([self._member_outputs(k, given) for k in range(len(self.fitted))])
             own_units = self.target.continuous and not self.form.encoded_y
             f = self._encoded(members.mean(0)) if own_units else self._encoded(members).mean(0)
         f = self.link(f.to(x))
@@ -184,7 +184,10 @@ class EstimatorPrior(Prior):
             raise UnsuitableError(f"{estimator!r} gives no probabilities. Choose one that does.")
 
     def _needs_encoding(self) -> bool:
-        """A library's estimator would not fail on codes such as 10115, but read them as numbers."""
+        """Whether the estimator should read the encoded inputs, and not the user's X.
+
+        A library's estimator would read category codes such as 10115 as numbers, with no error.
+        """
         given, learner = self.preprocessing.given, self.learner
         if given is None or learner.knows_columns or learner.has_own_code:
             return given is None
@@ -211,8 +214,8 @@ class EstimatorPrior(Prior):
                         estimator.fit(take(x, kept), each[kept], **keys)
                 self.fitted.append(own)
                 self.form.places.append(_places(getattr(own[0], "classes_", ()), labels))
-                if not kept.all():  # the words and gaps of these rows may be new to it
-                    self._member(k, take(x, ~kept))
+                if not kept.all():  # fail now if a held-out row has a level or a gap it cannot read
+                    self._member_outputs(k, take(x, ~kept))
                 advance(1)
 
     def _ys(self, targets: Tensor, x: Any) -> list[Any]:
@@ -229,12 +232,12 @@ class EstimatorPrior(Prior):
         return ys if indexed else [each.to_numpy() for each in ys]
 
     def _encoded_y(self, y: Tensor) -> Tensor:
-        """A library's squared loss is not robust, so a wild value is drawn in."""
+        """Encode y with its outliers clamped, since a library's squared loss is not robust."""
         units = self.preprocessing.units
         return self.target.encode(units.usual(y) if self.target.continuous else y)
 
     def _labels(self) -> Any:
-        """Return what the estimator calls each class. XGBoost takes only their places."""
+        """Return what the estimator calls each class. XGBoost takes only indices."""
         labels = np.array(self.preprocessing.classes or ())
         if self.form.encoded_y or package(self.learner.parts[-1]) == "xgboost":
             return np.arange(len(labels))
@@ -252,26 +255,27 @@ class EstimatorPrior(Prior):
             assert {*given.kinds.values()} == {"number"}
             x = given.from_file(pd.DataFrame(rows.numpy(), columns=names), {})
         if x.shape[1] > len(columns := self.form.columns):
-            x = x[columns]  # a command that lacks the estimator gives every column
+            x = x[columns]  # a command that was not given the estimator passes every column
         if x.shape[1] < len(columns):
             absent = [n for n in given.labels or given.names if n not in (labels_of(x) or names)]
             raise CardcpError(f"The prior reads {listed(absent)}, which these rows lack. Add it.")
         return self._filled(x, rows) if rows.isnan().any() else x
 
     def _filled(self, x: Any, rows: Tensor) -> Any:
-        """Put the mean in the gaps of columns that had none in training, unless it reads gaps."""
+        """Fill gaps in columns that had none in training by the mean, unless NaN is accepted."""
         features = self.preprocessing.features
         columns = {c.name: rows[:, j] for j, c in enumerate(features) if c.name in self.form.means}
         if issparse(x) or not any(values.isnan().any() for values in columns.values()):
             return x
         places = {name: self.form.columns.index(name) for name in columns}
         with suppress(CardcpError), warnings.catch_warnings(action="ignore"):
-            self._member(0, _with(take(x, [0]), {j: [np.nan] for j in places.values()}))
+            gaps = {place: [np.nan] for place in places.values()}
+            self._member_outputs(0, _with_columns(take(x, [0]), gaps))
             return x
         filled = {places[n]: v.nan_to_num(self.form.means[n]).numpy() for n, v in columns.items()}
-        return _with(x, filled)
+        return _with_columns(x, filled)
 
-    def _member(self, k: int, x: Any) -> Tensor:
+    def _member_outputs(self, k: int, x: Any) -> Tensor:
         """Return one member's predictions or log probabilities, shape (n, d)."""
         with _explained("The prior cannot predict these rows", "Change them, or the prior"):
             found = np.column_stack([outputs(each, x.copy()) for each in self.fitted[k]])
@@ -284,7 +288,7 @@ class EstimatorPrior(Prior):
         return torch.from_numpy(np.log(p[:, :-1] + LEAST_PROBABILITY))
 
     def _encoded(self, outputs: Tensor) -> Tensor:
-        """Return `_member`'s outputs in the units of the diffusion."""
+        """Turn the members' outputs into the encoded units of a network's, and bound them."""
         if self.target.continuous and not self.form.encoded_y:
             units = self.preprocessing.units
             outputs = units.encode(outputs.clamp(units.low, units.high))
@@ -296,14 +300,14 @@ class EstimatorPrior(Prior):
         found = x.new_zeros(*folds.held_out.shape, self.target.outputs)
         for k, rows in enumerate(folds.held_out | ~folds.held_out.any(0)):
             if rows.any():
-                own = self._member(k % len(self.fitted), take(given, rows))
+                own = self._member_outputs(k % len(self.fitted), take(given, rows))
                 found[k, rows] = self._encoded(own).to(x)
         return self.target.out_of_fold(found, y, folds)
 
 
 @contextmanager
 def _explained(fault: str, remedy: str) -> Iterator[None]:
-    """Turn whatever an estimator raises into a few lines."""
+    """Turn whatever an estimator raises into a short `CardcpError`."""
     try:
         with _quiet():
             yield
@@ -327,7 +331,7 @@ def _only_numbers(rows: Any) -> bool:
     return all(dtype.kind in "biuf" for dtype in dtypes) and not rows.isnan().any()
 
 
-def _with(x: Any, columns: dict[int, Any]) -> Any:
+def _with_columns(x: Any, columns: dict[int, Any]) -> Any:
     """Return a copy of a frame or an array, with other numbers in the columns at these places."""
     is_frame = isinstance(x, pd.DataFrame)
     x = x.copy() if is_frame or x.dtype.kind in "fO" else x.astype(float)
@@ -340,7 +344,7 @@ def _with(x: Any, columns: dict[int, Any]) -> Any:
 
 
 def _places(own: Any, labels: Any) -> list[int]:
-    """Return the place of each of an estimator's classes. CatBoost turns some into text."""
+    """Return the index in `labels` of each fitted class. CatBoost turns some labels into text."""
     known = {key: j for j, label in enumerate(labels.tolist()) for key in (str(label), label)}
     own = np.asarray(own if len(labels) else ()).tolist()
     places = [known.get(each, known.get(str(each), -1)) for each in own]

@@ -19,9 +19,10 @@ CATEGORICAL = ("categorical_features", "categorical_feature", "cat_features", "t
 
 @dataclass(frozen=True)
 class Learner:
-    """Stands in the backbone's place. A saved model can predict without its `estimator`.
+    """A scikit-learn estimator, which a model gets in place of a backbone.
 
     Attributes:
+        estimator: None in a loaded model that was not given it, which can still predict.
         preset: Whether it is `prior=lightgbm` or `prior=catboost`, which read the encoded inputs.
     """
 
@@ -40,7 +41,7 @@ class Learner:
 
     @property
     def knows_columns(self) -> bool:
-        """Whether it was made for the table's own columns, so that no encoding could stand in."""
+        """Whether it was made for the table's own columns, and so cannot read encoded inputs."""
         return any(
             type(part).__name__ in ("ColumnTransformer", "FrozenEstimator")
             or (package(part) == "sklearn" and get_tags(part).input_tags.categorical)
@@ -60,15 +61,16 @@ class Learner:
 
     @property
     def reads_encoded_y(self) -> bool:
-        """A preset does, unless it was given a loss, which may need y's own units."""
+        """Whether it is a preset with its usual loss. Another loss may need y's own units."""
         keys = self.estimator.get_params() if self.preset else {}
         usual_loss = not keys.get("objective") and keys.get("loss_function") in (None, "RMSE")
         return self.preset and usual_loss
 
     def new(self, seed: int) -> Any:
-        """Return an unfitted copy. Whatever in it was given no seed gets this one."""
+        """Return an unfitted copy, with this seed in every `random_state` that is None."""
         new = clone(self.estimator)
-        for_frozen = {  # which `clone` shares, and `deepcopy` thaws if it holds a CatBoost model
+        # `clone` shares a FrozenEstimator, and `deepcopy` unwraps one that holds a CatBoost model.
+        for_frozen = {
             id(part): FrozenEstimator(deepcopy(part.estimator))
             for part in Learner(new).parts
             if isinstance(part, FrozenEstimator)

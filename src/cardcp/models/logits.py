@@ -1,4 +1,4 @@
-"""`model=logits`: another's classifier, known only by its outputs. `data=logits` implies it."""
+"""`model=logits`: an outside classifier, known only by its outputs. `data=logits` implies it."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -15,7 +15,7 @@ from cardcp.randomness import row_keys
 
 
 class GivenLogits(Model):
-    """Hands on the logits and the features that each row of x holds."""
+    """Returns the logits and the features that each row of x holds."""
 
     @classmethod
     def automatic(cls, settings: Mapping[str, Any], data: Any) -> dict[str, Any]:
@@ -24,7 +24,7 @@ class GivenLogits(Model):
         return {}
 
     def fit(self, data: Any, make_trainer: MakeTrainer) -> None:
-        """Someone else did."""
+        """There is nothing to train."""
 
     def predict(self, x: Tensor, sampling: Sampling) -> ClassPrediction:
         logits, features = x.tensor_split([self.preprocessing.outputs], 1)

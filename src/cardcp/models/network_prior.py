@@ -1,4 +1,4 @@
-"""f_φ as one network of any x, such as images or tokens. Once frozen, it reads each row once."""
+"""f_φ as one network of any x, such as images or tokens. After training, its outputs are cached."""
 
 import hashlib
 from collections.abc import Callable, Iterable
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from cardcp.data.base import Data, Part
 
 KEY = 2  # columns that hold a hash of x
-SAMPLE = 4096  # rows that scale the features
+SAMPLE = 4096  # rows that give the features' means and sds
 MOST_CHECKED = 8192  # rows that check the order of a trained head's classes
 
 
@@ -53,9 +53,11 @@ class NetworkPrior(Prior):
     Those rows are what is cached, and all that `forward` reads.
 
     Attributes:
-        shows: What a denoiser gets as x: `intermediate`, `features`, or small images' `pixels`.
-            `mirrored` is the features, and like `intermediate` adds any mirror image's logits.
-        sha256_keys: Whether an image is hashed by SHA-256, which no graph can do, and not by a sum.
+        shows: What a denoiser gets as x: the `features`, the `intermediate` features, or small
+            images' `pixels`. `mirrored` also gives the features. With `mirrored` or `intermediate`
+            and `backbone.mirror`, a classifier adds the logits of the mirror image.
+        sha256_keys: Whether images are hashed by SHA-256, as in models of formats 1 and 2. An
+            exported graph can only compute the usual hash, which is a weighted sum.
         scale_details: Standardises the intermediate features.
         probe: For a frozen backbone whose own head does not fit, the linear head on its features.
     """
@@ -86,7 +88,7 @@ class NetworkPrior(Prior):
         if self.backbone.mode == "frozen" and self.backbone.head == "new":
             self.probe = nn.Linear(features, preprocessing.outputs)
             nn.init.zeros_(self.probe.weight)
-        self._fitted: Batch | None = None  # from `fit` to `out_of_fold`
+        self._fitted: Batch | None = None  # the embedded rows, which `fit` keeps for `out_of_fold`
 
     def check_weights(self) -> None:
         if self.view:
@@ -118,22 +120,22 @@ class NetworkPrior(Prior):
             self._train(self.probe, loaders, folds, data, make_trainer)
         held_out = folds.unseen(MOST_HELD_OUT)
         self.link.prepare(y)
-        self.link.fit(self._outputs(rows.x[held_out]), rows.y[held_out])
-        self._held_out_mirrored(data, folds)  # so that the cache is whole for runs that share it
+        self.link.fit(self._f(rows.x[held_out]), rows.y[held_out])
+        self._held_out_mirrored(data, folds)  # fill the cache now, for runs that share this f_φ
 
     def out_of_fold(self, data: "Data") -> OutOfFold:
         data.image_view = self.view
         rows = self._fitted or self._cached(data, data.ordered_dataloader(), self.embed)
         self._fitted, folds = None, self.folds(data).of(rows)
-        joined = Mapped(lambda some: torch.cat([self._outputs(some), self._x(some)], -1), rows.x)
+        joined = Mapped(lambda some: torch.cat([self._f(some), self._denoiser_x(some)], -1), rows.x)
         rows = rows._replace(x=joined, y=self.target.encode(rows.y))
         if not self.target.continuous:
             return OutOfFold(rows, folds, self._held_out_mirrored(data, folds))
-        own = folds.unseen(MOST_HELD_OUT)  # its residuals on its training rows are too small
+        own = folds.unseen(MOST_HELD_OUT)  # f_φ's residuals on its training rows are too small
         return OutOfFold(rows.take(own)._replace(weight=None), folds[own])
 
     def denoiser_folds(self, given: OutOfFold, members: int, seed: int) -> Folds:
-        """For classes, it validates on the rows that f_φ held out. Numbers have only those rows."""
+        """For classes, hold out what f_φ did. For numbers, split f_φ's held-out rows again."""
         if not self.target.continuous:
             return Folds(given.folds.held_out.expand(members, -1), given.rows.weight)
         return member_folds(given.rows.group.unique(return_inverse=True)[1], members, 0.2, seed)
@@ -162,7 +164,7 @@ class NetworkPrior(Prior):
         return encoded[:, :KEY].cpu()
 
     def embed(self, x: Any) -> Tensor:
-        """Take x as the backbone reads it. The result is on the CPU."""
+        """Return the rows to cache, on the CPU, given an x that the backbone can read."""
         parts = self._run_backbone(x)
         keys = self._pixel_keys(x) if self.view else key_columns(x_keys(x, parts[0].shape[0]))
         pixels = [x.flatten(1).float()] if self.shows == "pixels" else []
@@ -173,10 +175,10 @@ class NetworkPrior(Prior):
         return torch.cat(self._run_backbone(pixels.flip(-1))[:2], 1)
 
     def forward(self, x: Tensor) -> Conditions:
-        """The logits of any mirror image end the denoiser's x."""
-        mirrored = [self._f(x[:, sum(self.widths) :])] if self._mirrors else []
-        read = torch.cat([self._x(x), *mirrored], 1)
-        return Conditions(self._outputs(x), read, self._parts(x)[2])
+        """Take rows from `encode`. Any mirror image's logits are appended to the denoiser's x."""
+        mirrored = [self._f_of_backbone(x[:, sum(self.widths) :])] if self._mirrors else []
+        read = torch.cat([self._denoiser_x(x), *mirrored], 1)
+        return Conditions(self._f(x), read, self._parts(x)[2])
 
     @property
     def _mirrors(self) -> bool:
@@ -184,7 +186,7 @@ class NetworkPrior(Prior):
         return wanted and self.backbone.mirror
 
     def _pixel_keys(self, pixels: Tensor) -> Tensor:
-        """An image's random numbers come from its pixels, which no device or batch can change."""
+        """Hash each image's pixels. Unlike its features, they are the same on every device."""
         if not self.sha256_keys:
             return key_columns(whole_keys((pixels.flatten(1).float() * 256).long()))
         digests = (hashlib.sha256(image.numpy().tobytes()).digest() for image in pixels)
@@ -204,12 +206,12 @@ class NetworkPrior(Prior):
             images.check(self.view.ranges)
         home = next(self.backbone.parameters()).device
         self.backbone.to(data.job_device)
-        name = images and partial(self._name, images, function)
+        name = images and partial(self._cache_name, images, function)
         rows = data.feature_cache.rows(loader, function, name)
         self.backbone.to(home)
         return rows
 
-    def _name(self, images: Images, function: Any) -> str:
+    def _cache_name(self, images: Images, function: Any) -> str:
         """Hash all that a file of the cache depends on: the weights, the view and the images."""
         network, weights = self.backbone.network, self.backbone.state_dict()
         layout = network.size, network.feature_layers, self.shows == "pixels", [*weights]
@@ -219,15 +221,17 @@ class NetworkPrior(Prior):
         return f"{function.__name__}-{digest.hexdigest()[:24]}"
 
     def _held_out_mirrored(self, data: "Data", folds: Folds) -> Tensor | None:
+        """Return f for the mirror images of the held-out rows, if the denoiser reads it."""
         if not self._mirrors:
             return None
         loader, rows = data.ordered_dataloader(), folds.unseen(MOST_HELD_OUT)
         if not isinstance(loader, InOrder):
-            return self._f(self._cached(data, loader, self.mirrored).x[rows])
+            return self._f_of_backbone(self._cached(data, loader, self.mirrored).x[rows])
         loader = replace(loader, rows=loader.rows.take(rows))
-        return self._f(self._cached(data, loader, self.mirrored).x[:])
+        return self._f_of_backbone(self._cached(data, loader, self.mirrored).x[:])
 
     def _check_head(self, data: Any) -> None:
+        """If the head of a user's file is used as it is, check the order of its classes."""
         part = "train" if data.learns else "calibration"
         frozen_head = self.backbone.head == "own" and self.backbone.mode == "frozen"
         if frozen_head and self.target.classes and len(data.part_rows(part).y):
@@ -240,18 +244,18 @@ class NetworkPrior(Prior):
         """Return the hash, the outputs, the features and the intermediate features."""
         return rows[..., : sum(self.widths)].split(self.widths, -1)
 
-    def _outputs(self, rows: Tensor) -> Tensor:
-        return self._f(rows[..., KEY:])
+    def _f(self, rows: Tensor) -> Tensor:
+        return self._f_of_backbone(rows[..., KEY:])
 
     @torch.no_grad()
-    def _f(self, seen: Tensor) -> Tensor:
-        """Take columns that start with the backbone's outputs and its features."""
+    def _f_of_backbone(self, seen: Tensor) -> Tensor:
+        """Return f, given columns that start with the backbone's outputs and its features."""
         outputs, features = seen[..., : sum(self.widths[1:3])].split(self.widths[1:3], -1)
         if self.probe is not None:
             outputs = self.probe(self.scale_features(features))
         return self.link(outputs)
 
-    def _x(self, rows: Tensor) -> Tensor:
+    def _denoiser_x(self, rows: Tensor) -> Tensor:
         _, _, features, intermediate = self._parts(rows)
         if self.shows == "pixels":
             return rows[..., -self.inputs :] / 127.5 - 1

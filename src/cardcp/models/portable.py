@@ -1,4 +1,4 @@
-"""The common estimators as plain arrays or their library's model file, which outlive its upgrades.
+"""Common estimators as plain arrays or their library's model file, which later releases can read.
 
 A conversion is kept only if it reproduces the estimator's own predictions.
 """
@@ -36,7 +36,7 @@ class Portable:
 
     @cached_property
     def functions(self) -> list[Callable[[Any], Any]]:
-        """Making them checks the arrays."""
+        """The steps as functions. Making them raises if a stored tree is damaged."""
         return [_function(name, arrays, self.inputs) for name, arrays in self.steps]
 
     def __getstate__(self) -> dict[str, Any]:
@@ -69,7 +69,7 @@ def portable(estimator: Any, x: Any) -> Portable | None:
 
 
 def _steps(estimator: Any) -> Iterator[Step]:
-    """Yield the steps before the link. Raise a LookupError for an estimator that has none."""
+    """Yield all steps but the last, one of `LINKS`. Raise a LookupError for unknown estimators."""
     e, (library, *modules) = estimator, type(estimator).__module__.split(".")
     name = type(e).__name__ if library == "sklearn" else ""
     if library in boosting.LIBRARIES:
@@ -162,7 +162,7 @@ def _numbers(x: Any) -> Any:
 
 
 def _softmax(scores: Any) -> Any:
-    """One score a row is that of the second of two classes."""
+    """Return probabilities. A single column of scores is the logit of the second of two classes."""
     scores = scores.reshape(len(scores), -1)
     return softmax(np.c_[np.zeros(len(scores)), scores] if scores.shape[1] == 1 else scores, 1)
 

@@ -27,7 +27,7 @@ MOST_HELD_OUT = 10_000  # rows that fit a temperature or a blend
 
 
 class Conditions(NamedTuple):
-    """What f_φ gives for n rows: f, shape (n, d), a denoiser's x, and Φ(x) for NCP."""
+    """f_φ's results for n rows: f, shape (n, d), the x that a denoiser reads, and NCP's Φ(x)."""
 
     f: Tensor
     x: Tensor
@@ -38,9 +38,9 @@ class OutOfFold(NamedTuple):
     """The training set of the diffusion stage.
 
     Attributes:
-        rows: Their x is f beside the denoiser's x, and may be on disk. Their y is encoded.
-        folds: Which of them f_φ held out.
-        extra: Further columns of x, for the first `MOST_HELD_OUT` of those alone.
+        rows: Their x is f followed by the denoiser's x, and may be on disk. Their y is encoded.
+        folds: The rows that each of f_φ's members held out.
+        extra: Further columns of x, only for the first `MOST_HELD_OUT` held-out rows.
     """
 
     rows: Batch
@@ -48,7 +48,7 @@ class OutOfFold(NamedTuple):
     extra: Tensor | None = None
 
     def held_out(self, folds: Folds, outputs: int) -> HeldOut:
-        """Return some of the rows that are held out by these `folds` too."""
+        """Return some rows that both f_φ and the denoiser, whose `folds` these are, held out."""
         rows = self.folds.unseen(MOST_HELD_OUT)
         f, x = self.rows.x[rows].tensor_split([outputs], 1)
         x = x if self.extra is None else torch.cat([x, self.extra], 1)
@@ -65,7 +65,7 @@ class Prior(nn.Module):
         inputs: The width of what a denoiser reads. That is x itself, if it is a tensor of so many
             numbers a row, and otherwise the input of the network's last linear layer.
         link: Turns the network's outputs into f, and f into a prediction.
-        seed: The one that it was trained with, which chose the rows that it held out.
+        seed: The seed of its training, which chose the rows that it held out.
         trained: Whether `fit` has nothing left to do.
     """
 
@@ -83,7 +83,7 @@ class Prior(nn.Module):
         self.fit_link(rows.x[:], rows.y)
 
     def check_weights(self) -> None:
-        """Refuse, unless `fit` heeds the rows' weights."""
+        """Raise unless `fit` can learn from weighted rows. A prior that can overrides this."""
         raise UnsuitableError(
             f"{type(self).__name__} cannot learn from weighted rows. Leave out the weights."
         )
@@ -102,13 +102,13 @@ class Prior(nn.Module):
 
     @torch.no_grad()
     def out_of_fold(self, data: "Data") -> OutOfFold:
-        """Return f on the training rows, as far as can be with errors as large as on new rows."""
+        """Return the training rows with f. A subclass predicts each row without training on it."""
         loader = data.ordered_dataloader()
         rows = data.feature_cache.rows(loader, lambda x: torch.cat(self(x)[:2], 1))
         return OutOfFold(rows._replace(y=self.target.encode(rows.y)), self.folds(data).of(rows))
 
     def forward(self, x: Any) -> Conditions:
-        """Take x as `encode` gives it."""
+        """Return f and the denoiser's x, given an x from `encode`."""
         if isinstance(x, Tensor) and x.shape[1:].numel() == self.inputs:
             outputs, read = self.network(x), x.flatten(1)
         else:
@@ -164,7 +164,7 @@ class Prior(nn.Module):
         recipe: PriorRecipe | None = None,
         stage: str = "prior",
     ) -> int:
-        """Train a network by this f_φ's recipe, and return the epoch that validated best."""
+        """Train a network, by default with `self.recipe`. Return the epoch that validated best."""
         from cardcp.training.prior import PriorModule
         from cardcp.training.trainer import fit_stage
 

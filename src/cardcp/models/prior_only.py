@@ -24,7 +24,7 @@ PRIORS: dict[str, Any] = {"images": NetworkPrior, "tensors": NetworkPrior, "seri
 
 
 class PriorOnly(Model):
-    """For regression it is a point predictor."""
+    """Predicts with f_φ and no diffusion, so for numbers it gives a mean and no distribution."""
 
     tasks = ("regression", "classification", "multilabel")
     gives_distribution = False

@@ -18,7 +18,7 @@ from cardcp.networks.series import filled, lags_of, variogram
 from cardcp.prediction import PathPrediction
 from cardcp.training.recipe import PriorRecipe
 
-LATEST = 8  # steps whose changes a denoiser sees
+LATEST = 8  # how many of the latest steps' changes a denoiser reads
 PATIENCE = 8  # epochs
 
 
@@ -26,7 +26,7 @@ class SeriesPrior(Prior):
     """A denoiser's x is, for each target, f_φ's log scale at each step and a summary of the past.
 
     Args:
-        shows: Unless it is `paths`, the denoiser learns only from horizons that have no gap.
+        shows: The denoiser's `image_input`. Unless it is `paths`, horizons with gaps are dropped.
     """
 
     def __init__(

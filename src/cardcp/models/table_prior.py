@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from cardcp.data.base import Data
 
 CHUNK = 1024  # rows through the network at once
-MOST_OUTPUTS = 2**24  # of all members, held at once
+MOST_OUTPUTS = 2**24  # numbers in memory at once, over all members
 TREE_FOLDS = 5
 VARIANCE_SCALE = 2.0  # brings the kriging's log variance to the size of a standardised input
 
@@ -49,7 +49,7 @@ class TablePrior(Prior):
         self.tiles = Tiles(target.outputs) if tiled else None
         boosts = recipe.trees and target.task == "classification" and recipe.members > 1
         self.trees = Trees(TREE_FOLDS, target.outputs) if boosts else None
-        self._fitted: tuple[Batch, Tensor] | None = None  # from `fit` to `out_of_fold`
+        self._fitted: tuple[Batch, Tensor] | None = None  # what `fit` keeps for `out_of_fold`
 
     @property
     def refits(self) -> bool:
@@ -128,7 +128,7 @@ class TablePrior(Prior):
         return rows._replace(x=x), combined(self.link.bounded(members), y, folds)
 
     def _with_trees(self, trees: Trees, outputs: Tensor, rows: Batch) -> Tensor:
-        """Blend both sets of out-of-fold logits. The first call fits the trees and the weights."""
+        """Blend the networks' and trees' out-of-fold logits. Unless `trained`, fit the trees."""
         x, y, seed = rows.x[:], rows.y, derive_seed(int(self.seed), "trees")
         folds = Folds.cross(rows.group, TREE_FOLDS, 1, seed)
         if not self.trained:

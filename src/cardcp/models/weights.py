@@ -24,7 +24,7 @@ def file_digest(path: Path) -> str:
 
 
 def starting_weights(network: ImageNetwork, weights: str) -> dict[str, Tensor]:
-    """Return them by the body's own names and, where they can be converted, in its shapes."""
+    """Return the weights under the names of `network.body`, and in its shapes where possible."""
     if weights == "pretrained":
         return _fetched(network)
     state = saved_weights(network, Path(weights))

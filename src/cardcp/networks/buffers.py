@@ -6,6 +6,6 @@ from torch import Tensor, nn
 
 
 def take_saved_shapes(module: nn.Module, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
-    """A hook for `register_load_state_dict_pre_hook`."""
+    """Resize the buffers to their saved shapes. A hook for `register_load_state_dict_pre_hook`."""
     for name, value in list(module.named_buffers(recurse=False)):
         setattr(module, name, value.new_empty(state.get(prefix + name, value).shape))

@@ -19,8 +19,8 @@ class Forest:
         roots: Shape (T, G).
         children: Left and right, shape (N, 2). A leaf's are negative.
         columns: The input that each node splits on, shape (N,).
-        cuts: Where, likewise.
-        gaps_left: Whether a missing value goes left, likewise.
+        cuts: The value that each node splits at, shape (N,).
+        gaps_left: Whether a missing value goes left, shape (N,).
         values: Shape (N, w).
     """
 
@@ -58,7 +58,7 @@ def check_nodes(children: Tensor, columns: Tensor, inputs: int) -> None:
     """Raise a ValueError unless every walk stays among the nodes and the inputs, and ends.
 
     Args:
-        children: Shape (N, 2). A leaf's first is negative, and any others follow their parent.
+        children: Shape (N, 2). A leaf's left child is negative. A child comes after its parent.
         columns: Shape (N,).
         inputs: The width of x.
     """

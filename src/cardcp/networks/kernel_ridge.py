@@ -8,7 +8,7 @@ from cardcp.networks.buffers import take_saved_shapes
 
 SHARPNESS, RIDGE = 3.0, 0.5  # the kernel is exp(-SHARPNESS ‖x - x'‖² / its mean over the landmarks)
 POOLED = 5  # rows in each landmark, so that none is a row's own x
-MOST_ROWS, MOST_NUMBERS = 4000, 10_000_000  # that are learned from
+MOST_ROWS, MOST_NUMBERS = 4000, 10_000_000  # the most rows, and rows × inputs, to fit
 
 
 class KernelRidge(nn.Module):
@@ -21,7 +21,7 @@ class KernelRidge(nn.Module):
         self.register_load_state_dict_pre_hook(take_saved_shapes)
 
     def fit(self, x: Tensor, y: Tensor, folds: Folds) -> None:
-        """Fit to the first rows, and for `held_out` also without each member's share of them."""
+        """Fit to the first rows. For `held_out`, fit again without each member's held-out rows."""
         most = min(MOST_ROWS, MOST_NUMBERS // x.shape[1])
         x, y = x[:most], y[:most].double()
         self.x = _landmarks(x)

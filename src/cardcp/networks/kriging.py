@@ -39,11 +39,11 @@ class Kernel(nn.Module):
         return x * (self.relevance + self.common).exp()
 
     def weights(self, x: Tensor, known: Tensor, neighbours: Tensor) -> tuple[Tensor, Tensor]:
-        """Weigh, for rows `x`, their `neighbours` among the rows `known`.
+        """Return the kriging weights of each row's `neighbours`, which are indices into `known`.
 
         Returns:
             w, shape (n, k), and the log variance, shape (n, 1): the log of the share of the
-            process's variance that the neighbours leave.
+            process's variance that the neighbours do not explain.
         """
         offsets = self.scaled(known[neighbours] - x[:, None])
         to_row = offsets.square().sum(-1)

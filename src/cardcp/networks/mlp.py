@@ -14,12 +14,12 @@ from cardcp.errors import CardcpError, check_count, check_number
 from cardcp.tracing import chunks, together
 from cardcp.words import check_word
 
-MOST_AT_ONCE = 2**22  # inputs over all members, outside training: each member gets its own copy
+MOST_AT_ONCE = 2**22  # members × rows × inputs in one pass without gradients
 ACTIVATIONS = {"silu": nn.SiLU, "relu": nn.ReLU, "leaky_relu": nn.LeakyReLU}
 
 
 def usual_waves(inputs: int) -> int:
-    """Return how many waves a column gets: fewer in a wide table, where they cost much."""
+    """Return how many sine waves a column gets: fewer in a wide table, where they are slow."""
     return min(4, 128 // inputs)
 
 

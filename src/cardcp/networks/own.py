@@ -12,10 +12,10 @@ from cardcp.networks.images.base import BackboneOutput
 
 
 class OwnBackbone(nn.Module):
-    """It has the attributes that `NetworkPrior` reads of an `ImageBackbone`.
+    """Gives a user's module the attributes of an `ImageBackbone` that `NetworkPrior` reads.
 
     Attributes:
-        widths: Those of the parts of `forward_features`.
+        widths: The widths of the outputs, the features and the (empty) intermediate features.
     """
 
     mode, head, mirror = "scratch", "new", False
@@ -69,7 +69,7 @@ def with_features(network: nn.Module, x: Any) -> tuple[Tensor, Tensor]:
 
 @torch.no_grad()
 def feature_width(body: nn.Module, x: Any, rows: int, outputs: int) -> int:
-    """Run a module on one batch, and refuse it unless it gives `outputs` numbers for each row."""
+    """Return a module's feature width on one batch. Raise unless a row gets `outputs` numbers."""
     name = type(body).__name__
     if not any(parameter.requires_grad for parameter in body.parameters()):
         raise CardcpError(f"The backbone {name} has nothing to learn. End it in an nn.Linear.")

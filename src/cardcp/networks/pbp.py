@@ -25,11 +25,11 @@ SHAPE = RATE = 6.0  # of the Gamma priors on the precisions of the weights and o
 
 @dataclass(frozen=True)
 class Posterior:
-    """It changes its arrays in place.
+    """The posterior of the weights and the noise. `absorb` updates its arrays in place.
 
     Attributes:
         means: For each layer, shape (inputs + 1, outputs). The last row is the bias.
-        variances: Likewise.
+        variances: Of the same shapes.
         gamma: The shape and the rate for each target's noise, shape (2, d).
     """
 
@@ -71,7 +71,7 @@ class Posterior:
                 by_mean = by_z * slopes[0] + by_spread * slopes[1]
                 by_variance = by_z * slopes[2] + by_spread * slopes[3]
             narrowed = v - v * v * (by_m * by_m - 2 * by_v)
-            sound = narrowed > 1e-100  # the approximation can fail, and that weight is then left
+            sound = narrowed > 1e-100  # the approximation can fail, and that weight then stays
             np.add(m, v * by_m, out=m, where=sound)
             np.copyto(v, narrowed, where=sound)
 

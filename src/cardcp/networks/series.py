@@ -16,10 +16,10 @@ from torch.nn.functional import dropout, layer_norm, pad, silu
 from cardcp.errors import CardcpError, check_count, check_number
 from cardcp.networks.mlp import MemberLinear
 
-MOST_SEASONS = 14  # whose shapes are blended
-SHARED_STEPS, MOST_SHARED = 8, 32  # the latest steps that each target sees of so many others
+MOST_SEASONS = 14  # past seasons whose shapes are blended
+SHARED_STEPS, MOST_SHARED = 8, 32  # of up to 32 targets, each sees the others' last 8 steps
 STEP_WIDTH = 32
-MOST_COMPARED = 100  # steps of the past that give a window its own slopes
+MOST_COMPARED = 100  # past steps on which a window is regressed on its known inputs
 
 
 class Shape(NamedTuple):
@@ -35,9 +35,10 @@ class Shape(NamedTuple):
 class SeriesMLP(nn.Module):
     """K residual MLPs, each of which reads every target's past with the same weights.
 
-    A forecast is a level, a blend of the last seasons' shapes, the part of the last surprise that
-    the window's variogram says will last, and a free term. So an untrained one is already about
-    exponential smoothing. A small network for each step then adds what the known inputs explain.
+    A forecast is the sum of a level, a blend of the last seasons' shapes, a share of the last
+    value's deviation from those two, and a free term. The window's variogram sets that share, so an
+    untrained network is already close to exponential smoothing. A small network for each step then
+    adds what the known inputs explain.
     """
 
     def __init__(
@@ -104,7 +105,7 @@ class SeriesMLP(nn.Module):
         return both.unflatten(1, (-1, d)).permute(0, 1, 3, 4, 2).flatten(2)
 
     def _rows(self, values: Tensor, axes: int = 2) -> Tensor:
-        """Return shape (K, B d, …), from a tensor whose last `axes` start with the targets'."""
+        """Make each target of each window a row, (K, B d, …). The targets are on axis -`axes`."""
         return values.expand(self.members, *values.shape[-axes - 1 :]).flatten(1, 2)
 
     def _extended(self, past: Tensor, blend: Tensor, kept: Tensor) -> Tensor:
@@ -193,7 +194,7 @@ def drawn_in(values: Tensor) -> Tensor:
 
 
 def _seasons(past: Tensor, season: int) -> tuple[Tensor, Tensor]:
-    """Return the last axis as whole seasons, (…, P, S), and their mean shape, (…, 1, S)."""
+    """Split the last axis into seasons, (…, P, S). Return them and their mean shape, (…, 1, S)."""
     seasons = pad(past, (-past.shape[-1] % season, 0), value=math.nan).unflatten(-1, (-1, season))
     return seasons, (seasons - seasons.nanmean(-1, True)).nanmean(-2, True).nan_to_num()
 
@@ -209,13 +210,14 @@ def filled(past: Tensor, season: int) -> Tensor:
 
 
 def lags_of(context: int) -> list[int]:
+    """Return the variogram's lags: the powers of 3 up to two thirds of the context."""
     return [3**power for power in range(1 + int(math.log(max(1, context / 1.5), 3)))]
 
 
 def variogram(past: Tensor, shape: Shape, grain: Tensor) -> Tensor:
-    """Return the log of the mean absolute change within each of `lags_of`, on the last axis.
+    """Return the log of the mean absolute change over each of `lags_of`, on the last axis.
 
-    The season's shape is taken out of a past that has two seasons to show it.
+    It never falls as the lag grows. With two seasons or more, their shape is subtracted first.
     """
     seasons, usual = _seasons(past, shape.season)
     count = (~past.isnan()).sum(-1, keepdim=True) / shape.season

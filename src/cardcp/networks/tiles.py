@@ -16,7 +16,7 @@ from cardcp.networks.buffers import take_saved_shapes
 from cardcp.tracing import chunks, is_traced, together
 
 CHUNK = 128  # rows at once, so that their cells stay in cache
-MOST_MULTIPLIED = 64  # inputs, up to which a graph picks them faster by a matrix product
+MOST_MULTIPLIED = 64  # up to this many inputs, a graph selects them fastest by a matrix product
 
 
 def squashed(x: Tensor) -> Tensor:
@@ -25,15 +25,15 @@ def squashed(x: Tensor) -> Tensor:
 
 
 def cells(scaled: Tensor, grid: Tensor) -> Tensor:
-    """Number the cells of a grid, given `squashed` inputs times its cuts, with D as axis -2.
+    """Return each row's cell. `scaled` is `squashed` inputs times the cuts, with D as axis -2.
 
-    Each step rounds alike on every machine, so a row on an edge has the same cell in a graph.
+    Each step rounds alike on every machine, so a row on an edge keeps its cell when exported.
     """
     return scaled.add_(grid[1]).floor_().mul_(grid[2]).sum(-2).long()
 
 
 class Tiles(nn.Module):
-    """With no tilings it changes nothing.
+    """The fitted tilings. Until there are any, it returns g unchanged.
 
     Attributes:
         columns: The inputs that each tiling divides, shape (T, D).

@@ -21,9 +21,9 @@ class Trees(nn.Module):
 
     Attributes:
         columns: The input that each level splits on, shape (T, K, D).
-        cuts: Where, likewise.
+        cuts: The value that each level splits at, shape (T, K, D).
         leaves: Shape (T, K, 2^D, C).
-        weights: Of other logits and of these, in their blend.
+        weights: The weights of the networks' logits and of the trees' in `blended`.
     """
 
     def __init__(self, members: int, classes: int) -> None:

@@ -1,4 +1,4 @@
-"""The one stage of a baseline that learns by gradients."""
+"""The LightningModules of the baselines: the ensemble, MC dropout and GCDS."""
 
 from collections.abc import Callable
 
@@ -40,7 +40,7 @@ class AdversarialModule(Stage[Adversaries]):
 
     def training_loss(self, batch: Batch, weights: Tensor | None) -> Tensor:
         drawn = _draws(self.network, batch.x, 1, self.generator)[:, 0]
-        reversed_ = 2 * drawn.detach() - drawn  # the same, with the opposite gradient
+        reversed_ = 2 * drawn.detach() - drawn  # the same value, with the opposite gradient
         return weighted_mean(-self.network.value(batch.x, batch.y, reversed_), weights)
 
     def validation_outputs(

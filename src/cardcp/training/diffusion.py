@@ -20,26 +20,26 @@ from cardcp.training.recipe import Optimization
 from cardcp.training.stage import Stage, weighted_mean
 from cardcp.training.testing import Accuracy, TestMetrics
 
-VALIDATED = 2**19  # rows × outputs at once
-CURVE_POINTS = 6
-CURVE_NUMBERS, CURVE_DRAWS = 128, 8  # rows × outputs, and draws a row, of the curve of the CRPS
+VALIDATED = 2**19  # rows × outputs in one pass of validation
+CURVE_POINTS = 6  # about how often training logs the validation CRPS
+CURVE_NUMBERS, CURVE_DRAWS = 128, 8  # rows × outputs, and draws a row, for that CRPS
 
 
 class DiffusionModule(Stage[Denoiser]):
     """Fits a denoiser by its own loss. `Trainer.predict` gives draws of y, shape (B, N, d).
 
     Args:
-        denoiser: That of a `Card`, which has given it a target and a schedule.
+        denoiser: A `Card`'s denoiser, to which the card has given a target and a schedule.
         prior: The `Prior` that gives f for each batch (x, y). It is no part of this module, so it
             is neither trained nor saved. `Card.fit` gives none: its cached x starts with f.
-        seed: Of the timesteps and the noise. By default, torch's own.
+        seed: The seed of the timesteps and the noise. By default, `torch.initial_seed()`.
         n_samples: N, the draws a row in `Trainer.test` and `Trainer.predict`.
         metrics: For `Trainer.test`, by name. Each takes the means or the probabilities, and y.
         optimization: The fields of `Optimization`, such as `lr`.
     """
 
     stage, key = "diffusion", "model.diffusion"
-    _crps_epoch = 0  # that of the curve's last point
+    _crps_epoch = 0  # the last epoch that logged the CRPS
 
     def __init__(
         self,
@@ -115,7 +115,7 @@ class DiffusionModule(Stage[Denoiser]):
         return target.diffused(prior, self.network, encoding, self.sampling, 1.0)
 
     def _crps_is_due(self) -> bool:
-        """Drawing costs more than validating does, so the curve has only a few points."""
+        """Whether to log the CRPS now. It needs draws, which are slow, so only a few epochs do."""
         trainer, epoch = self.trainer, self.current_epoch + 1
         waited = epoch - self._crps_epoch >= (trainer.max_epochs or 0) / CURVE_POINTS
         due = not trainer.sanity_checking and (waited or self.ending or trainer.state.fn != "fit")
@@ -124,7 +124,7 @@ class DiffusionModule(Stage[Denoiser]):
         return due
 
     def _log_crps(self, denoiser: Denoiser, rows: HeldOut) -> None:
-        """Log it in the targets' own units, from a few rows and draws that stay the same."""
+        """Log the CRPS in the targets' own units, always from the same few rows and noise."""
         rows = rows.take(slice(max(16, CURVE_NUMBERS // self.target.outputs)))
         sampling, keys = Sampling(ClosedForm(8), CURVE_DRAWS), torch.arange(len(rows.y))
         with torch.autocast(self.device.type, enabled=False):

@@ -1,9 +1,10 @@
-"""How far f_φ errs beyond its training rows, as splits within those rows show.
+"""Estimating f_φ's error beyond the range of its training rows, by splits within that range.
 
 Training f_φ again for every split would take too long. A ridge regression of f on random features
 stands in for it, and is refitted in a millisecond. A split sets aside the rows at one end of one
-input. There the refitted regression misses the whole one by some amount, and holding the input at
-the split's edge misses by another. Networks level off more than the stand-in does, so both count.
+input. On those rows, two predictions are compared with the regression on all rows: a regression
+that was refitted without them, and one with that input clamped at the split's edge. Networks level
+off more than the regression does, so both differences count.
 
 Shapes: n rows, q inputs, p columns, d outputs.
 """
@@ -18,13 +19,13 @@ from torch.nn.functional import pad, silu
 from cardcp.data.familiar import Familiar
 
 MOST_INPUTS = 128  # of a wider table, those most correlated with f
-MOST_SPLIT = 16  # inputs, those that matter most
-FEATURES, GAIN = 192, 2.0  # their number, and the sd of their arguments
+MOST_SPLIT = 16  # inputs that get splits: those that matter most
+FEATURES, GAIN = 192, 2.0  # the number of random features, and the sd of their arguments
 PENALTIES = 10.0 ** torch.arange(-2, 4, dtype=torch.float64)
 OUTER = 0.15  # the share of rows that a split sets aside
 NEAREST = 0.05  # is added to each distance, or close values would give a huge rate
 # These three gave the best interval scores on development tables, none of them a benchmark's.
-REFITTED, HELD, STEEPEST = 0.5, 0.15, 1.5  # the weights of the two misses, and the greatest rate
+REFITTED, HELD, STEEPEST = 0.5, 0.15, 1.5  # the two differences' weights, and the greatest rate
 
 
 class Errors(NamedTuple):
@@ -50,7 +51,7 @@ class Ridge:
 
     @classmethod
     def fit(cls, x: Tensor, f: Tensor, y: Tensor, scales: Tensor) -> Self:
-        """The features follow each input by its `scales`. The penalty is cross-validated on y."""
+        """Fit to f. `scales` weigh the inputs in the features, and y chooses the penalty by GCV."""
         generator = torch.Generator().manual_seed(0)
         random = GAIN * torch.randn(len(scales) + 1, FEATURES, generator=generator, dtype=x.dtype)
         new = cls(random[1:] * (scales / scales.norm().clamp(min=1e-12))[:, None], random[0], f, f)
@@ -66,14 +67,14 @@ class Ridge:
         return torch.cat([pad(x, (1, 0), value=1.0), silu(x @ self.weights + self.offsets)], 1)
 
     def solution(self, design: Tensor | None = None, f: Tensor | None = None) -> Tensor:
-        """Return β, without the rows of any `design` and their `f`."""
+        """Return β. Given some rows' `design` and `f`, fit it without those rows."""
         if design is None or f is None:
             return torch.linalg.solve(self.gram, self.moments)
         return torch.linalg.solve(self.gram - design.T @ design, self.moments - design.T @ f)
 
 
 def errors_beyond(x: Tensor, f: Tensor, y: Tensor, familiar: Familiar) -> Errors:
-    """Take encoded training rows, f_φ's out-of-fold outputs, and their y_0."""
+    """Estimate the variances from encoded rows, f_φ's out-of-fold outputs, and the rows' y_0."""
     f, y = (each.double() - each.double().mean(0) for each in (f, y))
     rates = f.new_zeros(2, x.shape[1], f.shape[1])
     unknown = f.new_zeros(len(familiar.shares), f.shape[1])
@@ -82,7 +83,7 @@ def errors_beyond(x: Tensor, f: Tensor, y: Tensor, familiar: Familiar) -> Errors
     x, owners, blank = x[:, used].double(), familiar.owners[used], familiar.blank[used].double()
 
     scales, some = x.new_ones(len(used)), x[:256]
-    for _ in range(2):  # the first fit finds the inputs that matter, and the second dwells on them
+    for _ in range(2):  # the first fit finds the inputs that matter, and the second favours them
         ridge = Ridge.fit(x, f, y, scales)
         whole, seen = ridge.solution(), ridge.design(some)
         for column in owners.unique():
@@ -104,7 +105,7 @@ def errors_beyond(x: Tensor, f: Tensor, y: Tensor, familiar: Familiar) -> Errors
 
 
 def _edge(values: Tensor) -> Tensor:
-    """Return the greatest value that a split keeps, which is not the greatest of all if any is."""
+    """Return the greatest value that a split keeps. Unless all are equal, some lie above it."""
     lower = values[values < values.max()]
     edge = values.quantile(1 - OUTER, interpolation="lower")
     return edge.minimum(lower.max()) if len(lower) else edge

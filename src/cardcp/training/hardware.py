@@ -27,7 +27,7 @@ class Hardware:
     Attributes:
         threads: Torch's threads in each process.
         workers: Processes that decode images, for each rank.
-        cores: How many this process may use. It and `ranks` are not config keys.
+        cores: The CPU cores that this process may use. It and `ranks` are not config keys.
     """
 
     accelerator: str = "auto"
@@ -58,7 +58,7 @@ class Hardware:
 
     @property
     def device(self) -> torch.device:
-        """A scheduler may show each rank only its own GPU."""
+        """This rank's device. The index wraps, since a scheduler may show a rank only one GPU."""
         if self.accelerator == "cpu" or not _has_gpu():
             return torch.device("cpu")
         return torch.device("cuda", self.ranks.local % torch.cuda.device_count())
@@ -79,7 +79,7 @@ class Hardware:
 
     @property
     def loading(self) -> Loading:
-        """On a CPU, decoding would only take cores from the network."""
+        """The loaders' workers and pinning. On a CPU, workers would take the network's cores."""
         on_gpu = self.device.type == "cuda"
         usual = min(self.cores - 1, MOST_WORKERS) if on_gpu else 0
         return Loading(usual if self.workers is None else self.workers, pinned=on_gpu)
@@ -99,7 +99,7 @@ class Hardware:
 
 @cache
 def _has_gpu() -> bool:
-    """Cached, like the cores: asking takes a noticeable share of predicting one row."""
+    """Cached, since the query takes a noticeable share of the time to predict one row."""
     return torch.cuda.is_available()
 
 

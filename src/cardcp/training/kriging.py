@@ -15,7 +15,7 @@ from cardcp.networks.kriging import Kernel, nearest
 from cardcp.randomness import derive_seed
 
 STEPS, BATCH, RATE = 40, 128, 0.15
-LEAST_GAIN = 0.01  # in held-out error, for which it is worth keeping the training rows
+LEAST_GAIN = 0.01  # the fall in log held-out RMSE that is worth storing the training rows
 CHUNK = 512
 
 

@@ -23,9 +23,10 @@ class PriorModule(Stage[nn.Module]):
     Args:
         network: From a batch's x to means or logits, shape (B, d), or (K, B, d) for an ensemble.
         task: `regression`, `classification` or `multilabel`.
-        noise_weighting: See `Regression.loss`. Above 0, the network has 2d outputs.
-        seed: By default, torch's own.
-        reach: See `Regression.loss`.
+        noise_weighting: The squared error is divided by σ(x) to this power. Above 0, the network
+            has 2d outputs: the means, and then log σ(x).
+        seed: By default, `torch.initial_seed()`.
+        reach: For each target, the error beyond which a row counts less, as an outlier.
         loss: In place of the task's. It takes outputs of shape (B, d) and y, and gives their mean.
         metrics: For `Trainer.test`, by name. Each takes the means or the probabilities, and y.
         optimization: The fields of `Optimization`, such as `lr`.
@@ -57,7 +58,7 @@ class PriorModule(Stage[nn.Module]):
         return self.network(x)
 
     def on_train_batch_start(self, *_: object) -> None:
-        """Batch norm forgets its start quickly, or a short stage would end with wrong scales."""
+        """Raise batch norm's momentum at first, or a short stage would end with old statistics."""
         for layer in self._norms:
             layer.momentum = max(0.1, 3 / (3 + self.global_step))
 

@@ -15,11 +15,11 @@ class Optimization:
 
     Attributes:
         lr: The peak learning rate.
-        optimizer: `adam`, or `soap`, which differs from it for a table's MLPs alone.
+        optimizer: `adam`, or `soap`, which differs only for 3-D weights, such as our ensembles'.
         lr_schedule: `constant`, or `cosine`, which warms up and then falls to zero.
         weight_decay: Decoupled, on weight matrices only.
-        beta1: The memory of Adam's first moment.
-        beta2: That of its second.
+        beta1: The decay of Adam's first moment.
+        beta2: The decay of its second moment.
         amsgrad: Whether Adam keeps the largest second moment so far.
         clip: The largest gradient norm, if any.
         ema: The decay of the moving average of the weights, which is what is kept. 0 for none.
@@ -95,9 +95,9 @@ class PriorRecipe(Recipe):
         refit: Whether a lone member then starts again on all rows, for that many epochs.
         noise_weighting: See `Regression.loss`. It applies to numbers.
         neighbours: How many training rows correct a prediction of numbers. See `Kriging`.
-        tiles: Whether boosted tilings correct it otherwise, with no row. See `Tiles`.
+        tiles: Whether boosted tilings correct it instead, which stores no row. See `Tiles`.
         trees: Whether boosted trees join an ensemble for classes. See `Trees`.
-        loss: A user's, in place of the target's own. See `PriorModule`.
+        loss: A user's loss, in place of the target's own. See `PriorModule`.
     """
 
     members: int = 1
@@ -111,7 +111,7 @@ class PriorRecipe(Recipe):
 
     @classmethod
     def of(cls, keys: Mapping[str, Any]) -> Self:
-        """`from` and its `sha256` say where the weights come from, which is the run's business."""
+        """Make it from `model.prior`, less `from` and `sha256`, which `runs/sharing.py` reads."""
         own = {key: value for key, value in keys.items() if key not in ("from", "sha256")}
         own["loss"] = own["loss"] if callable(own.get("loss")) else None
         return cls(**own)

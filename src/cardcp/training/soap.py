@@ -18,7 +18,7 @@ SHORT = 400  # a stage with fewer steps than this sets `bounded`
 
 
 class Soap(torch.optim.AdamW):
-    """AdamW, but for the weights of shape (K, inputs, outputs) in the first group.
+    """SOAP for weights of shape (K, inputs, outputs) in the first group, and AdamW for the rest.
 
     Each of their K matrices has bases of its own, so an ensemble's members stay independent.
 

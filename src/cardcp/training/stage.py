@@ -146,7 +146,7 @@ class Stage(LightningModule, ABC, Generic[Network]):
         self._validated = False
 
     def on_train_epoch_end(self) -> None:
-        loss = self._agreed(torch.stack(self._losses).mean())
+        loss = self._mean_over_ranks(torch.stack(self._losses).mean())
         every = self.trainer.check_val_every_n_epoch or 1
         if self.ending or not (self.current_epoch + 1) % every:
             self.log(f"{self.stage}/loss", loss, prog_bar=True)
@@ -158,7 +158,7 @@ class Stage(LightningModule, ABC, Generic[Network]):
         self._parts: list[tuple[Tensor, Tensor, Tensor, Tensor | None]] = []
 
     def validation_step(self, batch: Any) -> None:
-        """Our sanity check scores the untrained weights, so that epoch 0 can be chosen."""
+        """With `folds`, the sanity check scores the untrained weights, so epoch 0 can be chosen."""
         if self.trainer.sanity_checking and (self.global_step or self.folds is None):
             return
         batch = Batch.of(batch)
@@ -195,7 +195,7 @@ class Stage(LightningModule, ABC, Generic[Network]):
     def on_train_end(self) -> None:
         """Keep the last weights if no validation ran after them."""
         if not self._validated:
-            self._agreed(torch.stack([weight.sum() for weight in self._averages]).sum())
+            self._mean_over_ranks(torch.stack([weight.sum() for weight in self._averages]).sum())
             self.best.load_state_dict(self.average.state_dict())
         self.network.load_state_dict(self.best.state_dict())
 
@@ -212,8 +212,8 @@ class Stage(LightningModule, ABC, Generic[Network]):
         out_of_epochs = self.current_epoch + 1 == trainer.max_epochs
         return trainer.should_stop or out_of_epochs or self.global_step == trainer.max_steps
 
-    def _agreed(self, loss: Tensor) -> float:
-        """Return the mean over the ranks, so that all decide alike."""
+    def _mean_over_ranks(self, loss: Tensor) -> float:
+        """Average before checking for divergence, so that all ranks raise together."""
         return self._finite(self.trainer.strategy.reduce(loss.float().to(self.device)))
 
     def _finite(self, loss: Tensor) -> float:

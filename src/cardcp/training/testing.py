@@ -38,7 +38,7 @@ class TestMetrics(nn.Module):
             metric.reset()  # type: ignore[operator]
 
     def step(self, module: LightningModule, ours: Tensor, point: Tensor, y: Tensor) -> None:
-        """Count a batch, but for rows that a `DistributedSampler` repeats to even out the ranks."""
+        """Update the metrics, skipping rows that a `DistributedSampler` repeats as padding."""
         sampler: Any = getattr(module.trainer.test_dataloaders, "sampler", None)
         rows = len(y)
         if isinstance(sampler, DistributedSampler):

@@ -25,15 +25,15 @@ ROUGH = 4  # one tiling in so many has at most eight cells
 URNS = (1, 4, 100)  # the initial weights of Pólya's urn, used in turn
 RATE, PENALTY = 0.15, 3.0  # the learning rate, and the L2 penalty on a cell
 MOST_TILINGS, CHECKED, PATIENCE = 500, 10, 100
-MOST_VALUES = 2**22  # that are stored
+MOST_VALUES = 2**22  # cells × targets that are stored
 MOST_SCANNED, HEAD_START = 100, 1.0  # inputs that are tried alone, and the best one's log chance
 EXPLORATION, MEMORY = 0.05, 0.998  # the step of the inputs' log chances, and their decay
-LEAST_TRUST = 0.5
-LEAST_GAIN = 0.005  # in held-out error, for which the tilings are worth their time
+LEAST_TRUST = 0.5  # the least β
+LEAST_GAIN = 0.005  # the fall in log held-out RMSE for which the tilings are kept
 
 
 class Tiling(NamedTuple):
-    """The inputs that it divides, their part of `Tiles.grids`, and its number of cells."""
+    """One tiling: the inputs that it divides, its part of `Tiles.grids`, and its cell count."""
 
     columns: Tensor
     grid: Tensor
@@ -47,7 +47,7 @@ def fit_tiles(x: Tensor, y: Tensor, g: Tensor, folds: Folds, seed: int) -> tuple
     if x.shape[1] <= MOST_SCANNED:
         gains = torch.tensor([run.step(each)[2] for each in grids.alone()]).clamp(min=0)
         grids.logits = (HEAD_START * gains / gains.max()).nan_to_num()
-    lowest, lengths = run.judge(1.0) - LEAST_GAIN, torch.zeros(d, dtype=torch.long)
+    lowest, lengths = run.fit_trust(1.0) - LEAST_GAIN, torch.zeros(d, dtype=torch.long)
     tiles, kept, values = Tiles(d), run.left.clone(), list[Tensor]()
     with torch.inference_mode():  # which makes each of the many small calls cheaper
         while (
@@ -59,7 +59,7 @@ def fit_tiles(x: Tensor, y: Tensor, g: Tensor, folds: Folds, seed: int) -> tuple
             grids.reward(gain)
             values.append(own)
             if not len(values) % CHECKED:  # each target keeps its own best number of tilings
-                error = run.judge(LEAST_TRUST)
+                error = run.fit_trust(LEAST_TRUST)
                 better, lowest = error < lowest, lowest.minimum(error)
                 lengths[better], tiles.trust[better] = len(values), run.trust[better]
                 kept[:, :, better] = run.left[:, :, better]
@@ -72,7 +72,7 @@ def fit_tiles(x: Tensor, y: Tensor, g: Tensor, folds: Folds, seed: int) -> tuple
 
 
 class _Boosting:
-    """What is `left` of each member's y - g and g, shape (n, 2, d, K), and the best β so far."""
+    """Holds the residuals `left` of each member's y - g and g, (n, 2, d, K), and β as `trust`."""
 
     def __init__(self, x: Tensor, y: Tensor, g: Tensor, folds: Folds) -> None:
         self.u = squashed(x).T.contiguous()
@@ -81,7 +81,7 @@ class _Boosting:
         self.weights = weights[:, None].to(y)
         self.trains = ~folds.held_out.T * self.weights
         self.held_out = (folds.held_out / folds.held_out.sum(0)).T[:, None].to(y)
-        self.judge(1.0)
+        self.fit_trust(1.0)
 
     def step(self, tiling: Tiling) -> tuple[Tensor, Tensor, float]:
         """Return the cells' values, each member's change on each row, and the held-out gain."""
@@ -98,8 +98,8 @@ class _Boosting:
         gain = (self.weights * own * (2 * errors - own)).sum(0) / self.squares
         return values.mean(-1), change, gain.mean().item()
 
-    def judge(self, least: float) -> Tensor:
-        """Choose β, from the `least` to 1. Return the log of each target's held-out RMSE."""
+    def fit_trust(self, least: float) -> Tensor:
+        """Choose β between `least` and 1. Return the log of each target's held-out RMSE."""
         own, networks = (pair := self._unseen(self.left)).unbind(1)
         weighted = self.weights * networks
         slope = (weighted * own).sum(0) / ((weighted * networks).sum(0) + 1e-30)

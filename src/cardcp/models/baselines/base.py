@@ -14,7 +14,7 @@ from cardcp.models.base import MakeTrainer, Model
 from cardcp.prediction import Prediction
 from cardcp.training.recipe import PriorRecipe
 
-VALIDATION = Sampling(Ancestral(), 100)  # they run no sampler, and take only the number of draws
+VALIDATION = Sampling(Ancestral(), 100)  # a baseline reads only the number of draws from it
 
 
 class Baseline(Model):
@@ -37,7 +37,7 @@ class Baseline(Model):
     def _train(
         self, module: Any, folds: Folds, data: Any, make_trainer: MakeTrainer, most: int
     ) -> Batch:
-        """Train, and return at most so many held-out rows: x standardised, y in its own units."""
+        """Train, and return at most `most` held-out rows: x standardised, y in its own units."""
         from cardcp.training.trainer import fit_stage
 
         loaders = data.fold_dataloaders(folds, self.recipe.batch_size, self.seed)

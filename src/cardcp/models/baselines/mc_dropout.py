@@ -23,7 +23,7 @@ class McDropout(Baseline):
     """An even mixture of passes. Their masks are drawn once, and are the same for every row.
 
     Attributes:
-        variance: Of each target around a pass, 1 / τ. Held-out rows choose it.
+        variance: The noise of each target around a pass, 1 / τ. Held-out rows choose it.
     """
 
     dropout = 0.05
@@ -74,7 +74,7 @@ class McDropout(Baseline):
         return torch.stack([self.network.head(hidden)[0] for hidden in each], 1)
 
     def _fit_noise(self, passes: Tensor, y: Tensor) -> None:
-        """Choose the share of the mean's squared error that is likeliest."""
+        """Choose the likeliest `variance` among 24 fractions of the mean squared error."""
         error, even = (passes.mean(1) - y).square().mean(0) + 1e-12, passes.new_zeros(1)
         choices = [error * 2 ** (-i / 4) for i in range(24)]
         mixtures = (FactorMixture.diagonal(even, passes, v[None]) for v in choices)

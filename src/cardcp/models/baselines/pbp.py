@@ -22,7 +22,7 @@ EPOCHS, MOST_UPDATES = 40, 100_000
 
 
 class Pbp(Baseline):
-    """It takes only the widths from the backbone.
+    """A Bayesian ReLU network, which takes only its widths from the backbone.
 
     It learns a row at a time, so on one CPU core, with no learning rate and no checkpoints.
     """
@@ -65,6 +65,6 @@ class Pbp(Baseline):
         return self.from_gaussians(x, sampling, *parts)
 
     def _posterior(self) -> Posterior:
-        """On the CPU, its arrays are views of the model's."""
+        """On the CPU its arrays share the model's memory, so updating it trains the model."""
         means, variances = ([p.cpu().numpy() for p in ps] for ps in (self.means, self.variances))
         return Posterior(means, variances, self.gamma.cpu().numpy())

@@ -38,7 +38,7 @@ class InputConfig:
 
 
 class PretrainedInfo(NamedTuple):
-    """The image size and classes of published weights, and keys that will always mean these."""
+    """The image size and class count of published weights, and the keys that pin those weights."""
 
     size: int
     outputs: int
@@ -48,12 +48,12 @@ class PretrainedInfo(NamedTuple):
 class ImageNetwork(nn.Module):
     """Built as `cls(channels, outputs, size, **its own keys)`. It reads pixels from 0 to 255.
 
-    A subclass hands over a body. Unless it overrides `logits_and_features`, the body's children
+    A subclass builds the `body`. Unless it overrides `logits_and_features`, the body's children
     run in order, and the last is the head.
 
     Attributes:
         feature_layers: The names of the modules whose outputs give the intermediate features.
-        head_name: That of the last linear layer.
+        head_name: The name of the last linear layer.
     """
 
     memory_format = torch.channels_last
@@ -124,7 +124,7 @@ class ImageNetwork(nn.Module):
         return BackboneOutput(logits, features, intermediate)
 
     def _scaled(self, pixels: Tensor) -> Tensor:
-        """Three means turn a grey image into a colour one."""
+        """Normalise and resize. With three means, a grey image broadcasts to three channels."""
         x = ((pixels - self.mean) / self.std).contiguous(memory_format=self.memory_format)
         return x if x.shape[-1] == self.size else interpolate(x, self.size, mode="bilinear")
 

@@ -13,10 +13,10 @@ from cardcp.networks.images.base import ImageNetwork, InputConfig, PretrainedInf
 
 
 class Timm(ImageNetwork):
-    """It takes the preprocessing that its weights were published with.
+    """One of timm's models, with the preprocessing that its weights were published with.
 
     Attributes:
-        name: With the tag of those weights, as in `resnet18.a1_in1k`.
+        name: The model and the tag of its weights, as in `resnet18.a1_in1k`.
     """
 
     def __init__(self, channels: int, outputs: int, size: int, *, name: str) -> None:
