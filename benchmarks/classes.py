@@ -58,7 +58,7 @@ def catboost(x: pd.DataFrame, y: Any, new: pd.DataFrame) -> Any:
 def measure(name: str) -> dict[str, float]:
     (x, y, new, truth), start = split(name), time.process_time()
     model = CARDClassifier(device="cpu").fit(x, y)
-    predictions = [each for _, each in model._predictions(model._x(new))]
+    predictions = [each for _, each in model._predictions(model._inputs(new))]
     middle, prior = time.process_time(), torch.cat([p.prior_logits for p in predictions])
     found = {"f_φ": prior.double().softmax(1).numpy(), "CARD": model.predict_proba(new)}
     found["CatBoost"] = catboost(x, y, new)

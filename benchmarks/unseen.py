@@ -82,7 +82,7 @@ def ours(train: Part, calibration: Part, test: Part, **keys: Any) -> dict[str, f
     start = time.process_time()
     model = CARDRegressor(device="cpu", **keys).fit(*train).calibrate(*calibration, alpha=ALPHA)
     x, y = test
-    prior = torch.cat([each.prior_mean for _, each in model._predictions(model._x(x))])
+    prior = torch.cat([each.prior_mean for _, each in model._predictions(model._inputs(x))])
     error = model.predictor_.model.get_buffer("prior.link.own_error")
     return {
         "prior_crps": gaussian_crps(prior, error, torch.tensor(y)[:, None]).mean().item(),
