@@ -317,3 +317,10 @@ def test_only_an_earlier_export_is_replaced(tmp_path):
     model.export(path, overwrite=True)
     ConformalRegressor(alpha=0.2).calibrate(X[:, 0], Y).export(path)
     assert onnxruntime.InferenceSession(path).get_modelmeta().custom_metadata_map["alpha"] == "0.2"
+
+
+def test_a_date_whose_label_has_a_stray_space_keeps_its_zone(tmp_path):
+    sold = pd.date_range("2020", periods=900, freq="7h", tz="Asia/Tokyo")
+    frame = pd.DataFrame({"size": X[:, 0], "sold ": sold})
+    model = CARDRegressor(**TINY).fit(frame[::2], Y[::2]).calibrate(frame[1::2], Y[1::2])
+    assert json.loads(File(model, tmp_path).about["zones"]) == {"sold ": ["Asia/Tokyo"]}

@@ -16,6 +16,7 @@ from torch import nn
 
 import cardcp
 from cardcp import CardcpError, CardcpWarning, CARDForecaster
+from cardcp.data.series.module import SeriesFrame
 
 H = 6
 SMALL = {"backbone.width": 16, "backbone.depth": 1, "model.prior.members": 2}
@@ -389,3 +390,9 @@ def test_the_predictor_takes_a_window(model):
         model.predictor_({"past": past})["upper"][0].tolist()
         == model.predict(EARLY[:90]).upper.tolist()
     )
+
+
+def test_a_share_of_zero_may_be_a_float():
+    data = SeriesFrame(frame=EARLY, horizon=H, id="unique_id", test=0.0, calibration=0.0)
+    data.setup()
+    assert len(data.test_rows.y) == len(data.calibration_rows.y) == 0

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from sklearn.base import clone
 
-from cardcp import Boxes, CardcpError, CardcpWarning, ConformalRegressor, NumberScore, load
+from cardcp import Boxes, CardcpError, CardcpWarning, ConformalRegressor, NumberScore, Score, load
 from cardcp.conformal.base import Method
 from cardcp.conformal.builtin import build_method
 from cardcp.conformal.class_scores import APS, LAC
@@ -91,3 +91,20 @@ def test_what_would_not_be_saved_is_named(tmp_path):
     with pytest.raises(CardcpError, match="keeps rows where it would not be saved"):
         ConformalRegressor(Forgetful).calibrate(0 * Y, Y).save(tmp_path / "bands")
     assert not list(tmp_path.iterdir())
+
+
+def test_a_score_needs_only_two_methods():
+    @dataclass(frozen=True, kw_only=True)
+    class Own(Score):
+        task = "regression"
+
+        def __call__(self, p, y):
+            return (y - p.mean).abs()[:, 0]
+
+        def region(self, p, t):
+            return Boxes(p.mean - t[:, None], p.mean + t[:, None])
+
+    f, y = np.random.default_rng(0).normal(size=(2, 1200))
+    assert ConformalRegressor(score=Own).calibrate(f, y).predict_interval(f).shape == (1200, 2)
+    with pytest.raises(CardcpError, match="needs features"):
+        ConformalRegressor("ncp", score=Own).calibrate(f, y)

@@ -1,5 +1,7 @@
 """A `Card` that was trained by hand is tested, calibrated, saved and loaded."""
 
+import copy
+
 import lightning.pytorch as pl
 import numpy as np
 import pytest
@@ -105,3 +107,38 @@ def test_an_estimators_predictor_gives_its_answers(tmp_path):
     assert np.array_equal(
         torch.cat([found["lower"], found["upper"]], 1), model.predict_interval(X[TEST])
     )
+
+
+class Bare(cardcp.Denoiser):
+    def velocity(self, r_t, time, context):
+        return 0 * r_t
+
+
+class Passing(cardcp.MLPDenoiser):
+    def __init__(self, depth=1, **options):
+        super().__init__(depth=depth, **options)
+
+
+@pytest.mark.parametrize("denoiser", [Bare(), Passing(width=8)])
+def test_a_denoiser_class_is_given_the_arguments_that_it_had(denoiser, tmp_path):
+    target, network, x = cardcp.Regression(), nn.Linear(2, 1), torch.ones(3, 2)
+    card = cardcp.Card(target, cardcp.Prior(target, network, 2), denoiser, cardcp.Schedule.cosine())
+    (predictor := cardcp.Predictor(card)).save(tmp_path / "saved")
+    loaded = cardcp.load(tmp_path / "saved", backbone_class=network, denoiser_class=type(denoiser))
+    torch.testing.assert_close(loaded(x), predictor(x))
+
+
+def test_a_denoiser_with_a_required_argument_can_be_copied():
+    class Needy(cardcp.Denoiser):
+        def __init__(self, width, *, depth=2):
+            super().__init__()
+
+    assert copy.deepcopy(Needy(8)).arguments == {"width": 8, "depth": 2}
+
+
+def test_cv_plus_refuses_a_backbone_that_reads_no_table():
+    x = np.random.default_rng(0).normal(size=(60, 3, 2)).astype("f")
+    network = nn.Sequential(nn.Flatten(), nn.Linear(6, 1))
+    model = cardcp.CARDRegressor(model="prior", prior_epochs=1, backbone=network)
+    with pytest.raises(cardcp.CardcpError, match="is for tables"):
+        model.fit_calibrate(x, x.sum((1, 2)), folds=2)

@@ -185,3 +185,10 @@ def test_the_papers_form_of_ncp_claims_no_guarantee_and_is_named_in_the_table(ca
     assert "nothing is guaranteed" in ran.out
     call("report", "runs=run").ok()
     assert "ncp-quantile k=30 exact=False" in (run / "report.csv").read_text()
+
+
+@pytest.mark.parametrize("key", ["data.test", "data.calibration"])
+def test_logits_need_both_shares(call, tmp_path, key):
+    save_logits(tmp_path / "scores.npz")
+    ran = call("calibrate", "data=logits", "data.path=scores.npz", f"{key}=null")
+    ran.refused("needs the shares")

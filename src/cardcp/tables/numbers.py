@@ -14,7 +14,9 @@ from cardcp.tables.missing import AMONG_VALUES, blanked_numbers
 _GAP = "[ \u00a0\u2009\u202f]"
 _SIGNS, _CODES = "$€£¥₹₩₽₺₪", "(?:USD|EUR|GBP|CHF|JPY)"
 _CURRENCY = rf"(?:(?:US|R|A|C)\$|[{_SIGNS}]|{_CODES} | {_CODES})"
-_CURRENCIES = (r"\$|USD", "€|EUR", "£|GBP", "¥|JPY", "CHF", *"₹₩₽₺₪")  # each one's spellings
+# Each currency's spellings. A bare $ is taken for the US dollar.
+_CURRENCIES = [r"(?:^|[^RAC])\$|USD", r"R\$", r"A\$", r"C\$", "€|EUR", "£|GBP", "¥|JPY", "CHF"]
+_CURRENCIES += "₹₩₽₺₪"
 _EXPONENT = r"(?:[eE][-+−]?\d{1,3})"
 _INFINITY = "(?i:[-+]?inf(?:inity)?)"
 _THOUSANDS_OR_FRACTION = r"[^\d.,]*[1-9]\d{0,2}[.,]\d{3}[^\d.,]*"
