@@ -25,7 +25,7 @@ SHOWN = {
     "Model": "predict encode noise from_logits from_points from_gaussians from_draws tasks "
     "gives_distribution fit training_rows",
     "NumberScore": "__call__ region needs_distribution",
-    "Predictor": "forward calibrate save",
+    "Predictor": "forward calibrate save export",
     "Prior": "forward",
     "Schedule": "cosine linear scales",
     "Score": "__call__ region",

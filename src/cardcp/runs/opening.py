@@ -23,7 +23,8 @@ def sampling_of(settings: Settings, registry: Registry) -> Sampling:
 def predictor_of(model: Model, settings: Settings, registry: Registry) -> Predictor:
     """Return an uncalibrated predictor, with the sampler of the settings."""
     description = {key: settings[key] for key in (*MODEL, *SAMPLING)}
-    return Predictor(model, sampling_of(settings, registry), description)
+    sampling = sampling_of(settings, registry)
+    return Predictor(model).replaced(sampling=sampling, description=description)
 
 
 def open_predictor(run: Path, calibration: str | None, registry: Registry) -> Predictor:

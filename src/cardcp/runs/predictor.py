@@ -63,19 +63,13 @@ class Predictor(nn.Module):
         ranks: The processes that share the batches of a loader. All must make the same calls.
     """
 
-    def __init__(
-        self,
-        model: Model,
-        sampling: Sampling | None = None,
-        description: Mapping[str, Any] | None = None,
-    ) -> None:
+    def __init__(self, model: Model) -> None:
         super().__init__()
         if not isinstance(model, Model):
             raise CardcpError(f"{type(model).__name__} is no model. Pass a cardcp.Card.")
         self.model, self.folds = model, nn.ModuleList()
-        self.sampling = sampling or Sampling(SAMPLER, model.target.n_samples)
-        usual = {"sampler": dict(by_hand.SAMPLER), "n_samples": self.sampling.n_samples}
-        self.description: dict[str, Any] = dict(description or usual)
+        self.sampling = Sampling(SAMPLER, n_samples := model.target.n_samples)
+        self.description: dict[str, Any] = {"sampler": {**by_hand.SAMPLER}, "n_samples": n_samples}
         self.method: Method | None = None
         self.calibration: dict[str, Any] = {}
         self.ranks: Ranks = ALONE
