@@ -52,15 +52,22 @@ class PriorModule(Stage[nn.Module]):
         ours = {"rmse": MeanSquaredError(squared=False)} if self.target.continuous else {}
         self.tested = TestMetrics(ours or {"accuracy": Accuracy()}, metrics)
         norms = nn.BatchNorm1d, nn.BatchNorm2d
-        self._norms = [layer for layer in network.modules() if isinstance(layer, norms)]
+        layers = (layer for layer in network.modules() if isinstance(layer, norms))
+        # 0 freezes the statistics, and None averages all batches. Both are left alone.
+        self._momenta = [(layer, layer.momentum) for layer in layers if layer.momentum]
 
     def forward(self, x: Any) -> Tensor:
         return self.network(x)
 
     def on_train_batch_start(self, *_: object) -> None:
         """Raise batch norm's momentum at first, or a short stage would end with old statistics."""
-        for layer in self._norms:
-            layer.momentum = max(0.1, 3 / (3 + self.global_step))
+        for layer, own in self._momenta:
+            layer.momentum = max(own, 3 / (3 + self.global_step))
+
+    def on_train_end(self) -> None:
+        super().on_train_end()
+        for layer, own in self._momenta:
+            layer.momentum = own
 
     def training_loss(self, batch: Batch, weights: Tensor | None) -> Tensor:
         outputs, y = self._outputs(self.network, batch)
