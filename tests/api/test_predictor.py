@@ -1,6 +1,7 @@
 """A `Card` that was trained by hand is tested, calibrated, saved and loaded."""
 
 import copy
+import json
 
 import lightning.pytorch as pl
 import numpy as np
@@ -150,3 +151,9 @@ def test_batch_norm_keeps_its_momentum_and_frozen_statistics():
     trainer(max_epochs=1).fit(module, DataLoader(TensorDataset(X + 5, Y), 300))
     assert [norm.momentum for norm in norms] == [0.0, 0.01, None]
     assert not norms[0].running_mean.any() and (norms[1].running_mean > 4).all()
+
+
+@pytest.mark.parametrize("kind", [cardcp.Classification, cardcp.Regression])
+def test_a_target_takes_counts_and_names_from_arrays(kind):
+    target = kind(torch.tensor([0, 1]).max() + 1, names=np.unique(["b", "a"]))
+    assert json.dumps([target.outputs, target.names]) == '[2, ["a", "b"]]'

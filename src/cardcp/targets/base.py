@@ -265,3 +265,8 @@ def set_columns(p: Tensor, names: Sequence[Any], masks: Mapping[str, Tensor]) ->
         for name, mask in masks.items()
     }
     return columns | {f"p_{name}": each for name, each in zip(names, p.T.numpy(), strict=True)}
+
+
+def plain(value: Any) -> Any:
+    """Turn a NumPy or torch value, such as `y.max() + 1`, into Python's, which can be saved."""
+    return value.tolist() if hasattr(value, "tolist") else value

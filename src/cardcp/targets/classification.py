@@ -20,7 +20,16 @@ from cardcp.folds import Folds
 from cardcp.metrics import classification, confidence, coverage
 from cardcp.prediction import ClassDraws, ClassPrediction, Prediction
 from cardcp.tables.levels import Levels
-from cardcp.targets.base import Columns, Link, Metrics, Reach, Target, set_columns, standardised
+from cardcp.targets.base import (
+    Columns,
+    Link,
+    Metrics,
+    Reach,
+    Target,
+    plain,
+    set_columns,
+    standardised,
+)
 
 
 class Classification(Target):
@@ -33,7 +42,8 @@ class Classification(Target):
     validation_metrics = ("nll", "accuracy")
 
     def __init__(self, outputs: int, names: Sequence[Any] = ()) -> None:
-        self.outputs, self.names = check_count("outputs", outputs, 2), names or range(outputs)
+        self.outputs = check_count("outputs", plain(outputs), 2)
+        self.names = plain(names) or range(self.outputs)
         self.classes = [*self.names]
 
     @classmethod

@@ -23,7 +23,7 @@ from cardcp.errors import CardcpError, check_count
 from cardcp.folds import Folds, ensemble_gain
 from cardcp.metrics import regression
 from cardcp.prediction import Distribution, NumberPrediction
-from cardcp.targets.base import Columns, Link, Metrics, Reach, Target, number_columns
+from cardcp.targets.base import Columns, Link, Metrics, Reach, Target, number_columns, plain
 
 GROUP = 500  # validation rows that share a variance
 FREEDOM = 30  # the most degrees of freedom of the validation loss's Student's t
@@ -46,8 +46,8 @@ class Regression(Target):
     def __init__(
         self, outputs: int = 1, units: Units | None = None, names: Sequence[str] = ()
     ) -> None:
-        self.outputs, self.names = check_count("outputs", outputs), names
-        self.units = units or Units.identity(outputs)
+        self.outputs, self.names = check_count("outputs", plain(outputs)), plain(names)
+        self.units = units or Units.identity(self.outputs)
 
     @classmethod
     def of(cls, columns: Sequence[str], classes: Any = None, units: Units | None = None) -> Self:
