@@ -15,10 +15,6 @@ class DivergenceError(CardcpError):
     """Training produced a loss that is not finite."""
 
 
-class LackOfMemoryError(CardcpError):
-    """A job ran out of memory."""
-
-
 class UnsuitableError(CardcpError):
     """Choices that make no sense together. A sweep skips the combination."""
 

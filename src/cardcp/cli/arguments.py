@@ -23,6 +23,7 @@ TEXT_KEYS = (
     *("data.image", "data.weight"),
 )
 RUN_KEYS = ("run", "hydra.run.dir")
+QUOTED = r"""^(['"])(.*)\1$"""
 HYDRA_OPTIONS = r"--(cfg|package|info|config-(path|name|dir)|experimental-rerun)="
 
 
@@ -59,7 +60,7 @@ def _quote_if_text(argument: str, sweeping: bool) -> str:
         or key not in TEXT_KEYS
         or value == "null"
         or (key == "data.sheet" and value.isdecimal())
-        or re.fullmatch(r"""(['"]).*\1""", value)
+        or re.match(QUOTED, value)
     ):
         return argument
     if not value:
@@ -83,7 +84,7 @@ def _quoted(values: list[str]) -> str:
 def _choices_of_run(arguments: list[str]) -> list[str]:
     """Return the run's `data=` and `model=`, without which Hydra would refuse their keys."""
     named = {key_of(argument): argument.partition("=")[2] for argument in arguments}
-    path = named.get("run") or named.get("hydra.run.dir", "")
+    path = re.sub(QUOTED, r"\2", named.get("run") or named.get("hydra.run.dir", ""))
     run = RunFolder(Path(os.path.expanduser(path)))  # noqa: PTH111
     if not path or not run.started:
         return []

@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING
 from cardcp.cli import terminal
 from cardcp.cli.signals import heeding_signals, stop_on
 from cardcp.cli.validation import check_arguments
-from cardcp.errors import CardcpError, LackOfMemoryError, UnsuitableError
+from cardcp.errors import CardcpError, UnsuitableError
 from cardcp.imports import without_collection
 from cardcp.progress import silent
 from cardcp.runs.registry import Registry
@@ -177,7 +177,7 @@ def _explaining_lack_of_memory() -> Iterator[None]:
     except (MemoryError, RuntimeError) as error:
         if isinstance(error, RuntimeError) and not re.search(OUT_OF_MEMORY, str(error)):
             raise
-        raise LackOfMemoryError(
+        raise CardcpError(
             "There is not enough memory. Give the job more, or lower n_samples. Or lower "
             "model.prior.batch_size and model.diffusion.batch_size, with overwrite=true."
         ) from error

@@ -215,7 +215,8 @@ class NetworkPrior(Prior):
         """Hash all that a file of the cache depends on: the weights, the view and the images."""
         network, weights = self.backbone.network, self.backbone.state_dict()
         layout = network.size, network.feature_layers, self.shows == "pixels", [*weights]
-        digest = hashlib.sha256(repr((asdict(self.backbone.view), layout)).encode())
+        view = asdict(self.backbone.view)
+        digest = hashlib.sha256(repr((view, layout, self.sha256_keys)).encode())
         for values in (images.keys, *weights.values()):
             digest.update(values.cpu().numpy().tobytes())
         return f"{function.__name__}-{digest.hexdigest()[:24]}"
