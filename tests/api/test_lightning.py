@@ -140,3 +140,33 @@ def test_a_trajectory_runs_from_noise_to_the_draws(cls):
 def test_a_schedule_that_does_not_fall_is_refused():
     with pytest.raises(cardcp.CardcpError, match="must start at 1"):
         cardcp.Schedule(torch.linspace(1e-4, 0.02, 100))
+
+
+@pytest.mark.parametrize(("shape", "classes"), [((3,), False), ((3, 8, 8), True)])
+def test_a_model_of_ones_own_gets_plain_pairs_from_a_dataset(shape, classes):
+    class Looking(cardcp.Card):
+        def fit(self, data, make_trainer):
+            for loader in data.train_dataloader(), data.val_dataloader():
+                seen.append([torch.cat(each) for each in zip(*loader, strict=True)])
+            super().fit(data, make_trainer)
+
+    seen, x = [], torch.rand(100, *shape, generator=torch.Generator().manual_seed(0))
+    y = torch.arange(100) % 2 if classes else x[:, 0]
+    estimator = cardcp.CARDClassifier if classes else cardcp.CARDRegressor
+    estimator(model=Looking, **SHORT).fit(torch.utils.data.TensorDataset(x, y))
+    assert [(len(x), len(y)) for x, y in seen] == [(90, 90), (10, 10)]
+    x, y = seen[0]
+    assert x.shape[1:] == shape
+    assert 0.9 < x.max() <= 1 if classes else torch.corrcoef(torch.cat([x, y], 1).T)[0, -1] > 0.9
+
+
+def test_a_subclass_of_card_has_its_defaults_and_loads(tmp_path):
+    class Same(cardcp.Card):
+        pass
+
+    own, usual = (cardcp.CARDRegressor(model=m, **SHORT).fit(X, Y) for m in (Same, "card"))
+    own.save(tmp_path / "saved")
+    loaded = cardcp.load(tmp_path / "saved", model_class=Same)
+    assert np.array_equal(loaded.predict(X), usual.predict(X))
+    with pytest.raises(cardcp.CardcpError, match="Give a Prior to"):
+        cardcp.CARDRegressor(prior=cardcp.Prior).fit(X, Y)

@@ -172,11 +172,11 @@ class Data(LightningDataModule, ABC):
 
     def train_dataloader(self, batch_size: int = 128) -> DataLoader[Any]:
         """The training rows, except the tenth that `val_dataloader` has."""
-        return DataLoader(self._training_pairs(held_out=False), batch_size, shuffle=True)
+        return DataLoader(self._pairs("train", held_out=False), batch_size, shuffle=True)
 
     def val_dataloader(self, batch_size: int = 1024) -> DataLoader[Any]:
         """A tenth of the training rows. The calibration rows must not choose the epoch."""
-        return DataLoader(self._training_pairs(held_out=True), batch_size)
+        return DataLoader(self._pairs("train", held_out=True), batch_size)
 
     def test_dataloader(self, batch_size: int = 1024) -> DataLoader[Any]:
         return DataLoader(self._pairs("test"), batch_size)
@@ -208,17 +208,22 @@ class Data(LightningDataModule, ABC):
     def _read_pixels(self) -> Any:
         return partial(read_pixels, self._view, tuple(getattr(self, "augment", ())))
 
-    def _pairs(self, part: Part) -> Any:
-        """Return a dataset of (x, y). Images are floats from 0 to 1."""
-        x, y, *_ = self._for_networks(part)
-        if self.preprocessing.image:
-            x = Mapped(partial(_image, x, self._view), torch.arange(len(y)))
-        targets: Any = self.preprocessing.target.encode(y)
-        return StackDataset(x, targets)
+    def _pairs(self, part: Part, held_out: bool | None = None) -> Any:
+        """Return a dataset of (x, y). `held_out` picks a tenth of the rows, or the others."""
+        rows = self._all_rows(part)
+        targets: Any = self.preprocessing.target.encode(rows.y)
+        pairs = StackDataset(rows.x, targets)
+        if held_out is None:
+            return pairs
+        chosen = Folds.single(self.groups, 0.1, self.split).held_out[0][rows.id] == held_out
+        return Subset(pairs, resampled(chosen.nonzero()[:, 0], rows.weight).tolist())
 
-    def _training_pairs(self, held_out: bool) -> Subset[Any]:
-        rows = Folds.single(self.groups, 0.1, self.split).held_out[0] == held_out
-        return Subset(self._pairs("train"), resampled(rows.nonzero()[:, 0], self.weights).tolist())
+    def _all_rows(self, part: Part) -> Batch:
+        """Return a part's rows, with an x that can be indexed. Images are floats from 0 to 1."""
+        rows = self._for_networks(part)
+        if self.preprocessing.image:
+            return rows._replace(x=Mapped(partial(_image, rows.x, self._view), rows.id))
+        return rows
 
     def _check_keys(self) -> None:
         check_word("data.task", self.task)

@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader
 
 from cardcp.batch import Batch, layout_of
 from cardcp.data.base import Data, Part
+from cardcp.data.cache import Mapped
 from cardcp.data.datamodules import has_loader, hooks_of, set_up, stages_of
 from cardcp.data.images.base import Collection
 from cardcp.data.images.collections import is_images, pixel_scale, tensor_pixels
@@ -166,6 +167,11 @@ class TorchData(Data):
         if self.form != "columns":
             return _Restartable(partial(self._read, part))
         return _Restartable(lambda: (b._replace(x=self._columns(b.x)) for b in self._read(part)))
+
+    def _all_rows(self, part: Part) -> Batch:
+        rows = self.feature_cache.whole(self.ordered_dataloader(part))
+        rows = rows._replace(x=rows.x / 255) if self.form == "pixels" else rows
+        return rows._replace(x=Mapped(lambda row: rows.take(row).x, torch.arange(len(rows.y))))
 
     @property
     def _has_loaders(self) -> bool:

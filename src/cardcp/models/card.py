@@ -70,13 +70,22 @@ class Card(Model):
 
     @classmethod
     def build(
-        cls, preprocessing: Preprocessing, backbone: Backbone, seed: int, parts: Parts, **keys: Any
+        cls,
+        preprocessing: Preprocessing,
+        backbone: Backbone,
+        seed: int,
+        parts: Parts,
+        *,
+        prior: Any = None,
+        diffusion: Any = None,
+        **keys: Any,
     ) -> Self:
-        target, recipe = preprocessing.target, DiffusionRecipe(**keys.pop("diffusion"))
+        """A subclass has no config file, so it gets the keys that this signature names."""
+        target, recipe = preprocessing.target, DiffusionRecipe(**diffusion)
         sizes = {key: getattr(recipe, key) for key in ("width", "members", "components")}
         offered = {"image": preprocessing.image, "one_network": not preprocessing.features}
         denoiser = parts("denoiser", cls.default_denoiser, target=target, **offered, **sizes)
-        prior = new_prior(preprocessing, backbone, seed, keys.pop("prior"), denoiser.image_input)
+        prior = new_prior(preprocessing, backbone, seed, prior, denoiser.image_input)
         schedule = parts("schedule", denoiser.default_schedule, timesteps=recipe.timesteps)
         self = cls(target, prior, denoiser, schedule, seed, **keys)
         self.preprocessing, self.recipe = preprocessing, recipe

@@ -53,9 +53,16 @@ class CardPaper(Card):
 
     @classmethod
     def build(
-        cls, preprocessing: Preprocessing, backbone: Any, seed: int, parts: Any, **keys: Any
+        cls,
+        preprocessing: Preprocessing,
+        backbone: Any,
+        seed: int,
+        parts: Any,
+        *,
+        diffusion: Any = None,
+        **keys: Any,
     ) -> Self:
-        diffusion = dict(keys.pop("diffusion"))
+        diffusion = dict(diffusion)
         parts = partial(parts, **{key: diffusion.pop(key, None) for key in ("beta_end", "depth")})
         return super().build(preprocessing, backbone, seed, parts, diffusion=diffusion, **keys)
 

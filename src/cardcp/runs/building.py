@@ -13,6 +13,7 @@ from cardcp.models import boosting
 from cardcp.models.backbones import ImageBackbone
 from cardcp.models.base import Model
 from cardcp.models.learner import Learner
+from cardcp.models.prior import Prior
 from cardcp.networks.members import Members
 from cardcp.networks.own import OwnBackbone
 from cardcp.networks.series import OwnForecasters, SeriesMLP, Shape
@@ -64,7 +65,10 @@ def _part(settings: Settings, registry: Registry, group: str, auto: str, **offer
 def _learner(settings: Settings, registry: Registry, task: str) -> Learner:
     if not registry.has("prior", kind := settings["prior"]["kind"]):
         return Learner(None)
-    if is_object(given := registry.cls("prior", kind)):
+    given = registry.cls("prior", kind)
+    if Prior in getattr(given, "__mro__", type(given).__mro__):
+        raise CardcpError("prior takes a scikit-learn estimator. Give a Prior to cardcp.Card.")
+    if is_object(given):
         return Learner(given)  # `Learner.new` copies it
     estimator = _part(settings, registry, "prior", "", task=task)
     return Learner(estimator, _is_preset(settings, registry))

@@ -83,7 +83,9 @@ class Registry:
                 choices = sorted(path.stem for path in CONF.glob(f"{group}/*.yaml"))
                 check_choice(group, kind, choices)
             settings[group].pop("_target_", None)
-            own = self.defaults(group, kind) | {"kind": kind}
+            # As with `model._target_`, a user's model may take the keys of the default one.
+            like = usual[group] if group == "model" and group in self.supplied else kind
+            own = self.defaults(group, like) | {"kind": kind}
             settings = updated(settings, flatten({group: own}))
         return settings
 
