@@ -81,7 +81,8 @@ sampler: {steps: null, blur: null, _target_: null}
 method: {k: null, bandwidth: null, radius: null, weighting: null, exact: null,
          step: null, window: null, delay: null, folds: null, delta: null,
          by: null, weights: null, shift: null}
-score: {_target_: null, temperature: null, penalty: null, k_reg: null, recalibration: null}
+score: {_target_: null, temperature: null, penalty: null, k_reg: null, recalibration: null,
+        one_sided: null}
 callbacks: {}
 metrics: {}       # +metrics.<name>._target_ adds any torchmetrics Metric
 logger: {_target_: null}

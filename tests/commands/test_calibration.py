@@ -192,3 +192,12 @@ def test_logits_need_both_shares(call, tmp_path, key):
     save_logits(tmp_path / "scores.npz")
     ran = call("calibrate", "data=logits", "data.path=scores.npz", f"{key}=null")
     ran.refused("needs the shares")
+
+
+def test_a_named_calibration_is_redone_with_its_own_settings(call, run):
+    call("calibrate", "run=run", "name=mine", "alpha=0.2", "+score.one_sided=false").ok()
+    path = run / "calibration/mine/calibrator.json"
+    before = json.loads(path.read_text())
+    call("calibrate", "run=run", "name=mine", "overwrite=true").ok()
+    assert json.loads(path.read_text()) == before
+    assert before["alpha"] == 0.2 and before["score"]["one_sided"] is False

@@ -213,7 +213,8 @@ class Job:
 
     def mismatches(self, run: RunFolder) -> list[str]:
         """Say how a run's training settings differ from this job's, or else that its rows do."""
-        return self.other_settings(run) or ([] if self._has_rows_of(run) else [CHANGED_ROWS])
+        changed = migration.why_rows_differ(run.read_config(), CHANGED_ROWS)
+        return self.other_settings(run) or ([] if self._has_rows_of(run) else [changed])
 
     def outdated(self, run: RunFolder) -> str | None:
         """Say why a started run must be trained again, if it must."""

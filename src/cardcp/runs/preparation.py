@@ -58,8 +58,7 @@ def prepare_with_input(request: Request, hardware: Hardware, *, calibrating: boo
     stored = run.read_config()
     if calibrating and (earlier := _continued(request, run)):
         request = replace(request, settings=request.settings | {"name": earlier.name})
-        described = read_calibration(earlier)
-        stored |= {key: described[key] for key in (*CALIBRATION, *SAMPLING)}
+        stored |= _calibration_settings(earlier)
     asked = keys.inherit(stored, request.settings, set(request.named) - set(own))
     preprocessing = storage.read_preprocessing(run.model)
     data = new_rows_class(preprocessing)(
@@ -90,7 +89,7 @@ def locate(request: Request, hardware: Hardware) -> RunFolder:
 
 
 def _continued(request: Request, run: RunFolder) -> Path | None:
-    """Return the calibration whose settings new rows inherit: that of `name=`, or an online one."""
+    """Return the calibration whose settings are inherited: that of `name=`, or an online one."""
     name, chosen = request.settings["name"], request.settings["calibration"]
     asks_anew = any(key.partition(".")[0] in CALIBRATION for key in request.named)
     if chosen is None and not asks_anew and calibrations_of(run.path, None):
@@ -114,7 +113,14 @@ def _inherited(request: Request, retraining: bool = False) -> Settings:
         stored["model"] = keys.updated(usual, keys.flatten(stored["model"]))
     elif "cv_plus" in (stored["method"]["kind"], asked["method"]["kind"]):  # its score differs
         stored = keys.left_open(stored, {"score.kind"} & {*stored["automatic"]})
+    if not retraining and asked["name"] is not None:
+        stored |= _calibration_settings(_continued(request, run))
     return keys.inherit(stored, asked, request.named)
+
+
+def _calibration_settings(folder: Path | None) -> Settings:
+    described = read_calibration(folder) if folder else {}
+    return {key: described[key] for key in (*CALIBRATION, *SAMPLING) if key in described}
 
 
 def _job(request: Request, hardware: Hardware, asked: Settings, *, training: bool) -> Job:

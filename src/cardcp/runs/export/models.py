@@ -70,7 +70,7 @@ def _of_model(predictor: Any) -> Iterator[tuple[str, str]]:
     if not isinstance(denoiser, MixtureDenoiser | CategoricalDenoiser | PathDenoiser):
         yield f"The denoiser {type(denoiser).__name__}", "Use denoiser=auto, or a MixtureDenoiser"
     if isinstance(denoiser, MixtureDenoiser) and denoiser.exit.weight.any():
-        yield "A correction that was not distilled", "Train with CARDRegressor or cardcp-train"
+        yield "A correction that was not distilled", "Train again, with CARDRegressor or a command"
     if isinstance(denoiser, MixtureDenoiser) and type(predictor.sampling.sampler) is not ClosedForm:
         yield "A sampler other than the closed form", "Calibrate with sampler=closed_form"
     if isinstance(denoiser, PathDenoiser) and not predictor.sampling.sampler.deterministic:
