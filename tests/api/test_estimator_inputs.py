@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 
 from cardcp import CARDClassifier, CardcpError, CardcpWarning, CARDRegressor, load
+from cardcp.estimators.inputs import as_images
 
 SMALL = {"model.prior.members": 2, "model.prior.tiles": False}
 QUICK = {"model": "prior", "prior_epochs": 3, "settings": SMALL}
@@ -116,3 +117,8 @@ def test_a_huge_y_works_up_to_a_stated_limit():
     np.testing.assert_allclose(ends(1e149), ends(1), atol=1e-3)
     with pytest.raises(CardcpError, match=r"the limit is 1e\+150"):
         ends(1e200)
+
+
+def test_an_empty_list_of_images_is_named():
+    with pytest.raises(CardcpError, match="reads images"):
+        as_images([])
