@@ -146,11 +146,11 @@ def test_cv_plus_refuses_a_backbone_that_reads_no_table():
 
 
 def test_batch_norm_keeps_its_momentum_and_frozen_statistics():
-    norms = [nn.BatchNorm1d(2, momentum=momentum) for momentum in (0.0, 0.01, None)]
+    norms = [nn.BatchNorm1d(2, momentum=momentum) for momentum in (0.01, 0.0, None)]
     module = cardcp.PriorModule(nn.Sequential(*norms, nn.Linear(2, 1)), "regression")
     trainer(max_epochs=1).fit(module, DataLoader(TensorDataset(X + 5, Y), 300))
-    assert [norm.momentum for norm in norms] == [0.0, 0.01, None]
-    assert not norms[0].running_mean.any() and (norms[1].running_mean > 4).all()
+    assert [norm.momentum for norm in norms] == [0.01, 0.0, None]
+    assert (norms[0].running_mean > 4).all() and not norms[1].running_mean.any()
 
 
 @pytest.mark.parametrize("kind", [cardcp.Classification, cardcp.Regression])

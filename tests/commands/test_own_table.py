@@ -244,8 +244,8 @@ def test_a_tilde_and_accents_in_the_datas_path(call, houses, tmp_path, monkeypat
 
 def test_a_run_in_hydras_quotes_still_chooses_its_data(call, houses):
     houses().to_csv("houses.csv", index=False)
-    call("train", *TABLE[:3], "model=prior", SHORT[0], "run=my run").ok()
-    call("evaluate", "run='my run'", "data.path=houses.csv").ok()
+    call("train", *TABLE[:3], "data.target=price", "model=prior", SHORT[0], "run=my run").ok()
+    call("evaluate", "run='my run'", "data.target=price").ok()
 
 
 def test_several_targets_and_a_prior_from_another_run(call, houses, tmp_path):
