@@ -53,7 +53,12 @@ def on_ranks(hardware: Hardware, work: Work[T], in_sweep: bool) -> T:
     hardware = replace(hardware, cores=available_cores())
     world = rendezvous.launched_world(hardware)
     if world and not in_sweep:
-        return _as_rank(world, hardware, work, lambda end: print(f"Error: {end}", file=sys.stderr))
+        end = _as_rank(world, hardware, work, lambda end: print(f"Error: {end}", file=sys.stderr))
+        # Let Gloo's threads free their last tensors. They need the GIL for that, and torch 2.6
+        # holds it while it joins them.
+        time.sleep(POLL_SECONDS)
+        distributed.destroy_process_group()
+        return end
     if not world and hardware.local_size == 1:
         return work(hardware)
     with TemporaryDirectory() as folder:
@@ -85,7 +90,6 @@ def _as_rank(world: World, hardware: Hardware, work: Work[T], tell: Callable[[An
         if unexpected and end.args == own.result().args:  # later errors only follow from it
             traceback.print_exception(unexpected)
         raise end
-    distributed.destroy_process_group()
     return end
 
 
