@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import distributed
@@ -128,7 +129,9 @@ def _serve_store(host: str, port: int) -> Store:
     """Torch would listen on every interface, even for ranks that are all on this machine."""
     try:
         listener = socket.create_server((host, port)).detach() if host == LOOPBACK else None
-        return TCPStore(host, port, is_master=True, timeout=TIMEOUT, master_listen_fd=listener)
+        # Torch 2.6's libuv server cannot take over a socket.
+        own: dict[str, Any] = {"master_listen_fd": listener, "use_libuv": listener is None}
+        return TCPStore(host, port, is_master=True, timeout=TIMEOUT, **own)
     except (OSError, distributed.DistError) as error:
         raise _not_connected((host, port), error) from error
 
