@@ -37,6 +37,14 @@ def test_the_promise_fails_in_at_most_delta_of_calibrations(overconfidence):
     assert np.mean(failed) <= 0.28 and 0.85 * most < np.mean(answered) < most
 
 
+def test_the_threshold_that_is_shown_is_the_one_that_accepts():
+    model = ConformalClassifier("abstain", alpha=0.05).calibrate(*classifier(3000, 0, 3))
+    logits, fitted = classifier(1000, 1, 3)[0], model.fitted_
+    top = softmax(logits / fitted["score"]["temperature"], 1).max(1)
+    assert 0.5 < fitted["threshold"] < 1
+    assert (model.accepts(logits) == (top >= fitted["threshold"])).all()
+
+
 def test_a_rejected_hypothesis_hands_on_its_level():
     """Of 22, 30 and 40 answers, 0, 1 and 1 are wrong: p-values of 0.098, 0.184 and 0.080."""
     confidence, wrong = -torch.arange(40.0), torch.arange(40) == 25
@@ -56,7 +64,9 @@ def test_too_few_rows_answer_nothing_and_say_how_many_are_needed():
     with pytest.warns(CardcpWarning, match="at least 114 calibration rows, and there are 113"):
         model.calibrate(logits[1:], labels[1:])
     assert not model.accepts(1000 * logits).any() and model.predict_set(logits).all()
+    assert model.fitted_["threshold"] is None
     assert model.calibrate(logits, labels).accepts(logits).all()
+    assert model.fitted_["threshold"] == 0
     with pytest.warns(CardcpWarning, match="nothing is answered. That needs 114 confident rows"):
         assert not model.calibrate(logits, np.arange(114) % 5).accepts(logits).any()
 

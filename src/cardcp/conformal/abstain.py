@@ -105,6 +105,10 @@ class Abstain(Method):
         top = prediction.label[:, None] == classes
         return Answers(top | ~accepted[:, None], accepted, confidence)
 
+    def fitted(self) -> dict[str, Any]:
+        odds = self.state["threshold"]
+        return super().fitted() | {"threshold": odds.sigmoid().item() if odds < math.inf else None}
+
     def _confidence(self, prediction: ClassPrediction) -> Tensor:
         """Return the label's log odds, which stay apart where probabilities round to 1."""
         logits = prediction.logits.double() / getattr(self.score, "temperature", 1.0)

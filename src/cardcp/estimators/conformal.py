@@ -51,7 +51,9 @@ class _Conformal:
 
         `method` and `score` hold their settings. `n_level` counts the rows that set the threshold.
         `fell_back` says why, if NCP gave way to plain CP. Where they apply, there are also
-        `segments`, `effective_rows`, `n_updated` and `running_coverage`.
+        `segments`, `effective_rows`, `n_updated` and `running_coverage`. For `abstain`, `threshold`
+        is the least top probability that is answered, at the score's `temperature`, or None if
+        nothing is.
         """
         return self._method().fitted()
 
