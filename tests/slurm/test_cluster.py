@@ -152,7 +152,7 @@ def test_two_tasks_by_the_launcher():
     assert code == 0, err
     assert (field(job, "NumTasks"), field(job, "JobState")) == (["2"], ["COMPLETED"])
     first, second = (log.read_text() for log in found("runs/.sweeps/*/slurm/*_log.out"))
-    assert first.count("of 44 test rows") == 2 and "test rows" not in second
+    assert first.count("The 90% intervals") == 2 and "test rows" not in second
 
 
 @pytest.mark.parametrize("tasks", ["--ntasks-per-node=2", "--ntasks=2"])
@@ -161,7 +161,7 @@ def test_two_tasks_by_sbatch_and_srun(tasks):
     wait_until(lambda: has_left(job))
     log = Path("log").read_text()
     assert field(job, "JobState") == ["COMPLETED"], log
-    assert log.count("of 44 test rows") == 1
+    assert log.count("The 90% intervals") == 1
 
 
 def srun(*line, **keys):
@@ -172,7 +172,7 @@ def srun(*line, **keys):
 def test_srun_n():
     with srun("-n", "2", "cardcp-train", *TINY, *TWO_RANKS) as step:
         log = step.communicate(timeout=PATIENCE)[0]
-    assert step.returncode == 0 and log.count("of 44 test rows") == 1, log
+    assert step.returncode == 0 and log.count("The 90% intervals") == 1, log
 
 
 def test_srun_n_that_disagrees_with_the_trainer():
@@ -201,4 +201,4 @@ def test_a_command_typed_in_an_interactive_shell(launch):
     for end in (ours, theirs):
         os.close(end)
     log = Path("log").read_text()
-    assert step.returncode == 0 and log.count("of 44 test rows") == 1, log
+    assert step.returncode == 0 and log.count("The 90% intervals") == 1, log
