@@ -110,10 +110,9 @@ def on_one_rank(rank, store, results):
     torch.distributed.destroy_process_group()
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="forks, and names the loopback interface")
-@pytest.mark.filterwarnings("ignore:The ``compute`` method")
+@pytest.mark.skipif(sys.platform != "linux", reason="names the loopback interface")
 def test_two_ranks_with_uneven_shards_give_the_value_of_all_rows(tmp_path):
-    context = multiprocessing.get_context("fork")  # spawning would import torch twice more
+    context = multiprocessing.get_context("spawn")  # a fork hangs once torch has started threads
     results = context.Queue()
     ranks = [
         context.Process(target=on_one_rank, args=(rank, tmp_path / "store", results), daemon=True)
